@@ -1,0 +1,125 @@
+"""Federations: the sites that an analysis runs over."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from msgspec.structs import replace
+
+from unpooled.errors import InputError, UnpooledWarning, listing
+from unpooled.queries.rounds import Analysis, Sample
+from unpooled.queries.scope import Scope
+from unpooled.site.policy import Policy
+from unpooled.tables import sources
+from unpooled.tables.table import SegmentedTable, Unit
+from unpooled.transports.local import InProcess, Traffic
+
+T = TypeVar("T")
+Place: TypeAlias = str | os.PathLike[str]
+EACH_ROW = Unit.EACH_ROW
+
+_progress: ContextVar[Callable[[int], None]] = ContextVar("progress", default=lambda _: None)
+
+
+@contextmanager
+def progress(report: Callable[[int], None]) -> Iterator[None]:
+    """Have analyses in this block call `report` with each round's number as it starts."""
+    token = _progress.set(report)
+    try:
+        yield
+    finally:
+        _progress.reset(token)
+
+
+class Federation:
+    """Sites whose rows stay apart. Analyses see only sums over them.
+
+    >>> import pandas as pd
+    >>> rows = pd.DataFrame({"hospital": ["lyon", "oslo", "lyon"], "age": [61, 47, 70]})
+    >>> Federation.from_frame(rows, site="hospital").sites
+    ('lyon', 'oslo')
+    """
+
+    def __init__(self, transport: InProcess, missing_codes: Mapping[str, object]) -> None:
+        self._transport, self.missing_codes = transport, dict(missing_codes)
+
+    @classmethod
+    def from_frame(
+        cls,
+        frame: Any,
+        site: str | Unit | None = None,
+        *,
+        missing_codes: Mapping[str, object] | None = None,
+        policy: Policy | None = None,
+    ) -> "Federation":
+        """A site for each value of a pandas or polars frame's `site` column. Without one, a single site."""
+        return cls._in_process([sources.from_frame(frame)], site, ["all"], missing_codes, policy)
+
+    @classmethod
+    def from_files(
+        cls,
+        paths: Place | Iterable[Place],
+        site: str | Unit | None = None,
+        *,
+        missing_codes: Mapping[str, object] | None = None,
+        policy: Policy | None = None,
+    ) -> "Federation":
+        """A site for each CSV or Parquet file, named by its stem, or for each value of the `site` column."""
+        try:
+            files = [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+        except TypeError:
+            raise InputError("from_files takes a list of paths. For a data frame, use from_frame.") from None
+        if not files:
+            raise InputError("Name at least one file.")
+        names = [file.stem for file in files]
+        keys = names if site is None else [str(file.resolve()) for file in files]
+        if twice := {key for key in keys if keys.count(key) > 1}:
+            raise InputError(
+                f"{listing(twice)} is given twice. Give each site one file, with a name of its own."
+            )
+        labels = [f"site {file.stem!r} ({file})" if site is None else repr(str(file)) for file in files]
+        return cls._in_process(
+            list(map(sources.from_file, files, labels)), site, names, missing_codes, policy
+        )
+
+    @classmethod
+    def _in_process(
+        cls,
+        parts: list[sources.Source],
+        site: str | Unit | None,
+        names: list[str],
+        missing_codes: Mapping[str, object] | None,
+        policy: Policy | None,
+    ) -> "Federation":
+        if not isinstance(site, str | Unit | None):
+            raise InputError(f"site must be a column's name or EACH_ROW, not {site!r}.")
+        if not isinstance(policy, Policy | None):
+            raise InputError(f"policy must be a Policy(), not {policy!r}.")
+        table = SegmentedTable(parts, names if site is None else site, missing_codes)
+        return cls(InProcess(table, policy), table.missing_codes)
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return self._transport.roster
+
+    def __repr__(self) -> str:
+        return f"<Federation of {len(self.sites):,} sites>"
+
+
+def run(federation: Federation, scope: Scope, analyse: Callable[[Sample], Analysis[T]]) -> tuple[T, Traffic]:
+    """Drive an analysis over a federation, within a scope."""
+    if not isinstance(federation, Federation):
+        raise InputError(
+            "The first argument must be a Federation, such as Federation.from_frame(df, site=...)."
+        )
+    scope = replace(scope, roster=federation.sites)
+    return federation._transport.run(scope, analyse(scope.sample), _progress.get())
+
+
+def warn(notes: Iterable[str]) -> None:
+    for note in notes:
+        warnings.warn(note, UnpooledWarning, stacklevel=3)

@@ -1,0 +1,184 @@
+"""Regression: `glm` and its result."""
+
+import math
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from unpooled.api.federation import Federation, run, warn
+from unpooled.api.inference import Estimate, Result
+from unpooled.design.expressions import call, columns_in
+from unpooled.design.formulas import parse_formula
+from unpooled.design.parsing import parse_expression, parse_variable
+from unpooled.errors import InputError, check_choice
+from unpooled.models.glm import GlmFit, GlmPlan, analyse
+from unpooled.numerics.families import FAMILIES, LINKS
+from unpooled.queries.rounds import Sample
+from unpooled.queries.rows import Rows
+from unpooled.queries.selection import Selection, Workspace
+from unpooled.report.text import glm_summary
+from unpooled.tables import sources
+from unpooled.tables.table import SegmentedTable, Unit
+from unpooled.transports.local import Traffic
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def glm(
+    federation: Federation,
+    formula: str,
+    family: str = "gaussian",
+    *,
+    link: str | None = None,
+    cov: str | None = None,
+    cluster: str | None = None,
+    offset: str | None = None,
+    weights: str | None = None,
+    where: str | None = None,
+    penalty: float = 0.0,
+    firth: bool = False,
+) -> "GlmResult":
+    """Fit the generalised linear model that the pooled rows would give.
+
+    `cov` is "model" or "robust", and `cluster` makes it cluster-robust. `offset` and `weights` are columns or
+    expressions. `penalty` adds penalty / 2 times the squared slopes to the mean loss. Put `SITE` in the formula
+    for site fixed effects.
+
+    >>> import unpooled as up
+    >>> rows = up.simulation.design_a("good", seed=1).rows
+    >>> fit = up.glm(up.Federation.from_frame(rows, site="site"), "treated ~ x1 + SITE", family="binomial")
+    >>> list(fit.params.index)
+    ['Intercept', 'x1', 'SITE[T.2]', 'SITE[T.3]']
+    """
+    check_choice("family", family, tuple(FAMILIES))
+    link = FAMILIES[family].links[0] if link is None else link
+    check_choice(f"The link of a {family} model", link, FAMILIES[family].links)
+    cov = ("model" if cluster is None else "cluster") if cov is None else cov
+    if cluster is None:
+        check_choice("Without cluster=, cov", cov, ("model", "robust"))
+    else:
+        check_choice("With cluster=, cov", cov, ("cluster", "robust", "model"))
+    if not isinstance(penalty, int | float) or not 0 <= penalty < math.inf:
+        raise InputError(
+            f"penalty must be a number, zero or more, not {penalty!r}. For Firth's, use firth=True."
+        )
+    if firth and ((family, link) not in (("binomial", "logit"), ("poisson", "log")) or penalty):
+        raise InputError(
+            "Firth's correction is for logistic and log-linear Poisson models without a penalty."
+        )
+
+    outcome, terms = parse_formula(formula)
+    plan = GlmPlan(
+        outcome=outcome,
+        terms=terms,
+        family=family,
+        link=link,
+        cov=cov if cluster is None else "cluster",
+        where=None if where is None else parse_expression(where, "where"),
+        offset=None if offset is None else call("number", parse_variable(offset, "offset")),
+        weights=None if weights is None else call("nonnegative", parse_variable(weights, "weights")),
+        cluster=None if cluster is None else parse_variable(cluster, "cluster"),
+        penalty=float(penalty),
+        firth=bool(firth),
+    )
+    fit, traffic = run(federation, plan.scope, partial(analyse, plan))
+    warn(fit.notes)
+    return GlmResult(formula, plan, fit, traffic, federation.missing_codes)
+
+
+class GlmResult(Result):
+    """Coefficients and errors, named and typed as in statsmodels. `aliased` columns were dropped."""
+
+    def __init__(
+        self, formula: str, plan: GlmPlan, fit: GlmFit, traffic: Traffic, codes: dict[str, Any]
+    ) -> None:
+        super().__init__(fit.flow, traffic, fit.notes, arms=False)
+        self.formula, self.family, self.link = formula, plan.family, plan.link
+        self.aliased, self.deviance, self.scale = fit.aliased, fit.deviance, fit.dispersion
+        self._plan, self._fit, self._missing_codes = plan, fit, codes
+        errors = np.sqrt(np.maximum(np.diag(fit.covariance), 0))
+        self._terms = dict(
+            zip(fit.design.names, map(Estimate, fit.coefficients.tolist(), errors.tolist()), strict=True)
+        )
+
+    def _series(self, field: str) -> "pd.Series[float]":
+        import pandas as pd
+
+        return pd.Series([getattr(term, field) for term in self._terms.values()], list(self._terms), float)
+
+    @property
+    def params(self) -> "pd.Series[float]":
+        return self._series("estimate")
+
+    @property
+    def bse(self) -> "pd.Series[float]":
+        return self._series("std_error")
+
+    @property
+    def pvalues(self) -> "pd.Series[float]":
+        return self._series("p_value")
+
+    @property
+    def knots(self) -> dict[str, tuple[float, ...]]:
+        """Each spline's knots, from its lower bound to its upper."""
+        factors = (factor for term in self._fit.design.terms for factor in term)
+        return {factor.label: factor.knots for factor in factors if hasattr(factor, "knots")}
+
+    def conf_int(self, level: float = 0.95) -> "pd.DataFrame":
+        """Lower limits in column 0, and upper ones in column 1."""
+        import pandas as pd
+
+        return pd.DataFrame([term.conf_int(level) for term in self._terms.values()], list(self._terms))
+
+    def cov_params(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(self._fit.covariance, list(self._terms), list(self._terms), copy=True)
+
+    def predict(self, frame: Any, site: str | None = None) -> "pd.Series[float]":
+        """Each row's mean outcome, or NaN if it lacks a value. With `SITE` in the formula, name its column."""
+        import pandas as pd
+
+        fit, source = self._fit, sources.from_frame(frame)
+        used = columns_in(
+            *(factor.expression for term in fit.design.terms for factor in term), fit.model.offset
+        )
+        if site is None and "SITE" in used:
+            site = "SITE" if "SITE" in source.header else None
+            if site is None:
+                raise InputError(
+                    "The model has site effects. Name the column of sites: predict(df, site=...)."
+                )
+        codes = {name: values for name, values in self._missing_codes.items() if name in source.header}
+        table = SegmentedTable([source], site or Unit.EACH_ROW, codes)
+        selection = Selection(table, Sample(used), Workspace(memory=0))
+        eta = Rows(selection).stack(
+            lambda rows: rows.matrix(fit.design) @ fit.coefficients + fit.model.offsets(rows)
+        )
+        means = np.full(source.size, np.nan)
+        means[selection.index] = LINKS[self.link].mean(eta).value
+        return pd.Series(means, getattr(frame, "index", None))
+
+    def to_dict(self) -> dict[str, Any]:
+        plan = self._plan
+        return {
+            "formula": self.formula,
+            "family": self.family,
+            "link": self.link,
+            "cov": plan.cov,
+            "clusters": self._fit.clusters,
+            "penalty": plan.penalty,
+            "firth": plan.firth,
+            "terms": [{"name": name} | term.to_dict() for name, term in self._terms.items()],
+            "aliased": self.aliased,
+            "knots": {label: list(knots) for label, knots in self.knots.items()},
+            "deviance": self.deviance,
+            "scale": float(self.scale),
+        } | super().to_dict()
+
+    def summary(self) -> str:
+        return glm_summary(self.to_dict())
+
+    __repr__ = summary

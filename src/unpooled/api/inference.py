@@ -1,0 +1,97 @@
+"""Normal-theory intervals and p-values, and what every result tells about its run."""
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any
+
+from unpooled.errors import InputError
+from unpooled.models.flow import Flow
+from unpooled.transports.local import Traffic
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def critical_value(level: float) -> float:
+    if not isinstance(level, float) or not 0 < level < 1:
+        raise InputError(f"level must lie between 0 and 1, such as 0.95, not {level!r}.")
+    return NormalDist().inv_cdf((1 + level) / 2)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A number with its standard error. For a `ratio` the error is that of the number's log.
+
+    >>> [round(end, 2) for end in Estimate(1.0, 0.5).conf_int()]
+    [0.02, 1.98]
+    """
+
+    estimate: float
+    std_error: float
+    ratio: bool = False
+
+    def conf_int(self, level: float = 0.95) -> tuple[float, float]:
+        margin = critical_value(level) * self.std_error
+        if self.ratio:
+            factor = math.exp(min(margin, 700))
+            return self.estimate / factor, self.estimate * factor
+        return self.estimate - margin, self.estimate + margin
+
+    @property
+    def p_value(self) -> float:
+        distance = abs(math.log(self.estimate) if self.ratio else self.estimate)
+        return math.erfc(distance / self.std_error / math.sqrt(2)) if self.std_error else float(not distance)
+
+    def to_dict(self) -> dict[str, Any]:
+        interval = list(self.conf_int())
+        return {
+            "estimate": self.estimate,
+            "std_error": self.std_error,
+            "ci": interval,
+            "p_value": self.p_value,
+        }
+
+
+def frame(records: list[dict[str, Any]], index: str) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.DataFrame(records, columns=None if records else [index]).set_index(index)
+
+
+class Result:
+    """`n` rows were used from `n_sites` sites, in `rounds` trips. `largest_reply` is in bytes."""
+
+    def __init__(self, flow: Flow, traffic: Traffic, warnings: list[str], arms: bool) -> None:
+        self.n, self.n_sites, self.n_missing = flow.n, flow.counts.sites, int(flow.counts.missing.sum())
+        self.rounds, self.bytes_sent, self.largest_reply = (
+            traffic.rounds,
+            traffic.bytes_sent,
+            traffic.largest_reply,
+        )
+        self.warnings = warnings
+        self._flow = flow
+        self._columns = {"n": 0, "missing": 3}
+        if arms:
+            self._columns = {
+                "control": 0,
+                "treated": 1,
+                "missing_control": 3,
+                "missing_treated": 4,
+                "missing_arm": 5,
+            }
+
+    def _site_records(self) -> list[dict[str, Any]]:
+        return [
+            {"site": site} | {name: int(row[column]) for name, column in self._columns.items()}
+            for site, row in zip(self._flow.sites, self._flow.table.tolist(), strict=True)
+        ]
+
+    @property
+    def sites(self) -> "pd.DataFrame":
+        """Rows used, and rows left out for a missing value, by site and arm."""
+        return frame(self._site_records(), "site")
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("n", "n_sites", "n_missing", "rounds", "bytes_sent", "largest_reply", "warnings")
+        return {name: getattr(self, name) for name in names} | {"sites": self._site_records()}

@@ -1,0 +1,1 @@
+"""Treatment effects by aggregating propensity scores (Khellaf, Bellet and Josse)."""

@@ -1,0 +1,117 @@
+"""An effect and its sandwich variance, which allows for every fitted model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from unpooled.causal.cohort import ARMS, Cohort
+from unpooled.causal.nuisance import Bread, Fitted
+from unpooled.design.values import Floats
+from unpooled.errors import DataError, OverlapError
+from unpooled.queries.effects import (
+    PREDICTED,
+    RESIDUAL,
+    TARGET,
+    WEIGHT,
+    EffectScores,
+    EffectSums,
+    Estimator,
+    Influence,
+)
+from unpooled.queries.membership import FederationWeights
+from unpooled.queries.predictions import KnownPropensity, Outcomes, Propensity
+from unpooled.queries.rounds import Analysis, ask
+from unpooled.queries.site_effects import Shifts
+
+
+@dataclass(frozen=True)
+class Models:
+    """The fitted models behind one estimate. A known propensity has no bread."""
+
+    local: Fitted[Propensity] | KnownPropensity
+    weights: Fitted[FederationWeights] | None = None
+    outcomes: Fitted[Outcomes] | None = None
+    shifts: Fitted[Shifts] | None = None
+
+    @property
+    def propensity(self) -> Propensity | KnownPropensity:
+        if isinstance(self.local, KnownPropensity):
+            return self.local
+        local = self.local.model
+        weights = self.weights.model if self.weights else None
+        return Propensity(local.groups, local.design, local.link, local.coefficients, local.one_arm, weights)
+
+    def estimator(self, cohort: Cohort) -> Estimator:
+        plan = cohort.plan
+        outcomes = self.outcomes.model if self.outcomes and plan.estimator != "ipw" else None
+        shifts = self.shifts.model if self.shifts else None
+        return Estimator(
+            plan.arm, cohort.outcome, plan.estimand, plan.trim, self.propensity, outcomes, shifts
+        )
+
+
+@dataclass(frozen=True)
+class Effect:
+    """`value` and `variance` are on the scale of inference: a difference, or the log of a ratio."""
+
+    value: float
+    variance: float
+    means: Floats
+    covariance: Floats
+
+
+def estimate(cohort: Cohort, models: Models) -> Analysis[Effect]:
+    """Two rounds: the sums with their derivatives, then each row's influence along the solved directions."""
+    estimator = models.estimator(cohort)
+    sums = yield from ask(EffectScores(cohort.sample, estimator))
+    means, gradient = _means(cohort, sums.totals)
+
+    def direction(fitted: object, derivatives: Floats | None) -> Floats | None:
+        if derivatives is None or not isinstance(fitted, Fitted):
+            return None
+        bread: Bread = fitted.bread
+        return bread((gradient @ derivatives).T).T
+
+    directions = EffectSums(
+        gradient,
+        direction(models.local, sums.local),
+        direction(models.weights, sums.weights),
+        direction(models.outcomes, sums.outcomes),
+        direction(models.shifts, sums.shifts),
+    )
+    spread = yield from ask(Influence(cohort.sample, estimator, directions))
+    return _contrast(cohort, means, spread.products - np.outer(spread.total, spread.total) / cohort.arms.n)
+
+
+def _means(cohort: Cohort, totals: Floats) -> tuple[Floats, Floats]:
+    """Each arm's mean, and its gradient in the seven sums."""
+    if totals[TARGET] <= 0 or not totals[WEIGHT].all():
+        raise OverlapError("No rows of one arm carry any weight. Lower trim, or check the propensity.")
+    unit, gradient, means = np.eye(7), np.zeros((2, 7)), np.zeros(2)
+    ratios = [(PREDICTED, unit[[TARGET, TARGET]])]
+    if cohort.plan.estimator != "gformula":
+        ratios.append((RESIDUAL, unit[WEIGHT] if cohort.plan.normalize else unit[[TARGET, TARGET]]))
+    for numerator, denominator in ratios:
+        ratio = totals[numerator] / (denominator @ totals)
+        means += ratio
+        gradient += (unit[numerator] - ratio[:, None] * denominator) / (denominator @ totals)[:, None]
+    return means, gradient
+
+
+def _contrast(cohort: Cohort, means: Floats, covariance: Floats) -> Effect:
+    measure, arms = cohort.plan.measure, cohort.arms
+    scaled, slopes = means, np.ones(2)
+    if measure != "difference":
+        top = 1 if measure == "odds-ratio" else np.inf
+        for arm, mean, raw in zip(ARMS, means, arms.totals / arms.sizes, strict=True):
+            if not (0 < mean < top and 0 < raw < top):
+                raise DataError(
+                    f"The {arm} arm's mean outcome is at or past the edge of what measure={measure!r} allows, "
+                    "as when it has no events. Use measure='difference'."
+                )
+        rest = 1 - means / top
+        scaled, slopes = np.log(means / rest), 1 / (means * rest)
+    slopes = slopes * [-1, 1]
+    return Effect(
+        float(scaled[1] - scaled[0]), max(float(slopes @ covariance @ slopes), 0.0), means, covariance
+    )

@@ -1,0 +1,97 @@
+"""Which sites get models of their own, and which share the label "other sites"."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+
+from unpooled.causal.cohort import Cohort
+from unpooled.design.factors import Numeric
+from unpooled.design.matrices import Design, Groups, Products, SiteTerms
+from unpooled.design.values import Floats
+from unpooled.queries.rounds import Sample
+
+# The membership model's information is square in its parameters: 250 of them make half a megabyte.
+AUTO_PARAMETERS = 250
+MAX_PARAMETERS = 1_000
+_FEWEST_ROWS = 3
+_FEW_SITES = 10
+# Under a policy, sums of fewer sites' means could be solved for each site's.
+_SITES_THAT_HIDE_MEANS = 5
+
+
+@dataclass(frozen=True)
+class Roster:
+    """The groups, with their rows by arm and the parameters that each may release."""
+
+    groups: Groups
+    arms: Floats
+    allowance: Floats
+    other_sites: int
+    samples: list[Sample]
+
+    @property
+    def sizes(self) -> Floats:
+        return np.asarray(self.arms.sum(axis=1))
+
+
+def choose_groups(cohort: Cohort) -> Roster:
+    """The largest sites keep their own label, if they have the rows for it and their policy allows it."""
+    plan, counts, width = cohort.plan, cohort.flow.counts, cohort.propensity_design.width
+    features = Products(cohort.propensity_design).width if plan.weights == "quadratic" else width
+    released = (
+        Products(cohort.propensity_design).width if plan.weights in ("density", "mixture") else features
+    )
+    if plan.weights in ("auto", "shared"):
+        rows, most = (5 if counts.sites <= _FEW_SITES else 10) * width, max(AUTO_PARAMETERS // width, 4)
+    else:
+        rows, most = _FEWEST_ROWS * width, MAX_PARAMETERS // features + 1
+
+    names, arms, allowance = (
+        counts.used_by_site.sites,
+        counts.used_by_site.values[:, :2],
+        counts.allowance.values,
+    )
+    sizes = arms.sum(axis=1)
+    able = (allowance >= max(released, cohort.outcome_design.width)) & (sizes >= _FEWEST_ROWS * width)
+    ranked = [site for site in np.argsort(-sizes, kind="stable").tolist() if able[site]]
+    own = [site for site in ranked if sizes[site] >= rows][: most - 1]
+    if len(own) + 1 == len(ranked) == counts.sites:
+        own = ranked
+
+    def rest_is_exposed() -> bool:
+        rest = cohort.arms.sizes - arms[own].sum(axis=0)
+        small = ((rest > 0) & (rest < counts.min_cell)).any() or 0 < rest.sum() < _FEWEST_ROWS * width
+        return bool(small or (counts.min_cell and counts.sites - len(own) == 1))
+
+    while own and rest_is_exposed():
+        own.pop()
+    own.sort()
+    groups = Groups(tuple(names[site] for site in own), counts.sites > len(own))
+    samples = [replace(cohort.sample, only=(name,)) for name in groups.own]
+    return Roster(
+        groups,
+        np.vstack([arms[own], cohort.arms.sizes - arms[own].sum(axis=0)])[: len(groups)],
+        np.r_[allowance[own], np.inf][: len(groups)],
+        counts.sites - len(own),
+        [*samples, replace(cohort.sample, without=groups.own)][: len(groups)],
+    )
+
+
+def one_group(cohort: Cohort) -> Roster:
+    """All of the cohort's rows under one label."""
+    return Roster(Groups((), True), cohort.arms.sizes[None], np.array([np.inf]), 1, [cohort.sample])
+
+
+def site_terms(cohort: Cohort, roster: Roster, design: Design, indicators: bool) -> SiteTerms:
+    """Free terms at small sites are biased, so those get their treated share and covariate means instead."""
+    if roster.other_sites < (_SITES_THAT_HIDE_MEANS if cohort.flow.counts.min_cell else 2):
+        return SiteTerms(roster.groups, indicators=indicators)
+    share = float(roster.arms[-1, 1] / roster.sizes[-1])
+    means = Design(
+        (*design.terms, (Numeric("treated share", cohort.plan.arm),)),
+        (*design.centres, share),
+        (*design.scales, 0.1),
+        (len(design.centres), *(design.kept or ())[1:]),
+    )
+    return SiteTerms(roster.groups, means, indicators)

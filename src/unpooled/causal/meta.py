@@ -1,0 +1,114 @@
+"""Meta-analysis: every model fitted at each site alone, and the local estimates averaged."""
+
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+from msgspec import structs
+from scipy.special import chdtrc
+
+from unpooled.causal.cohort import ARMS, Cohort, count_arms
+from unpooled.causal.effects import Effect, Models, estimate
+from unpooled.causal.findings import Findings, Heterogeneity, SiteEffects
+from unpooled.causal.groups import one_group
+from unpooled.causal.nuisance import fit_local, fit_outcomes, local_models
+from unpooled.causal.overlap import Support, check_overlap
+from unpooled.design.values import Floats
+from unpooled.errors import ConvergenceError, DataError, OverlapError, PolicyError, listing
+from unpooled.queries.predictions import KnownPropensity
+from unpooled.queries.rounds import Analysis, done, gather, together
+from unpooled.queries.sums import add
+
+_CURE = "strategy='federated' needs no site to stand alone."
+
+
+def analyse(cohort: Cohort) -> Analysis[Findings]:
+    sites = _sites(cohort)
+    effects, supports = zip(*(yield from gather(_at_site(cohort, site) for site in sites)), strict=True)
+    values, variances = np.array([(effect.value, effect.variance) for effect in effects]).T
+    if not variances.all():
+        site = sites[int(variances.argmin())]
+        raise DataError(f"The estimate at site {site!r} has no variance, as when it has no events. {_CURE}")
+    heterogeneity = _heterogeneity(values, variances)
+    if cohort.plan.strategy == "meta":
+        shares = np.array([support.sums.target for support in supports])
+    else:
+        variances = variances + heterogeneity.tau_squared * (cohort.plan.strategy == "meta-random")
+        shares = 1 / variances
+    shares /= shares.sum()
+
+    means = np.array([effect.means for effect in effects])
+    covariance = np.tensordot(shares**2, [effect.covariance for effect in effects], 1)
+    if cohort.plan.strategy == "meta-random":
+        own = np.array([np.diag(effect.covariance) for effect in effects])
+        between = [
+            _heterogeneity(means[:, arm], np.maximum(own[:, arm], 1e-30)).tau_squared for arm in (0, 1)
+        ]
+        covariance = covariance + np.diag(between) * (shares @ shares)
+    effect = Effect(float(shares @ values), float(shares**2 @ variances), shares @ means, covariance)
+    support = Support(
+        reduce(add, (each.sums for each in supports)),
+        sites,
+        np.concatenate([each.sizes for each in supports]),
+        np.concatenate([each.local for each in supports]),
+        [
+            f"At site {site!r}: {note}"
+            for site, each in zip(sites, supports, strict=True)
+            for note in each.notes
+        ],
+    )
+    verdict = SiteEffects(
+        "not tested", "Each site is compared with itself, so sites can't confound the effect."
+    )
+    local = dict(zip(sites, effects, strict=True))
+    return Findings(
+        cohort, effect, support, "local", verdict, [*cohort.notes, *support.notes], local, heterogeneity
+    )
+
+
+def _sites(cohort: Cohort) -> list[str]:
+    counts = cohort.flow.counts
+    arms = {
+        site: sizes[:2]
+        for site, sizes in zip(counts.used_by_site.sites, counts.used_by_site.values, strict=True)
+        if sizes.any()
+    }
+    for arm, name in enumerate(ARMS):
+        if lacking := [site for site, sizes in arms.items() if not sizes[arm]]:
+            raise OverlapError(
+                f"Local overlap fails at site {listing(lacking)}, which has no {name} rows. {_CURE}"
+            )
+    if len(arms) < counts.sites:
+        raise PolicyError(
+            f"{counts.sites - len(arms)} sites are too small to release estimates of their own. {_CURE}"
+        )
+    return list(arms)
+
+
+def _at_site(whole: Cohort, site: str) -> Analysis[tuple[Effect, Support]]:
+    plan, sample = whole.plan, structs.replace(whole.sample, only=(site,))
+    try:
+        cohort = replace(whole, sample=sample, arms=(yield from count_arms(sample, plan.arm, whole.outcome)))
+        roster = one_group(cohort)
+        fit, outcomes = yield from together(
+            done(None) if plan.propensity else fit_local(cohort, roster, 0, plan.propensity_model != "auto"),
+            done(None) if plan.estimator == "ipw" else fit_outcomes(cohort),
+        )
+        local = KnownPropensity(plan.propensity) if plan.propensity else local_models(cohort, roster, [fit])
+        models = Models(local, None, outcomes)
+        support, effect = yield from together(check_overlap(cohort, models, roster), estimate(cohort, models))
+    except (OverlapError, ConvergenceError, DataError) as error:
+        failure = "Local overlap fails" if isinstance(error, OverlapError) else "The local analysis fails"
+        raise type(error)(f"{failure} at site {site!r}. {error} Also, {_CURE}") from None
+    return effect, support
+
+
+def _heterogeneity(values: Floats, variances: Floats) -> Heterogeneity:
+    precisions, df = 1 / variances, len(values) - 1
+    if not df:
+        return Heterogeneity(0.0, 1.0, 0.0, 0.0)
+    q = float(precisions @ (values - np.average(values, weights=precisions)) ** 2)
+    excess, scale = max(q - df, 0.0), precisions.sum() - precisions @ precisions / precisions.sum()
+    return Heterogeneity(
+        q, float(chdtrc(df, q)), excess / max(q, df), float(excess / scale) if scale > 0 else 0.0
+    )

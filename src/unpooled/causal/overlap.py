@@ -1,0 +1,105 @@
+"""Whether the data can support an estimand, and how well the weights balance the arms."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from unpooled.causal.cohort import ARMS, Cohort
+from unpooled.causal.effects import Models
+from unpooled.causal.groups import Roster
+from unpooled.design.values import Floats
+from unpooled.errors import OverlapError
+from unpooled.queries.diagnostics import Overlap, OverlapSums
+from unpooled.queries.predictions import Propensity
+from unpooled.queries.rounds import Analysis, ask
+
+_FLOOR = 0.01
+_MOST_UNSUPPORTED = 0.10
+_FEW_EFFECTIVE_ROWS = 30
+_NEEDED_ARMS = {"ate": (0, 1), "att": (0,), "atc": (1,), "overlap": ()}
+_CURES = {0: "estimand='atc' or 'overlap'", 1: "estimand='att' or 'overlap'"}
+
+
+@dataclass(frozen=True)
+class Support:
+    """`local` is each group's overlap under its own model, and infinite where it has one arm."""
+
+    sums: OverlapSums
+    groups: list[str]
+    sizes: Floats
+    local: Floats
+    notes: list[str]
+
+    @property
+    def effective_sizes(self) -> Floats:
+        return self.sums.weights**2 / self.sums.squared_weights
+
+
+def check_overlap(
+    cohort: Cohort, models: Models, roster: Roster, local: Propensity | None = None
+) -> Analysis[Support]:
+    """Raise `OverlapError` if much of the target population, or a whole category, lacks an arm that it needs."""
+    plan, shares = cohort.plan, cohort.arms.sizes / cohort.arms.n
+    # With a rare arm most chances are small, and that alone is no failure of overlap.
+    floors = np.minimum(_FLOOR, shares / 10)
+    query = Overlap(
+        cohort.sample, models.estimator(cohort), roster.groups, local, tuple(floors), cohort.balance
+    )
+    sums = yield from ask(query)
+    notes = []
+    for arm in _NEEDED_ARMS[plan.estimand]:
+        cure = f"Change the target population with {_CURES[arm]}, with where, or with trim."
+        if sums.unsupported[arm] > _MOST_UNSUPPORTED * sums.target:
+            raise OverlapError(
+                f"The data can't support the {plan.estimand.upper()}: {sums.unsupported[arm] / sums.target:.0%} of "
+                f"its target population has a chance below {floors[arm]:.2g} of being in the {ARMS[arm]} arm. {cure}"
+            )
+        for category, size in (
+            _categories_without(cohort, sums, arm) if not (plan.trim or plan.propensity) else ()
+        ):
+            lack = f"No row with {category} is in the {ARMS[arm]} arm"
+            if (1 - shares[arm]) ** size < _FLOOR:
+                raise OverlapError(f"The data can't support the {plan.estimand.upper()}. {lack}. {cure}")
+            notes.append(f"{lack}. The category is small, and the models extrapolate to it.")
+
+    support = Support(
+        sums,
+        roster.groups.names,
+        roster.sizes,
+        np.where(roster.arms.all(axis=1), sums.local / roster.sizes, np.inf),
+        notes,
+    )
+    for name, size, effective in zip(ARMS, cohort.arms.sizes, support.effective_sizes, strict=True):
+        if effective < min(_FEW_EFFECTIVE_ROWS, size / 2):
+            notes.append(
+                f"The {name} arm's weights leave it an effective size of {effective:.0f}, so the interval may "
+                "be too narrow. Consider trim, or estimand='overlap'."
+            )
+    return support
+
+
+def _categories_without(cohort: Cohort, sums: OverlapSums, arm: int) -> list[tuple[str, float]]:
+    """Levels, and values of binary columns, that only the other arm has, with their sizes."""
+    totals, _, squares = sums.moments
+    found = []
+    for column, name in enumerate(cohort.balance.names):
+        ones = totals[:, column]
+        if (ones == squares[:, column]).all() and (ones % 1 == 0).all():
+            level = name.endswith("]")
+            sides = (
+                [(name, ones)]
+                if level
+                else [(f"{name} = 1", ones), (f"{name} = 0", cohort.arms.sizes - ones)]
+            )
+            found += [(label, sizes[1 - arm]) for label, sizes in sides if sizes[1 - arm] and not sizes[arm]]
+    return found
+
+
+def balance(cohort: Cohort, sums: OverlapSums) -> Floats:
+    """Standardised differences before and after weighting, both over the unweighted pooled deviation."""
+    totals, weighted, squares = sums.moments
+    sizes = cohort.arms.sizes[:, None]
+    means = totals / sizes
+    deviation = np.sqrt(np.maximum((squares - totals * means) / np.maximum(sizes - 1, 1), 0).mean(axis=0))
+    differences = np.diff([means, weighted / sums.weights[:, None]], axis=1)[:, 0]
+    return np.asarray(differences / np.where(deviation > 1e-7 * np.abs(means[0]), deviation, np.inf)).T

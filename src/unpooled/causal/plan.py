@@ -1,0 +1,87 @@
+"""What a treatment-effect analysis is asked to do."""
+
+from dataclasses import dataclass
+
+from unpooled.design.expressions import Constant, Expression, call, columns_in
+from unpooled.design.formulas import Terms, Variable, variables_in
+from unpooled.errors import InputError, check_choice, listing
+from unpooled.models.setup import sample_of
+from unpooled.queries.effects import TILTS
+from unpooled.queries.scope import QUERIES, Scope, kinds
+
+OUTCOME_MODELS = {
+    "linear": ("gaussian", "identity"),
+    "logistic": ("binomial", "logit"),
+    "poisson": ("poisson", "log"),
+}
+CHOICES = {
+    "estimator": ("aipw", "ipw", "gformula"),
+    "strategy": ("federated", "meta", "meta-ivw", "meta-random"),
+    "weights": ("auto", "membership", "quadratic", "density", "mixture", "shared"),
+    "propensity_model": ("auto", "logistic", "probit"),
+    "outcome_model": ("auto", *OUTCOME_MODELS),
+    "site_effects": ("test", "none", "adjust"),
+    "estimand": tuple(TILTS),
+    "measure": ("difference", "ratio", "odds-ratio"),
+}
+
+
+@dataclass(frozen=True)
+class AtePlan:
+    outcome: Expression
+    treatment: Expression
+    treated: str | None
+    propensity_terms: Terms
+    outcome_terms: Terms
+    where: Expression | None
+    propensity: Expression | None
+    estimator: str
+    strategy: str
+    weights: str
+    propensity_model: str
+    outcome_model: str
+    site_effects: str
+    estimand: str
+    measure: str
+    normalize: bool
+    trim: float
+
+    def __post_init__(self) -> None:
+        for option, choices in CHOICES.items():
+            check_choice(option, getattr(self, option), choices)
+        if not isinstance(self.trim, int | float) or not 0 <= self.trim < 0.5:
+            raise InputError(f"trim must be a propensity from 0 up to 0.5, such as 0.05, not {self.trim!r}.")
+        if self.normalize not in (True, False):
+            raise InputError(f"normalize must be True or False, not {self.normalize!r}.")
+        roles = {"treatment": self.treatment, "outcome": self.outcome}
+        for role, expression in roles.items():
+            own = set(columns_in(expression))
+            # A change score may share its baseline with the covariates, but not all of its columns.
+            if own and own <= set(columns_in(*(each.expression for each in self.variables))) - {"SITE"}:
+                raise InputError(
+                    f"The {role}'s column {listing(own)} is also among the covariates. Take it out."
+                )
+        if self.treatment == self.outcome:
+            raise InputError("The treatment and the outcome are the same.")
+
+    @property
+    def variables(self) -> list[Variable]:
+        return variables_in(self.propensity_terms, self.outcome_terms)
+
+    @property
+    def arm(self) -> Expression:
+        """1 for the treated and 0 for controls."""
+        if self.treated is None:
+            return call("treatment", self.treatment)
+        return call("==", self.treatment, Constant(self.treated))
+
+    @property
+    def response(self) -> Expression:
+        role = {"logistic": "proportion", "poisson": "nonnegative"}.get(self.outcome_model, "number")
+        return call("proportion" if self.measure == "odds-ratio" else role, self.outcome)
+
+    @property
+    def scope(self) -> Scope:
+        cells = [*(variable.expression for variable in self.variables), self.response]
+        others = [self.arm, call("C", self.treatment), *([self.propensity] if self.propensity else [])]
+        return Scope(sample_of(cells, others, self.where, self.arm), (*cells, *others), kinds(QUERIES))

@@ -1,0 +1,143 @@
+"""The federation weights P(site | x), by each method, and the choice among them."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from msgspec.structs import replace
+
+from unpooled.causal.cohort import Cohort
+from unpooled.causal.groups import AUTO_PARAMETERS, Roster
+from unpooled.causal.nuisance import WEAK_RIDGE, Bread, Fitted, bread_of, stacked
+from unpooled.design.matrices import Design, Products
+from unpooled.design.values import Floats
+from unpooled.errors import ConvergenceError, DataError, InputError
+from unpooled.numerics import gaussians
+from unpooled.numerics.linalg import solve
+from unpooled.numerics.newton import NUISANCE, Point, newton
+from unpooled.queries.membership import (
+    MAX_COMPONENTS,
+    Density,
+    DensityLoss,
+    DensitySums,
+    FederationWeights,
+    MembershipScore,
+)
+from unpooled.queries.rounds import Analysis, ask, attempt, gather
+
+# Squares and products are many, so their prior is tighter than the slopes'.
+_PRODUCT_RIDGE = 4.0
+_MAX_PRODUCTS = 1_000
+_AUTO_DENSITY_SITES = 20
+
+
+@dataclass(frozen=True)
+class Weights(Fitted[FederationWeights]):
+    """`loss` estimates the log-loss of the site label in new rows."""
+
+    method: str
+    loss: float
+
+
+def fit_weights(cohort: Cohort, roster: Roster, method: str) -> Analysis[Weights]:
+    design = cohort.propensity_design
+    if method == "auto":
+        return (yield from _best(cohort, roster))
+    if method == "membership":
+        return (yield from _membership(cohort, roster, design, ridge=False))
+    if Products(design).width > _MAX_PRODUCTS:
+        raise InputError(f"weights={method!r} has a limit of 43 covariate columns. Use weights='auto'.")
+    if method == "quadratic":
+        return (yield from _membership(cohort, roster, Products(design), ridge=True))
+    return (yield from _densities(cohort, roster, mixture=method == "mixture"))
+
+
+def _best(cohort: Cohort, roster: Roster) -> Analysis[Weights]:
+    design, products = cohort.propensity_design, Products(cohort.propensity_design)
+    rivals = []
+    if design.width > 1 and products.width <= min(roster.allowance.min(), _MAX_PRODUCTS):
+        if (len(roster.groups) - 1) * products.width <= AUTO_PARAMETERS:
+            rivals.append(_membership(cohort, roster, products, ridge=True))
+        if not cohort.discrete and len(roster.groups) <= _AUTO_DENSITY_SITES:
+            rivals.append(_densities(cohort, roster, mixture=False))
+    linear = _membership(cohort, roster, design, ridge=True)
+    fits = yield from gather([linear, *(attempt(each, ConvergenceError, DataError) for each in rivals)])
+    return min((fit for fit in fits if isinstance(fit, Weights)), key=lambda fit: fit.loss)
+
+
+def _membership(cohort: Cohort, roster: Roster, design: Design | Products, ridge: bool) -> Analysis[Weights]:
+    count, width = len(roster.groups), design.width
+
+    def model(theta: Floats) -> FederationWeights:
+        return FederationWeights(
+            design, np.r_[np.zeros(width), theta].reshape(count, width), np.arange(count)
+        )
+
+    def evaluate(theta: Floats, _: bool) -> Analysis[Point]:
+        sums = yield from ask(MembershipScore(cohort.sample, roster.groups, model(theta)))
+        return Point(sums.loss, sums.score, sums.information, details=sums)
+
+    start = np.zeros((count - 1, width))
+    start[:, 0] = np.log(roster.sizes[1:] / roster.sizes[0])
+    precisions = np.where(np.arange(width) < cohort.propensity_design.width, WEAK_RIDGE, _PRODUCT_RIDGE)
+    # Shrinking toward the groups' mean, not the first group, makes the fit the same in any order of sites.
+    penalty = np.kron(np.eye(count - 1) - 1 / count, np.diag(np.r_[0, precisions[1:]])) if ridge else None
+    fit = yield from newton(evaluate, start.ravel(), NUISANCE, penalty)
+    if fit.status == "stalled":
+        raise ConvergenceError("The membership model did not converge. Use weights='auto', or fewer terms.")
+
+    # Leaving each row out costs, to first order, the effective number of parameters.
+    bread, sums = bread_of(fit), fit.point.details
+    loss = sums.loss + np.trace(bread(sums.information))
+    method = "quadratic" if isinstance(design, Products) else "membership"
+    return Weights(
+        model(fit.coefficients), stacked([np.zeros_like, bread], [width, start.size]), method, loss
+    )
+
+
+def _densities(cohort: Cohort, roster: Roster, mixture: bool) -> Analysis[Weights]:
+    design, products, groups = cohort.propensity_design, Products(cohort.propensity_design), roster.groups
+    most = np.minimum(roster.allowance, roster.sizes // 3) // products.width
+    components = np.clip(most, 1, MAX_COMPONENTS if mixture else 1).astype(int)
+    components[len(groups.own) :] = 1
+    queries = [
+        Density(sample, design, int(count)) for sample, count in zip(roster.samples, components, strict=True)
+    ]
+    fits: list[DensitySums] = yield queries
+    for name, fit in zip(groups.names, fits, strict=True):
+        if gaussians.is_degenerate(fit.moments[0]):
+            raise DataError(
+                f"No Gaussian fits the covariates at site {name!r}: one is constant there, or follows from "
+                "the others. Use weights='auto'."
+            )
+
+    moments = np.concatenate([fit.moments for fit in fits])
+    counts = [len(fit.moments) for fit in fits]
+    coefficients = np.array([gaussians.coefficients(each) for each in moments])
+    model = FederationWeights(
+        products, coefficients, np.repeat(np.arange(len(groups)), counts), generative=True
+    )
+    bread = stacked(
+        [partial(_density_bread, fit) for fit in fits], [count * products.width for count in counts]
+    )
+    loss = np.nan
+    if cohort.plan.weights in ("auto", "shared"):
+        peaks = np.array([gaussians.peak(each) for each in moments])
+        loss = yield from ask(
+            DensityLoss(cohort.sample, groups, model, peaks, roster.sizes, design.width - 1)
+        )
+    return Weights(model, bread, "mixture" if mixture else "density", loss)
+
+
+def _density_bread(fit: DensitySums, right: Floats) -> Floats:
+    blocks = [gaussians.information(each) for each in fit.moments]
+    information = np.block([[a if a is b else np.zeros_like(a) for b in blocks] for a in blocks])
+    return solve(information if fit.lost is None else information - fit.lost, right)
+
+
+def uniform(design: Design) -> Weights:
+    """The weights when there is one group: 1."""
+    bread: Bread = np.zeros_like
+    return Weights(
+        FederationWeights(design, np.zeros((1, design.width)), np.zeros(1, int)), bread, "shared", 0.0
+    )

@@ -1,0 +1,210 @@
+"""Expressions as trees over a closed list of operations, and their evaluation."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+
+from unpooled.design.values import (
+    BadValue,
+    Floats,
+    Labels,
+    Values,
+    as_labels,
+    as_numbers,
+    level_name,
+    missing,
+    numeral,
+    read_number,
+)
+from unpooled.errors import InputError
+
+SITE = "SITE"
+
+
+class Record(msgspec.Struct, frozen=True, cache_hash=True, tag=True):
+    """Immutable data that may cross to a site."""
+
+
+class Column(Record, frozen=True):
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Constant(Record, frozen=True):
+    value: float | str
+
+    def __str__(self) -> str:
+        return repr(self.value) if isinstance(self.value, str) else numeral(self.value)
+
+
+class Call(Record, frozen=True):
+    """An operation. `fitted` holds what the federation agreed for it: a centre and a scale."""
+
+    operation: str
+    arguments: tuple["Expression", ...]
+    fitted: tuple[float, ...] = ()
+
+    def __str__(self) -> str:
+        if self.operation in REQUIREMENTS:
+            return str(self.arguments[0])
+        if self.operation in FUNCTIONS or len(self.arguments) == 1:
+            return f"{self.operation}({', '.join(map(str, self.arguments))})"
+        return "(" + f" {self.operation} ".join(map(str, self.arguments)) + ")"
+
+
+Expression: TypeAlias = Column | Constant | Call
+
+FUNCTIONS: dict[str, np.ufunc] = {
+    "log": np.log,
+    "log2": np.log2,
+    "log10": np.log10,
+    "log1p": np.log1p,
+    "exp": np.exp,
+    "sqrt": np.sqrt,
+    "abs": np.abs,
+    "floor": np.floor,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
+}
+_ARITHMETIC: dict[str, np.ufunc] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "//": np.floor_divide,
+    "%": np.mod,
+    "**": np.power,
+    "<": np.less,
+    "<=": np.less_equal,
+    ">": np.greater,
+    ">=": np.greater_equal,
+    **FUNCTIONS,
+}
+STANDARDISERS = ("center", "scale")
+
+# What a role asks of its values: the test, its wording and the cure.
+REQUIREMENTS: dict[str, tuple[Callable[[Floats], Any], str, str]] = {
+    "number": (np.isfinite, "a finite number", "Correct it, or declare it with missing_codes."),
+    "condition": (lambda x: (x == 0) | (x == 1), "true or false", "Compare it with a value, as in x > 0."),
+    "proportion": (
+        lambda x: (x >= 0) & (x <= 1),
+        "between 0 and 1",
+        "Declare unknown values with missing_codes, or name the event, as in I(status == 2).",
+    ),
+    "chance": (lambda x: (x >= 0) & (x <= 1), "a probability", "Correct it."),
+    "nonnegative": (lambda x: x >= 0, "zero or more", "Declare unknown values with missing_codes."),
+    "positive": (lambda x: x > 0, "above zero", "Leave those rows out with where, or with missing_codes."),
+}
+_TREATMENT_CURE = (
+    "The treatment must be binary. If it has two levels, name the treated one with treated=. "
+    "If it has more, keep two with where, or declare unknown values with missing_codes."
+)
+REQUIREMENTS["treatment"] = (REQUIREMENTS["condition"][0], "0/1, true/false or yes/no", _TREATMENT_CURE)
+
+
+def call(operation: str, *arguments: Expression) -> Call:
+    return Call(operation, arguments)
+
+
+def walk(expression: Expression) -> Iterator[Expression]:
+    """An expression and every expression inside it."""
+    yield expression
+    if isinstance(expression, Call):
+        for argument in expression.arguments:
+            yield from walk(argument)
+
+
+def columns_in(*expressions: Expression | None) -> tuple[str, ...]:
+    parts = (part for each in expressions if each is not None for part in walk(each))
+    return tuple(dict.fromkeys(part.name for part in parts if isinstance(part, Column)))
+
+
+def as_written(expression: Expression) -> Expression:
+    """An expression without the centres and scales that were fitted for it."""
+    if isinstance(expression, Call):
+        return Call(expression.operation, tuple(map(as_written, expression.arguments)))
+    return expression
+
+
+def evaluate(expression: Expression, column: Callable[[str], Values], size: int) -> Values:
+    """An expression's value in each of `size` rows. Missing stays missing, unless logic settles it anyway."""
+
+    def value(node: Expression) -> Values:
+        match node:
+            case Column(name):
+                return column(name)
+            case Constant(str(text)):
+                return Labels(np.zeros(size, np.intp), (level_name(text),))
+            case Constant(float(number)):
+                return np.full(size, number)
+            case Call("C", (argument,)):
+                return as_labels(value(argument))
+            case Call("==", (left, Constant(constant))) | Call("==", (Constant(constant), left)):
+                return _equals_constant(value(left), constant, str(left))
+            case Call("==", (left, right)):
+                return _equals(value(left), value(right))
+            case Call(operation, (argument,)) if operation in REQUIREMENTS:
+                return _require(operation, value(argument), str(argument))
+            case Call("not", (argument,)):
+                return 1 - truth(argument)
+            case Call("and" | "or" as operation, arguments):
+                truths = np.array([truth(argument) for argument in arguments])
+                deciding = float(operation == "or")
+                return np.where((truths == deciding).any(axis=0), deciding, truths.max(axis=0))
+            case Call("center" | "scale", (argument,), (centre, scale)):
+                return (numbers(argument) - centre) / scale
+            case Call(operation, arguments) if operation in _ARITHMETIC:
+                inputs = [numbers(argument) for argument in arguments]
+                return np.where(np.isnan(inputs).any(axis=0), np.nan, _ARITHMETIC[operation](*inputs))
+        raise InputError(f"{node} is not an operation that a site can evaluate.")
+
+    def numbers(node: Expression) -> Floats:
+        return as_numbers(value(node), str(node))
+
+    def truth(node: Expression) -> Floats:
+        return _require("condition", value(node), str(node))
+
+    with np.errstate(all="ignore"):
+        return value(expression)
+
+
+def _require(role: str, values: Values, name: str) -> Floats:
+    test, wording, cure = REQUIREMENTS[role]
+    problem = f"{name!r} must be {wording}, but has other values"
+    try:
+        numbers = as_numbers(values, name)
+    except BadValue as bad:
+        if role != "treatment":
+            raise
+        raise BadValue(bad.rows, problem, cure, values) from None
+    wrong = ~test(numbers) & ~np.isnan(numbers)
+    if wrong.any():
+        raise BadValue(wrong, problem, cure, numbers)
+    return numbers
+
+
+def _equals_constant(values: Values, constant: float | str, name: str) -> Floats:
+    level = level_name(constant)
+    if not isinstance(values, Labels):
+        return np.where(np.isnan(values), np.nan, values == read_number(level))
+    if not isinstance(constant, str) and all(math.isnan(read_number(each)) for each in values.levels):
+        return _equals_constant(as_numbers(values, name), constant, name)
+    twins = values.map(lambda each: each != level and each.casefold() == level.casefold()) == 1
+    if twins.any():
+        problem = f"{name!r} is compared with {level!r}, but has it in another letter case"
+        raise BadValue(twins, problem, "Spell it one way.", values)
+    return values.map(lambda each: each == level)
+
+
+def _equals(left: Values, right: Values) -> Floats:
+    unknown = missing(left) | missing(right)
+    if isinstance(left, Labels) or isinstance(right, Labels):
+        ours, theirs = as_labels(left), as_labels(right)
+        codes = {level: code for code, level in enumerate(theirs.levels)}
+        return np.where(unknown, np.nan, ours.map(lambda level: codes.get(level, -2)) == theirs.codes)
+    return np.where(unknown, np.nan, left == right)

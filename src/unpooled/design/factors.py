@@ -1,0 +1,94 @@
+"""Factors with the levels, knots and coefficients that the federation agreed."""
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from unpooled.design.expressions import Expression, Record
+from unpooled.design.values import Floats
+
+RARE = "(rare levels)"
+"""The level shared by values that no site's policy lets it name."""
+
+
+class Numeric(Record, frozen=True):
+    label: str
+    expression: Expression
+
+    @property
+    def names(self) -> list[str]:
+        return [self.label]
+
+    def basis(self, x: Floats) -> Floats:
+        return x[:, None]
+
+
+class Categorical(Record, frozen=True):
+    """An indicator for each level, or for each but the reference."""
+
+    label: str
+    expression: Expression
+    levels: tuple[str, ...]
+    reference: int | None = 0
+
+    @property
+    def coded(self) -> list[int]:
+        return [code for code in range(len(self.levels)) if code != self.reference]
+
+    @property
+    def names(self) -> list[str]:
+        prefix = "" if self.reference is None else "T."
+        return [f"{self.label}[{prefix}{self.levels[code]}]" for code in self.coded]
+
+    def basis(self, codes: Floats) -> Floats:
+        indicators: Floats = (np.array(self.coded)[:, None] == codes).T.astype(float)
+        return indicators
+
+
+class Polynomial(Record, frozen=True):
+    """Polynomials in (x - centre) / scale, with their coefficients from the constant upward."""
+
+    label: str
+    expression: Expression
+    centre: float
+    scale: float
+    coefficients: tuple[tuple[float, ...], ...]
+
+    @property
+    def names(self) -> list[str]:
+        return _numbered(self.label, len(self.coefficients))
+
+    def basis(self, x: Floats) -> Floats:
+        powers = np.vander((x - self.centre) / self.scale, len(self.coefficients) + 1, increasing=True)
+        return powers @ np.array(self.coefficients).T
+
+
+class Spline(Record, frozen=True):
+    """B-splines, or natural cubic splines. The outer knots are rounded, so both extend past them."""
+
+    label: str
+    expression: Expression
+    kind: Literal["bs", "cr"]
+    degree: int
+    knots: tuple[float, ...]
+
+    @property
+    def names(self) -> list[str]:
+        return _numbered(self.label, len(self.knots) + (self.degree - 2 if self.kind == "bs" else 0))
+
+    def basis(self, x: Floats) -> Floats:
+        from scipy.interpolate import BSpline, CubicSpline
+
+        if self.kind == "bs":
+            padded = np.pad(self.knots, self.degree, mode="edge")
+            return np.asarray(BSpline(padded, np.eye(len(self.names) + 1)[:, 1:], self.degree)(x))
+        spline = CubicSpline(self.knots, np.eye(len(self.knots)), bc_type="natural")
+        inside = np.clip(x, self.knots[0], self.knots[-1])
+        return np.asarray(spline(inside) + spline(inside, 1) * (x - inside)[:, None])
+
+
+Factor: TypeAlias = Numeric | Categorical | Polynomial | Spline
+
+
+def _numbered(label: str, count: int) -> list[str]:
+    return [f"{label}[{number}]" for number in range(1, count + 1)]

@@ -1,0 +1,171 @@
+"""Design matrices: what they hold, as data, and how a block of rows fills one."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import combinations, product
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from msgspec.structs import replace
+
+from unpooled.design.expressions import Expression, Record
+from unpooled.design.factors import Categorical, Factor, Numeric
+from unpooled.design.values import Codes, Floats
+
+Term: TypeAlias = tuple[Factor, ...]
+
+
+class Groups(Record, frozen=True):
+    """Sites with a label of their own, and whether the rest share one more, "other sites"."""
+
+    own: tuple[str, ...]
+    other: bool
+
+    def __len__(self) -> int:
+        return len(self.own) + self.other
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.own, *["other sites"] * self.other]
+
+
+class Source(Protocol):
+    """The rows that a matrix is filled from."""
+
+    def __len__(self) -> int: ...
+    def numbers(self, expression: Expression) -> Floats: ...
+    def codes(self, factor: Categorical) -> Floats: ...
+    def group(self, groups: Groups) -> Codes: ...
+    def matrix(self, design: "Matrix") -> Floats: ...
+    def site_means(self, design: "Design") -> Floats: ...
+
+
+class Design(Record, frozen=True):
+    """A formula's columns. Each may be centred and scaled, which keeps the sums well conditioned."""
+
+    terms: tuple[Term, ...]
+    centres: tuple[float, ...] = ()
+    scales: tuple[float, ...] = ()
+    kept: tuple[int, ...] | None = None
+
+    @property
+    def width(self) -> int:
+        return sum(map(_width, self.terms)) if self.kept is None else len(self.kept)
+
+    @property
+    def names(self) -> list[str]:
+        names = [
+            ":".join(reversed(parts)) or "Intercept"
+            for term in self.terms
+            for parts in product(*(factor.names for factor in reversed(term)))
+        ]
+        return names if self.kept is None else [names[column] for column in self.kept]
+
+    def fill(self, rows: Source) -> Floats:
+        blocks = [_term_columns(term, rows) for term in self.terms]
+        columns = np.concatenate(blocks) if blocks else np.empty((0, len(rows)))
+        if self.centres:
+            columns -= np.array(self.centres)[:, None]
+        if self.scales:
+            columns /= np.array(self.scales)[:, None]
+        return (columns if self.kept is None else columns[list(self.kept)]).T
+
+
+class Products(Record, frozen=True):
+    """Each product of two columns. With an intercept, that is the columns, their squares and their pairs."""
+
+    design: Design
+
+    @property
+    def width(self) -> int:
+        return math.comb(self.design.width + 1, 2)
+
+    def fill(self, rows: Source) -> Floats:
+        x = rows.matrix(self.design).T
+        return np.concatenate([x[first] * x[first:] for first in range(len(x))]).T
+
+
+class SiteTerms(Record, frozen=True):
+    """An indicator for each site with its own label and, at other sites, the site's means of some columns.
+
+    A site works those means out for itself, so they never leave it.
+    """
+
+    groups: Groups
+    means: Design = Design(())
+    indicators: bool = True
+
+    @property
+    def width(self) -> int:
+        return self.indicators * (len(self.groups) - 1) + self.means.width
+
+    def fill(self, rows: Source) -> Floats:
+        group = rows.group(self.groups)[:, None]
+        indicators = group == np.arange(self.indicators * (len(self.groups) - 1))
+        return np.hstack([indicators, rows.site_means(self.means) * (group == len(self.groups.own))])
+
+
+class Extended(Record, frozen=True):
+    """A design, or a copy of it for each arm, followed by site terms that the arms share."""
+
+    design: Design
+    arm: Expression | None = None
+    sites: SiteTerms | None = None
+
+    @property
+    def width(self) -> int:
+        return self.design.width * (1 if self.arm is None else 2) + (self.sites.width if self.sites else 0)
+
+    def fill(self, rows: Source) -> Floats:
+        x = rows.matrix(self.design).T
+        parts = [x] if self.arm is None else [x * (1 - rows.numbers(self.arm)), x * rows.numbers(self.arm)]
+        return np.concatenate([*parts, rows.matrix(self.sites).T] if self.sites else parts).T
+
+
+Matrix: TypeAlias = Design | Products | SiteTerms | Extended
+
+
+def _width(term: Term) -> int:
+    return math.prod(1 if isinstance(factor, Numeric) else len(factor.names) for factor in term)
+
+
+def _term_columns(term: Term, rows: Source) -> Floats:
+    """A term's columns, one a row of the result, with the first factor varying fastest."""
+    columns = None
+    for factor in term:
+        x = rows.codes(factor) if isinstance(factor, Categorical) else rows.numbers(factor.expression)
+        basis = factor.basis(x).T
+        if columns is not None:
+            basis = (basis[:, None] * columns).reshape(len(basis) * len(columns), len(rows))
+        columns = basis
+    return np.ones((1, len(rows))) if columns is None else columns
+
+
+def full_rank(terms: Iterable[Term]) -> tuple[Term, ...]:
+    """Code categories so that no term repeats what earlier terms span, as R and formulaic do.
+
+    A term spans one piece for each subset of its categories, coded against their references. Pieces not yet
+    spanned are kept, and two that differ by one category merge into one that codes all of its levels.
+    """
+    spanned: set[frozenset[Factor]] = set()
+    coded: list[Term] = []
+    for term in terms:
+        categories = [factor for factor in term if isinstance(factor, Categorical)]
+        pieces: list[Term] = []
+        for size in range(len(categories), -1, -1):
+            for absent in reversed(list(combinations(categories, size))):
+                piece = tuple(factor for factor in term if factor not in absent)
+                if frozenset(piece) not in spanned:
+                    spanned.add(frozenset(piece))
+                    pieces = _merged(pieces, piece)
+        coded += pieces
+    return tuple(coded)
+
+
+def _merged(pieces: Sequence[Term], new: Term) -> list[Term]:
+    for old in pieces:
+        extra = [factor for factor in new if factor not in old]
+        if len(extra) == 1 == len(new) - len(old) and getattr(extra[0], "reference", None) is not None:
+            whole = tuple(replace(factor, reference=None) if factor in extra else factor for factor in new)
+            return _merged([piece for piece in pieces if piece is not old], whole)
+    return [*pieces, new]

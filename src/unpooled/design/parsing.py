@@ -1,0 +1,136 @@
+"""Text to expression trees, at the coordinator. Python's parser reads the text; nothing runs it."""
+
+import ast
+import re
+from itertools import pairwise
+
+from unpooled.design.expressions import FUNCTIONS, STANDARDISERS, Column, Constant, Expression, call
+from unpooled.errors import InputError
+
+MAX_CHARACTERS = 20_000
+MAX_DEPTH = 100
+
+_OPERATORS: dict[type, str] = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.FloorDiv: "//",
+    ast.Mod: "%",
+    ast.Pow: "**",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.And: "and",
+    ast.Or: "or",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+    ast.Eq: "==",
+}
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`([^`]*)`""")
+
+
+def check_text(text: object, role: str) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise InputError(f"{role} must be text that is not empty, not {text!r}.")
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{role} is longer than the limit of {MAX_CHARACTERS:,} characters.")
+    return text.strip()
+
+
+def parse_expression(text: str, role: str = "An expression") -> Expression:
+    """Read a condition or a sum such as "age >= 18 and stage != 'IV'"."""
+    return convert(syntax_tree(check_text(text, role)))
+
+
+def parse_variable(text: str, role: str) -> Expression:
+    """Read a column's name, which may be any text, or a call such as "I(status <= 2)"."""
+    text = check_text(text, role)
+    if re.search(r"^[\w.]+\(.*\)$|^`|[<>]|[=!]=", text):
+        return parse_expression(text)
+    return Column(text)
+
+
+def syntax_tree(text: str) -> ast.expr:
+    source = _QUOTED.sub(lambda match: match[0] if match[1] is None else f"Q({match[1]!r})", text)
+    try:
+        return ast.parse(f"({source}\n)", mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise InputError(
+            f"Can't read {text[:200]!r}. Compare with ==, join conditions with 'and' and 'or', "
+            "put text in quotes, and put `backticks` round a name with spaces."
+        ) from None
+
+
+def function_name(node: ast.expr) -> str:
+    """The name in a call, without numpy's prefix, or "" for anything else."""
+    return re.sub(r"^(np|numpy)\.", "", _dotted(node.func)) if isinstance(node, ast.Call) else ""
+
+
+def _dotted(node: ast.expr, depth: int = 0) -> str:
+    if isinstance(node, ast.Attribute) and depth < MAX_DEPTH and (owner := _dotted(node.value, depth + 1)):
+        return f"{owner}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def convert(node: ast.expr, depth: int = 0) -> Expression:
+    """The expression that a syntax tree means. Anything off the closed list is refused."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"An expression is nested deeper than the limit of {MAX_DEPTH}.")
+
+    def inner(*nodes: ast.expr) -> list[Expression]:
+        return [convert(each, depth + 1) for each in nodes]
+
+    name = function_name(node)
+    match node:
+        case ast.Name() | ast.Attribute() if _dotted(node):
+            return Column(_dotted(node))
+        case ast.Constant(str(text)):
+            return Constant(text)
+        case ast.Constant(int(number) | float(number)) if abs(number) < 1e300:
+            return Constant(float(number))
+        case ast.UnaryOp(ast.USub(), ast.Constant(int(number) | float(number))) if abs(number) < 1e300:
+            return Constant(-float(number))
+        case ast.UnaryOp(ast.USub(), operand):
+            return call("-", Constant(0.0), *inner(operand))
+        case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
+            return call("not", *inner(operand))
+        case ast.BinOp(_, ast.BitXor(), _):
+            raise InputError("Write a power with **, not ^.")
+        case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
+            return call(_OPERATORS[type(operator)], *inner(left, right))
+        case ast.BoolOp(connective, operands):
+            return call(_OPERATORS[type(connective)], *inner(*operands))
+        case ast.Compare(left, operators, rights):
+            pairs = zip(operators, pairwise([left, *rights]), strict=True)
+            tests = [_compare(operator, *pair, depth + 1) for operator, pair in pairs]
+            return tests[0] if len(tests) == 1 else call("and", *tests)
+        case ast.Call(_, [ast.Constant(str(text))], []) if name == "Q":
+            return Column(text)
+        case ast.Call(_, [argument], []) if name == "I":
+            return inner(argument)[0]
+        case ast.Call(_, [argument], []) if name in STANDARDISERS:
+            return call(name, *inner(argument))
+        case ast.Call(_, arguments, []) if name in FUNCTIONS and len(arguments) == FUNCTIONS[name].nin:
+            return call(name, *inner(*arguments))
+    raise InputError(
+        f"{ast.unparse(node)[:200]!r} is not allowed. Expressions may use arithmetic, comparisons, "
+        f"and, or, not, in, and the functions {', '.join(['I', *STANDARDISERS, *FUNCTIONS])}. "
+        "C, bs, cr and poly may stand as terms of a formula."
+    )
+
+
+def _compare(operator: ast.cmpop, left: ast.expr, right: ast.expr, depth: int) -> Expression:
+    if any(isinstance(getattr(side, "op", None), ast.BitAnd | ast.BitOr) for side in (left, right)):
+        raise InputError("& and | bind tighter than a comparison. Write 'and' and 'or' instead.")
+    match operator, right:
+        case ast.NotEq(), _:
+            return call("not", _compare(ast.Eq(), left, right, depth))
+        case ast.NotIn(), _:
+            return call("not", _compare(ast.In(), left, right, depth))
+        case ast.In(), ast.List(items) | ast.Tuple(items) | ast.Set(items) if items:
+            return call("or", *(_compare(ast.Eq(), left, item, depth) for item in items))
+    if type(operator) not in _OPERATORS:
+        raise InputError("Compare with ==, !=, <, <=, > or >=, or with 'in' and a list, as in x in [1, 2].")
+    return call(_OPERATORS[type(operator)], convert(left, depth), convert(right, depth))

@@ -1,0 +1,132 @@
+"""A column's values: numbers with NaN for missing, or labels kept as codes."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float64]
+Codes: TypeAlias = NDArray[np.intp]
+Mask: TypeAlias = NDArray[np.bool_]
+
+EXACT_INTEGERS = 2**53
+_ANSWERS = {"yes": 1.0, "y": 1.0, "true": 1.0, "no": 0.0, "n": 0.0, "false": 0.0}
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Text values. A code of -1 is missing.
+
+    The origin says what to make of numerals: "text" may turn out to be numbers, "quoted" is a typed text
+    column of numerals alone, "category" was declared one, and "ordered" also declares its order.
+    """
+
+    codes: Codes
+    levels: tuple[str, ...]
+    origin: Literal["text", "quoted", "category", "ordered"] = "text"
+
+    def __getitem__(self, index: Any) -> "Labels":
+        return replace(self, codes=self.codes[index])
+
+    def present(self) -> list[str]:
+        """The levels that some row has."""
+        counts = np.bincount(self.codes + 1, minlength=len(self.levels) + 1)[1:]
+        return [self.levels[code] for code in np.flatnonzero(counts)]
+
+    def map(self, function: Callable[[str], float]) -> Floats:
+        """A number for each row, worked out once a level."""
+        return np.array([*map(function, self.levels), np.nan])[self.codes]
+
+
+Values: TypeAlias = Floats | Labels
+
+
+class BadValue(Exception):
+    """Some rows can't be used. Whoever knows their sites turns this into a message."""
+
+    def __init__(self, rows: Mask, problem: str, cure: str, values: Values | None = None) -> None:
+        self.rows, self.problem, self.cure, self.values = rows, problem, cure, values
+
+
+def missing(values: Values) -> Mask:
+    return values.codes < 0 if isinstance(values, Labels) else np.isnan(values)
+
+
+def numeral(number: float) -> str:
+    """The one spelling of a number as a level, so that 1 and 1.0 agree."""
+    return str(int(number)) if number % 1 == 0 and abs(number) < EXACT_INTEGERS else repr(float(number))
+
+
+def read_number(text: str) -> float:
+    """The number that text spells, or NaN."""
+    try:
+        return math.nan if "_" in text else float(text)
+    except ValueError:
+        return math.nan
+
+
+def level_name(value: object) -> str:
+    """How a value from a user, a file or a frame is spelled as a level."""
+    text = str(value).strip()
+    number = read_number(text)
+    return numeral(number) if abs(number) < EXACT_INTEGERS else text
+
+
+def in_order(levels: Sequence[str]) -> list[str]:
+    """Numerals by value, and anything else by spelling."""
+    if any(math.isnan(read_number(level)) for level in levels):
+        return sorted(levels)
+    return sorted(levels, key=read_number)
+
+
+def as_labels(values: Values) -> Labels:
+    """Any values as categories."""
+    if isinstance(values, Labels):
+        return values if values.origin == "ordered" else replace(values, origin="category")
+    known = ~np.isnan(values)
+    codes = np.full(len(values), -1)
+    numbers, codes[known] = np.unique(values[known], return_inverse=True)
+    return Labels(codes, tuple(map(numeral, numbers.tolist())), "category")
+
+
+def as_numbers(values: Values, name: str) -> Floats:
+    """Numerals as numbers, and yes and no as 1 and 0. Other text is refused."""
+    if not isinstance(values, Labels):
+        return values
+    numbers = values.map(read_number)
+    if np.isnan(numbers).all() or set(np.unique(numbers[~np.isnan(numbers)])) <= {0, 1}:
+        numbers = values.map(lambda level: _ANSWERS.get(level.lower(), read_number(level)))
+    text = np.isnan(numbers) & ~missing(values)
+    if text.any():
+        cure = f"Correct it, declare it with missing_codes, or compare it with a level: I({name} == 'level')."
+        raise BadValue(text, f"{name!r} must be a number, but holds text", cure, values)
+    return numbers
+
+
+def as_covariate(values: Values, name: str) -> Values:
+    """Decide whether a bare column is a number or a category, and refuse where that would be a guess."""
+    if not isinstance(values, Labels) or values.origin in ("category", "ordered"):
+        return values
+    numbers = values.map(read_number)
+    text = np.isnan(numbers) & ~missing(values)
+    if values.origin == "quoted":
+        cure = f"Write C({name}) for categories, or I({name} + 0) for a number."
+        raise BadValue(~missing(values), f"{name!r} holds numbers stored as text", cure, values)
+    if not text.any():
+        return numbers
+    if not np.isnan(numbers).all():
+        cure = (
+            "Give it one type at every site: correct the text, declare it with missing_codes, "
+            f"or write C({name}) if these are categories."
+        )
+        raise BadValue(text, f"{name!r} holds numbers elsewhere, but text", cure, values)
+    spellings = Counter(level.casefold() for level in values.present())
+    if max(spellings.values()) > 1:
+        twins = values.map(lambda level: spellings[level.casefold()]) > 1
+        cure = f"Spell each level one way, or write C({name}) if they really differ."
+        raise BadValue(twins, f"{name!r} has levels that differ only in letter case", cure, values)
+    return values

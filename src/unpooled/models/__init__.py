@@ -1,0 +1,1 @@
+"""Regression analyses, and the set-up that every analysis shares."""

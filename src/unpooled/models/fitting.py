@@ -1,0 +1,54 @@
+"""Fitting a GLM by Newton's method on summed scores."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from unpooled.design.values import Floats
+from unpooled.errors import ConvergenceError, SeparationError, listing
+from unpooled.numerics.families import LINKS
+from unpooled.numerics.linalg import solve
+from unpooled.numerics.newton import Point, Solution, Stopping, newton
+from unpooled.queries.glm import Glm, GlmStart, score_point
+from unpooled.queries.rounds import Analysis, Sample, ask
+
+# Past this many rows a parameter, more rows in a site's starting fit save no round.
+_START_ROWS = 500
+_MAX_LOCAL_FITS = 50
+
+
+def fit_glm(
+    sample: Sample,
+    model: Glm,
+    n: int,
+    mean: float,
+    stopping: Stopping,
+    penalty: Floats | None = None,
+    evaluate: Callable[[Floats, bool], Analysis[Point]] | None = None,
+) -> Analysis[Solution]:
+    """`n` and `mean` are the sample's size and its outcome's mean, which only shape the start."""
+    stride = max(n // (_START_ROWS * model.design.width), 1)
+    rough = yield from ask(GlmStart(sample, model, mean, n // _MAX_LOCAL_FITS, stride))
+    null = np.zeros(model.design.width)
+    with np.errstate(all="ignore"):
+        null[0] = LINKS[model.link].predictor(np.array(mean))
+    start = null
+    if np.isfinite(rough.information).all() and np.isfinite(rough.target).all():
+        start = solve(rough.information + (0 if penalty is None else penalty), rough.target)
+    evaluate = evaluate or (lambda theta, _: score_point(sample, model, theta))
+    return (yield from newton(evaluate, start, stopping, penalty, fallback=null))
+
+
+def check_converged(fit: Solution, names: Sequence[str], subject: str, cure: str) -> None:
+    """Name separation or non-convergence. Separated columns are those whose steps never shrink."""
+    if fit.status == "separated":
+        reach = np.abs(fit.step)
+        growing = (reach > 1e-3 * reach.max()) | (reach > 1e-3 * np.abs(fit.coefficients))
+        terms = [name for name, grows in zip(names, growing, strict=False) if grows]
+        terms = [name for name in terms if name != "Intercept"] or terms
+        raise SeparationError(
+            f"{subject} shows separation: some rows are predicted perfectly by {listing(terms)}, "
+            f"so no finite coefficients are best. {cure}"
+        )
+    if fit.status == "stalled":
+        raise ConvergenceError(f"{subject} did not converge. {cure}")

@@ -1,0 +1,62 @@
+"""Who was counted: rows used and left out, by site and arm."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from unpooled.design.expressions import Expression
+from unpooled.design.values import Floats
+from unpooled.errors import DataError, listing
+from unpooled.queries.rounds import Analysis, Sample, ask
+from unpooled.queries.schema import Census, Counts
+
+
+@dataclass(frozen=True)
+class Flow:
+    """`table` has a row for each of `sites`: used, then missing, each as control, treated and arm unknown."""
+
+    counts: Counts
+    sites: list[str]
+    table: Floats
+    notes: list[str]
+
+    @property
+    def n(self) -> int:
+        return int(self.counts.used.sum())
+
+
+def take_census(sample: Sample, treatment: Expression | None = None) -> Analysis[Flow]:
+    census = Census(sample, treatment)
+    counts = yield from ask(census)
+    notes = [
+        f"No row meets {each}. Check the spelling."
+        for each, matches in zip(census.comparisons, counts.matches, strict=True)
+        if not matches
+    ]
+    if not counts.used.any():
+        cause = (
+            "Every eligible row lacks a value" if counts.missing.any() else "No row meets the where condition"
+        )
+        raise DataError(" ".join([f"{cause}, so there is nothing to analyse.", *notes]))
+    if counts.lost:
+        notes.append(f"Every row has a missing value at site {listing(counts.lost, 50)}, which adds nothing.")
+    return Flow(counts, *_publishable(counts), notes)
+
+
+def _publishable(counts: Counts) -> tuple[list[str], Floats]:
+    """Sites that withhold their counts share a line. More join it until subtraction reveals no small cell."""
+    places = {site: place for place, site in enumerate(counts.used_by_site.sites)}
+    sites = list(counts.missing_by_site.sites)
+    table = np.hstack(
+        [counts.used_by_site.values[[places[site] for site in sites]], counts.missing_by_site.values]
+    )
+    rest = np.r_[counts.used, counts.missing] - table.sum(axis=0)
+    shown = np.ones(len(sites), bool)
+    for place in (
+        np.argsort(table[:, :3].sum(axis=1), kind="stable") if counts.min_cell and rest.any() else ()
+    ):
+        if counts.sites - shown.sum() > 1 and not ((rest > 0) & (rest < counts.min_cell)).any():
+            break
+        shown[place], rest = False, rest + table[place]
+    sites = [site for site, show in zip(sites, shown, strict=True) if show]
+    return ([*sites, "other sites"], np.vstack([table[shown], rest])) if rest.any() else (sites, table)

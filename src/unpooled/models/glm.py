@@ -1,0 +1,201 @@
+"""The GLM analysis: the fit that the pooled rows would give, with its covariance."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from unpooled.design.expressions import Expression, call
+from unpooled.design.formulas import Terms, variables_in
+from unpooled.design.matrices import Design
+from unpooled.design.values import Floats
+from unpooled.errors import DataError, InputError, listing
+from unpooled.models.fitting import check_converged, fit_glm
+from unpooled.models.flow import Flow, take_census
+from unpooled.models.setup import agree, design_of, fit_expression, moments_of, rare_level_notes, sample_of
+from unpooled.numerics import firth
+from unpooled.numerics.families import FAMILIES
+from unpooled.numerics.linalg import independent, inverse
+from unpooled.numerics.newton import EXACT, Point, Solution
+from unpooled.queries.glm import (
+    ClusterSums,
+    FirthTerms,
+    Glm,
+    GlmClusters,
+    GlmInformation,
+    Scores,
+    score_point,
+)
+from unpooled.queries.rounds import Analysis, Sample, ask, done, together
+from unpooled.queries.schema import Moments
+from unpooled.queries.scope import REGRESSION, Scope, kinds
+
+MAX_FIRTH_COLUMNS = 150
+# Firth's coefficients are always finite, so slow steps there are no sign of separation.
+_FIRTH = replace(EXACT, separated=0.0)
+
+
+@dataclass(frozen=True)
+class GlmPlan:
+    outcome: Expression
+    terms: Terms
+    family: str
+    link: str
+    cov: str
+    where: Expression | None
+    offset: Expression | None
+    weights: Expression | None
+    cluster: Expression | None
+    penalty: float
+    firth: bool
+
+    @property
+    def response(self) -> Expression:
+        return call(FAMILIES[self.family].outcomes, self.outcome)
+
+    @property
+    def scope(self) -> Scope:
+        cells = [*(variable.expression for variable in variables_in(self.terms)), self.response]
+        others = [each for each in (self.offset, self.weights, self.cluster) if each is not None]
+        return Scope(sample_of(cells, others, self.where), (*cells, *others), kinds(REGRESSION))
+
+
+@dataclass(frozen=True)
+class GlmFit:
+    """Coefficients are for the uncentred columns in `design`, which has lost the `aliased` ones."""
+
+    model: Glm
+    design: Design
+    coefficients: Floats
+    covariance: Floats
+    aliased: list[str]
+    deviance: float
+    dispersion: float
+    clusters: int | None
+    flow: Flow
+    notes: list[str]
+
+
+def analyse(plan: GlmPlan, sample: Sample) -> Analysis[GlmFit]:
+    flow, agreed, (response, moments), offset, weights = yield from together(
+        take_census(sample),
+        agree(sample, variables_in(plan.terms)),
+        _response(sample, plan.response),
+        *(
+            done(None) if each is None else fit_expression(sample, each)
+            for each in (plan.offset, plan.weights)
+        ),
+    )
+    design = design_of(plan.terms, agreed)
+    model = Glm(design, response, plan.family, plan.link, offset, weights)
+    _check_size(plan, design, moments)
+    ridge = np.diag([plan.penalty * flow.n * (name != "Intercept") for name in design.names])
+    if weights is not None and plan.penalty:
+        ridge *= (yield from moments_of(sample, weights)).mean
+
+    steps = _Steps(plan, sample, model)
+    stopping = _FIRTH if plan.firth else EXACT
+    fit = yield from fit_glm(sample, model, flow.n, moments.mean, stopping, ridge, steps.evaluate)
+    check_converged(fit, design.names, "The model", _cure(plan, fit))
+    sums, meat = fit.point.details
+    if meat is None:
+        meat = yield from steps.meat(fit.coefficients)
+
+    covariance, dispersion = _covariance(plan, fit, sums, meat, ridge)
+    uncentre = np.eye(design.width)
+    if design.centres:
+        uncentre[design.names.index("Intercept")] -= design.centres
+    uncentre = uncentre[fit.active]
+    aliased = [name for name, active in zip(design.names, fit.active, strict=True) if not active]
+    notes = [*flow.notes, *rare_level_notes(agreed)]
+    if aliased:
+        notes.append(f"Dropped {listing(aliased, 20)}: aliased with earlier columns.")
+    if isinstance(meat, ClusterSums) and meat.shared:
+        notes.append(
+            f"Values of {str(plan.cluster)!r} recur across sites. At each site they are a new cluster."
+        )
+    return GlmFit(
+        model=model,
+        design=Design(design.terms, kept=tuple(np.flatnonzero(fit.active).tolist())),
+        coefficients=uncentre @ fit.coefficients,
+        covariance=uncentre @ covariance @ uncentre.T,
+        aliased=aliased,
+        deviance=sums.deviance,
+        dispersion=dispersion,
+        clusters=meat.clusters if isinstance(meat, ClusterSums) else None,
+        flow=flow,
+        notes=notes,
+    )
+
+
+def _response(sample: Sample, expression: Expression) -> Analysis[tuple[Expression, Moments]]:
+    fitted = yield from fit_expression(sample, expression)
+    return fitted, (yield from moments_of(sample, fitted))
+
+
+def _check_size(plan: GlmPlan, design: Design, outcome: Moments) -> None:
+    if not design.width:
+        raise InputError("The formula has no columns: each of its categories has one level.")
+    if plan.firth and design.width > MAX_FIRTH_COLUMNS:
+        raise InputError(
+            f"Firth's correction has a limit of {MAX_FIRTH_COLUMNS} columns. Use penalty instead."
+        )
+    if not outcome.sd and (plan.family == "binomial" or not outcome.mean):
+        raise DataError(f"The outcome {str(plan.outcome)!r} is the same in every row used.")
+
+
+def _cure(plan: GlmPlan, fit: Solution) -> str:
+    if fit.status == "stalled" and plan.link not in ("logit", "probit", "cloglog"):
+        risks = " For risk ratios, use family='poisson' with cov='robust'." * (plan.family == "binomial")
+        return f"Under the {plan.link} link its best fit may lie at the edge of the valid means.{risks}"
+    return "Merge or drop those terms, or use firth=True or a ridge penalty."
+
+
+class _Steps:
+    """Newton's evaluations. One that is likely to be the last also fetches what the covariance needs."""
+
+    def __init__(self, plan: GlmPlan, sample: Sample, model: Glm) -> None:
+        self._plan, self._sample, self._model = plan, sample, model
+        self._recent = np.zeros((model.design.width,) * 2)
+
+    def meat(self, theta: Floats) -> Analysis[Floats | ClusterSums | None]:
+        plan, sample, model = self._plan, self._sample, self._model
+        if plan.cluster is not None:
+            return ask(GlmClusters(sample, model, theta, plan.cluster))
+        if plan.cov == "model" and plan.link == FAMILIES[plan.family].links[0]:
+            return done(None)
+        return ask(GlmInformation(sample, model, theta, plan.cov == "robust"))
+
+    def evaluate(self, theta: Floats, likely_last: bool) -> Analysis[Point]:
+        point, meat, extra = yield from together(
+            score_point(self._sample, self._model, theta),
+            self.meat(theta) if likely_last else done(None),
+            ask(FirthTerms(self._sample, self._model, theta, self._recent))
+            if self._plan.firth
+            else done(None),
+        )
+        if extra is not None and point.is_finite:
+            active = independent(point.information)
+            self._recent = inverse(point.information, active)
+            point = firth.penalised(point, extra.slopes, extra.curvature, active)
+        result: Point = replace(point, details=(point.details, meat))
+        return result
+
+
+def _covariance(
+    plan: GlmPlan, fit: Solution, sums: Scores, meat: Floats | ClusterSums | None, ridge: Floats
+) -> tuple[Floats, float]:
+    """The covariance and the dispersion, with statsmodels' conventions."""
+    residual_df = sums.n - fit.active.sum()
+    if residual_df <= 0 and (plan.cov != "model" or FAMILIES[plan.family].has_dispersion):
+        raise DataError(f"There are too few rows to estimate errors for {fit.active.sum()} columns.")
+    dispersion = sums.pearson / residual_df if FAMILIES[plan.family].has_dispersion else 1.0
+    bread = sums.information
+    if isinstance(meat, ClusterSums):
+        if meat.clusters < 2:
+            raise DataError("Cluster-robust errors need at least two clusters.")
+        meat = meat.products * meat.clusters / (meat.clusters - 1) * (sums.n - 1) / residual_df
+    elif plan.cov == "model" or meat is None:
+        bread = bread if meat is None else meat
+        meat = dispersion * bread
+    inverted = inverse(bread + ridge, fit.active)
+    return inverted @ meat @ inverted, dispersion

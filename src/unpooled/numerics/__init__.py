@@ -1,0 +1,1 @@
+"""Families, solvers and linear algebra: functions of arrays that know nothing of sites."""

@@ -1,0 +1,107 @@
+"""Newton's method with step control. It is a generator, so one solver serves a site and a federation."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from unpooled.numerics.linalg import Floats, Mask, independent, solve
+
+Request = TypeVar("Request")
+
+
+@dataclass(frozen=True)
+class Point:
+    """A loss with minus its gradient and its Hessian. `unit` is the loss's scale: a dispersion, or a weight."""
+
+    loss: float
+    score: Floats
+    information: Floats
+    unit: float = 1.0
+    details: Any = None
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.loss + self.score.sum() + self.information.sum()))
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """Thresholds for the Newton decrement, which is the step's squared length in standard errors."""
+
+    converged: float
+    separated: float
+    evaluations: int
+
+
+EXACT = Stopping(converged=1e-13, separated=1e-9, evaluations=60)
+# A model that only predicts is done once a separated level's chance is near enough to 0 or 1.
+NUISANCE = Stopping(converged=1e-8, separated=1e-2, evaluations=40)
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The coefficients are one `step` past the last point evaluated. Aliased columns are not `active`."""
+
+    coefficients: Floats
+    point: Point
+    step: Floats
+    active: Mask
+    status: Literal["converged", "separated", "stalled"]
+
+
+def newton(
+    evaluate: Callable[[Floats, bool], Generator[Request, Any, Point]],
+    start: Floats,
+    stopping: Stopping,
+    penalty: Floats | None = None,
+    fallback: Floats | None = None,
+) -> Generator[Request, Any, Solution]:
+    """Minimise a loss plus the ridge theta' penalty theta / 2.
+
+    `evaluate` is told when its point is likely to be the last, so that it can ask for more in the same trip.
+    `fallback` is a start where the loss is sure to be finite.
+    """
+
+    def at(theta: Floats, likely_last: bool) -> Generator[Request, Any, Point]:
+        point = yield from evaluate(theta, likely_last)
+        if penalty is None:
+            return point
+        pull = penalty @ theta
+        loss = point.loss + theta @ pull / 2
+        return replace(point, loss=loss, score=point.score - pull, information=point.information + penalty)
+
+    theta, point = start, (yield from at(start, False))
+    if not point.is_finite and fallback is not None:
+        theta, point = fallback, (yield from at(fallback, False))
+    if not point.is_finite:
+        return Solution(theta, point, np.zeros_like(theta), np.ones(len(theta), bool), "stalled")
+    active = independent(point.information)
+    if theta[~active].any():
+        theta = solve(point.information, point.information @ theta, active)
+
+    step, length = solve(point.information, point.score, active), 1.0
+    decrements = [float(step @ point.score) / point.unit]
+    for _ in range(stopping.evaluations):
+        if _is_separated(decrements, stopping.separated):
+            return Solution(theta + step, point, step, active, "separated")
+        if decrements[-1] < stopping.converged:
+            return Solution(theta + step, point, step, active, "converged")
+        trial = yield from at(theta + length * step, decrements[-1] < 1e-4)
+        rise = trial.loss - point.loss if trial.is_finite else np.inf
+        if rise <= 1e-10 * abs(point.loss) + 1e-6 * point.unit:
+            theta, point = theta + length * step, trial
+            step, length = solve(point.information, point.score, active), 1.0
+            decrements.append(float(step @ point.score) / point.unit)
+        else:
+            fall = length * decrements[-1] * point.unit
+            length *= max(fall / (2 * (rise + fall)), 0.1) if np.isfinite(rise) else 0.5
+    return Solution(theta, point, step, active, "stalled")
+
+
+def _is_separated(decrements: list[float], threshold: float) -> bool:
+    """Near a finite optimum decrements shrink quadratically; toward infinity, by a steady factor near 1 / e."""
+    steady = [0.15 * before < after < 0.7 * before for before, after in pairwise(decrements[-3:])]
+    return decrements[-1] < threshold and steady == [True, True]

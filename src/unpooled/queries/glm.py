@@ -1,0 +1,200 @@
+"""Queries for generalised linear models."""
+
+import numpy as np
+
+from unpooled.design.expressions import Expression, Record
+from unpooled.design.matrices import Extended, Matrix
+from unpooled.design.values import Floats, as_labels
+from unpooled.numerics.families import FAMILIES, LINKS, Residuals, residuals
+from unpooled.numerics.linalg import gram, solve
+from unpooled.numerics.newton import Point, Stopping, newton
+from unpooled.queries.rounds import Analysis, Answer, Query, Sample, ask, drive
+from unpooled.queries.rows import Rows
+from unpooled.queries.sums import Sums, add
+
+_ROUGH = Stopping(converged=1e-2, separated=0.0, evaluations=12)
+_ROWS_A_PARAMETER = 10
+
+
+class Glm(Record, frozen=True):
+    design: Matrix
+    outcome: Expression
+    family: str
+    link: str
+    offset: Expression | None = None
+    weights: Expression | None = None
+
+    def offsets(self, rows: Rows) -> Floats | float:
+        return 0.0 if self.offset is None else rows.numbers(self.offset)
+
+    def prior_weights(self, rows: Rows) -> Floats:
+        return np.ones(len(rows)) if self.weights is None else rows.numbers(self.weights)
+
+    def residuals(self, rows: Rows, coefficients: Floats) -> Residuals:
+        eta = rows.matrix(self.design) @ coefficients + self.offsets(rows)
+        return residuals(self.family, self.link, eta, rows.numbers(self.outcome))
+
+
+class GlmQuery(Query[Answer], frozen=True):
+    model: Glm
+
+    @property
+    def parameters(self) -> int:
+        design = self.model.design
+        return design.design.width if isinstance(design, Extended) else design.width
+
+
+class Scores(Sums, frozen=True):
+    deviance: float
+    pearson: float
+    weight: float
+    n: int
+    score: Floats
+    information: Floats
+
+
+class GlmScore(GlmQuery[Scores], frozen=True):
+    """The deviance with its gradient and the observed information."""
+
+    coefficients: Floats
+
+    def on_block(self, rows: Rows) -> Scores:
+        model, family = self.model, FAMILIES[self.model.family]
+        x, y, weights = rows.matrix(model.design), rows.numbers(model.outcome), model.prior_weights(rows)
+        fit = model.residuals(rows, self.coefficients)
+        pearson = weights @ (fit.score**2 / fit.expected) if family.has_dispersion else 0.0
+        return Scores(
+            deviance=float(weights @ family.deviance(y, fit.mean)),
+            pearson=float(pearson),
+            weight=float(weights.sum()),
+            n=int(np.count_nonzero(weights)),
+            score=(weights * fit.score) @ x,
+            information=gram(x, weights * fit.observed),
+        )
+
+
+def score_point(sample: Sample, model: Glm, coefficients: Floats) -> Analysis[Point]:
+    """A model's loss at some coefficients, as Newton's method takes it."""
+    sums = yield from ask(GlmScore(sample, model, coefficients))
+    unit = sums.weight / max(sums.n, 1)
+    if FAMILIES[model.family].has_dispersion:
+        # The floor lets a perfect fit, whose residuals are rounding error, count as converged.
+        rounding = 1e-14 * abs(float(coefficients @ sums.information @ coefficients))
+        unit = max(sums.pearson / max(sums.n, 1), rounding, 1e-300)
+    return Point(sums.deviance / 2, sums.score, sums.information, unit, sums)
+
+
+class Quadratic(Sums, frozen=True):
+    """A quadratic approximation to a loss, which is least where information @ theta = target."""
+
+    information: Floats
+    target: Floats
+
+
+class GlmStart(GlmQuery[Quadratic], frozen=True):
+    """A start that saves rounds. `mean` is the outcome's.
+
+    A site with `large` rows or more fits the model to every `stride`-th row, and approximates its loss at that
+    fit. The rest approximate theirs at means halfway between each outcome and the overall mean.
+    """
+
+    mean: float
+    large: int
+    stride: int
+
+    def on_block(self, rows: Rows) -> Quadratic:
+        model, y = self.model, rows.numbers(self.model.outcome)
+        eta = LINKS[model.link].predictor((y + self.mean) / 2)
+        eta = np.where(np.isfinite(eta), eta, LINKS[model.link].predictor(np.array(self.mean)))
+        fit = residuals(model.family, model.link, eta, y)
+        x, weights = rows.matrix(model.design), model.prior_weights(rows)
+        working = fit.expected * (eta - model.offsets(rows)) + fit.score
+        return Quadratic(gram(x, weights * fit.expected), (weights * working) @ x)
+
+    def answer(self, rows: Rows) -> Quadratic:
+        if (self.model.family, self.model.link) == ("gaussian", "identity"):
+            return rows.sum(self.on_block)
+        sizes = np.bincount(rows.site)
+        large = sizes >= max(self.large, _ROWS_A_PARAMETER * self.model.design.width * self.stride)
+        small = ~large[rows.site]
+        total = (rows if small.all() else rows.subset(small)).sum(self.on_block)
+        for site in np.flatnonzero(large):
+            index = np.flatnonzero(rows.site == site)[:: self.stride]
+            total = add(total, self._local_fit(rows if len(index) == len(rows) else rows.subset(index)))
+        return total
+
+    def _local_fit(self, rows: Rows) -> Quadratic:
+        rough = rows.sum(self.on_block)
+        if np.isfinite(rough.information).all():
+            # A faint ridge keeps the fit finite where this site alone is separated.
+            ridge = np.diag(np.diag(rough.information)) * 0.01 / len(rows)
+            start = solve(rough.information, rough.target)
+            fitting = newton(
+                lambda theta, _: score_point(self.sample, self.model, theta), start, _ROUGH, ridge
+            )
+            fit = drive(fitting, lambda queries: [query.answer(rows) for query in queries])
+            if fit.status == "converged":
+                sums: Scores = fit.point.details
+                rough = Quadratic(
+                    sums.information, sums.information @ (fit.coefficients - fit.step) + sums.score
+                )
+        return Quadratic(self.stride * rough.information, self.stride * rough.target)
+
+
+class GlmInformation(GlmQuery[Floats], frozen=True):
+    """The expected information, or with `robust` the sum of the scores' outer products."""
+
+    coefficients: Floats
+    robust: bool
+
+    def on_block(self, rows: Rows) -> Floats:
+        fit, weights = self.model.residuals(rows, self.coefficients), self.model.prior_weights(rows)
+        x = rows.matrix(self.model.design)
+        return gram(x, (weights * fit.score) ** 2 if self.robust else weights * fit.expected)
+
+
+class ClusterSums(Sums, frozen=True):
+    products: Floats
+    clusters: int
+    shared: int
+
+
+class GlmClusters(GlmQuery[ClusterSums], frozen=True):
+    """The sum of the outer products of clusters' scores. A cluster lies within one site.
+
+    `shared` counts identifiers that recur at another of the sites that are answering together.
+    """
+
+    coefficients: Floats
+    cluster: Expression
+
+    def answer(self, rows: Rows) -> ClusterSums:
+        from scipy.sparse import csr_array
+
+        def scores(block: Rows) -> Floats:
+            score = self.model.prior_weights(block) * self.model.residuals(block, self.coefficients).score
+            return np.asarray(block.matrix(self.model.design) * score[:, None])
+
+        labels = as_labels(rows.selection.evaluate(self.cluster, rows.selection.index))
+        keys, cluster = np.unique(rows.site * len(labels.levels) + labels.codes, return_inverse=True)
+        totals = csr_array((np.ones(len(rows)), (cluster, np.arange(len(rows))))) @ rows.stack(scores)
+        return ClusterSums(totals.T @ totals, len(keys), len(keys) - len(labels.present()))
+
+
+class FirthSums(Sums, frozen=True):
+    slopes: Floats
+    curvature: Floats
+
+
+class FirthTerms(GlmQuery[FirthSums], frozen=True):
+    """Derivatives of the information under a canonical link; `covariance` is a recent inverse of it."""
+
+    coefficients: Floats
+    covariance: Floats
+
+    def on_block(self, rows: Rows) -> FirthSums:
+        x, weights = rows.matrix(self.model.design), self.model.prior_weights(rows)
+        mu = self.model.residuals(rows, self.coefficients).mean
+        third = mu.slope * (1 - 6 * mu.slope) if self.model.link == "logit" else mu.slope
+        slopes = np.array([(x.T * (weights * mu.curvature * column)) @ x for column in x.T])
+        return FirthSums(slopes, gram(x, weights * third * ((x @ self.covariance) * x).sum(axis=1)))

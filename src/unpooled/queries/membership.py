@@ -1,0 +1,128 @@
+"""Queries for the federation weights P(site | x): a classifier of the site, or densities fitted at sites."""
+
+import numpy as np
+
+from unpooled.design.expressions import Record
+from unpooled.design.matrices import Design, Groups, Products
+from unpooled.design.values import Codes, Floats
+from unpooled.numerics import gaussians
+from unpooled.numerics.linalg import gram
+from unpooled.queries.rounds import Query
+from unpooled.queries.rows import Rows
+from unpooled.queries.sums import Sums
+
+MAX_COMPONENTS = 3
+
+
+class FederationWeights(Record, frozen=True):
+    """A softmax over classes, each owned by a group: one class a group, or several for a mixture.
+
+    It is `generative` if each group fitted its own classes as densities.
+    """
+
+    design: Design | Products
+    coefficients: Floats
+    owner: Codes
+    generative: bool = False
+
+    def logits(self, rows: Rows) -> Floats:
+        return self.coefficients @ rows.matrix(self.design).T
+
+    def scores(self, rows: Rows, group: Codes) -> Floats:
+        """What multiplies a row's columns in each class's estimating equation."""
+        logits = self.logits(rows)
+        own = gaussians.softmax(np.where(self.owner[:, None] == group, logits, -np.inf))
+        return own if self.generative else own - gaussians.softmax(logits)
+
+
+def log_loss(logits: Floats, group: Codes) -> float:
+    shifted = logits - logits.max(axis=0)
+    return float((np.log(np.exp(shifted).sum(axis=0)) - shifted[group, np.arange(len(group))]).sum())
+
+
+def softmax_information(x: Floats, chances: Floats) -> Floats:
+    """The sum over rows of (diag(p) - p p') kron x x', for the classes in `chances`."""
+    scaled = (chances[:, None] * x.T).reshape(len(chances) * x.shape[1], len(x))
+    information, width = -(scaled @ scaled.T), x.shape[1]
+    for place, chance in enumerate(chances):
+        block = slice(place * width, (place + 1) * width)
+        information[block, block] = gram(x, chance * (1 - chance))
+    return np.asarray(information)
+
+
+class MembershipSums(Sums, frozen=True):
+    loss: float
+    score: Floats
+    information: Floats
+
+
+class MembershipScore(Query[MembershipSums], frozen=True):
+    """The multinomial logistic loss, with the first group as the reference. The score is per-site."""
+
+    groups: Groups
+    weights: FederationWeights
+
+    @property
+    def parameters(self) -> int:
+        return self.weights.design.width
+
+    def on_block(self, rows: Rows) -> MembershipSums:
+        x, group, logits = (
+            rows.matrix(self.weights.design),
+            rows.group(self.groups),
+            self.weights.logits(rows),
+        )
+        chances = gaussians.softmax(logits)[1:]
+        score = ((np.arange(1, len(self.groups))[:, None] == group) - chances) @ x
+        return MembershipSums(log_loss(logits, group), score.ravel(), softmax_information(x, chances))
+
+
+class DensitySums(Sums, frozen=True):
+    """Each component's sum of x x', and the information lost by not knowing a row's component."""
+
+    moments: Floats
+    lost: Floats | None = None
+
+
+class Density(Query[DensitySums], frozen=True):
+    """One Gaussian for the sample or, at one site, a mixture of up to `components`."""
+
+    design: Design
+    components: int = 1
+
+    @property
+    def parameters(self) -> int:
+        return self.components * Products(self.design).width
+
+    def on_block(self, rows: Rows) -> DensitySums:
+        x = rows.matrix(self.design)
+        return DensitySums((x.T @ x)[None])
+
+    def answer(self, rows: Rows) -> DensitySums:
+        single = rows.sum(self.on_block)
+        if self.components == 1 or gaussians.is_degenerate(single.moments[0]):
+            return single
+        x = rows.stack(lambda block: block.matrix(self.design))
+        shares = gaussians.fit_mixture(x, self.components)
+        if len(shares) == 1:
+            return single
+        products = rows.stack(Products(self.design).fill)
+        return DensitySums(
+            np.array([gram(x, share) for share in shares]), softmax_information(products, shares)
+        )
+
+
+class DensityLoss(Query[float], frozen=True):
+    """The log-loss of the site label under Gaussian weights, with each row left out of its own Gaussian."""
+
+    groups: Groups
+    weights: FederationWeights
+    peaks: Floats
+    counts: Floats
+    dimensions: int
+
+    def on_block(self, rows: Rows) -> float:
+        group, logits = rows.group(self.groups), self.weights.logits(rows)
+        own = group, np.arange(len(rows))
+        logits[own] = gaussians.held_out(logits[own], self.peaks[group], self.counts[group], self.dimensions)
+        return log_loss(logits, group)

@@ -1,0 +1,84 @@
+"""Fitted propensity and outcome models, as data, and what they predict for a block of rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from unpooled.design.expressions import Expression, Record
+from unpooled.design.matrices import Design, Extended, Groups, SiteTerms
+from unpooled.design.values import Floats
+from unpooled.numerics.families import LINKS, Mean
+from unpooled.numerics.gaussians import softmax
+from unpooled.queries.glm import Glm
+from unpooled.queries.membership import FederationWeights
+from unpooled.queries.rows import Rows
+
+
+class Aggregate(NamedTuple):
+    """The global propensity and its parts. Arrays have a column for each row of data."""
+
+    propensity: Floats
+    local: Floats
+    local_slope: Floats
+    local_gain: Floats
+    federation_weights: Floats
+    class_weights: Floats
+
+
+class Propensity(Record, frozen=True):
+    """e(x) = sum_k w_k(x) e_k(x). Without `weights`, each row takes its own group's e_k.
+
+    `one_arm` is 0 or 1 for a group with one arm, and NaN for a group with a model.
+    """
+
+    groups: Groups
+    design: Design | Extended
+    link: str
+    coefficients: Floats
+    one_arm: Floats
+    weights: FederationWeights | None = None
+
+    def predict(self, rows: Rows) -> Aggregate:
+        mu = LINKS[self.link].mean(self.coefficients @ rows.matrix(self.design).T)
+        fitted = np.isnan(self.one_arm)[:, None]
+        local, slope = np.where(fitted, mu.value, self.one_arm[:, None]), fitted * mu.slope
+        labels = np.arange(len(self.groups))[:, None]
+        if self.weights is None:
+            classes = weights = (labels == rows.group(self.groups)).astype(float)
+        else:
+            classes = softmax(self.weights.logits(rows))
+            weights = classes if len(classes) == len(labels) else (labels == self.weights.owner) @ classes
+        gain = slope / (mu.value * mu.complement)
+        return Aggregate((weights * local).sum(axis=0), local, slope, gain, weights, classes)
+
+
+class KnownPropensity(Record, frozen=True):
+    chance: Expression
+
+
+class Outcomes(Record, frozen=True):
+    """A model for each arm, fitted as one GLM: the control arm's columns, the treated arm's, then site terms."""
+
+    design: Design
+    treatment: Expression
+    outcome: Expression
+    family: str
+    link: str
+    sites: SiteTerms | None
+    coefficients: Floats
+
+    @property
+    def glm(self) -> Glm:
+        return Glm(Extended(self.design, self.treatment, self.sites), self.outcome, self.family, self.link)
+
+    def predict(self, rows: Rows) -> Mean:
+        """Each row's mean under control and under treatment."""
+        split = 2 * self.design.width
+        eta = self.coefficients[:split].reshape(2, -1) @ rows.matrix(self.design).T
+        if self.sites is not None:
+            eta += rows.matrix(self.sites) @ self.coefficients[split:]
+        return LINKS[self.link].mean(eta)
+
+    def errors(self, rows: Rows) -> Floats:
+        control, treated = self.predict(rows).value
+        return rows.numbers(self.outcome) - np.where(rows.numbers(self.treatment) == 1, treated, control)

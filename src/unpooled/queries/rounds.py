@@ -1,0 +1,101 @@
+"""The round: an analysis yields queries, and gets each back summed over the sites."""
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+
+from unpooled.design.expressions import Expression, Record
+
+if TYPE_CHECKING:
+    from unpooled.queries.rows import Rows
+
+Answer = TypeVar("Answer", covariant=True)
+T = TypeVar("T")
+
+
+class Sample(Record, frozen=True):
+    """The rows that meet `where` and have all of `columns`, at some or all sites.
+
+    Before a site releases anything about itself, it counts its rows by `arm` in each level of the `cells`.
+    """
+
+    columns: tuple[str, ...]
+    where: Expression | None = None
+    arm: Expression | None = None
+    cells: tuple[Expression, ...] = ()
+    only: tuple[str, ...] | None = None
+    without: tuple[str, ...] = ()
+
+
+class Query(Record, Generic[Answer], frozen=True):
+    """A request for sums over a sample. Its answer adds across any split of the rows into whole sites."""
+
+    sample: Sample
+
+    def answer(self, rows: "Rows") -> Answer:
+        return rows.sum(self.on_block)
+
+    def on_block(self, rows: "Rows") -> Answer:
+        """The answer for any few rows. A query that needs whole sites overrides `answer` instead."""
+        raise NotImplementedError
+
+    @property
+    def parameters(self) -> int:
+        """How many parameters the answer describes a site with, if it singles one out."""
+        return 1
+
+
+Round: TypeAlias = Sequence[Query[Any]]
+Analysis: TypeAlias = Generator[Round, Any, T]
+
+
+def ask(query: Query[T]) -> Analysis[T]:
+    answers: list[T] = yield [query]
+    return answers[0]
+
+
+def done(value: T) -> Analysis[T]:
+    """An analysis that needs no round."""
+    yield from ()
+    return value
+
+
+def attempt(analysis: Analysis[T], *errors: type[Exception]) -> Analysis[T | Exception]:
+    """An analysis that returns those errors instead of raising them, so that its fellows can go on."""
+    try:
+        return (yield from analysis)
+    except errors as error:
+        return error
+
+
+def gather(analyses: Iterable[Analysis[T]]) -> Analysis[list[T]]:
+    """Run independent analyses side by side, so that they share their rounds."""
+    running = dict(enumerate(analyses))
+    results: dict[int, T] = {}
+    answers: dict[int, Any] = dict.fromkeys(running)
+    while True:
+        asked: dict[int, Round] = {}
+        for key, answer in answers.items():
+            try:
+                asked[key] = running[key].send(answer)
+            except StopIteration as stop:
+                results[key] = stop.value
+        if not asked:
+            return [results[key] for key in running]
+        totals = iter((yield [query for queries in asked.values() for query in queries]))
+        answers = {key: [next(totals) for _ in queries] for key, queries in asked.items()}
+
+
+def together(*analyses: Analysis[Any]) -> Analysis[list[Any]]:
+    """`gather` for analyses whose results differ in type."""
+    return gather(analyses)
+
+
+def drive(analysis: Analysis[T], exchange: Callable[[Round], Sequence[Any]]) -> T:
+    """Run an analysis to its end, with `exchange` making each round trip."""
+    totals = None
+    while True:
+        try:
+            queries = analysis.send(totals)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        totals = exchange(queries)

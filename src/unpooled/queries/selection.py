@@ -1,0 +1,161 @@
+"""The rows of a table that a sample selects, with their values worked out once and kept."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from unpooled.design.expressions import SITE, Expression, call, columns_in, evaluate
+from unpooled.design.factors import RARE, Categorical
+from unpooled.design.values import (
+    BadValue,
+    Codes,
+    Floats,
+    Labels,
+    Mask,
+    Values,
+    as_covariate,
+    as_labels,
+    as_numbers,
+    missing,
+    numeral,
+)
+from unpooled.errors import DataError, listing
+from unpooled.queries.rounds import Sample
+
+T = TypeVar("T")
+
+# A site of this many rows, none with a value, lacks the column. A smaller one may just be unlucky.
+_LACKING = 50
+
+
+class Table(Protocol):
+    """The rows of one or more whole sites."""
+
+    @property
+    def sites(self) -> tuple[str, ...]: ...
+    @property
+    def site(self) -> Codes: ...
+    @property
+    def site_column(self) -> str | None: ...
+    @property
+    def named(self) -> bool: ...
+    def columns(self, names: tuple[str, ...]) -> list[Values]: ...
+
+
+@dataclass
+class Workspace:
+    """What answering may use: threads, and bytes of memory for keeping matrices between rounds."""
+
+    threads: Executor | None = None
+    memory: int = 2 << 30
+
+
+class Selection:
+    """`min_cell` and `allowance` (the parameters that each site may release) are for its policy to set."""
+
+    def __init__(self, table: Table, sample: Sample, workspace: Workspace, min_cell: int = 0) -> None:
+        self.table, self.sample, self.workspace, self.min_cell = table, sample, workspace, min_cell
+        self.allowance = np.full(len(table.sites), np.inf if table.named else 0.0)
+        self._cache: dict[Any, Any] = {}
+        names = (*sample.columns, *columns_in(sample.where))
+        self._columns = dict(zip(names, table.columns(names), strict=True))
+
+        eligible = complete = np.ones(len(table.site), bool)
+        if sample.where is not None:
+            verdict = as_numbers(self.evaluate(call("condition", sample.where), slice(None)), "where")
+            eligible, complete = verdict != 0, verdict == 1
+        for name in sample.columns:
+            absent = missing(self._columns[name])
+            if absent.any():
+                self._check_recorded(name, eligible, absent)
+                complete = complete & ~absent
+        self.index: Codes | slice = slice(None) if complete.all() else np.flatnonzero(complete)
+        self.left_out = np.flatnonzero(eligible & ~complete)
+        self.site = table.site[self.index]
+        self.sizes = np.bincount(self.site, minlength=len(table.sites))
+
+    def remember(self, key: Any, compute: Callable[[], T]) -> T:
+        if key not in self._cache:
+            self._cache[key] = compute()
+        return self._cache[key]  # type: ignore[no-any-return]
+
+    def evaluate(self, expression: Expression, index: Codes | slice) -> Values:
+        """An expression's values in any rows of the table."""
+        site = self.table.site[index]
+        try:
+            return evaluate(expression, lambda name: self._columns[name][index], len(site))
+        except BadValue as bad:
+            raise self._error(bad, site) from None
+
+    def values(self, expression: Expression) -> Values:
+        """An expression as a number or as a category, in the selected rows."""
+
+        def compute() -> Values:
+            try:
+                return _finite(as_covariate(self.evaluate(expression, self.index), name), name)
+            except BadValue as bad:
+                raise self._error(bad, self.site) from None
+
+        if expression not in self._cache:
+            name = str(expression)
+            self._cache[expression] = compute()
+        return self._cache[expression]  # type: ignore[no-any-return]
+
+    def numbers(self, expression: Expression) -> Floats:
+        values = self.values(expression)
+        return self.numbers(call("number", expression)) if isinstance(values, Labels) else values
+
+    def codes(self, factor: Categorical) -> Floats:
+        """Each row's place among the agreed levels. An unknown level is never taken for the reference."""
+
+        def compute() -> Floats:
+            labels = as_labels(self.evaluate(factor.expression, self.index))
+            places = {level: float(place) for place, level in enumerate(factor.levels)}
+            codes = labels.map(lambda level: places.get(level, places.get(RARE, np.nan)))
+            if np.isnan(codes).any():
+                problem = f"{factor.label!r} has a level that is not among {listing(factor.levels)}"
+                bad = BadValue(np.isnan(codes), problem, "List it, or leave those rows out.", labels)
+                raise self._error(bad, self.site)
+            return codes
+
+        return self.remember(("codes", factor.expression, factor.levels), compute)
+
+    def names_sites(self, expression: Expression) -> bool:
+        return not {SITE, self.table.site_column}.isdisjoint(columns_in(expression))
+
+    def _check_recorded(self, name: str, eligible: Mask, absent: Mask) -> None:
+        site, count = self.table.site, len(self.table.sites)
+        sizes = np.bincount(site[eligible], minlength=count)
+        lacking = (np.bincount(site[eligible & ~absent], minlength=count) == 0) & (sizes >= _LACKING)
+        if lacking.any():
+            cure = f"Leave the column out, or the site, as in where=\"{SITE} != 'name'\"."
+            raise self._error(BadValue(lacking[site], f"Column {name!r} has no values", cure), site)
+
+    def _error(self, bad: BadValue, site: Codes) -> DataError:
+        sites = [self.table.sites[code] for code in np.unique(site[bad.rows])]
+        example = ""
+        if bad.values is not None and not self.min_cell:  # Under a policy no value leaves, even in an error.
+            first = int(bad.rows.argmax())
+            values = bad.values
+            text = (
+                values.levels[values.codes[first]] if isinstance(values, Labels) else numeral(values[first])
+            )
+            example = f" (such as {text[:40]!r})"
+        place = ("site" if self.table.named else "row") + "s" * (len(sites) > 1)
+        return DataError(f"{bad.problem}{example} at {place} {listing(sites)}. {bad.cure}")
+
+
+def _finite(values: Values, name: str) -> Values:
+    if isinstance(values, Labels):
+        wrong = missing(values)
+    elif np.isfinite(values @ values):
+        return values
+    else:
+        wrong = ~(np.abs(values) < 1e100)
+    if wrong.any():
+        cure = "Look for an infinity, a log of zero or a division by zero. Leave those rows out with where."
+        raise BadValue(wrong, f"{name!r} is not a finite number in some rows", cure)
+    return values

@@ -1,0 +1,94 @@
+"""Queries that ask whether the site predicts the outcome, given covariates and treatment."""
+
+import numpy as np
+
+from unpooled.design.expressions import Record
+from unpooled.design.values import Floats
+from unpooled.queries.predictions import Outcomes, Propensity
+from unpooled.queries.rounds import Query
+from unpooled.queries.rows import Rows
+from unpooled.queries.sums import Sums
+
+
+class SiteModels(Record, frozen=True):
+    """The models that give P(site | x, treatment) and the outcome's residual."""
+
+    propensity: Propensity
+    outcomes: Outcomes
+
+    def labels(self, rows: Rows) -> Floats:
+        groups = self.propensity.groups
+        return np.asarray(np.arange(len(groups))[:, None] == rows.group(groups), float)
+
+    def chances(self, rows: Rows) -> Floats:
+        fit = self.propensity.predict(rows)
+        treated = rows.numbers(self.outcomes.treatment) == 1
+        joint = fit.federation_weights * np.where(treated, fit.local, 1 - fit.local)
+        return np.asarray(joint / np.maximum(joint.sum(axis=0), 1e-300))
+
+
+class Shifts(Record, frozen=True):
+    """A constant for each group, chosen so that the shifted residuals pass the test of site effects."""
+
+    test: SiteModels
+    values: Floats
+
+    def of(self, rows: Rows) -> Floats:
+        return self.values[rows.group(self.test.propensity.groups)]
+
+    def scores(self, rows: Rows) -> Floats:
+        surprise = self.test.labels(rows) - self.test.chances(rows)
+        return surprise * (self.test.outcomes.errors(rows) - self.of(rows))
+
+
+class SiteSums(Sums, frozen=True):
+    """For each arm: the sum of (1{site} - P(site | x, arm)) * residual, its covariance if labels were drawn
+    with those chances, and its response to a shift at each site.
+    """
+
+    score: Floats
+    covariance: Floats
+    response: Floats
+
+
+class SiteResiduals(Query[SiteSums], frozen=True):
+    models: SiteModels
+
+    def on_block(self, rows: Rows) -> SiteSums:
+        labels, chances = self.models.labels(rows), self.models.chances(rows)
+        w, errors = rows.numbers(self.models.outcomes.treatment), self.models.outcomes.errors(rows)
+        arms = np.array([1 - w, w])[:, None]
+        surprise, spread = arms * (labels - chances), arms * chances * errors**2
+        covariance = spread.sum(axis=2)[:, None] * np.eye(len(labels)) - spread @ chances.T
+        return SiteSums(surprise @ errors, covariance, surprise @ labels.T)
+
+
+class PairSums(Sums, frozen=True):
+    """Over pairs of rows at one site: their count, and sums of r + r', r r' and (r r')^2."""
+
+    pairs: float
+    sums: float
+    products: float
+    squares: float
+    n: int
+    total: float
+    total_squares: float
+
+
+class ResidualPairs(Query[PairSums], frozen=True):
+    """Whether residuals agree within sites, for sites too small to be tested one by one."""
+
+    outcomes: Outcomes
+
+    def answer(self, rows: Rows) -> PairSums:
+        errors = rows.stack(self.outcomes.errors)
+        n, first, second, fourth = (np.bincount(rows.site, errors**power) for power in (0, 1, 2, 4))
+        return PairSums(
+            pairs=float(n @ (n - 1)) / 2,
+            sums=float(first @ (n - 1)),
+            products=float(first @ first - second.sum()) / 2,
+            squares=float(second @ second - fourth.sum()) / 2,
+            n=len(rows),
+            total=float(first.sum()),
+            total_squares=float(second.sum()),
+        )

@@ -1,0 +1,136 @@
+"""Results' summaries, written from their `to_dict()`."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from unpooled.report.layout import estimates, interval, number, p_value, paragraph, table
+
+Data: TypeAlias = Mapping[str, Any]
+
+_MOST_LINES = 15
+_ESTIMATORS = {"aipw": "AIPW", "ipw": "IPW", "gformula": "the G-formula"}
+_STRATEGIES = {
+    "meta": "meta-analysis weighted by size",
+    "meta-ivw": "meta-analysis weighted by inverse variance",
+    "meta-random": "random-effects meta-analysis",
+}
+_WEIGHTS = {"known": "a known propensity", "shared": "one propensity model for all sites"}
+
+
+def glm_summary(result: Data) -> str:
+    errors = {"model": "model-based errors", "robust": "robust (HC0) errors"}.get(result["cov"])
+    method = [
+        f"{result['family']} family",
+        f"{result['link']} link",
+        errors or f"errors by {result['clusters']:,} clusters",
+    ]
+    method += ["Firth's correction"] * result["firth"] + [f"ridge penalty {result['penalty']:g}"] * bool(
+        result["penalty"]
+    )
+    sections = [
+        paragraph(result["formula"])
+        + "\n"
+        + paragraph(", ".join(method).capitalize().replace("hc0", "HC0").replace("firth", "Firth") + "."),
+        estimates("term", ((term["name"], term) for term in result["terms"]), tests=True),
+        *(
+            paragraph(f"Knots of {label}: {', '.join(f'{knot:g}' for knot in knots)}.")
+            for label, knots in result["knots"].items()
+        ),
+        f"Deviance {number(result['deviance'])}; dispersion {number(result['scale'])}.",
+    ]
+    return "\n\n".join([*sections, *_closing(result)])
+
+
+def ate_summary(result: Data) -> str:
+    weights = _WEIGHTS.get(result["weights"], f"local propensities and {result['weights']} weights")
+    method = f"{_ESTIMATORS[result['estimator']]}, with {_STRATEGIES.get(result['strategy'], weights)}"
+    if result["outcome_model"]:
+        method += f"; {result['outcome_model']} outcome models"
+    treatment = result["treatment"] + (f" = {result['treated']}" if result["treated"] else "")
+    scale = "" if result["measure"] == "difference" else " on the log scale"
+    headline = [
+        f"Effect of {treatment} on {result['outcome']}",
+        f"  {result['measure'].replace('-', ' ').capitalize()}: {number(result['estimate'])} (95% interval "
+        f"{interval(result)}); std. error {number(result['std_error'])}{scale}; p {p_value(result['p_value'])}",
+        f"  Target population ({result['estimand'].upper()}): {result['population']}",
+        f"  Method: {method}",
+    ]
+    sections = [
+        "\n".join(map(paragraph, headline)),
+        estimates("mean outcome", result["means"].items()),
+        _meta(result) if result["heterogeneity"] else _site_effects(result["site_effects"]),
+        _overlap(result),
+        *([_balance(result)] if result["balance"] else []),
+    ]
+    return "\n\n".join([*sections, *_closing(result)])
+
+
+def _site_effects(found: Data) -> str:
+    tested = "" if found["p_value"] is None else f" (p {p_value(found['p_value'])})"
+    lines = [paragraph(f"Site effects: {found['status']}{tested}. {found['reason']}")]
+    if found["adjusted"]:
+        names = {key: key + " (reported)" * (key == found["chosen"]) for key in ("unadjusted", "adjusted")}
+        lines.append(estimates("for site", ((name, found[key]) for key, name in names.items())))
+    if external := found["external_controls"]:
+        difference = f"{number(external['estimate'])} (95% interval {interval(external)})"
+        lines.append(paragraph(f"External controls differ from like internal ones by {difference}.", "  "))
+    return "\n".join(lines)
+
+
+def _meta(result: Data) -> str:
+    spread = result["heterogeneity"]
+    heading = (
+        f"Heterogeneity: Q {number(spread['q'])} (p {p_value(spread['p_value'])}); I² {spread['i_squared']:.0%}; "
+        f"τ² {number(spread['tau_squared'])}."
+    )
+    return heading + "\n" + estimates("site", ((each["site"], each) for each in result["site_estimates"]))
+
+
+def _overlap(result: Data) -> str:
+    sizes = " and ".join(f"{size:,.0f} {arm}" for arm, size in result["effective_n"].items())
+    trimmed = f" Trimming left out {result['n_trimmed']:,} rows." if result["trim"] else ""
+    heading = f"Overlap: {number(result['overlap'])} overall (4 is best). Effective sizes: {sizes}.{trimmed}"
+    shown, more = _first(result["site_overlap"], lambda each: each["n"], "site_overlap")
+    rows = (
+        [each["site"], each["n"], number(each["overlap"]) if each["overlap"] else "one arm"] for each in shown
+    )
+    return f"{paragraph(heading)}\n{table(['site', 'rows', 'overlap'], rows)}{more}"
+
+
+def _balance(result: Data) -> str:
+    shown, more = _first(result["balance"], lambda each: abs(each["after"]), "balance")
+    rows = ([each["covariate"], f"{each['before']:.3f}", f"{each['after']:.3f}"] for each in shown)
+    return f"Balance, as standardised differences:\n{table(['covariate', 'before', 'after'], rows)}{more}"
+
+
+def _closing(result: Data) -> list[str]:
+    sites = result["sites"]
+    columns = [
+        name
+        for name in sites[0]
+        if name != "site" and (name[:7] != "missing" or any(each[name] for each in sites))
+    ]
+    shown, more = _first(
+        sites, lambda each: [sum(list(each.values())[-(len(each) // 2) :]), list(each.values())[1]], "sites"
+    )
+    rows = [[each["site"], *(each[name] for name in columns)] for each in shown]
+    if len(sites) > 1:
+        rows.append(["all sites", *(sum(each[name] for each in sites) for name in columns)])
+    heading = (
+        f"Rows: {result['n']:,} used, from {result['n_sites']:,} site{'s' * (result['n_sites'] > 1)}; "
+        f"{result['n_missing']:,} left out for missing values."
+    )
+    return [
+        f"{heading}\n{table(['site', *(name.replace('_', ' ') for name in columns)], rows)}{more}",
+        f"{result['rounds']} rounds; {result['bytes_sent']:,} bytes left the sites, at most "
+        f"{result['largest_reply']:,} from one in a round.",
+        *(paragraph(f"Warning: {note}") for note in result["warnings"]),
+    ]
+
+
+def _first(records: list[Data], size: Any, field: str) -> tuple[list[Data], str]:
+    """All of a short list, or the largest of a long one with a line that counts the rest."""
+    if len(records) <= _MOST_LINES:
+        return records, ""
+    more = f"\n  ({len(records) - _MOST_LINES:,} more in the result's {field})"
+    return sorted(records, key=size, reverse=True)[:_MOST_LINES], more

@@ -1,0 +1,1 @@
+"""What a site checks before it answers."""

@@ -1,0 +1,1 @@
+"""Carrying a round of queries to the sites, and their sums back."""
