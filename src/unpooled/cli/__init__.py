@@ -1,1 +1,26 @@
-"""x"""
+"""The `unpooled` command."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from unpooled.errors import UnpooledError, UnpooledWarning
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. Bad input exits with 2 and a message, and never with a traceback."""
+    from cyclopts import CycloptsError
+
+    from unpooled.cli.commands import app
+    from unpooled.report.layout import printable
+
+    try:
+        with warnings.catch_warnings(action="ignore", category=UnpooledWarning):  # Commands print their own.
+            app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UnpooledError, CycloptsError, OSError) as error:
+        print(f"unpooled: {printable(' '.join(str(error).split()))}", file=sys.stderr)
+        return 2
+    return 0

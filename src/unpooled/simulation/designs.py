@@ -31,7 +31,10 @@ Gaussian = tuple[Floats, Floats]
 
 @dataclass(frozen=True)
 class Simulated:
-    """`rows` has site, treated, y and the covariates, and the truth: propensity, local_propensity, mu0, mu1."""
+    """`rows` has site, treated, y and the covariates.
+
+    Designs A and B add the truth: propensity, local_propensity, mu0 and mu1.
+    """
 
     rows: pl.DataFrame
     covariates: list[str]

@@ -1,0 +1,45 @@
+"""Bias and coverage of the default estimator where the papers' designs stop.
+
+python benchmarks/coverage.py [RUNS] [PART OF A SCENARIO'S NAME]
+"""
+
+import os
+import sys
+from functools import partial
+
+from unpooled.simulation import design_a, design_b, discrete, tiny_sites
+from unpooled.study.simulate import repeat, summarise
+
+SCENARIOS = {
+    **{
+        f"{name}, good overlap, site intercepts ±{size}": partial(design, "good", intercepts=(-size, 0, size))
+        for name, design in (("A", design_a), ("B", design_b))
+        for size in (0.25, 0.5, 2)
+    },
+    "A, no overlap, site intercepts 0, 2, 0": partial(design_a, "none", intercepts=(0, 2, 0)),
+    "B, no overlap, site intercepts 0, 2, 0": partial(design_b, "none", intercepts=(0, 2, 0)),
+    "200 tiny sites": tiny_sites,
+    "200 tiny sites, confounded": partial(tiny_sites, confounding=0.8),
+    "discrete": discrete,
+    "discrete, binary outcome": partial(discrete, binary=True),
+    "discrete, external controls": partial(discrete, external=True),
+    "discrete, binary outcome, external controls": partial(discrete, binary=True, external=True),
+}
+ESTIMATORS = {"default": {}, "ignoring sites": {"site_effects": "none"}}
+
+
+def main(runs="1000", part=""):
+    print(
+        "| Scenario | Bias | SD | Mean error | Coverage | Site test rejects | Most rounds | Refused | Coverage, sites ignored |"
+    )
+    print("|---" * 9 + "|")
+    for name, design in SCENARIOS.items():
+        if part in name:
+            studies = list(repeat(design, ESTIMATORS, range(int(runs)), os.cpu_count()))
+            ours, ignoring = (summarise(studies, each) for each in ESTIMATORS)
+            row = "| {bias:.4f} | {sd:.4f} | {std_error:.4f} | {coverage:.1%} | {site_test:.1%} | {rounds} | {refused} |"
+            print(f"| {name} {row.format(**ours)} {ignoring['coverage']:.1%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,36 @@
+"""Results go to standard output; progress and warnings go to standard error."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from unpooled.report.layout import printable
+
+
+@contextmanager
+def status(start: str) -> Iterator[Callable[[str], None]]:
+    """A line that says how far the work has come, shown only on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+
+    with Console(stderr=True).status(start) as line:
+        yield line.update
+
+
+@contextmanager
+def rounds() -> Iterator[None]:
+    with status("Reading the rows") as show:
+        from unpooled.api.federation import progress
+
+        with progress(lambda number: show(f"Round {number}")):
+            yield
+
+
+def emit(result: dict[str, Any], summary: Callable[[dict[str, Any]], str], as_json: bool) -> None:
+    print(json.dumps(result, indent=2) if as_json else summary(result | {"warnings": []}), flush=True)
+    for note in result.get("warnings", ()):
+        print(f"Warning: {printable(note)}", file=sys.stderr)

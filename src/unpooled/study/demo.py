@@ -1,0 +1,58 @@
+"""The main job on three simulated hospitals, one of them an external control arm."""
+
+from typing import Any
+
+import polars as pl
+
+from unpooled.api.ate import ate
+from unpooled.api.federation import Federation
+from unpooled.errors import OverlapError
+from unpooled.report.layout import interval, number, paragraph, table
+from unpooled.report.text import ate_summary
+from unpooled.simulation import design_a
+
+_HOSPITALS = {1: "general", 2: "registry", 3: "university"}
+_SEED = 0
+
+
+def run_demo() -> dict[str, Any]:
+    """The federated result, with the true effect and the two things that meta-analysis could try."""
+    study = design_a("none", _SEED, n=6000)
+    rows = study.rows.with_columns(pl.col("site").replace_strict(_HOSPITALS))
+    federation = Federation.from_frame(rows, site="site")
+
+    def effect(**options: Any) -> dict[str, Any]:
+        try:
+            return ate(federation, "y", "treated", study.covariates, **options).to_dict()
+        except OverlapError as error:
+            return {"error": str(error)}
+
+    return effect() | {
+        "true_effect": study.effect,
+        "meta_analysis": effect(strategy="meta"),
+        "meta_analysis_without_registry": effect(strategy="meta", where="SITE != 'registry'"),
+    }
+
+
+def demo_summary(result: dict[str, Any]) -> str:
+    partial = result["meta_analysis_without_registry"]
+    rows = [
+        ["true effect", number(result["true_effect"]), "", ""],
+        ["unpooled, all three hospitals", number(result["estimate"]), interval(result), result["n"]],
+        ["meta-analysis, all three", "refused", "", ""],
+        ["meta-analysis, without the registry", number(partial["estimate"]), interval(partial), partial["n"]],
+    ]
+    return "\n\n".join(
+        [
+            paragraph(
+                "Three simulated hospitals keep their rows. One, the registry, has only untreated patients."
+            ),
+            table(["", "estimate", "95% interval", "rows"], rows),
+            paragraph(f"Meta-analysis can't use the registry. {result['meta_analysis']['error']}"),
+            paragraph(
+                "Without the registry it answers another question: the effect in the other two hospitals' "
+                "patients, who differ. The federated estimate is for all of them."
+            ),
+            ate_summary(result),
+        ]
+    )
