@@ -16,8 +16,8 @@ from unpooled.queries.effects import (
     EffectScores,
     EffectSums,
     Estimator,
-    Influence,
 )
+from unpooled.queries.influence import Covariances, Influence
 from unpooled.queries.membership import FederationWeights
 from unpooled.queries.predictions import KnownPropensity, Outcomes, Propensity
 from unpooled.queries.rounds import Analysis, ask
@@ -79,8 +79,29 @@ def estimate(cohort: Cohort, models: Models) -> Analysis[Effect]:
         direction(models.outcomes, sums.outcomes),
         direction(models.shifts, sums.shifts),
     )
-    spread = yield from ask(Influence(cohort.sample, estimator, directions))
+    covariances = _covariances(cohort, models, sums) if _jackknifes(cohort) else None
+    spread = yield from ask(Influence(cohort.sample, estimator, directions, covariances))
     return _contrast(cohort, means, spread.products - np.outer(spread.total, spread.total) / cohort.arms.n)
+
+
+def _jackknifes(cohort: Cohort) -> bool:
+    """Asking for a plain propensity model, or a known one, asks for the textbook sandwich too."""
+    plan = cohort.plan
+    return plan.propensity_model == "auto" and plan.propensity is None and plan.estimator != "gformula"
+
+
+def _covariances(cohort: Cohort, models: Models, sums: EffectSums) -> Covariances:
+    def inverse(fitted: object, derivatives: Floats | None) -> Floats | None:
+        if derivatives is None or not isinstance(fitted, Fitted):
+            return None
+        return fitted.bread(np.eye(derivatives.shape[1]))
+
+    local = models.local
+    assert isinstance(local, Fitted)
+    count, width = local.model.coefficients.shape
+    blocks = local.bread(np.tile(np.eye(width), (count, 1))).reshape(count, width, width)
+    weights, outcomes = inverse(models.weights, sums.weights), inverse(models.outcomes, sums.outcomes)
+    return Covariances(blocks, weights, outcomes, cohort.plan.normalize / sums.totals[WEIGHT])
 
 
 def _means(cohort: Cohort, totals: Floats) -> tuple[Floats, Floats]:

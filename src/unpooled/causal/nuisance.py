@@ -27,6 +27,8 @@ Bread: TypeAlias = Callable[[Floats], Floats]
 # A normal prior with a standard deviation of 2.5 for each standardised slope. It keeps a separated fit finite,
 # and is worth less than one patient.
 WEAK_RIDGE = 1 / 2.5**2
+# With this many rows a parameter in each arm, a local model needs no prior.
+_AMPLE_ROWS = 10
 _PLAIN = Stopping(NUISANCE.converged, separated=1e-6, evaluations=NUISANCE.evaluations)
 
 
@@ -63,12 +65,16 @@ def fit_local(
         return None
     design = cohort.propensity_design if sites is None else Extended(cohort.propensity_design, None, sites)
     model = Glm(design, cohort.plan.arm, "binomial", _link(cohort))
-    ridge = None if plain else np.diag(np.r_[0, np.full(design.width - 1, WEAK_RIDGE)])
+    ample = min(control, treated) >= _AMPLE_ROWS * design.width and sites is None
+    ridge = None if plain or ample else np.diag(np.r_[0, np.full(design.width - 1, WEAK_RIDGE)])
     n = round(control + treated)
-    fit = yield from fit_glm(roster.samples[group], model, n, treated / n, _PLAIN, ridge)
+    fit = yield from fit_glm(
+        roster.samples[group], model, n, treated / n, _PLAIN if plain else NUISANCE, ridge
+    )
     place = f" at site {roster.groups.names[group]!r}" if len(roster.groups) > 1 else ""
     cure = "Use propensity_model='auto', which stays finite, or fewer terms." if plain else "Use fewer terms."
-    check_converged(fit, cohort.propensity_design.names, f"The propensity model{place}", cure)
+    if plain or fit.status == "stalled":
+        check_converged(fit, cohort.propensity_design.names, f"The propensity model{place}", cure)
     return fit
 
 

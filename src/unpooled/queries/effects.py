@@ -1,4 +1,4 @@
-"""Queries for a treatment effect: its estimating equations, their derivatives, and each row's influence."""
+"""Queries for a treatment effect: its estimating equations and their derivatives."""
 
 from typing import NamedTuple
 
@@ -66,13 +66,13 @@ class Estimator(Record, frozen=True):
         return (value if self.shifts is None else value + self.shifts.of(rows)), slope
 
 
-def _terms(target: Floats, weights: Floats, predicted: Floats, y: Floats) -> Floats:
+def terms(target: Floats, weights: Floats, predicted: Floats, y: Floats) -> Floats:
     return np.vstack([target, target * predicted, weights, weights * (y - predicted)])
 
 
-def _by_class(terms: Floats, slopes: Floats, x: Floats) -> Floats:
-    """The sum over rows of terms[j] * slopes[k] * x, flat in k and the columns."""
-    return np.asarray(((terms[:, None] * slopes).reshape(-1, len(x)) @ x).reshape(len(terms), -1))
+def _by_class(changes: Floats, slopes: Floats, x: Floats) -> Floats:
+    """The sum over rows of changes[j] * slopes[k] * x, flat in k and the columns."""
+    return np.asarray(((changes[:, None] * slopes).reshape(-1, len(x)) @ x).reshape(len(changes), -1))
 
 
 class EffectSums(Sums, frozen=True):
@@ -94,12 +94,11 @@ class EffectScores(Query[EffectSums], frozen=True):
         local = weights = outcomes = shifts = None
 
         if isinstance(model.propensity, Propensity) and (fit := weighting.aggregate) is not None:
-            in_e = _terms(weighting.target_slope, weighting.weights_slope, predicted, y)
+            in_e = terms(weighting.target_slope, weighting.weights_slope, predicted, y)
             x = rows.matrix(model.propensity.design)
             local = _by_class(in_e, fit.federation_weights * fit.local_slope, x)
             if (softmax := model.propensity.weights) is not None:
-                pull = fit.class_weights * (fit.local[softmax.owner] - fit.propensity)
-                weights = _by_class(in_e, pull, rows.matrix(softmax.design))
+                weights = _by_class(in_e, fit.pull(softmax), rows.matrix(softmax.design))
 
         in_mu = np.zeros((2, 7, len(rows)))
         for arm in (0, 1):
@@ -113,44 +112,5 @@ class EffectScores(Query[EffectSums], frozen=True):
         if model.shifts is not None:
             shifts = in_mu.sum(axis=0) @ model.shifts.test.labels(rows).T
 
-        totals = _terms(weighting.target, weighting.weights, predicted, y).sum(axis=1)
+        totals = terms(weighting.target, weighting.weights, predicted, y).sum(axis=1)
         return EffectSums(totals, local, weights, outcomes, shifts)
-
-
-class Spread(Sums, frozen=True):
-    total: Floats
-    products: Floats
-
-
-class Influence(Query[Spread], frozen=True):
-    """The sums and products of each row's influence on the two arms' means.
-
-    `directions` holds, for each mean, what multiplies a row's seven terms and each model's scores.
-    """
-
-    estimator: Estimator
-    directions: EffectSums
-
-    def on_block(self, rows: Rows) -> Spread:
-        model, toward = self.estimator, self.directions
-        weighting, y = model.weighting(rows), rows.numbers(model.outcome)
-        influence = toward.totals @ _terms(weighting.target, weighting.weights, model.predictions(rows)[0], y)
-
-        def along(direction: Floats | None, scores: Floats, x: Floats) -> Floats:
-            assert direction is not None
-            return np.asarray(((direction.reshape(2, len(scores), -1) @ x.T) * scores).sum(axis=1))
-
-        if isinstance(model.propensity, Propensity) and (fit := weighting.aggregate) is not None:
-            group = rows.group(model.propensity.groups)
-            own = np.arange(len(model.propensity.groups))[:, None] == group
-            scores = own * (weighting.arms[1] - fit.local) * fit.local_gain
-            influence += along(toward.local, scores, rows.matrix(model.propensity.design))
-            if (softmax := model.propensity.weights) is not None:
-                influence += along(toward.weights, softmax.scores(rows, group), rows.matrix(softmax.design))
-        if model.outcomes is not None:
-            glm = model.outcomes.glm
-            scores = glm.residuals(rows, model.outcomes.coefficients).score[None]
-            influence += along(toward.outcomes, scores, rows.matrix(glm.design))
-        if model.shifts is not None and toward.shifts is not None:
-            influence += toward.shifts @ model.shifts.scores(rows)
-        return Spread(influence.sum(axis=1), influence @ influence.T)

@@ -24,6 +24,10 @@ class Aggregate(NamedTuple):
     federation_weights: Floats
     class_weights: Floats
 
+    def pull(self, weights: FederationWeights) -> Floats:
+        """The global propensity's slope in each class's logit."""
+        return self.class_weights * (self.local[weights.owner] - self.propensity)
+
 
 class Propensity(Record, frozen=True):
     """e(x) = sum_k w_k(x) e_k(x). Without `weights`, each row takes its own group's e_k.

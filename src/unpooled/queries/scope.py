@@ -10,7 +10,7 @@ import msgspec
 from unpooled.design.expressions import Call, Column, Constant, Expression, Record, as_written, walk
 from unpooled.design.matrices import Design, Groups
 from unpooled.errors import PolicyError
-from unpooled.queries import diagnostics, effects, glm, membership, schema, site_effects
+from unpooled.queries import diagnostics, effects, glm, influence, membership, schema, site_effects
 from unpooled.queries.rounds import Query, Sample
 
 VERSION = 1
@@ -22,7 +22,7 @@ REGRESSION = (
 QUERIES = (
     *REGRESSION,
     *(schema.CrossProducts, membership.MembershipScore, membership.Density, membership.DensityLoss),
-    *(effects.EffectScores, effects.Influence, diagnostics.Overlap),
+    *(effects.EffectScores, influence.Influence, diagnostics.Overlap),
     *(site_effects.SiteResiduals, site_effects.ResidualPairs),
 )
 """The closed list. A site answers nothing else."""

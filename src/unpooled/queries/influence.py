@@ -1,0 +1,119 @@
+"""Each row's influence on the two arms' means, through its own terms and through every fitted model."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from unpooled.design.expressions import Record
+from unpooled.design.values import Floats
+from unpooled.queries.effects import EffectSums, Estimator, Weighting, terms
+from unpooled.queries.predictions import Aggregate, Outcomes, Propensity
+from unpooled.queries.rounds import Query
+from unpooled.queries.rows import Rows
+from unpooled.queries.sums import Sums
+
+# One Newton step says little about a row that all but determines a coefficient.
+_MOST_LEVERAGE = 0.75
+
+
+class Covariances(Record, frozen=True):
+    """The inverse information of each group's local model, of the weights and of the outcome model.
+
+    `shares` does the same job for normalising: it is one over each arm's total weight.
+    """
+
+    local: Floats
+    weights: Floats | None
+    outcomes: Floats | None
+    shares: Floats
+
+
+class Spread(Sums, frozen=True):
+    total: Floats
+    products: Floats
+
+
+class _Part(NamedTuple):
+    """A row's influence through one model, and how the model's prediction for it would move without it."""
+
+    influence: Floats
+    change: Floats
+
+
+class Influence(Query[Spread], frozen=True):
+    """The sums and products of the influences: the meat of the stacked sandwich.
+
+    `directions` holds, for each mean, what multiplies a row's seven terms and each model's scores.
+    With `covariances` it is a one-step jackknife: each row is scored under models that have left it out.
+    That matters for rows of large weight, which pull the models toward themselves and so hide their influence.
+    """
+
+    estimator: Estimator
+    directions: EffectSums
+    covariances: Covariances | None
+
+    def on_block(self, rows: Rows) -> Spread:
+        model, toward = self.estimator, self.directions
+        weighting, (predicted, _) = model.weighting(rows), model.predictions(rows)
+        influence, e_change = np.zeros((2, len(rows))), np.zeros(len(rows))
+        if isinstance(model.propensity, Propensity) and weighting.aggregate is not None:
+            for part in (self._local, self._weights):
+                through, change = part(rows, model.propensity, weighting.aggregate)
+                influence, e_change = influence + through, e_change + change
+        if model.outcomes is not None:
+            through, change = self._outcomes(rows, model.outcomes)
+            influence, predicted = influence + through, predicted + weighting.arms * change
+        if model.shifts is not None and toward.shifts is not None:
+            influence += toward.shifts @ model.shifts.scores(rows)
+        influence += toward.totals @ self._terms(rows, weighting, predicted, e_change)
+        return Spread(influence.sum(axis=1), influence @ influence.T)
+
+    def _terms(self, rows: Rows, weighting: Weighting, predicted: Floats, e_change: Floats) -> Floats:
+        weights = weighting.weights
+        if self.covariances is not None:
+            # A weight is near exponential in the models' coefficients, so it moves on the log scale.
+            growth = weighting.weights_slope * e_change / np.where(weights > 0, weights, 1)
+            leverage = np.minimum(weights * self.covariances.shares[:, None], _MOST_LEVERAGE)
+            weights = weights * np.exp(np.clip(growth, -1, 1)) / (1 - leverage)
+        target = weighting.target + weighting.target_slope * e_change
+        return terms(target, weights, predicted, rows.numbers(self.estimator.outcome))
+
+    def _local(self, rows: Rows, model: Propensity, fit: Aggregate) -> _Part:
+        x, group = rows.matrix(model.design), rows.group(model.groups)
+        own = group, np.arange(len(rows))
+        score = (rows.numbers(self.estimator.treatment) - fit.local[own]) * fit.local_gain[own]
+        reach = np.zeros(len(rows))
+        if self.covariances is not None:
+            for each in np.unique(group):
+                reach[group == each] = _quadratic(x[group == each], self.covariances.local[each])
+            score /= 1 - np.minimum(reach * fit.local_gain[own] * fit.local_slope[own], _MOST_LEVERAGE)
+        influence = _along(self.directions.local, len(model.groups), x)[:, group, own[1]] * score
+        return _Part(influence, -fit.federation_weights[own] * fit.local_slope[own] * reach * score)
+
+    def _weights(self, rows: Rows, model: Propensity, fit: Aggregate) -> _Part:
+        change = np.zeros(len(rows))
+        if model.weights is None:
+            return _Part(change, change)
+        x, scores = rows.matrix(model.weights.design), model.weights.scores(rows, rows.group(model.groups))
+        if self.covariances is not None and self.covariances.weights is not None:
+            moved = self.covariances.weights @ (scores[:, None] * x.T).reshape(-1, len(rows))
+            logits = (moved.reshape(len(scores), -1, len(rows)) * x.T).sum(axis=1)
+            change = -(fit.pull(model.weights) * logits).sum(axis=0)
+        return _Part((_along(self.directions.weights, len(scores), x) * scores).sum(axis=1), change)
+
+    def _outcomes(self, rows: Rows, model: Outcomes) -> _Part:
+        x, fit = rows.matrix(model.glm.design), model.glm.residuals(rows, model.coefficients)
+        score, reach = fit.score, np.zeros(len(rows))
+        if self.covariances is not None and self.covariances.outcomes is not None:
+            reach = _quadratic(x, self.covariances.outcomes)
+            score = score / (1 - np.minimum(reach * fit.expected, _MOST_LEVERAGE))
+        return _Part(_along(self.directions.outcomes, 1, x)[:, 0] * score, -fit.mean.slope * reach * score)
+
+
+def _along(direction: Floats | None, classes: int, x: Floats) -> Floats:
+    assert direction is not None
+    return direction.reshape(2, classes, -1) @ x.T
+
+
+def _quadratic(x: Floats, matrix: Floats) -> Floats:
+    return np.asarray(np.einsum("ij,ij->j", matrix @ x.T, x.T))
