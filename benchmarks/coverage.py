@@ -7,15 +7,16 @@ import os
 import sys
 from functools import partial
 
-from unpooled.simulation import design_a, design_b, discrete, tiny_sites
+from unpooled.simulation import confounded, design_a, design_b, discrete, tiny_sites
 from unpooled.study.simulate import repeat, summarise
 
 SCENARIOS = {
     **{
-        f"{name}, good overlap, site intercepts ±{size}": partial(design, "good", intercepts=(-size, 0, size))
-        for name, design in (("A", design_a), ("B", design_b))
-        for size in (0.25, 0.5, 2)
+        f"unequal treatment rates, site intercepts ±{size}": partial(confounded, shift=size)
+        for size in (0, 0.05, 0.1, 0.15, 0.25, 0.5, 2)
     },
+    "A, good overlap, site intercepts ±0.5": partial(design_a, "good", intercepts=(-0.5, 0, 0.5)),
+    "B, good overlap, site intercepts ±0.5": partial(design_b, "good", intercepts=(-0.5, 0, 0.5)),
     "A, no overlap, site intercepts 0, 2, 0": partial(design_a, "none", intercepts=(0, 2, 0)),
     "B, no overlap, site intercepts 0, 2, 0": partial(design_b, "none", intercepts=(0, 2, 0)),
     "200 tiny sites": tiny_sites,
@@ -29,15 +30,13 @@ ESTIMATORS = {"default": {}, "ignoring sites": {"site_effects": "none"}}
 
 
 def main(runs="1000", part=""):
-    print(
-        "| Scenario | Bias | SD | Mean error | Coverage | Site test rejects | Most rounds | Refused | Coverage, sites ignored |"
-    )
-    print("|---" * 9 + "|")
+    print("| Scenario | Bias | SD | Mean error | Coverage | Test rejects | Refused | Sites ignored |")
+    print("|---" * 8 + "|")
     for name, design in SCENARIOS.items():
         if part in name:
             studies = list(repeat(design, ESTIMATORS, range(int(runs)), os.cpu_count()))
             ours, ignoring = (summarise(studies, each) for each in ESTIMATORS)
-            row = "| {bias:.4f} | {sd:.4f} | {std_error:.4f} | {coverage:.1%} | {site_test:.1%} | {rounds} | {refused} |"
+            row = "| {bias:.4f} | {sd:.4f} | {std_error:.4f} | {coverage:.1%} | {site_test:.1%} | {refused} |"
             print(f"| {name} {row.format(**ours)} {ignoring['coverage']:.1%} |", flush=True)
 
 

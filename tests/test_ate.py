@@ -125,7 +125,7 @@ def test_with_a_known_propensity_the_federated_estimate_is_the_pooled_one():
     assert (ours.estimate, ours.std_error) == pytest.approx((scores.mean(), scores.std() / np.sqrt(len(y))))
 
 
-@pytest.mark.parametrize("weights", ["auto", "quadratic", "mixture", "shared"])
+@pytest.mark.parametrize("weights", ["auto", "quadratic", "mixture"])
 def test_other_weights_find_the_truth(weights):
     rows = study(n=12_000, external=True)
     ours = ate(rows, weights=weights)

@@ -39,11 +39,15 @@ def assert_design(ours, rows, terms, names=True):
         "I(age**2 / 100) + np.sqrt(dose) + {dose * age} + I((age > 60) & (sex == 'M'))",
         "scale(log(dose)) + I(center(age)**2)",
         "poly(age, 3) * sex",
-        "poly(dose, 2, raw=True)",
     ],
 )
 def test_columns_are_formulaic_s(patients, terms):
     assert_design(fit(patients, terms), patients, terms)
+
+
+def test_a_raw_polynomial_is_its_powers(patients):
+    raw, powers = (fit(patients, terms).params for terms in ("poly(dose, 2, raw=True)", "dose + I(dose**2)"))
+    assert raw.tolist() == pytest.approx(powers.tolist())
 
 
 @pytest.mark.parametrize(
@@ -53,7 +57,8 @@ def test_columns_are_formulaic_s(patients, terms):
 def test_b_splines_are_formulaic_s_at_the_same_knots(patients, spline, degree):
     ours = fit(patients, spline)
     low, *inner, high = ours.knots[spline]
-    oracle = f"bs(dose, knots={inner}, degree={degree}, lower_bound={low}, upper_bound={high}, extrapolation='extend')"
+    bounds = f"lower_bound={low}, upper_bound={high}, extrapolation='extend'"
+    oracle = f"bs(dose, knots={inner}, degree={degree}, {bounds})"
     assert_design(ours, patients, oracle, names=False)
 
 

@@ -67,7 +67,8 @@ def ate(
     >>> import unpooled as up
     >>> study = up.simulation.design_a("none", seed=1)
     >>> federation = up.Federation.from_frame(study.rows, site="site")
-    >>> low, high = up.ate(federation, outcome="y", treatment="treated", covariates=study.covariates).conf_int()
+    >>> result = up.ate(federation, outcome="y", treatment="treated", covariates=study.covariates)
+    >>> low, high = result.conf_int()
     >>> low < study.effect < high
     True
     """

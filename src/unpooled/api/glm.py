@@ -43,8 +43,8 @@ def glm(
     """Fit the generalised linear model that the pooled rows would give.
 
     `cov` is "model" or "robust", and `cluster` makes it cluster-robust. `offset` and `weights` are columns or
-    expressions. `penalty` adds penalty / 2 times the squared slopes to the mean loss. Put `SITE` in the formula
-    for site fixed effects.
+    expressions. `penalty` adds penalty / 2 times the squared slopes to the mean loss. Put `SITE` in the
+    formula for site fixed effects.
 
     >>> import unpooled as up
     >>> rows = up.simulation.design_a("good", seed=1).rows
@@ -138,7 +138,7 @@ class GlmResult(Result):
         return pd.DataFrame(self._fit.covariance, list(self._terms), list(self._terms), copy=True)
 
     def predict(self, frame: Any, site: str | None = None) -> "pd.Series[float]":
-        """Each row's mean outcome, or NaN if it lacks a value. With `SITE` in the formula, name its column."""
+        """Each row's mean outcome, or NaN if it lacks a value. `site` is the column for `SITE` terms."""
         import pandas as pd
 
         fit, source = self._fit, sources.from_frame(frame)

@@ -9,4 +9,4 @@ from unpooled.queries.rounds import Analysis, Sample
 
 def analyse(plan: AtePlan, sample: Sample) -> Analysis[Findings]:
     cohort = yield from assemble(plan, sample)
-    return (yield from (federated if plan.strategy == "federated" else meta).analyse(cohort))
+    return (yield from (federated.analyse if plan.strategy == "federated" else meta.analyse)(cohort))

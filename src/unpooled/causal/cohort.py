@@ -31,7 +31,7 @@ class Arms:
 
     @property
     def n(self) -> int:
-        return round(self.sizes.sum())
+        return round(float(self.sizes.sum()))
 
 
 @dataclass(frozen=True)

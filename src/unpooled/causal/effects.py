@@ -127,8 +127,8 @@ def _contrast(cohort: Cohort, means: Floats, covariance: Floats) -> Effect:
         for arm, mean, raw in zip(ARMS, means, arms.totals / arms.sizes, strict=True):
             if not (0 < mean < top and 0 < raw < top):
                 raise DataError(
-                    f"The {arm} arm's mean outcome is at or past the edge of what measure={measure!r} allows, "
-                    "as when it has no events. Use measure='difference'."
+                    f"The {arm} arm's mean outcome is at or past the edge of what measure={measure!r} "
+                    "allows, as when it has no events. Use measure='difference'."
                 )
         rest = 1 - means / top
         scaled, slopes = np.log(means / rest), 1 / (means * rest)

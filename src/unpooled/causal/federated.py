@@ -16,8 +16,8 @@ from unpooled.queries.rounds import Analysis, attempt, done, gather, together
 from unpooled.queries.site_effects import SiteModels
 
 _UNSETTLED = (
-    "Sites' outcomes differ beyond the covariates, and some site lacks overlap of its own. The adjusted estimate "
-    "then rests on a site shifting both arms' outcomes alike, which the data can't settle."
+    "Sites' outcomes differ beyond the covariates, and some site lacks overlap of its own. The adjusted "
+    "estimate then rests on a site shifting both arms' outcomes alike, which the data can't settle."
 )
 
 
@@ -157,15 +157,15 @@ def _verdict(
         reason = "The test found site effects, so the estimate is adjusted for site."
         if adjusted is None:
             reason = (
-                "Sites' outcomes differ beyond the covariates, but too few rows are at sites with both arms to "
-                "adjust for that. The estimate may be biased, and its interval too narrow."
+                "Sites' outcomes differ beyond the covariates, but too few rows are at sites with both arms "
+                "to adjust for that. The estimate may be biased, and its interval too narrow."
             )
         found = SiteEffects("rejected", reason, adjusted is not None, test.p_value, external=test.external)
 
     if plan.site_effects == "adjust":
         return replace(found, use_adjusted=True, reason="The estimate is adjusted for site, as asked.")
     if found.status == "passed" and within and plan.weights != "shared" and _mostly_tiny(roster):
-        reason = "Most rows are at sites so small that the test would miss site effects, so the estimate is adjusted."
+        reason = "The estimate is adjusted for site, since the test has little power at sites this small."
         return replace(found, use_adjusted=True, reason=reason)
     return found
 

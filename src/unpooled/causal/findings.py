@@ -9,7 +9,7 @@ from unpooled.causal.overlap import Support
 
 @dataclass(frozen=True)
 class SiteEffects:
-    """`status` is "passed", "rejected", "untestable" or "not tested". `reason` says which estimate is reported."""
+    """`status` is "passed", "rejected", "untestable" or "not tested". `reason` explains the choice."""
 
     status: str
     reason: str

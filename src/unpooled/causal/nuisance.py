@@ -24,8 +24,8 @@ from unpooled.queries.rounds import Analysis
 Model = TypeVar("Model", covariant=True)
 Bread: TypeAlias = Callable[[Floats], Floats]
 
-# A normal prior with a standard deviation of 2.5 for each standardised slope. It keeps a separated fit finite,
-# and is worth less than one patient.
+# A normal prior with a standard deviation of 2.5 for each standardised slope. It keeps a separated fit
+# finite, and is worth less than one patient.
 WEAK_RIDGE = 1 / 2.5**2
 # With this many rows a parameter in each arm, a local model needs no prior.
 _AMPLE_ROWS = 10

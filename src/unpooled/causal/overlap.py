@@ -38,7 +38,7 @@ class Support:
 def check_overlap(
     cohort: Cohort, models: Models, roster: Roster, local: Propensity | None = None
 ) -> Analysis[Support]:
-    """Raise `OverlapError` if much of the target population, or a whole category, lacks an arm that it needs."""
+    """Refuse if much of the target population, or a whole category, lacks an arm that it needs."""
     plan, shares = cohort.plan, cohort.arms.sizes / cohort.arms.n
     # With a rare arm most chances are small, and that alone is no failure of overlap.
     floors = np.minimum(_FLOOR, shares / 10)
@@ -46,13 +46,15 @@ def check_overlap(
         cohort.sample, models.estimator(cohort), roster.groups, local, tuple(floors), cohort.balance
     )
     sums = yield from ask(query)
+    if sums.target <= 0:
+        raise OverlapError("No rows carry any weight. Lower trim, or check the propensity.")
     notes = []
     for arm in _NEEDED_ARMS[plan.estimand]:
         cure = f"Change the target population with {_CURES[arm]}, with where, or with trim."
-        if sums.unsupported[arm] > _MOST_UNSUPPORTED * sums.target:
+        if (unsupported := sums.unsupported[arm] / sums.target) > _MOST_UNSUPPORTED:
             raise OverlapError(
-                f"The data can't support the {plan.estimand.upper()}: {sums.unsupported[arm] / sums.target:.0%} of "
-                f"its target population has a chance below {floors[arm]:.2g} of being in the {ARMS[arm]} arm. {cure}"
+                f"The data can't support the {plan.estimand.upper()}: {unsupported:.0%} of its target "
+                f"population has a chance below {floors[arm]:.2g} of being in the {ARMS[arm]} arm. {cure}"
             )
         for category, size in (
             _categories_without(cohort, sums, arm) if not (plan.trim or plan.propensity) else ()
@@ -72,8 +74,8 @@ def check_overlap(
     for name, size, effective in zip(ARMS, cohort.arms.sizes, support.effective_sizes, strict=True):
         if effective < min(_FEW_EFFECTIVE_ROWS, size / 2):
             notes.append(
-                f"The {name} arm's weights leave it an effective size of {effective:.0f}, so the interval may "
-                "be too narrow. Consider trim, or estimand='overlap'."
+                f"The {name} arm's weights leave it an effective size of {effective:.0f}, so the interval "
+                "may be too narrow. Consider trim, or estimand='overlap'."
             )
     return support
 

@@ -24,7 +24,7 @@ class SiteTest:
 
 
 def run_site_test(sample: Sample, roster: Roster, models: SiteModels) -> Analysis[SiteTest | None]:
-    """Three parts share the test's level: shifts between groups, shifts that differ by arm, and small sites."""
+    """Three parts share the level: shifts between groups, shifts that differ by arm, and small sites."""
     sums, pairs = yield from together(
         ask(SiteResiduals(sample, models)),
         ask(ResidualPairs(roster.samples[-1], models.outcomes)) if roster.other_sites > 1 else done(None),

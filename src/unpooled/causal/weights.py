@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from msgspec.structs import replace
 
 from unpooled.causal.cohort import Cohort
 from unpooled.causal.groups import AUTO_PARAMETERS, Roster

@@ -128,7 +128,7 @@ def demo(*, transport: Literal["local"] = "local", as_json: Json = False) -> Non
 
 
 @app.command(sort_key=2)
-def ate(files: Files, /, *, options: EffectOptions, data: Data = Data(), as_json: Json = False) -> None:  # noqa: B008
+def ate(files: Files, /, *, options: EffectOptions, data: Data = Data(), as_json: Json = False) -> None:
     """Estimate a treatment's effect as if the sites' rows were pooled."""
     with rounds():
         from unpooled.api.ate import ate
@@ -139,7 +139,7 @@ def ate(files: Files, /, *, options: EffectOptions, data: Data = Data(), as_json
 
 
 @app.command(sort_key=3)
-def glm(files: Files, /, *, options: RegressionOptions, data: Data = Data(), as_json: Json = False) -> None:  # noqa: B008
+def glm(files: Files, /, *, options: RegressionOptions, data: Data = Data(), as_json: Json = False) -> None:
     """Fit the regression that the pooled rows would give."""
     with rounds():
         from unpooled.api.glm import glm

@@ -60,7 +60,7 @@ class Polynomial(Record, frozen=True):
 
     def basis(self, x: Floats) -> Floats:
         powers = np.vander((x - self.centre) / self.scale, len(self.coefficients) + 1, increasing=True)
-        return powers @ np.array(self.coefficients).T
+        return np.asarray(powers @ np.array(self.coefficients).T)
 
 
 class Spline(Record, frozen=True):

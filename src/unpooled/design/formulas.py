@@ -86,7 +86,7 @@ def _split(text: str) -> tuple[Terms | None, Terms]:
 
     _check_expansion(text)
     try:
-        parsed: Any = Formula(text, _parser=DefaultFormulaParser(feature_flags={"twosided"}))  # type: ignore[arg-type]
+        parsed: Any = Formula(text, _parser=DefaultFormulaParser(feature_flags={"twosided"}))
     except (FormulaicError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(

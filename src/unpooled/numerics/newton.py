@@ -14,7 +14,7 @@ Request = TypeVar("Request")
 
 @dataclass(frozen=True)
 class Point:
-    """A loss with minus its gradient and its Hessian. `unit` is the loss's scale: a dispersion, or a weight."""
+    """A loss with minus its gradient and its Hessian. `unit` is its scale: a dispersion, or a weight."""
 
     loss: float
     score: Floats
@@ -70,7 +70,7 @@ def newton(
         if penalty is None:
             return point
         pull = penalty @ theta
-        loss = point.loss + theta @ pull / 2
+        loss = point.loss + float(theta @ pull) / 2
         return replace(point, loss=loss, score=point.score - pull, information=point.information + penalty)
 
     theta, point = start, (yield from at(start, False))
@@ -102,6 +102,6 @@ def newton(
 
 
 def _is_separated(decrements: list[float], threshold: float) -> bool:
-    """Near a finite optimum decrements shrink quadratically; toward infinity, by a steady factor near 1 / e."""
+    """Near a finite optimum decrements shrink quadratically; toward infinity, by about 1 / e a step."""
     steady = [0.15 * before < after < 0.7 * before for before, after in pairwise(decrements[-3:])]
     return decrements[-1] < threshold and steady == [True, True]

@@ -94,8 +94,8 @@ class Quadratic(Sums, frozen=True):
 class GlmStart(GlmQuery[Quadratic], frozen=True):
     """A start that saves rounds. `mean` is the outcome's.
 
-    A site with `large` rows or more fits the model to every `stride`-th row, and approximates its loss at that
-    fit. The rest approximate theirs at means halfway between each outcome and the overall mean.
+    A site with `large` rows or more fits the model to every `stride`-th row, and approximates its loss at
+    that fit. The rest approximate theirs at means halfway between each outcome and the overall mean.
     """
 
     mean: float
@@ -178,7 +178,7 @@ class GlmClusters(GlmQuery[ClusterSums], frozen=True):
         labels = as_labels(rows.selection.evaluate(self.cluster, rows.selection.index))
         keys, cluster = np.unique(rows.site * len(labels.levels) + labels.codes, return_inverse=True)
         totals = csr_array((np.ones(len(rows)), (cluster, np.arange(len(rows))))) @ rows.stack(scores)
-        return ClusterSums(totals.T @ totals, len(keys), len(keys) - len(labels.present()))
+        return ClusterSums(np.asarray(totals.T @ totals), len(keys), len(keys) - len(labels.present()))
 
 
 class FirthSums(Sums, frozen=True):

@@ -45,7 +45,7 @@ class Influence(Query[Spread], frozen=True):
 
     `directions` holds, for each mean, what multiplies a row's seven terms and each model's scores.
     With `covariances` it is a one-step jackknife: each row is scored under models that have left it out.
-    That matters for rows of large weight, which pull the models toward themselves and so hide their influence.
+    That matters for rows of large weight, which pull the models toward themselves and hide their influence.
     """
 
     estimator: Estimator

@@ -61,7 +61,7 @@ class KnownPropensity(Record, frozen=True):
 
 
 class Outcomes(Record, frozen=True):
-    """A model for each arm, fitted as one GLM: the control arm's columns, the treated arm's, then site terms."""
+    """A model for each arm, fitted as one GLM: the controls' columns, the treated's, then site terms."""
 
     design: Design
     treatment: Expression
@@ -85,4 +85,5 @@ class Outcomes(Record, frozen=True):
 
     def errors(self, rows: Rows) -> Floats:
         control, treated = self.predict(rows).value
-        return rows.numbers(self.outcome) - np.where(rows.numbers(self.treatment) == 1, treated, control)
+        own: Floats = np.where(rows.numbers(self.treatment) == 1, treated, control)
+        return rows.numbers(self.outcome) - own

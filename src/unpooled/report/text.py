@@ -14,23 +14,19 @@ _STRATEGIES = {
     "meta-ivw": "meta-analysis weighted by inverse variance",
     "meta-random": "random-effects meta-analysis",
 }
+_ERRORS = {"model": "model-based errors", "robust": "robust (HC0) errors"}
 _WEIGHTS = {"known": "a known propensity", "shared": "one propensity model for all sites"}
 
 
 def glm_summary(result: Data) -> str:
-    errors = {"model": "model-based errors", "robust": "robust (HC0) errors"}.get(result["cov"])
-    method = [
-        f"{result['family']} family",
-        f"{result['link']} link",
-        errors or f"errors by {result['clusters']:,} clusters",
-    ]
-    method += ["Firth's correction"] * result["firth"] + [f"ridge penalty {result['penalty']:g}"] * bool(
-        result["penalty"]
-    )
+    errors = _ERRORS.get(result["cov"]) or f"errors by {result['clusters']:,} clusters"
+    method = f"{result['family'].capitalize()} family, {result['link']} link, {errors}"
+    if result["firth"]:
+        method += ", Firth's correction"
+    if result["penalty"]:
+        method += f", ridge penalty {result['penalty']:g}"
     sections = [
-        paragraph(result["formula"])
-        + "\n"
-        + paragraph(", ".join(method).capitalize().replace("hc0", "HC0").replace("firth", "Firth") + "."),
+        f"{paragraph(result['formula'])}\n{paragraph(method)}.",
         estimates("term", ((term["name"], term) for term in result["terms"]), tests=True),
         *(
             paragraph(f"Knots of {label}: {', '.join(f'{knot:g}' for knot in knots)}.")
@@ -51,7 +47,8 @@ def ate_summary(result: Data) -> str:
     headline = [
         f"Effect of {treatment} on {result['outcome']}",
         f"  {result['measure'].replace('-', ' ').capitalize()}: {number(result['estimate'])} (95% interval "
-        f"{interval(result)}); std. error {number(result['std_error'])}{scale}; p {p_value(result['p_value'])}",
+        f"{interval(result)}); std. error {number(result['std_error'])}{scale}; "
+        f"p {p_value(result['p_value'])}",
         f"  Target population ({result['estimand'].upper()}): {result['population']}",
         f"  Method: {method}",
     ]
@@ -80,8 +77,8 @@ def _site_effects(found: Data) -> str:
 def _meta(result: Data) -> str:
     spread = result["heterogeneity"]
     heading = (
-        f"Heterogeneity: Q {number(spread['q'])} (p {p_value(spread['p_value'])}); I² {spread['i_squared']:.0%}; "
-        f"τ² {number(spread['tau_squared'])}."
+        f"Heterogeneity: Q {number(spread['q'])} (p {p_value(spread['p_value'])}); "
+        f"I² {spread['i_squared']:.0%}; τ² {number(spread['tau_squared'])}."
     )
     return heading + "\n" + estimates("site", ((each["site"], each) for each in result["site_estimates"]))
 
@@ -105,14 +102,10 @@ def _balance(result: Data) -> str:
 
 def _closing(result: Data) -> list[str]:
     sites = result["sites"]
-    columns = [
-        name
-        for name in sites[0]
-        if name != "site" and (name[:7] != "missing" or any(each[name] for each in sites))
-    ]
-    shown, more = _first(
-        sites, lambda each: [sum(list(each.values())[-(len(each) // 2) :]), list(each.values())[1]], "sites"
-    )
+    used = [name for name in ("n", "control", "treated") if name in sites[0]]
+    lost = [name for name in sites[0] if name.startswith("missing") and any(each[name] for each in sites)]
+    columns = used + lost
+    shown, more = _first(sites, lambda each: [sum(map(each.get, part)) for part in (lost, used)], "sites")
     rows = [[each["site"], *(each[name] for name in columns)] for each in shown]
     if len(sites) > 1:
         rows.append(["all sites", *(sum(each[name] for each in sites) for name in columns)])

@@ -1,4 +1,4 @@
-"""Designs A and B of Khellaf, Bellet and Josse: three sites, ten covariates, and outcomes that no line fits."""
+"""Designs A and B of Khellaf, Bellet and Josse: three sites, ten covariates, and curved outcomes."""
 
 from dataclasses import dataclass
 

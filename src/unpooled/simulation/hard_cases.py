@@ -1,4 +1,4 @@
-"""Designs that the papers leave out: hundreds of tiny sites, and discrete covariates."""
+"""Designs that the papers leave out: sites that confound, hundreds of tiny ones, and discrete covariates."""
 
 import numpy as np
 import polars as pl
@@ -18,28 +18,27 @@ def tiny_sites(seed: int, confounding: float = 0.0, sites: int = 200) -> Simulat
     A hidden trait of each site raises its rate of treatment and, by `confounding` log-odds, its risk.
     """
     rng = np.random.default_rng(seed)
-
-    def draw(trait: Floats, case_mix: Floats) -> tuple[Floats, Floats, Floats]:
-        x = np.array(
-            [
-                case_mix + rng.standard_normal(len(trait)),
-                rng.standard_normal(len(trait)),
-                rng.random(len(trait)) < 0.5,
-            ]
-        )
-        risk = -2.9 - 0.3 * confounding**2 + np.array([0.6, 0.4, 0.3]) @ x + confounding * trait
-        return (
-            x,
-            _expit(-1.8 + np.array([0.5, -0.3, 0.3]) @ x + 0.8 * trait),
-            _expit(risk + np.array([[0], [0.5]])),
-        )
-
     site = np.repeat(np.arange(sites), 1 + rng.poisson(10, sites))
-    x, chance, risks = draw(rng.standard_normal(sites)[site], rng.normal(0, 0.4, sites)[site])
+    trait, case_mix, n = rng.standard_normal(sites)[site], rng.normal(0, 0.4, sites)[site], len(site)
+    x = np.array([case_mix + rng.standard_normal(n), rng.standard_normal(n), rng.random(n) < 0.5])
+    chance = _expit(-1.8 + np.array([0.5, -0.3, 0.3]) @ x + 0.8 * trait)
+    risk = -2.9 - 0.3 * confounding**2 + np.array([0.6, 0.4, 0.3]) @ x + confounding * trait
+    risks = _expit(risk + np.array([[0], [0.5]]))
     treated = rng.random(len(site)) < chance
     y = rng.random(len(site)) < np.where(treated, risks[1], risks[0])
     rows = pl.DataFrame({"site": site, "treated": treated, "y": y, "x1": x[0], "x2": x[1], "x3": x[2]})
     return Simulated(rows, ["x1", "x2", "x3"], float(np.mean(risks[1] - risks[0])))
+
+
+def confounded(seed: int, shift: float = 0.5, n: int = 1500) -> Simulated:
+    """Three sites treat about 25%, 50% and 75% of patients, and add -shift, 0 and shift to the outcome."""
+    rng = np.random.default_rng(seed)
+    site = rng.integers(3, size=n)
+    x = rng.normal(np.array([0.3, 0, -0.3])[site], np.array([1, 0.8, 1.1])[site], (3, n))
+    treated = rng.random(n) < _expit(1.2 * (site - 1) + 0.4 * x[0] - 0.3 * (site - 1) * x[1])
+    y = x.sum(axis=0) + 0.3 * x[1] ** 2 + treated * (1 + x[0]) + shift * (site - 1) + rng.standard_normal(n)
+    rows = pl.DataFrame({"site": site + 1, "treated": treated, "y": y, "x1": x[0], "x2": x[1], "x3": x[2]})
+    return Simulated(rows, ["x1", "x2", "x3"], 1.0)
 
 
 def discrete(seed: int, binary: bool = False, external: bool = False, n: int = 3000) -> Simulated:

@@ -71,7 +71,7 @@ class Answerer:
         if refused.any():
             names = listing(self._selection.table.sites[code] for code in np.flatnonzero(refused))
             raise PolicyError(
-                f"Site {names} refuses an output about itself alone. Its policy needs {policy.min_cell} rows in "
-                f"each arm and level, and {policy.rows_per_parameter} rows a parameter. Use fewer terms, or "
-                "analyse it together with other sites."
+                f"Site {names} refuses an output about itself alone. Its policy needs {policy.min_cell} "
+                f"rows in each arm and level, and {policy.rows_per_parameter} rows a parameter. Use fewer "
+                "terms, or analyse it together with other sites."
             )

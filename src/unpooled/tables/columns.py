@@ -41,7 +41,7 @@ def _from_pandas(series: Any, name: str) -> Values:
             return np.ascontiguousarray(numbers)
     codes, levels = series.factorize()
     if all(isinstance(level, bool | np.bool_) for level in levels):
-        return np.array([*levels, np.nan], float)[codes]
+        return np.asarray(np.array([*levels, np.nan], float)[codes])
     quoted = any(isinstance(level, str) for level in levels)
     return _labels(codes, levels, "quoted" if quoted else "text")
 
