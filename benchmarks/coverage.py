@@ -6,14 +6,18 @@ python benchmarks/coverage.py [RUNS] [PART OF A SCENARIO'S NAME]
 import os
 import sys
 from functools import partial
+from itertools import product
 
+import numpy as np
+
+import unpooled as up
 from unpooled.simulation import confounded, design_a, design_b, discrete, tiny_sites
-from unpooled.study.simulate import repeat, summarise
+from unpooled.study.simulate import DESIGNS, repeat, summarise
 
 SCENARIOS = {
     **{
         f"unequal treatment rates, site intercepts ±{size}": partial(confounded, shift=size)
-        for size in (0, 0.05, 0.1, 0.15, 0.25, 0.5, 2)
+        for size in (0, 0.05, 0.1, 0.25, 0.5)
     },
     "A, good overlap, site intercepts ±0.5": partial(design_a, "good", intercepts=(-0.5, 0, 0.5)),
     "B, good overlap, site intercepts ±0.5": partial(design_b, "good", intercepts=(-0.5, 0, 0.5)),
@@ -38,6 +42,28 @@ def main(runs="1000", part=""):
             ours, ignoring = (summarise(studies, each) for each in ESTIMATORS)
             row = "| {bias:.4f} | {sd:.4f} | {std_error:.4f} | {coverage:.1%} | {site_test:.1%} | {refused} |"
             print(f"| {name} {row.format(**ours)} {ignoring['coverage']:.1%} |", flush=True)
+    if part in "oracle":
+        print("\n| Design | Overlap | Federated minus pooled | SD, federated | SD, meta-analysis |")
+        print("|---" * 5 + "|")
+        for (name, design), overlap in product(DESIGNS.items(), ("poor", "good")):
+            ours, pooled, meta = np.transpose([oracles(design(overlap, seed)) for seed in range(int(runs))])
+            gap = abs(ours - pooled).max()
+            print(f"| {name} | {overlap} | {gap:.0e} | {ours.std():.3f} | {meta.std():.3f} |", flush=True)
+
+
+def oracles(study):
+    """AIPW with the true propensity and outcome means: federated, pooled, and site by site."""
+    rows = {name: study.rows[name].to_numpy() for name in study.rows.columns}
+    w, residual = rows["treated"], rows["y"] - np.where(rows["treated"], rows["mu1"], rows["mu0"])
+    pooled, meta = (
+        np.mean(rows["mu1"] - rows["mu0"] + residual / np.where(w, e, e - 1))
+        for e in (rows["propensity"], rows["local_propensity"])
+    )
+    federation = up.Federation.from_frame(study.rows.with_columns(residual=residual), "site")
+    weighted = up.ate(
+        federation, "residual", "treated", propensity="propensity", estimator="ipw", normalize=False
+    )
+    return np.mean(rows["mu1"] - rows["mu0"]) + weighted.estimate, pooled, meta
 
 
 if __name__ == "__main__":

@@ -23,6 +23,9 @@ from unpooled.queries.predictions import KnownPropensity, Outcomes, Propensity
 from unpooled.queries.rounds import Analysis, ask
 from unpooled.queries.site_effects import Shifts
 
+# With this many rows in each arm, leaving one out moves no model enough to be worth the work.
+_JACKKNIFE_ROWS = 20_000
+
 
 @dataclass(frozen=True)
 class Models:
@@ -59,6 +62,12 @@ class Effect:
     means: Floats
     covariance: Floats
 
+    def widened(self, rival: "Effect") -> "Effect":
+        """The same estimate, with its distance from a rival counted as error."""
+        gap = rival.means - self.means
+        variance = self.variance + (rival.value - self.value) ** 2
+        return Effect(self.value, variance, self.means, self.covariance + np.outer(gap, gap))
+
 
 def estimate(cohort: Cohort, models: Models) -> Analysis[Effect]:
     """Two rounds: the sums with their derivatives, then each row's influence along the solved directions."""
@@ -87,7 +96,8 @@ def estimate(cohort: Cohort, models: Models) -> Analysis[Effect]:
 def _jackknifes(cohort: Cohort) -> bool:
     """Asking for a plain propensity model, or a known one, asks for the textbook sandwich too."""
     plan = cohort.plan
-    return plan.propensity_model == "auto" and plan.propensity is None and plan.estimator != "gformula"
+    fitted = plan.propensity_model == "auto" and plan.propensity is None and plan.estimator != "gformula"
+    return fitted and cohort.arms.sizes.min() < _JACKKNIFE_ROWS
 
 
 def _covariances(cohort: Cohort, models: Models, sums: EffectSums) -> Covariances:

@@ -19,6 +19,7 @@ _UNSETTLED = (
     "Sites' outcomes differ beyond the covariates, and some site lacks overlap of its own. The adjusted "
     "estimate then rests on a site shifting both arms' outcomes alike, which the data can't settle."
 )
+_WIDENED = "The headline interval is widened by the gap between these two, in case the test missed some."
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,18 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
         effect, support = adjusted, adjusted_support
         if not isinstance(own, tuple) or not roster.arms[: len(roster.groups.own)].all():
             notes.append(_UNSETTLED)
+    elif verdict.status == "passed" and isinstance(own, tuple) and _is_rival(cohort, effect, own[0]):
+        effect, verdict = effect.widened(own[0]), replace(verdict, reason=f"{verdict.reason} {_WIDENED}")
     elif verdict.status == "rejected" or (verdict.status == "untestable" and cohort.flow.counts.sites == 2):
         notes.append(verdict.reason)
     if fits.weights in ("density", "mixture") and cohort.discrete:
         notes.append("Gaussian densities describe discrete covariates poorly. Compare with weights='auto'.")
     return Findings(cohort, effect, support, fits.weights, verdict, [*cohort.notes, *support.notes, *notes])
+
+
+def _is_rival(cohort: Cohort, effect: Effect, adjusted: Effect) -> bool:
+    """Site effects too small for the test still bias the estimate. A precise adjusted one shows how far."""
+    return cohort.plan.weights == "auto" and adjusted.variance < 2 * effect.variance
 
 
 def _can_adjust(cohort: Cohort) -> bool:

@@ -14,6 +14,7 @@ from unpooled.design.values import (
     Values,
     as_labels,
     as_numbers,
+    folded,
     level_name,
     missing,
     numeral,
@@ -194,9 +195,9 @@ def _equals_constant(values: Values, constant: float | str, name: str) -> Floats
         return np.where(np.isnan(values), np.nan, values == read_number(level))
     if not isinstance(constant, str) and all(math.isnan(read_number(each)) for each in values.levels):
         return _equals_constant(as_numbers(values, name), constant, name)
-    twins = values.map(lambda each: each != level and each.casefold() == level.casefold()) == 1
+    twins = values.map(lambda each: each != level and folded(each) == folded(level)) == 1
     if twins.any():
-        problem = f"{name!r} is compared with {level!r}, but has it in another letter case"
+        problem = f"{name!r} is compared with {level!r}, but has it in another letter case or spacing"
         raise BadValue(twins, problem, "Spell it one way.", values)
     return values.map(lambda each: each == level)
 

@@ -1,6 +1,8 @@
 """A column's values: numbers with NaN for missing, or labels kept as codes."""
 
 import math
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +16,7 @@ Codes: TypeAlias = NDArray[np.intp]
 Mask: TypeAlias = NDArray[np.bool_]
 
 EXACT_INTEGERS = 2**53
+_MEASUREMENT = re.compile(r"[-+$£€]?\d[\d.,]*\D{0,12}")
 _ANSWERS = {"yes": 1.0, "y": 1.0, "true": 1.0, "no": 0.0, "n": 0.0, "false": 0.0}
 
 
@@ -71,9 +74,14 @@ def read_number(text: str) -> float:
 
 def level_name(value: object) -> str:
     """How a value from a user, a file or a frame is spelled as a level."""
-    text = str(value).strip()
+    text = unicodedata.normalize("NFC", str(value)).strip()
     number = read_number(text)
     return numeral(number) if abs(number) < EXACT_INTEGERS else text
+
+
+def folded(level: str) -> str:
+    """What is left of a level without case, width, spacing or a closing full stop."""
+    return re.sub(r"[\s\0]+", " ", unicodedata.normalize("NFKC", level).casefold()).rstrip(". ")
 
 
 def in_order(levels: Sequence[str]) -> list[str]:
@@ -124,9 +132,17 @@ def as_covariate(values: Values, name: str) -> Values:
             f"or write C({name}) if these are categories."
         )
         raise BadValue(text, f"{name!r} holds numbers elsewhere, but text", cure, values)
-    spellings = Counter(level.casefold() for level in values.present())
-    if max(spellings.values()) > 1:
-        twins = values.map(lambda level: spellings[level.casefold()]) > 1
-        cure = f"Spell each level one way, or write C({name}) if they really differ."
-        raise BadValue(twins, f"{name!r} has levels that differ only in letter case", cure, values)
+    _check_categories(values, name)
     return values
+
+
+def _check_categories(labels: Labels, name: str) -> None:
+    levels = labels.present()
+    if all(map(_MEASUREMENT.fullmatch, levels)) and (len(levels) > 20 or re.search(r"\d,\d", str(levels))):
+        cure = f"Save it as plain numbers with a decimal point, or write C({name}) if these are categories."
+        raise BadValue(~missing(labels), f"{name!r} holds numbers with commas or units", cure, labels)
+    spellings = Counter(map(folded, levels))
+    if max(spellings.values()) > 1:
+        twins = labels.map(lambda level: spellings[folded(level)]) > 1
+        cure = f"Spell each level one way, or write C({name}) if they really differ."
+        raise BadValue(twins, f"{name!r} has levels that differ only in letter case or spacing", cure, labels)

@@ -67,7 +67,7 @@ class SegmentedTable:
         if (unplaced := np.flatnonzero(labels.codes < 0)).size:
             raise DataError(
                 f"The site column {column!r} is missing in {len(unplaced):,} rows, the first being data row "
-                f"{unplaced[0] + 1}. Give each row a site, or remove those rows."
+                f"{unplaced[0] + 1}. Give each row a site, or remove those rows, as for a line of units or totals."
             )
         places = {name: place for place, name in enumerate(in_order(labels.present()))}
         return tuple(places), np.array([places.get(level, -1) for level in labels.levels])[labels.codes]
@@ -83,6 +83,8 @@ def _place(source: Source, name: str) -> int:
     hint = (
         f"Did you mean {spellings[near[0]]!r}?" if near else f"Its columns are {listing(source.header, 12)}."
     )
+    if not near and source.header.count("") > 1:
+        hint = "Its first line does not look like a header. Remove any title lines."
     raise DataError(f"There is no column {name!r} in {source.label}. {hint}")
 
 

@@ -1,0 +1,73 @@
+"""The round primitive, scopes, and the policy's rule for per-site outputs."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+import unpooled as up
+from unpooled.api.federation import run
+from unpooled.design.expressions import Column, Constant, call
+from unpooled.queries.rounds import Sample, ask, drive, gather
+from unpooled.queries.schema import Describe, Histogram
+from unpooled.queries.scope import Scope
+
+AGE = Column("age")
+SCOPE = Scope(Sample(("age",)), (AGE,), ("Describe",))
+
+
+@given(st.lists(st.integers(0, 5), max_size=6))
+def test_gathered_analyses_share_rounds_and_get_their_own_answers(lengths):
+    def count(start, length):
+        for _ in range(length):
+            start = yield from ask(start)
+        return start
+
+    trips = []
+    analyses = gather(count(100 * place, length) for place, length in enumerate(lengths))
+    results = drive(analyses, lambda queries: trips.append(queries) or [each + 1 for each in queries])
+    assert results == [100 * place + length for place, length in enumerate(lengths)]
+    assert len(trips) == max(lengths, default=0)
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [
+        (Histogram(SCOPE.sample, AGE, 0.0, 1.0, 10), "Histogram"),
+        (Describe(SCOPE.sample, call(">", AGE, Constant(90.0))), "term"),
+        (Describe(replace(SCOPE.sample, where=call(">", AGE, Constant(90.0))), AGE), "where"),
+    ],
+)
+def test_a_query_outside_the_scope_is_refused(patients, query, message):
+    with pytest.raises(up.PolicyError, match=message):
+        run(up.Federation.from_frame(patients, "site"), SCOPE, lambda _: ask(query))
+
+
+def with_small_sites(patients):
+    return patients.assign(
+        site=np.where(patients.index < 9, "small" + (patients.index % 3).astype(str), patients.site)
+    )
+
+
+def test_small_sites_add_to_pooled_sums_and_say_nothing_of_themselves(patients):
+    rows = with_small_sites(patients)
+    guarded, free = (up.Federation.from_frame(rows, "site", policy=each) for each in (up.Policy(), None))
+    fit = up.glm(guarded, "gaussian ~ age + sex")
+    pd.testing.assert_series_equal(fit.params, up.glm(free, "gaussian ~ age + sex").params)
+    effect = up.ate(guarded, "gaussian", "treated", "age + sex")
+    assert effect.n == len(rows)
+    assert "small0" not in str(fit.to_dict()) + str(effect.to_dict())
+    with pytest.raises(up.PolicyError, match="'small0' refuses"):
+        up.glm(guarded, "gaussian ~ age", where="SITE == 'small0'")
+    with pytest.raises(up.PolicyError, match="too small"):
+        up.ate(guarded, "gaussian", "treated", "age", strategy="meta")
+
+
+def test_a_level_too_rare_to_name_is_not_named(patients):
+    patients.loc[:2, "stage"] = "V"
+    with pytest.warns(up.UnpooledWarning, match="rare levels"):
+        fit = up.glm(up.Federation.from_frame(patients, "site", policy=up.Policy()), "gaussian ~ stage")
+    assert "stage[T.V]" not in fit.params
+    assert fit.n == len(patients)
