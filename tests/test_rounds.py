@@ -1,5 +1,7 @@
 """The round primitive, scopes, and the policy's rule for per-site outputs."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -42,7 +44,7 @@ def test_gathered_analyses_share_rounds_and_get_their_own_answers(lengths):
 )
 def test_a_query_outside_the_scope_is_refused(patients, query, message):
     with pytest.raises(up.PolicyError, match=message):
-        run(up.Federation.from_frame(patients, "site"), SCOPE, lambda _: ask(query))
+        run(up.Federation.from_frame(patients, "site"), SimpleNamespace(scope=SCOPE), lambda *_: ask(query))
 
 
 def with_small_sites(patients):

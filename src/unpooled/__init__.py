@@ -10,14 +10,17 @@ from unpooled.errors import (
     OverlapError,
     PolicyError,
     SeparationError,
+    StorageError,
+    TransportError,
     UnpooledError,
     UnpooledWarning,
+    Waiting,
 )
 
 if TYPE_CHECKING:
     from unpooled import simulation
     from unpooled.api.ate import AteResult, ate
-    from unpooled.api.federation import EACH_ROW, Federation, progress
+    from unpooled.api.federation import EACH_ROW, Federation, connect, progress
     from unpooled.api.glm import GlmResult, glm
     from unpooled.api.inference import Estimate
     from unpooled.design.expressions import SITE
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 # These load on first use, so that `unpooled --help` waits for no numerical library.
 _HOMES = {
     "api.ate": ("AteResult", "ate"),
-    "api.federation": ("EACH_ROW", "Federation", "progress"),
+    "api.federation": ("EACH_ROW", "Federation", "connect", "progress"),
     "api.glm": ("GlmResult", "glm"),
     "api.inference": ("Estimate",),
     "design.expressions": ("SITE",),
@@ -47,9 +50,13 @@ __all__ = [
     "Policy",
     "PolicyError",
     "SeparationError",
+    "StorageError",
+    "TransportError",
     "UnpooledError",
     "UnpooledWarning",
+    "Waiting",
     "ate",
+    "connect",
     "glm",
     "progress",
     "simulation",

@@ -31,6 +31,18 @@ class PolicyError(UnpooledError):
     """A site refused a query under its policy, or as outside the scope."""
 
 
+class TransportError(UnpooledError):
+    """A message did not arrive, or can't be trusted."""
+
+
+class Waiting(TransportError):
+    """Sites have yet to answer a request in the exchange folder. The same call carries on once they have."""
+
+
+class StorageError(UnpooledError):
+    """A journal or a log is damaged, can't be written, or has another format."""
+
+
 class UnpooledWarning(UserWarning):
     """The result stands, but its reader should know this."""
 

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterable
 from dataclasses import asdict
-from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unpooled.api.federation import Federation, run, warn
+from unpooled.api.federation import Federation, run
 from unpooled.api.inference import Estimate, Result, frame
 from unpooled.causal.ate import analyse
 from unpooled.causal.cohort import ARMS
@@ -24,7 +23,7 @@ from unpooled.design.parsing import parse_expression, parse_variable
 from unpooled.design.values import level_name
 from unpooled.errors import InputError
 from unpooled.report.text import ate_summary
-from unpooled.transports.local import Traffic
+from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,6 +57,7 @@ def ate(
     where: str | None = None,
     propensity: float | str | None = None,
     trim: float | None = None,
+    quick: bool = False,
     seed: int | None = None,
 ) -> "AteResult":
     """Estimate a treatment's effect as if the sites' rows were pooled. docs/effects.md explains each option.
@@ -93,9 +93,9 @@ def ate(
         measure=measure,
         normalize=normalize,
         trim=0.0 if trim is None else trim,
+        quick=bool(quick),
     )
-    findings, traffic = run(federation, plan.scope, partial(analyse, plan))
-    warn(findings.notes)
+    findings, traffic = run(federation, plan, analyse)
     return AteResult(findings, traffic, {"outcome": outcome, "treatment": treatment, "where": where})
 
 
@@ -114,7 +114,7 @@ class AteResult(Result):
     """
 
     def __init__(self, findings: Findings, traffic: Traffic, asked: dict[str, str | None]) -> None:
-        super().__init__(findings.cohort.flow, traffic, findings.notes, arms=True)
+        super().__init__(findings.cohort.flow, traffic, findings.notes, findings.effect.last_step, arms=True)
         self._findings, self._asked, plan, support = findings, asked, findings.cohort.plan, findings.support
         self._effect = self._on_scale(findings.effect)
         self.estimate, self.std_error = self._effect.estimate, self._effect.std_error

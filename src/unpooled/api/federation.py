@@ -1,22 +1,23 @@
 """Federations: the sites that an analysis runs over."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
-from unpooled.errors import InputError, UnpooledWarning, listing
+from unpooled.errors import InputError, listing
 from unpooled.queries.rounds import Analysis, Sample
 from unpooled.queries.scope import Scope
 from unpooled.site.policy import Policy
 from unpooled.tables import sources
 from unpooled.tables.table import SegmentedTable, Unit
-from unpooled.transports.local import InProcess, Traffic
+from unpooled.transports.local import InProcess
+from unpooled.transports.traffic import Traffic, Transport
 
 T = TypeVar("T")
 Place: TypeAlias = str | os.PathLike[str]
@@ -44,7 +45,7 @@ class Federation:
     ('lyon', 'oslo')
     """
 
-    def __init__(self, transport: InProcess, missing_codes: Mapping[str, object]) -> None:
+    def __init__(self, transport: Transport, missing_codes: Mapping[str, object]) -> None:
         self._transport, self.missing_codes = transport, dict(missing_codes)
 
     @classmethod
@@ -106,20 +107,47 @@ class Federation:
     def sites(self) -> tuple[str, ...]:
         return self._transport.roster
 
+    def close(self) -> None:
+        """Disconnect from real sites. Leaving a `with` block does so, as does the end of the program."""
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def __repr__(self) -> str:
         return f"<Federation of {len(self.sites):,} sites>"
 
 
-def run(federation: Federation, scope: Scope, analyse: Callable[[Sample], Analysis[T]]) -> tuple[T, Traffic]:
-    """Drive an analysis over a federation, within a scope."""
+def connect(path: Place, *, fresh: bool = False) -> Federation:
+    """The real sites that a federation.toml names. docs/deployment.md explains how to set them up.
+
+    An analysis that was cut short resumes when it is called again. With `fresh`, each starts from the first round.
+    """
+    from unpooled.transports.network import open_connection
+
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"connect takes the path of a federation.toml, not {path!r}.")
+    return Federation(open_connection(Path(path), fresh), {})
+
+
+class Plan(Protocol):
+    @property
+    def scope(self) -> Scope: ...
+
+
+P = TypeVar("P", bound=Plan)
+
+
+def run(federation: Federation, plan: P, analyse: Callable[[P, Sample], Analysis[T]]) -> tuple[T, Traffic]:
+    """Drive an analysis over a federation, within its plan's scope."""
     if not isinstance(federation, Federation):
         raise InputError(
             "The first argument must be a Federation, such as Federation.from_frame(df, site=...)."
         )
-    scope = replace(scope, roster=federation.sites)
-    return federation._transport.run(scope, analyse(scope.sample), _progress.get())
-
-
-def warn(notes: Iterable[str]) -> None:
-    for note in notes:
-        warnings.warn(note, UnpooledWarning, stacklevel=3)
+    traffic = Traffic(replace(plan.scope, roster=federation.sites), _progress.get())
+    # A journal finds its run by these. Options that are off are left out, so that new ones change nothing.
+    options = msgspec.json.encode({name: value for name, value in vars(plan).items() if value}, enc_hook=float, order="sorted")
+    return federation._transport.run(analyse(plan, traffic.scope.sample), traffic, options), traffic

@@ -1,12 +1,11 @@
 """Regression: `glm` and its result."""
 
 import math
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unpooled.api.federation import Federation, run, warn
+from unpooled.api.federation import Federation, run
 from unpooled.api.inference import Estimate, Result
 from unpooled.design.expressions import call, columns_in
 from unpooled.design.formulas import parse_formula
@@ -20,7 +19,7 @@ from unpooled.queries.selection import Selection, Workspace
 from unpooled.report.text import glm_summary
 from unpooled.tables import sources
 from unpooled.tables.table import SegmentedTable, Unit
-from unpooled.transports.local import Traffic
+from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,12 +38,13 @@ def glm(
     where: str | None = None,
     penalty: float = 0.0,
     firth: bool = False,
+    quick: bool = False,
 ) -> "GlmResult":
     """Fit the generalised linear model that the pooled rows would give.
 
     `cov` is "model" or "robust", and `cluster` makes it cluster-robust. `offset` and `weights` are columns or
     expressions. `penalty` adds penalty / 2 times the squared slopes to the mean loss. Put `SITE` in the
-    formula for site fixed effects.
+    formula for site fixed effects. `quick` stops at three rounds, and sets the result's `last_step`.
 
     >>> import unpooled as up
     >>> rows = up.simulation.design_a("good", seed=1).rows
@@ -82,9 +82,9 @@ def glm(
         cluster=None if cluster is None else parse_variable(cluster, "cluster"),
         penalty=float(penalty),
         firth=bool(firth),
+        quick=bool(quick),
     )
-    fit, traffic = run(federation, plan.scope, partial(analyse, plan))
-    warn(fit.notes)
+    fit, traffic = run(federation, plan, analyse)
     return GlmResult(formula, plan, fit, traffic, federation.missing_codes)
 
 
@@ -94,7 +94,7 @@ class GlmResult(Result):
     def __init__(
         self, formula: str, plan: GlmPlan, fit: GlmFit, traffic: Traffic, codes: dict[str, Any]
     ) -> None:
-        super().__init__(fit.flow, traffic, fit.notes, arms=False)
+        super().__init__(fit.flow, traffic, fit.notes, fit.last_step, arms=False)
         self.formula, self.family, self.link = formula, plan.family, plan.link
         self.aliased, self.deviance, self.scale = fit.aliased, fit.deviance, fit.dispersion
         self._plan, self._fit, self._missing_codes = plan, fit, codes

@@ -1,13 +1,15 @@
 """Normal-theory intervals and p-values, and what every result tells about its run."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
-from unpooled.errors import InputError
+from unpooled.errors import InputError, UnpooledWarning
 from unpooled.models.flow import Flow
-from unpooled.transports.local import Traffic
+from unpooled.privacy.masks import few_sites_note
+from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,16 +62,23 @@ def frame(records: list[dict[str, Any]], index: str) -> "pd.DataFrame":
 
 
 class Result:
-    """`n` rows were used from `n_sites` sites, in `rounds` trips. `largest_reply` is in bytes."""
+    """`n` rows were used from `n_sites` sites, in `rounds` trips. `largest_reply` is in bytes.
 
-    def __init__(self, flow: Flow, traffic: Traffic, warnings: list[str], arms: bool) -> None:
+    With quick=True, `last_step` is how far the last step moved the result, in standard errors.
+    """
+
+    def __init__(self, flow: Flow, traffic: Traffic, notes: list[str], last_step: float | None, arms: bool) -> None:
         self.n, self.n_sites, self.n_missing = flow.n, flow.counts.sites, int(flow.counts.missing.sum())
         self.rounds, self.bytes_sent, self.largest_reply = (
             traffic.rounds,
             traffic.bytes_sent,
             traffic.largest_reply,
         )
-        self.warnings = warnings
+        self.last_step, self.warnings = last_step, [*notes, *traffic.notes]
+        if traffic.masked and self.n_sites < 3:
+            self.warnings.append(few_sites_note(self.n_sites))
+        for note in self.warnings:
+            warnings.warn(note, UnpooledWarning, stacklevel=4)
         self._flow = flow
         self._columns = {"n": 0, "missing": 3}
         if arms:
@@ -93,5 +102,5 @@ class Result:
         return frame(self._site_records(), "site")
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("n", "n_sites", "n_missing", "rounds", "bytes_sent", "largest_reply", "warnings")
+        names = ("n", "n_sites", "n_missing", "rounds", "bytes_sent", "largest_reply", "last_step", "warnings")
         return {name: getattr(self, name) for name in names} | {"sites": self._site_records()}

@@ -1,5 +1,6 @@
 """The set-up rounds of an effect: who is in it, and the designs of its models."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 
 from unpooled.causal.plan import AtePlan
 from unpooled.design.expressions import Expression, call
-from unpooled.design.factors import Categorical, Numeric
+from unpooled.design.factors import RARE, Categorical, Numeric
 from unpooled.design.formulas import Variable
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
@@ -16,6 +17,7 @@ from unpooled.errors import DataError, OverlapError, listing
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.setup import Agreed, agree, design_of, fit_expression, moments_of, rare_level_notes
 from unpooled.numerics.linalg import independent
+from unpooled.numerics.newton import CHECKED, GUESSED, Stopping
 from unpooled.queries.rounds import Analysis, Sample, ask, gather, together
 from unpooled.queries.schema import CrossProducts
 
@@ -23,32 +25,33 @@ ARMS = ("control", "treated")
 
 
 @dataclass(frozen=True)
-class Arms:
-    """Rows and the outcome's total, for controls and for the treated."""
-
-    sizes: Floats
-    totals: Floats
-
-    @property
-    def n(self) -> int:
-        return round(float(self.sizes.sum()))
-
-
-@dataclass(frozen=True)
 class Cohort:
-    """The models' designs are standardised and of full rank. `balance` has every level of each category."""
+    """The models' designs are standardised and of full rank. `balance` has every level of each category.
+
+    `arms` counts the controls and the treated. A quick analysis sends scouts ahead, each with one
+    `candidate` for the weights.
+    """
 
     plan: AtePlan
     sample: Sample
     outcome: Expression
     binary: bool
-    arms: Arms
+    mean: float
+    arms: Floats
     propensity_design: Design
     outcome_design: Design
     balance: Design
     discrete: bool
     flow: Flow
     notes: list[str]
+    candidate: str | None = None
+
+    @property
+    def n(self) -> int:
+        return round(float(self.arms.sum()))
+
+    def stopping(self, usual: Stopping) -> Stopping:
+        return GUESSED if self.candidate else CHECKED if self.plan.quick else usual
 
 
 def assemble(plan: AtePlan, sample: Sample) -> Analysis[Cohort]:
@@ -56,12 +59,12 @@ def assemble(plan: AtePlan, sample: Sample) -> Analysis[Cohort]:
     levels = [Variable(str(plan.treatment), call("C", plan.treatment))] if plan.treated is not None else []
     flow, agreed, moments, treatment = yield from together(
         take_census(sample, plan.arm),
-        agree(sample, plan.variables),
+        agree(sample, plan.variables, plan.quick),
         moments_of(sample, outcome),
-        agree(sample, levels),
+        agree(sample, levels, plan.quick),
     )
     for each in treatment.values():
-        _check_levels(each.factor, plan.treated)
+        _check_levels(each.factor, plan.treated, plan.quick)
     for arm, size in zip(ARMS, flow.counts.used, strict=False):
         if not size:
             raise OverlapError(
@@ -73,26 +76,30 @@ def assemble(plan: AtePlan, sample: Sample) -> Analysis[Cohort]:
         )
 
     formulas = list(dict.fromkeys([plan.propensity_terms, plan.outcome_terms]))
-    arms, designs = yield from together(
-        count_arms(sample, plan.arm, outcome),
-        gather(_standardise(sample, design_of(terms, agreed)) for terms in formulas),
-    )
+    designs = [design_of(terms, agreed) for terms in formulas]
+    if plan.quick:
+        designs = [_roughly_standardised(design, agreed) for design in designs]
+    else:
+        designs = yield from gather(_standardise(sample, design) for design in designs)
     discrete = any(_is_discrete(agreed[variable]) for term in plan.propensity_terms for variable in term)
-    notes = [*flow.notes, *rare_level_notes(agreed)]
-    binary = not moments.varied
     return Cohort(
-        plan, sample, outcome, binary, arms, designs[0], designs[-1], _balance(agreed), discrete, flow, notes
+        plan=plan,
+        sample=sample,
+        outcome=outcome,
+        binary=not moments.varied,
+        mean=moments.mean,
+        arms=flow.counts.used[:2],
+        propensity_design=designs[0],
+        outcome_design=designs[-1],
+        balance=_balance(agreed),
+        discrete=discrete,
+        flow=flow,
+        notes=[*flow.notes, *rare_level_notes(agreed)],
     )
 
 
-def count_arms(sample: Sample, treatment: Expression, outcome: Expression) -> Analysis[Arms]:
-    design = Design(((), (Numeric("treatment", treatment),), (Numeric("outcome", outcome),)))
-    (n, treated, total), (_, _, treated_total), _ = yield from ask(CrossProducts(sample, design))
-    return Arms(np.array([n - treated, treated]), np.array([total - treated_total, treated_total]))
-
-
-def _check_levels(factor: Categorical, treated: str | None) -> None:
-    if len(factor.levels) > 2:
+def _check_levels(factor: Categorical, treated: str | None, quick: bool) -> None:
+    if len(set(factor.levels) - {RARE} if quick else factor.levels) > 2:
         raise DataError(
             f"The treatment {factor.label!r} must be binary, but has the levels {listing(factor.levels)}. "
             "Keep two with where, or declare unknown values with missing_codes."
@@ -115,6 +122,17 @@ def _standardise(sample: Sample, design: Design) -> Analysis[Design]:
     centres[0], scales[0] = 0, 1
     kept = tuple(np.flatnonzero(independent(products)).tolist())
     return Design(design.terms, tuple(centres.tolist()), tuple(scales.tolist()), kept)
+
+
+def _roughly_standardised(design: Design, agreed: Mapping[Variable, Agreed]) -> Design:
+    """Scales from the moments in hand, which saves a round."""
+    spreads = {each.factor: each.moments.sd for each in agreed.values() if each.moments and each.moments.varied}
+    scales = [
+        math.prod(spreads.get(factor) or 0.5 for factor in term)
+        for term in design.terms
+        for _ in range(Design((term,)).width)
+    ]
+    return replace(design, scales=tuple(map(float, scales)), kept=tuple(range(design.width)))
 
 
 def _is_discrete(agreed: Agreed) -> bool:

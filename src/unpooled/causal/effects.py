@@ -1,11 +1,14 @@
 """An effect and its sandwich variance, which allows for every fitted model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec.structs import astuple
 
 from unpooled.causal.cohort import ARMS, Cohort
 from unpooled.causal.nuisance import Bread, Fitted
+from unpooled.design.factors import Numeric
+from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, OverlapError
 from unpooled.queries.effects import (
@@ -17,10 +20,11 @@ from unpooled.queries.effects import (
     EffectSums,
     Estimator,
 )
-from unpooled.queries.influence import Covariances, Influence
+from unpooled.queries.influence import Covariances, Equations, Influence, Spread
 from unpooled.queries.membership import FederationWeights
 from unpooled.queries.predictions import KnownPropensity, Outcomes, Propensity
-from unpooled.queries.rounds import Analysis, ask
+from unpooled.queries.rounds import Analysis, ask, done, together
+from unpooled.queries.schema import CrossProducts
 from unpooled.queries.site_effects import Shifts
 
 # With this many rows in each arm, leaving one out moves no model enough to be worth the work.
@@ -61,18 +65,26 @@ class Effect:
     variance: float
     means: Floats
     covariance: Floats
+    last_step: float | None = None
 
     def widened(self, rival: "Effect") -> "Effect":
         """The same estimate, with its distance from a rival counted as error."""
         gap = rival.means - self.means
         variance = self.variance + (rival.value - self.value) ** 2
-        return Effect(self.value, variance, self.means, self.covariance + np.outer(gap, gap))
+        return replace(self, variance=variance, covariance=self.covariance + np.outer(gap, gap))
 
 
 def estimate(cohort: Cohort, models: Models) -> Analysis[Effect]:
-    """Two rounds: the sums with their derivatives, then each row's influence along the solved directions."""
+    """Two rounds: the sums with their derivatives, then each row's influence along the solved directions.
+
+    A quick analysis has one. Its models have not converged, so the influences add up to one Newton step.
+    """
     estimator = models.estimator(cohort)
-    sums = yield from ask(EffectScores(cohort.sample, estimator))
+    sums, equations, raw = yield from together(
+        ask(EffectScores(cohort.sample, estimator)),
+        ask(Equations(cohort.sample, estimator)) if cohort.plan.quick else done(None),
+        done(None) if cohort.plan.measure == "difference" else _raw_means(cohort),
+    )
     means, gradient = _means(cohort, sums.totals)
 
     def direction(fitted: object, derivatives: Floats | None) -> Floats | None:
@@ -88,16 +100,31 @@ def estimate(cohort: Cohort, models: Models) -> Analysis[Effect]:
         direction(models.outcomes, sums.outcomes),
         direction(models.shifts, sums.shifts),
     )
-    covariances = _covariances(cohort, models, sums) if _jackknifes(cohort) else None
-    spread = yield from ask(Influence(cohort.sample, estimator, directions, covariances))
-    return _contrast(cohort, means, spread.products - np.outer(spread.total, spread.total) / cohort.arms.n)
+    if equations is None:
+        covariances = _covariances(cohort, models, sums) if _jackknifes(cohort) else None
+        spread = yield from ask(Influence(cohort.sample, estimator, directions, covariances))
+    else:
+        along = np.hstack([each for each in astuple(directions) if each is not None])
+        spread = Spread(along @ equations.total, along @ equations.products @ along.T)
+    covariance = spread.products - np.outer(spread.total, spread.total) / cohort.n
+    effect = _contrast(cohort, means, raw, covariance)
+    if equations is None:
+        return effect
+    stepped = _contrast(cohort, means + spread.total, raw, covariance)
+    return replace(stepped, last_step=abs(stepped.value - effect.value) / (stepped.variance**0.5 or 1))
+
+
+def _raw_means(cohort: Cohort) -> Analysis[Floats]:
+    design = Design(((), (Numeric("treatment", cohort.plan.arm),), (Numeric("outcome", cohort.outcome),)))
+    (_, _, total), (_, _, treated), _ = yield from ask(CrossProducts(cohort.sample, design))
+    return np.asarray(np.array([total - treated, treated]) / cohort.arms)
 
 
 def _jackknifes(cohort: Cohort) -> bool:
     """Asking for a plain propensity model, or a known one, asks for the textbook sandwich too."""
     plan = cohort.plan
     fitted = plan.propensity_model == "auto" and plan.propensity is None and plan.estimator != "gformula"
-    return fitted and cohort.arms.sizes.min() < _JACKKNIFE_ROWS
+    return fitted and cohort.arms.min() < _JACKKNIFE_ROWS
 
 
 def _covariances(cohort: Cohort, models: Models, sums: EffectSums) -> Covariances:
@@ -129,13 +156,13 @@ def _means(cohort: Cohort, totals: Floats) -> tuple[Floats, Floats]:
     return means, gradient
 
 
-def _contrast(cohort: Cohort, means: Floats, covariance: Floats) -> Effect:
-    measure, arms = cohort.plan.measure, cohort.arms
+def _contrast(cohort: Cohort, means: Floats, raw: Floats, covariance: Floats) -> Effect:
+    measure = cohort.plan.measure
     scaled, slopes = means, np.ones(2)
     if measure != "difference":
         top = 1 if measure == "odds-ratio" else np.inf
-        for arm, mean, raw in zip(ARMS, means, arms.totals / arms.sizes, strict=True):
-            if not (0 < mean < top and 0 < raw < top):
+        for arm, mean, crude in zip(ARMS, means, raw, strict=True):
+            if not (0 < mean < top and 0 < crude < top):
                 raise DataError(
                     f"The {arm} arm's mean outcome is at or past the edge of what measure={measure!r} "
                     "allows, as when it has no events. Use measure='difference'."

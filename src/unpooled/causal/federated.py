@@ -45,7 +45,7 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
         run_site_test(cohort.sample, roster, fits.test) if fits.test else done(None),
     )
     adjusted, adjusted_support = own if isinstance(own, tuple) else (None, support)
-    if adjusted is None and fits.adjusted and test and test.shifts:
+    if adjusted is None and fits.adjusted and test and test.shifts and not cohort.plan.quick:
         shifted = yield from attempt(estimate(cohort, replace(fits.main, shifts=test.shifts)), DataError)
         adjusted = shifted if isinstance(shifted, Effect) else None
 
@@ -60,6 +60,8 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
         effect, verdict = effect.widened(own[0]), replace(verdict, reason=f"{verdict.reason} {_WIDENED}")
     elif verdict.status == "rejected" or (verdict.status == "untestable" and cohort.flow.counts.sites == 2):
         notes.append(verdict.reason)
+    if cohort.plan.quick and verdict.status == "rejected" and adjusted is None:
+        notes.append("Without quick=True, a further way of adjusting for site is open.")
     if fits.weights in ("density", "mixture") and cohort.discrete:
         notes.append("Gaussian densities describe discrete covariates poorly. Compare with weights='auto'.")
     return Findings(cohort, effect, support, fits.weights, verdict, [*cohort.notes, *support.notes, *notes])

@@ -60,7 +60,7 @@ def choose_groups(cohort: Cohort) -> Roster:
         own = ranked
 
     def rest_is_exposed() -> bool:
-        rest = cohort.arms.sizes - arms[own].sum(axis=0)
+        rest = cohort.arms - arms[own].sum(axis=0)
         small = ((rest > 0) & (rest < counts.min_cell)).any() or 0 < rest.sum() < _FEWEST_ROWS * width
         return bool(small or (counts.min_cell and counts.sites - len(own) == 1))
 
@@ -71,7 +71,7 @@ def choose_groups(cohort: Cohort) -> Roster:
     samples = [replace(cohort.sample, only=(name,)) for name in groups.own]
     return Roster(
         groups,
-        np.vstack([arms[own], cohort.arms.sizes - arms[own].sum(axis=0)])[: len(groups)],
+        np.vstack([arms[own], cohort.arms - arms[own].sum(axis=0)])[: len(groups)],
         np.r_[allowance[own], np.inf][: len(groups)],
         counts.sites - len(own),
         [*samples, replace(cohort.sample, without=groups.own)][: len(groups)],
@@ -80,7 +80,7 @@ def choose_groups(cohort: Cohort) -> Roster:
 
 def one_group(cohort: Cohort) -> Roster:
     """All of the cohort's rows under one label."""
-    return Roster(Groups((), True), cohort.arms.sizes[None], np.array([np.inf]), 1, [cohort.sample])
+    return Roster(Groups((), True), cohort.arms[None], np.array([np.inf]), 1, [cohort.sample])
 
 
 def site_terms(cohort: Cohort, roster: Roster, design: Design, indicators: bool) -> SiteTerms:

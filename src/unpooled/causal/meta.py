@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import structs
 from scipy.special import chdtrc
 
-from unpooled.causal.cohort import ARMS, Cohort, count_arms
+from unpooled.causal.cohort import ARMS, Cohort
 from unpooled.causal.effects import Effect, Models, estimate
 from unpooled.causal.findings import Findings, Heterogeneity, SiteEffects
 from unpooled.causal.groups import one_group
@@ -23,8 +23,9 @@ _CURE = "strategy='federated' needs no site to stand alone."
 
 
 def analyse(cohort: Cohort) -> Analysis[Findings]:
-    sites = _sites(cohort)
-    effects, supports = zip(*(yield from gather(_at_site(cohort, site) for site in sites)), strict=True)
+    arms = _sites(cohort)
+    sites = list(arms)
+    effects, supports = zip(*(yield from gather(_at_site(cohort, *site) for site in arms.items())), strict=True)
     values, variances = np.array([(effect.value, effect.variance) for effect in effects]).T
     if not variances.all():
         site = sites[int(variances.argmin())]
@@ -46,6 +47,8 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
         ]
         covariance = covariance + np.diag(between) * (shares @ shares)
     effect = Effect(float(shares @ values), float(shares**2 @ variances), shares @ means, covariance)
+    if cohort.plan.quick:
+        effect = replace(effect, last_step=max(each.last_step or 0.0 for each in effects))
     support = Support(
         reduce(add, (each.sums for each in supports)),
         sites,
@@ -66,7 +69,7 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
     )
 
 
-def _sites(cohort: Cohort) -> list[str]:
+def _sites(cohort: Cohort) -> dict[str, Floats]:
     counts = cohort.flow.counts
     arms = {
         site: sizes[:2]
@@ -82,14 +85,14 @@ def _sites(cohort: Cohort) -> list[str]:
         raise PolicyError(
             f"{counts.sites - len(arms)} sites are too small to release estimates of their own. {_CURE}"
         )
-    return list(arms)
+    return arms
 
 
-def _at_site(whole: Cohort, site: str) -> Analysis[tuple[Effect, Support]]:
+def _at_site(whole: Cohort, site: str, arms: Floats) -> Analysis[tuple[Effect, Support]]:
     plan, sample = whole.plan, structs.replace(whole.sample, only=(site,))
+    cohort = replace(whole, sample=sample, arms=arms)
+    roster = one_group(cohort)
     try:
-        cohort = replace(whole, sample=sample, arms=(yield from count_arms(sample, plan.arm, whole.outcome)))
-        roster = one_group(cohort)
         fit, outcomes = yield from together(
             done(None) if plan.propensity else fit_local(cohort, roster, 0, plan.propensity_model != "auto"),
             done(None) if plan.estimator == "ipw" else fit_outcomes(cohort),

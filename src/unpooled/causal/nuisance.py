@@ -69,7 +69,7 @@ def fit_local(
     ridge = None if plain or ample else np.diag(np.r_[0, np.full(design.width - 1, WEAK_RIDGE)])
     n = round(control + treated)
     fit = yield from fit_glm(
-        roster.samples[group], model, n, treated / n, _PLAIN if plain else NUISANCE, ridge
+        roster.samples[group], model, n, treated / n, cohort.stopping(_PLAIN if plain else NUISANCE), ridge
     )
     place = f" at site {roster.groups.names[group]!r}" if len(roster.groups) > 1 else ""
     cure = "Use propensity_model='auto', which stays finite, or fewer terms." if plain else "Use fewer terms."
@@ -107,8 +107,8 @@ def outcome_model(cohort: Cohort) -> str:
 
 
 def fit_outcomes(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fitted[Outcomes]]:
-    design, arms = cohort.outcome_design, cohort.arms
-    for arm, size in zip(ARMS, arms.sizes, strict=True):
+    design = cohort.outcome_design
+    for arm, size in zip(ARMS, cohort.arms, strict=True):
         if size <= design.width:
             raise DataError(
                 f"The {arm} arm has too few rows for an outcome model of {design.width} columns. "
@@ -116,7 +116,7 @@ def fit_outcomes(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fit
             )
     family, link = OUTCOME_MODELS[outcome_model(cohort)]
     model = Outcomes(design, cohort.plan.arm, cohort.outcome, family, link, sites, np.empty(0))
-    fit = yield from fit_glm(cohort.sample, model.glm, arms.n, arms.totals.sum() / arms.n, NUISANCE)
+    fit = yield from fit_glm(cohort.sample, model.glm, cohort.n, cohort.mean, cohort.stopping(NUISANCE))
     if fit.status == "stalled":
         raise ConvergenceError("The outcome model did not converge. Use fewer outcome_covariates.")
     if fit.status == "separated" and fit.point.loss < 0.1:

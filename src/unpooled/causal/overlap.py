@@ -39,7 +39,7 @@ def check_overlap(
     cohort: Cohort, models: Models, roster: Roster, local: Propensity | None = None
 ) -> Analysis[Support]:
     """Refuse if much of the target population, or a whole category, lacks an arm that it needs."""
-    plan, shares = cohort.plan, cohort.arms.sizes / cohort.arms.n
+    plan, shares = cohort.plan, cohort.arms / cohort.n
     # With a rare arm most chances are small, and that alone is no failure of overlap.
     floors = np.minimum(_FLOOR, shares / 10)
     query = Overlap(
@@ -71,7 +71,7 @@ def check_overlap(
         np.where(roster.arms.all(axis=1), sums.local / roster.sizes, np.inf),
         notes,
     )
-    for name, size, effective in zip(ARMS, cohort.arms.sizes, support.effective_sizes, strict=True):
+    for name, size, effective in zip(ARMS, cohort.arms, support.effective_sizes, strict=True):
         if effective < min(_FEW_EFFECTIVE_ROWS, size / 2):
             notes.append(
                 f"The {name} arm's weights leave it an effective size of {effective:.0f}, so the interval "
@@ -91,7 +91,7 @@ def _categories_without(cohort: Cohort, sums: OverlapSums, arm: int) -> list[tup
             sides = (
                 [(name, ones)]
                 if level
-                else [(f"{name} = 1", ones), (f"{name} = 0", cohort.arms.sizes - ones)]
+                else [(f"{name} = 1", ones), (f"{name} = 0", cohort.arms - ones)]
             )
             found += [(label, sizes[1 - arm]) for label, sizes in sides if sizes[1 - arm] and not sizes[arm]]
     return found
@@ -100,7 +100,7 @@ def _categories_without(cohort: Cohort, sums: OverlapSums, arm: int) -> list[tup
 def balance(cohort: Cohort, sums: OverlapSums) -> Floats:
     """Standardised differences before and after weighting, both over the unweighted pooled deviation."""
     totals, weighted, squares = sums.moments
-    sizes = cohort.arms.sizes[:, None]
+    sizes = cohort.arms[:, None]
     means = totals / sizes
     deviation = np.sqrt(np.maximum((squares - totals * means) / np.maximum(sizes - 1, 1), 0).mean(axis=0))
     differences = np.diff([means, weighted / sums.weights[:, None]], axis=1)[:, 0]

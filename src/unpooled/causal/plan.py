@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from unpooled.design.expressions import Constant, Expression, call, columns_in
-from unpooled.design.formulas import Terms, Variable, variables_in
+from unpooled.design.formulas import Terms, Variable, variables_in, written
 from unpooled.errors import InputError, check_choice, listing
-from unpooled.models.setup import sample_of
+from unpooled.models.setup import check_quick, sample_of
 from unpooled.queries.effects import TILTS
-from unpooled.queries.scope import QUERIES, Scope, kinds
+from unpooled.queries.scope import QUERIES, Scope, cap, kinds
 
 OUTCOME_MODELS = {
     "linear": ("gaussian", "identity"),
@@ -45,6 +45,7 @@ class AtePlan:
     measure: str
     normalize: bool
     trim: float
+    quick: bool
 
     def __post_init__(self) -> None:
         for option, choices in CHOICES.items():
@@ -53,6 +54,10 @@ class AtePlan:
             raise InputError(f"trim must be a propensity from 0 up to 0.5, such as 0.05, not {self.trim!r}.")
         if self.normalize not in (True, False):
             raise InputError(f"normalize must be True or False, not {self.normalize!r}.")
+        if self.quick:
+            check_quick(self.variables, self.outcome, self.treatment)
+        if self.quick and self.weights == "quadratic":
+            raise InputError("weights='quadratic' needs more rounds than quick=True allows.")
         roles = {"treatment": self.treatment, "outcome": self.outcome}
         for role, expression in roles.items():
             own = set(columns_in(expression))
@@ -82,6 +87,11 @@ class AtePlan:
 
     @property
     def scope(self) -> Scope:
-        cells = [*(variable.expression for variable in self.variables), self.response]
         others = [self.arm, call("C", self.treatment), *([self.propensity] if self.propensity else [])]
-        return Scope(sample_of(cells, others, self.where, self.arm), (*cells, *others), kinds(QUERIES))
+        formulas = (self.propensity_terms, self.outcome_terms)
+        sample = sample_of(formulas, self.response, others, self.where, self.arm)
+        purpose = (
+            f"The effect of {self.treatment} on {self.outcome}, with the models "
+            f"{self.treatment} ~ {written(formulas[0])} and {self.outcome} ~ {written(formulas[1])}"
+        )
+        return Scope(sample, (*sample.cells, *others), kinds(QUERIES), purpose, max_rounds=cap(self.quick))

@@ -23,6 +23,7 @@ from unpooled.queries.membership import (
     MembershipScore,
 )
 from unpooled.queries.rounds import Analysis, ask, attempt, gather
+from unpooled.queries.schema import CrossProducts
 
 # Squares and products are many, so their prior is tighter than the slopes'.
 _PRODUCT_RIDGE = 4.0
@@ -53,13 +54,15 @@ def fit_weights(cohort: Cohort, roster: Roster, method: str) -> Analysis[Weights
 
 def _best(cohort: Cohort, roster: Roster) -> Analysis[Weights]:
     design, products = cohort.propensity_design, Products(cohort.propensity_design)
-    rivals = []
+    candidates = {"membership": _membership(cohort, roster, design, ridge=True)}
     if design.width > 1 and products.width <= min(roster.allowance.min(), _MAX_PRODUCTS):
-        if (len(roster.groups) - 1) * products.width <= AUTO_PARAMETERS:
-            rivals.append(_membership(cohort, roster, products, ridge=True))
+        if (len(roster.groups) - 1) * products.width <= AUTO_PARAMETERS and not cohort.plan.quick:
+            candidates["quadratic"] = _membership(cohort, roster, products, ridge=True)
         if not cohort.discrete and len(roster.groups) <= _AUTO_DENSITY_SITES:
-            rivals.append(_densities(cohort, roster, mixture=False))
-    linear = _membership(cohort, roster, design, ridge=True)
+            candidates["density"] = _densities(cohort, roster, mixture=False)
+    linear, *rivals = candidates.values()
+    if cohort.candidate:
+        return (yield from candidates.get(cohort.candidate, linear))
     fits = yield from gather([linear, *(attempt(each, ConvergenceError, DataError) for each in rivals)])
     return min((fit for fit in fits if isinstance(fit, Weights)), key=lambda fit: fit.loss)
 
@@ -74,24 +77,39 @@ def _membership(cohort: Cohort, roster: Roster, design: Design | Products, ridge
 
     def evaluate(theta: Floats, _: bool) -> Analysis[Point]:
         sums = yield from ask(MembershipScore(cohort.sample, roster.groups, model(theta)))
-        return Point(sums.loss, sums.score, sums.information, details=sums)
+        return Point(sums.loss, sums.score, sums.information)
 
     start = np.zeros((count - 1, width))
     start[:, 0] = np.log(roster.sizes[1:] / roster.sizes[0])
+    if cohort.plan.quick:
+        start = yield from _discriminants(cohort, roster)
     precisions = np.where(np.arange(width) < cohort.propensity_design.width, WEAK_RIDGE, _PRODUCT_RIDGE)
     # Shrinking toward the groups' mean, not the first group, makes the fit the same in any order of sites.
-    penalty = np.kron(np.eye(count - 1) - 1 / count, np.diag(np.r_[0, precisions[1:]])) if ridge else None
-    fit = yield from newton(evaluate, start.ravel(), NUISANCE, penalty)
+    penalty = np.kron(np.eye(count - 1) - 1 / count, np.diag(np.r_[0, precisions[1:]])) * ridge
+    fit = yield from newton(evaluate, start.ravel(), cohort.stopping(NUISANCE), penalty)
     if fit.status == "stalled":
         raise ConvergenceError("The membership model did not converge. Use weights='auto', or fewer terms.")
 
     # Leaving each row out costs, to first order, the effective number of parameters.
-    bread, sums = bread_of(fit), fit.point.details
-    loss = sums.loss + np.trace(bread(sums.information))
+    bread, point, theta = bread_of(fit), fit.point, fit.coefficients
+    loss = point.loss - float(theta @ penalty @ theta + fit.step @ point.score) / 2
+    loss += np.trace(bread(point.information - penalty))
     method = "quadratic" if isinstance(design, Products) else "membership"
     return Weights(
         model(fit.coefficients), stacked([np.zeros_like, bread], [width, start.size]), method, loss
     )
+
+
+def _discriminants(cohort: Cohort, roster: Roster) -> Analysis[Floats]:
+    """Linear discriminant analysis, which comes near the membership model in one round."""
+    design = cohort.propensity_design
+    moments = np.array((yield [CrossProducts(sample, design) for sample in roster.samples]))
+    means = moments[:, 0, 1:] / roster.sizes[:, None]
+    within = moments.sum(axis=0)[1:, 1:] - (means.T * roster.sizes) @ means
+    # One more row of unit spread keeps the slopes finite for a column that is constant within sites.
+    slopes = solve((within + np.eye(len(within))) / cohort.n, means.T).T
+    logits = np.c_[np.log(roster.sizes) - (slopes * means).sum(axis=1) / 2, slopes]
+    return np.asarray(logits[1:] - logits[0])
 
 
 def _densities(cohort: Cohort, roster: Roster, mixture: bool) -> Analysis[Weights]:
@@ -120,7 +138,7 @@ def _densities(cohort: Cohort, roster: Roster, mixture: bool) -> Analysis[Weight
         [partial(_density_bread, fit) for fit in fits], [count * products.width for count in counts]
     )
     loss = np.nan
-    if cohort.plan.weights in ("auto", "shared"):
+    if cohort.plan.weights in ("auto", "shared") and not cohort.candidate:
         peaks = np.array([gaussians.peak(each) for each in moments])
         loss = yield from ask(
             DensityLoss(cohort.sample, groups, model, peaks, roster.sizes, design.width - 1)

@@ -5,11 +5,11 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from unpooled.errors import UnpooledError, UnpooledWarning
+from unpooled.errors import UnpooledError, UnpooledWarning, Waiting
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command. Bad input exits with 2 and a message, and never with a traceback."""
+    """Run a command. Bad input exits with 2 and a message, and never with a traceback. Waiting exits with 3."""
     from cyclopts import CycloptsError
 
     from unpooled.cli.commands import app
@@ -20,7 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return 130
     except (UnpooledError, CycloptsError, OSError) as error:
         print(f"unpooled: {printable(' '.join(str(error).split()))}", file=sys.stderr)
-        return 2
+        return 3 if isinstance(error, Waiting) else 2
     return 0

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import App, Parameter, validators
 
+from unpooled.cli import network, site
 from unpooled.cli.output import emit, rounds, status
 from unpooled.errors import InputError
 
@@ -20,8 +21,11 @@ app = App(
     help_format="plaintext",
     default_parameter=Parameter(negative=()),
 )
+app.command(network.app)
+app.command(site.app)
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON, and nothing else.")]
-Files = Annotated[list[Path], Parameter(help="CSV or Parquet files: a site each, unless --site is given.")]
+Quick = Annotated[bool, Parameter(help="Stop at three rounds, and say how far from converged that is.")]
+Files = Annotated[Path, Parameter(help="CSV or Parquet files: a site each, unless --site is given.")]
 
 
 @Parameter(name="*")
@@ -33,11 +37,21 @@ class Data:
     """Values that mean missing, as COLUMN=0,9. Repeat it for more columns."""
     policy: bool = False
     """Rehearse a deployment: apply the default site policy."""
+    federation: Path | None = None
+    """A federation.toml that names real sites, in place of files."""
+    fresh: bool = False
+    """With --federation: start again, and resume no earlier run."""
 
-    def federation(self, files: list[Path]) -> "Federation":
-        from unpooled.api.federation import Federation
+    def open(self, files: tuple[Path, ...]) -> "Federation":
+        from unpooled.api.federation import Federation, connect
         from unpooled.site.policy import Policy
 
+        if self.federation is not None:
+            if files or self.site or self.missing_codes or self.policy:
+                raise InputError("With --federation, each site sets its own file, missing codes and policy.")
+            return connect(self.federation, fresh=self.fresh)
+        if not files:
+            raise InputError("Name at least one file, or a federation.toml with --federation.")
         codes: dict[str, list[str]] = {}
         for entry in self.missing_codes:
             column, equals, values = entry.partition("=")
@@ -88,6 +102,7 @@ class EffectOptions:
     """The known chance of treatment: a number or a column."""
     trim: float | None = None
     """Leave out rows whose propensity is within this of 0 or 1."""
+    quick: Quick = False
     seed: int | None = None
     """Changes nothing: no method here draws random numbers."""
 
@@ -115,37 +130,44 @@ class RegressionOptions:
     """The strength of a ridge penalty."""
     firth: bool = False
     """Use Firth's correction."""
+    quick: Quick = False
 
 
 @app.command(sort_key=1)
-def demo(*, transport: Literal["local"] = "local", as_json: Json = False) -> None:
-    """Estimate an effect from three simulated hospitals, beside the truth and meta-analysis."""
+def demo(*, transport: Literal["local", "folder", "nvflare"] = "local", as_json: Json = False) -> None:
+    """Estimate an effect from three simulated hospitals, beside the truth and meta-analysis.
+
+    Parameters
+    ----------
+    transport
+        With folder or nvflare, each hospital is a process of its own on this machine.
+    """
     with rounds():
         from unpooled.study.demo import demo_summary, run_demo
 
-        result = run_demo()
+        result = run_demo(transport)
     emit(result, demo_summary, as_json)
 
 
 @app.command(sort_key=2)
-def ate(files: Files, /, *, options: EffectOptions, data: Data = Data(), as_json: Json = False) -> None:
+def ate(*files: Files, options: EffectOptions, data: Data = Data(), as_json: Json = False) -> None:
     """Estimate a treatment's effect as if the sites' rows were pooled."""
     with rounds():
         from unpooled.api.ate import ate
         from unpooled.report.text import ate_summary
 
-        result = ate(data.federation(files), **asdict(options))
+        result = ate(data.open(files), **asdict(options))
     emit(result.to_dict(), ate_summary, as_json)
 
 
 @app.command(sort_key=3)
-def glm(files: Files, /, *, options: RegressionOptions, data: Data = Data(), as_json: Json = False) -> None:
+def glm(*files: Files, options: RegressionOptions, data: Data = Data(), as_json: Json = False) -> None:
     """Fit the regression that the pooled rows would give."""
     with rounds():
         from unpooled.api.glm import glm
         from unpooled.report.text import glm_summary
 
-        result = glm(data.federation(files), **asdict(options))
+        result = glm(data.open(files), **asdict(options))
     emit(result.to_dict(), glm_summary, as_json)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from unpooled.errors import InputError
 from unpooled.report.layout import printable
 
 
@@ -28,6 +29,14 @@ def rounds() -> Iterator[None]:
 
         with progress(lambda number: show(f"Round {number}")):
             yield
+
+
+def confirm(question: str, instead: str) -> bool:
+    """Anything but yes is no."""
+    try:
+        return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        raise InputError(f"Nobody answered, so nothing was done. In a script, give {instead}.") from None
 
 
 def emit(result: dict[str, Any], summary: Callable[[dict[str, Any]], str], as_json: bool) -> None:

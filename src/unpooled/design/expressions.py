@@ -112,6 +112,10 @@ def call(operation: str, *arguments: Expression) -> Call:
     return Call(operation, arguments)
 
 
+def is_standardiser(expression: Expression) -> bool:
+    return isinstance(expression, Call) and expression.operation in STANDARDISERS
+
+
 def walk(expression: Expression) -> Iterator[Expression]:
     """An expression and every expression inside it."""
     yield expression

@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import Any
 
 from unpooled.design.expressions import Column, Expression, call
+from unpooled.design.matrices import MAX_COLUMNS
 from unpooled.design.parsing import check_text, convert, function_name, parse_variable, syntax_tree
 from unpooled.design.values import level_name
 from unpooled.errors import InputError
 
-MAX_COLUMNS = 2_000
 MAX_DEGREE = 10
 _ARGUMENTS = {
     "C": ("contrasts", "levels"),
@@ -44,6 +44,10 @@ Terms = tuple[tuple[Variable, ...], ...]
 
 def variables_in(*formulas: Terms) -> list[Variable]:
     return list(dict.fromkeys(variable for terms in formulas for term in terms for variable in term))
+
+
+def written(terms: Terms) -> str:
+    return " + ".join(":".join(variable.label for variable in term) for term in terms if term) or "1"
 
 
 def parse_formula(formula: str) -> tuple[Expression, Terms]:

@@ -12,6 +12,8 @@ from unpooled.design.expressions import Expression, Record
 from unpooled.design.factors import Categorical, Factor, Numeric
 from unpooled.design.values import Codes, Floats
 
+MAX_COLUMNS = 2_000
+
 Term: TypeAlias = tuple[Factor, ...]
 
 

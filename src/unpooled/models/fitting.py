@@ -27,7 +27,7 @@ def fit_glm(
     evaluate: Callable[[Floats, bool], Analysis[Point]] | None = None,
 ) -> Analysis[Solution]:
     """`n` and `mean` are the sample's size and its outcome's mean, which only shape the start."""
-    stride = max(n // (_START_ROWS * model.design.width), 1)
+    stride = max(n // (_START_ROWS * model.design.width), 1) if stopping.converged else 1
     rough = yield from ask(GlmStart(sample, model, mean, n // _MAX_LOCAL_FITS, stride))
     null = np.zeros(model.design.width)
     with np.errstate(all="ignore"):
@@ -37,6 +37,13 @@ def fit_glm(
         start = solve(rough.information + (0 if penalty is None else penalty), rough.target)
     evaluate = evaluate or (lambda theta, _: score_point(sample, model, theta))
     return (yield from newton(evaluate, start, stopping, penalty, fallback=null))
+
+
+def quick_note(last_step: float, subject: str) -> str:
+    note = f"quick=True stopped before convergence. Its last step moved {subject} by {last_step:.2g} standard errors"
+    if last_step < 1:
+        return f"{note}, and what remains is usually much less."
+    return f"{note}, so the result may be well off. Run it without quick before you rely on it."
 
 
 def check_converged(fit: Solution, names: Sequence[str], subject: str, cure: str) -> None:

@@ -3,19 +3,20 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import structs
 
 from unpooled.design.expressions import Expression, call
-from unpooled.design.formulas import Terms, variables_in
+from unpooled.design.formulas import Terms, variables_in, written
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, listing
-from unpooled.models.fitting import check_converged, fit_glm
+from unpooled.models.fitting import check_converged, fit_glm, quick_note
 from unpooled.models.flow import Flow, take_census
-from unpooled.models.setup import agree, design_of, fit_expression, moments_of, rare_level_notes, sample_of
+from unpooled.models.setup import agree, check_quick, design_of, fit_expression, moments_of, rare_level_notes, sample_of
 from unpooled.numerics import firth
 from unpooled.numerics.families import FAMILIES
-from unpooled.numerics.linalg import independent, inverse
-from unpooled.numerics.newton import EXACT, Point, Solution
+from unpooled.numerics.linalg import independent, inverse, solve
+from unpooled.numerics.newton import CHECKED, EXACT, Point, Solution
 from unpooled.queries.glm import (
     ClusterSums,
     FirthTerms,
@@ -27,7 +28,7 @@ from unpooled.queries.glm import (
 )
 from unpooled.queries.rounds import Analysis, Sample, ask, done, together
 from unpooled.queries.schema import Moments
-from unpooled.queries.scope import REGRESSION, Scope, kinds
+from unpooled.queries.scope import REGRESSION, Scope, cap, kinds
 
 MAX_FIRTH_COLUMNS = 150
 # Firth's coefficients are always finite, so slow steps there are no sign of separation.
@@ -47,6 +48,13 @@ class GlmPlan:
     cluster: Expression | None
     penalty: float
     firth: bool
+    quick: bool
+
+    def __post_init__(self) -> None:
+        if self.quick:
+            check_quick(variables_in(self.terms), self.outcome, self.offset, self.weights)
+        if self.quick and self.firth:
+            raise InputError("Firth's correction needs more rounds than quick=True allows.")
 
     @property
     def response(self) -> Expression:
@@ -54,9 +62,10 @@ class GlmPlan:
 
     @property
     def scope(self) -> Scope:
-        cells = [*(variable.expression for variable in variables_in(self.terms)), self.response]
         others = [each for each in (self.offset, self.weights, self.cluster) if each is not None]
-        return Scope(sample_of(cells, others, self.where), (*cells, *others), kinds(REGRESSION))
+        sample = sample_of([self.terms], self.response, others, self.where)
+        purpose = f"A {self.family} regression: {self.outcome} ~ {written(self.terms)}"
+        return Scope(sample, (*sample.cells, *others), kinds(REGRESSION), purpose, max_rounds=cap(self.quick))
 
 
 @dataclass(frozen=True)
@@ -71,33 +80,33 @@ class GlmFit:
     deviance: float
     dispersion: float
     clusters: int | None
+    last_step: float | None
     flow: Flow
     notes: list[str]
 
 
 def analyse(plan: GlmPlan, sample: Sample) -> Analysis[GlmFit]:
-    flow, agreed, (response, moments), offset, weights = yield from together(
+    flow, agreed, (response, moments), offset, (weights, mass) = yield from together(
         take_census(sample),
-        agree(sample, variables_in(plan.terms)),
-        _response(sample, plan.response),
-        *(
-            done(None) if each is None else fit_expression(sample, each)
-            for each in (plan.offset, plan.weights)
-        ),
+        agree(sample, variables_in(plan.terms), plan.quick),
+        _with_moments(sample, plan.response),
+        done(None) if plan.offset is None else fit_expression(sample, plan.offset),
+        done((None, None)) if plan.weights is None else _with_moments(sample, plan.weights),
     )
     design = design_of(plan.terms, agreed)
     model = Glm(design, response, plan.family, plan.link, offset, weights)
     _check_size(plan, design, moments)
     ridge = np.diag([plan.penalty * flow.n * (name != "Intercept") for name in design.names])
-    if weights is not None and plan.penalty:
-        ridge *= (yield from moments_of(sample, weights)).mean
+    ridge *= 1 if mass is None else mass.mean
 
     steps = _Steps(plan, sample, model)
-    stopping = _FIRTH if plan.firth else EXACT
+    stopping = CHECKED if plan.quick else _FIRTH if plan.firth else EXACT
     fit = yield from fit_glm(sample, model, flow.n, moments.mean, stopping, ridge, steps.evaluate)
     check_converged(fit, design.names, "The model", _cure(plan, fit))
     sums, meat = fit.point.details
-    if meat is None:
+    if plan.quick:
+        fit, sums = _stepped(fit, sums)
+    elif meat is None:
         meat = yield from steps.meat(fit.coefficients)
 
     covariance, dispersion = _covariance(plan, fit, sums, meat, ridge)
@@ -106,7 +115,10 @@ def analyse(plan: GlmPlan, sample: Sample) -> Analysis[GlmFit]:
         uncentre[design.names.index("Intercept")] -= design.centres
     uncentre = uncentre[fit.active]
     aliased = [name for name, active in zip(design.names, fit.active, strict=True) if not active]
-    notes = [*flow.notes, *rare_level_notes(agreed)]
+    notes, last_step = [*flow.notes, *rare_level_notes(agreed)], None
+    if plan.quick:
+        last_step = float(np.sqrt(max(fit.step @ solve(covariance, fit.step), 0)))
+        notes.append(quick_note(last_step, "the coefficients"))
     if aliased:
         notes.append(f"Dropped {listing(aliased, 20)}: aliased with earlier columns.")
     if isinstance(meat, ClusterSums) and meat.shared:
@@ -122,14 +134,22 @@ def analyse(plan: GlmPlan, sample: Sample) -> Analysis[GlmFit]:
         deviance=sums.deviance,
         dispersion=dispersion,
         clusters=meat.clusters if isinstance(meat, ClusterSums) else None,
+        last_step=last_step,
         flow=flow,
         notes=notes,
     )
 
 
-def _response(sample: Sample, expression: Expression) -> Analysis[tuple[Expression, Moments]]:
+def _with_moments(sample: Sample, expression: Expression) -> Analysis[tuple[Expression, Moments]]:
     fitted = yield from fit_expression(sample, expression)
     return fitted, (yield from moments_of(sample, fitted))
+
+
+def _stepped(fit: Solution, sums: Scores) -> tuple[Solution, Scores]:
+    """Take the step that no round is left to evaluate, with the deviance that it should reach."""
+    information, fall = fit.point.information, fit.step @ (2 * sums.score - sums.information @ fit.step)
+    coefficients = solve(information, information @ fit.coefficients + fit.point.score, fit.active)
+    return replace(fit, coefficients=coefficients), structs.replace(sums, deviance=sums.deviance - float(fall))
 
 
 def _check_size(plan: GlmPlan, design: Design, outcome: Moments) -> None:

@@ -1,17 +1,17 @@
 """Agreeing one design across the sites: which columns are categories, their levels, and knots and scales."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import STANDARDISERS, Call, Expression, columns_in
+from unpooled.design.expressions import Call, Column, Expression, columns_in, is_standardiser, walk
 from unpooled.design.factors import RARE, Categorical, Factor, Numeric, Polynomial, Spline
-from unpooled.design.formulas import MAX_COLUMNS, Terms, Variable
-from unpooled.design.matrices import Design, full_rank
-from unpooled.design.values import in_order
+from unpooled.design.formulas import Terms, Variable, variables_in
+from unpooled.design.matrices import MAX_COLUMNS, Design, full_rank
+from unpooled.design.values import folded, in_order
 from unpooled.errors import DataError, InputError, listing
 from unpooled.queries.rounds import Analysis, Sample, ask, gather
 from unpooled.queries.schema import Describe, Histogram, Levels, Moments, Powers
@@ -26,19 +26,21 @@ class Agreed:
 
 
 def sample_of(
-    cells: Iterable[Expression],
+    formulas: Sequence[Terms],
+    outcome: Expression,
     others: Iterable[Expression | None],
     where: Expression | None,
     arm: Expression | None = None,
 ) -> Sample:
-    """The complete cases of some expressions. The first lot may be discrete, and so count as cells."""
-    cells = tuple(dict.fromkeys(cells))
-    return Sample(columns_in(*cells, *others, arm), where, arm, cells)
+    """The complete cases of a model. Its variables and its outcome may be discrete, and so count as cells."""
+    cells = tuple(dict.fromkeys([*(variable.expression for variable in variables_in(*formulas)), outcome]))
+    products = (tuple(each.expression for each in term) for terms in formulas for term in terms if term[1:])
+    return Sample(columns_in(*cells, *others, arm), where, arm, cells, tuple(dict.fromkeys(products)))
 
 
-def agree(sample: Sample, variables: Iterable[Variable]) -> Analysis[dict[Variable, Agreed]]:
+def agree(sample: Sample, variables: Iterable[Variable], quick: bool = False) -> Analysis[dict[Variable, Agreed]]:
     variables = list(variables)
-    agreed = yield from gather(_agree(sample, variable) for variable in variables)
+    agreed = yield from gather(_agree(sample, variable, quick) for variable in variables)
     return dict(zip(variables, agreed, strict=True))
 
 
@@ -69,7 +71,7 @@ def fit_expression(sample: Sample, expression: Expression) -> Analysis[Expressio
     if not isinstance(expression, Call):
         return expression
     arguments = tuple((yield from gather(fit_expression(sample, each) for each in expression.arguments)))
-    if expression.operation not in STANDARDISERS:
+    if not is_standardiser(expression):
         return Call(expression.operation, arguments)
     moments = yield from moments_of(sample, arguments[0])
     scale = _spread(moments, str(expression)) if expression.operation == "scale" else 1.0
@@ -77,25 +79,63 @@ def fit_expression(sample: Sample, expression: Expression) -> Analysis[Expressio
 
 
 def moments_of(sample: Sample, expression: Expression) -> Analysis[Moments]:
-    moments = yield from ask(Describe(sample, expression))
+    moments = yield from _describe(sample, expression)
     if not isinstance(moments, Moments):
         raise DataError(f"{str(expression)!r} must be a number here, but is a category.")
     return moments
 
 
-def _agree(sample: Sample, variable: Variable) -> Analysis[Agreed]:
+def _describe(sample: Sample, expression: Expression, known: tuple[str, ...] = ()) -> Analysis[Moments | Levels]:
+    """Each site checks its own rows. What differs between sites shows only here."""
+    found = yield from ask(Describe(sample, expression, known))
+    name, levels = str(expression), found.levels
+    if not (levels.listed or levels.unlisted or known):
+        return found.moments
+    if found.moments.n:
+        numbers, text = (listing(sites) or "some site" for sites in (found.number_at, found.category_at))
+        raise DataError(
+            f"{name!r} holds numbers at {numbers}, but text at {text}. Give it one type at every site, "
+            f"with a site's recodes, or write C({name}) if these are categories."
+        )
+    if isinstance(expression, Column) and len({*map(folded, levels.listed)}) < len(levels.listed):
+        raise DataError(
+            f"{name!r} has levels that differ only in letter case or spacing: {listing(levels.listed)}. "
+            f"Spell each one way, with a site's recodes, or write C({name}) if they really differ."
+        )
+    return levels
+
+
+def check_quick(variables: Iterable[Variable], *others: Expression | None) -> None:
+    """Three rounds leave one for agreeing the design, and some terms take two."""
+    variables = list(variables)
+    expressions = (each for each in (*(each.expression for each in variables), *others) if each is not None)
+    slow = [each.label for each in variables if each.basis in ("bs", "cr", "poly") and not _is_settled(each)]
+    slow += [str(part) for each in expressions for part in walk(each) if is_standardiser(part)]
+    if slow:
+        raise InputError(
+            f"quick=True has no round to spare for {listing(slow)}. Give splines their knots, lower_bound and "
+            "upper_bound, give poly raw=True, and centre by hand, as in I(age - 60)."
+        )
+
+
+def _is_settled(curve: Variable) -> bool:
+    return curve.raw or (curve.knots is not None and None not in curve.bounds)
+
+
+def _agree(sample: Sample, variable: Variable, quick: bool) -> Analysis[Agreed]:
     label, expression = variable.label, (yield from fit_expression(sample, variable.expression))
     if variable.levels is not None:
         return Agreed(_categorical(variable, expression, variable.levels))
-    if isinstance(expression, Call) and expression.operation in STANDARDISERS:
+    if is_standardiser(expression):
         return Agreed(Numeric(label, expression))
-    found = yield from ask(Describe(sample, expression))
+    found = yield from _describe(sample, expression)
     if isinstance(found, Levels):
-        levels = found.order if set(found.order) == set(found.listed) else tuple(in_order(found.listed))
-        if found.unlisted:
+        declared = [level for _, level in sorted(found.order)]
+        levels = tuple(declared if sorted(declared) == sorted(found.listed) else in_order(found.listed))
+        if found.unlisted and levels and not quick:
             # A level that one site withholds may be one that another names.
-            found = yield from ask(Describe(sample, expression, levels))
-            levels += (RARE,) * bool(isinstance(found, Levels) and found.unlisted)
+            found = yield from _describe(sample, expression, levels)
+        levels += (RARE,) * bool(isinstance(found, Levels) and found.unlisted)
         return Agreed(_categorical(variable, expression, levels))
     if variable.basis == "poly":
         return Agreed((yield from _polynomial(sample, variable, expression, found)))
@@ -135,8 +175,19 @@ def _polynomial(
 
 
 def _spline(sample: Sample, variable: Variable, expression: Expression, moments: Moments) -> Analysis[Factor]:
+    low, high = variable.bounds
+    if variable.knots is None or low is None or high is None:
+        knots = yield from _knots(sample, variable, expression, moments)
+    else:
+        knots = (low, *variable.knots, high)
+    if not (np.diff(knots) > 0).all():
+        raise InputError(f"The knots of {variable.label!r} must lie between {knots[0]} and {knots[-1]}, its bounds.")
+    return Spline(variable.label, expression, "bs" if variable.basis == "bs" else "cr", variable.degree, knots)
+
+
+def _knots(sample: Sample, variable: Variable, expression: Expression, moments: Moments) -> Analysis[tuple[float, ...]]:
     """Knots sit at quantiles of a histogram, whose bins are round and whose range hides the extremes."""
-    label, sd = variable.label, _spread(moments, variable.label)
+    sd = _spread(moments, variable.label)
     digits = -math.floor(math.log10(sd / 20))
     width = max(step * 10.0**-digits for step in (1, 2, 5) if step == 1 or step * 10.0**-digits <= sd / 20)
     first, last = (round((moments.mean + side * 4 * sd) / width) for side in (-1, 1))
@@ -154,7 +205,4 @@ def _spline(sample: Sample, variable: Variable, expression: Expression, moments:
         inner = tuple(knot for knot in np.unique(points[places]).tolist() if low < knot < high)
     elif inner and variable.bounds == (None, None):
         low, high = min(low, inner[0] - coarse), max(high, inner[-1] + coarse)
-    knots = (float(low), *inner, float(high))
-    if not (np.diff(knots) > 0).all():
-        raise InputError(f"The knots of {label!r} must lie between its bounds, {low} and {high}.")
-    return Spline(label, expression, "bs" if variable.basis == "bs" else "cr", variable.degree, knots)
+    return (float(low), *inner, float(high))

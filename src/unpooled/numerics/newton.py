@@ -39,17 +39,23 @@ class Stopping:
 EXACT = Stopping(converged=1e-13, separated=1e-9, evaluations=60)
 # A model that only predicts is done once a separated level's chance is near enough to 0 or 1.
 NUISANCE = Stopping(converged=1e-8, separated=1e-2, evaluations=40)
+# For when rounds are dear: evaluate the start and go no further, or take it on trust.
+CHECKED = Stopping(converged=0.0, separated=0.0, evaluations=1)
+GUESSED = Stopping(converged=0.0, separated=0.0, evaluations=0)
 
 
 @dataclass(frozen=True)
 class Solution:
-    """The coefficients are one `step` past the last point evaluated. Aliased columns are not `active`."""
+    """The coefficients are one `step` past the last point evaluated, unless they are unfinished.
+
+    Aliased columns are not `active`.
+    """
 
     coefficients: Floats
     point: Point
     step: Floats
     active: Mask
-    status: Literal["converged", "separated", "stalled"]
+    status: Literal["converged", "separated", "stalled", "unfinished"]
 
 
 def newton(
@@ -73,12 +79,17 @@ def newton(
         loss = point.loss + float(theta @ pull) / 2
         return replace(point, loss=loss, score=point.score - pull, information=point.information + penalty)
 
-    theta, point = start, (yield from at(start, False))
-    if not point.is_finite and fallback is not None:
+    if stopping == GUESSED:
+        nothing = np.zeros_like(start)
+        return Solution(start, Point(np.inf, nothing, np.eye(len(start))), nothing, nothing == 0, "unfinished")
+    theta, point = start, (yield from at(start, stopping == CHECKED))
+    if not point.is_finite and fallback is not None and stopping != CHECKED:
         theta, point = fallback, (yield from at(fallback, False))
     if not point.is_finite:
         return Solution(theta, point, np.zeros_like(theta), np.ones(len(theta), bool), "stalled")
     active = independent(point.information)
+    if stopping == CHECKED:
+        return Solution(theta, point, solve(point.information, point.score, active), active, "unfinished")
     if theta[~active].any():
         theta = solve(point.information, point.information @ theta, active)
 

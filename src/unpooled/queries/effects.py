@@ -6,6 +6,7 @@ import numpy as np
 
 from unpooled.design.expressions import Expression, Record
 from unpooled.design.values import Floats
+from unpooled.queries.membership import by_class
 from unpooled.queries.predictions import Aggregate, KnownPropensity, Outcomes, Propensity
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
@@ -70,9 +71,9 @@ def terms(target: Floats, weights: Floats, predicted: Floats, y: Floats) -> Floa
     return np.vstack([target, target * predicted, weights, weights * (y - predicted)])
 
 
-def _by_class(changes: Floats, slopes: Floats, x: Floats) -> Floats:
+def _chained(changes: Floats, slopes: Floats, x: Floats) -> Floats:
     """The sum over rows of changes[j] * slopes[k] * x, flat in k and the columns."""
-    return np.asarray(((changes[:, None] * slopes).reshape(-1, len(x)) @ x).reshape(len(changes), -1))
+    return np.asarray((by_class(changes, slopes.T) @ x).reshape(len(changes), -1))
 
 
 class EffectSums(Sums, frozen=True):
@@ -96,9 +97,9 @@ class EffectScores(Query[EffectSums], frozen=True):
         if isinstance(model.propensity, Propensity) and (fit := weighting.aggregate) is not None:
             in_e = terms(weighting.target_slope, weighting.weights_slope, predicted, y)
             x = rows.matrix(model.propensity.design)
-            local = _by_class(in_e, fit.federation_weights * fit.local_slope, x)
+            local = _chained(in_e, fit.federation_weights * fit.local_slope, x)
             if (softmax := model.propensity.weights) is not None:
-                weights = _by_class(in_e, fit.pull(softmax), rows.matrix(softmax.design))
+                weights = _chained(in_e, fit.pull(softmax), rows.matrix(softmax.design))
 
         in_mu = np.zeros((2, 7, len(rows)))
         for arm in (0, 1):

@@ -1,5 +1,7 @@
 """Queries for generalised linear models."""
 
+from typing import ClassVar
+
 import numpy as np
 
 from unpooled.design.expressions import Expression, Record
@@ -36,6 +38,7 @@ class Glm(Record, frozen=True):
 
 
 class GlmQuery(Query[Answer], frozen=True):
+    tentative: ClassVar[bool] = True
     model: Glm
 
     @property
@@ -177,7 +180,8 @@ class GlmClusters(GlmQuery[ClusterSums], frozen=True):
 
         labels = as_labels(rows.selection.evaluate(self.cluster, rows.selection.index))
         keys, cluster = np.unique(rows.site * len(labels.levels) + labels.codes, return_inverse=True)
-        totals = csr_array((np.ones(len(rows)), (cluster, np.arange(len(rows))))) @ rows.stack(scores)
+        members = csr_array((np.ones(len(rows)), (cluster, np.arange(len(rows)))), (len(keys), len(rows)))
+        totals = members @ rows.stack(scores)
         return ClusterSums(np.asarray(totals.T @ totals), len(keys), len(keys) - len(labels.present()))
 
 

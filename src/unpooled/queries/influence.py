@@ -7,6 +7,7 @@ import numpy as np
 from unpooled.design.expressions import Record
 from unpooled.design.values import Floats
 from unpooled.queries.effects import EffectSums, Estimator, Weighting, terms
+from unpooled.queries.membership import by_class
 from unpooled.queries.predictions import Aggregate, Outcomes, Propensity
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
@@ -81,7 +82,7 @@ class Influence(Query[Spread], frozen=True):
     def _local(self, rows: Rows, model: Propensity, fit: Aggregate) -> _Part:
         x, group = rows.matrix(model.design), rows.group(model.groups)
         own = group, np.arange(len(rows))
-        score = (rows.numbers(self.estimator.treatment) - fit.local[own]) * fit.local_gain[own]
+        score = fit.local_scores(rows.numbers(self.estimator.treatment))[own]
         reach = np.zeros(len(rows))
         if self.covariances is not None:
             for each in np.unique(group):
@@ -96,8 +97,8 @@ class Influence(Query[Spread], frozen=True):
             return _Part(change, change)
         x, scores = rows.matrix(model.weights.design), model.weights.scores(rows, rows.group(model.groups))
         if self.covariances is not None and self.covariances.weights is not None:
-            moved = self.covariances.weights @ (scores[:, None] * x.T).reshape(-1, len(rows))
-            logits = (moved.reshape(len(scores), -1, len(rows)) * x.T).sum(axis=1)
+            moved = self.covariances.weights @ by_class(scores, x)
+            logits = (moved.reshape(len(scores), *x.T.shape) * x.T).sum(axis=1)
             change = -(fit.pull(model.weights) * logits).sum(axis=0)
         return _Part((_along(self.directions.weights, len(scores), x) * scores).sum(axis=1), change)
 
@@ -108,6 +109,31 @@ class Influence(Query[Spread], frozen=True):
             reach = _quadratic(x, self.covariances.outcomes)
             score = score / (1 - np.minimum(reach * fit.expected, _MOST_LEVERAGE))
         return _Part(_along(self.directions.outcomes, 1, x)[:, 0] * score, -fit.mean.slope * reach * score)
+
+
+class Equations(Query[Spread], frozen=True):
+    """The sums and products of all the estimating equations, in the order of `EffectSums`.
+
+    This is far larger than `Influence`, but needs no directions, and so no round before it.
+    """
+
+    estimator: Estimator
+
+    def on_block(self, rows: Rows) -> Spread:
+        model, weighting = self.estimator, self.estimator.weighting(rows)
+        y, w = rows.numbers(model.outcome), rows.numbers(model.treatment)
+        parts = [terms(weighting.target, weighting.weights, model.predictions(rows)[0], y)]
+        if isinstance(propensity := model.propensity, Propensity) and weighting.aggregate is not None:
+            group = rows.group(propensity.groups)
+            own = np.arange(len(propensity.groups))[:, None] == group
+            parts.append(by_class(own * weighting.aggregate.local_scores(w), rows.matrix(propensity.design)))
+            if (weights := propensity.weights) is not None:
+                parts.append(by_class(weights.scores(rows, group), rows.matrix(weights.design)))
+        if (outcomes := model.outcomes) is not None:
+            score = outcomes.glm.residuals(rows, outcomes.coefficients).score
+            parts.append(rows.matrix(outcomes.glm.design).T * score)
+        stack = np.vstack(parts)
+        return Spread(stack.sum(axis=1), stack @ stack.T)
 
 
 def _along(direction: Floats | None, classes: int, x: Floats) -> Floats:

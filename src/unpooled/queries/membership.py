@@ -1,6 +1,9 @@
 """Queries for the federation weights P(site | x): a classifier of the site, or densities fitted at sites."""
 
+from typing import Annotated, ClassVar
+
 import numpy as np
+from msgspec import Meta
 
 from unpooled.design.expressions import Record
 from unpooled.design.matrices import Design, Groups, Products
@@ -40,9 +43,14 @@ def log_loss(logits: Floats, group: Codes) -> float:
     return float((np.log(np.exp(shifted).sum(axis=0)) - shifted[group, np.arange(len(group))]).sum())
 
 
+def by_class(factors: Floats, x: Floats) -> Floats:
+    """Each class's factor times each column, with a column of the result for each row of data."""
+    return np.asarray((factors[:, None] * x.T).reshape(len(factors) * x.shape[1], len(x)))
+
+
 def softmax_information(x: Floats, chances: Floats) -> Floats:
     """The sum over rows of (diag(p) - p p') kron x x', for the classes in `chances`."""
-    scaled = (chances[:, None] * x.T).reshape(len(chances) * x.shape[1], len(x))
+    scaled = by_class(chances, x)
     information, width = -(scaled @ scaled.T), x.shape[1]
     for place, chance in enumerate(chances):
         block = slice(place * width, (place + 1) * width)
@@ -59,6 +67,7 @@ class MembershipSums(Sums, frozen=True):
 class MembershipScore(Query[MembershipSums], frozen=True):
     """The multinomial logistic loss, with the first group as the reference. The score is per-site."""
 
+    tentative: ClassVar[bool] = True
     groups: Groups
     weights: FederationWeights
 
@@ -88,7 +97,7 @@ class Density(Query[DensitySums], frozen=True):
     """One Gaussian for the sample or, at one site, a mixture of up to `components`."""
 
     design: Design
-    components: int = 1
+    components: Annotated[int, Meta(ge=1, le=MAX_COMPONENTS)] = 1
 
     @property
     def parameters(self) -> int:

@@ -24,6 +24,10 @@ class Aggregate(NamedTuple):
     federation_weights: Floats
     class_weights: Floats
 
+    def local_scores(self, treatment: Floats) -> Floats:
+        """What multiplies a row's columns in each group's estimating equation, were the row that group's."""
+        return (treatment - self.local) * self.local_gain
+
     def pull(self, weights: FederationWeights) -> Floats:
         """The global propensity's slope in each class's logit."""
         return self.class_weights * (self.local[weights.owner] - self.propensity)

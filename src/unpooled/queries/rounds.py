@@ -1,7 +1,7 @@
 """The round: an analysis yields queries, and gets each back summed over the sites."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeVar
 
 from unpooled.design.expressions import Expression, Record
 
@@ -15,20 +15,29 @@ T = TypeVar("T")
 class Sample(Record, frozen=True):
     """The rows that meet `where` and have all of `columns`, at some or all sites.
 
-    Before a site releases anything about itself, it counts its rows by `arm` in each level of the `cells`.
+    Before a site releases anything about itself, it counts its rows by `arm` in each level of the `cells`,
+    and in each combination of the `crossings`.
     """
 
     columns: tuple[str, ...]
     where: Expression | None = None
     arm: Expression | None = None
     cells: tuple[Expression, ...] = ()
+    crossings: tuple[tuple[Expression, ...], ...] = ()
     only: tuple[str, ...] | None = None
     without: tuple[str, ...] = ()
 
+    def covers(self, site: str) -> bool:
+        return site not in self.without and (self.only is None or site in self.only)
+
 
 class Query(Record, Generic[Answer], frozen=True):
-    """A request for sums over a sample. Its answer adds across any split of the rows into whole sites."""
+    """A request for sums over a sample. Its answer adds across any split of the rows into whole sites.
 
+    A `tentative` query tries a step of a solver, which knows what to do if the sums overflow.
+    """
+
+    tentative: ClassVar[bool] = False
     sample: Sample
 
     def answer(self, rows: "Rows") -> Answer:

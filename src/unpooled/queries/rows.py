@@ -9,7 +9,7 @@ import numpy as np
 from unpooled.design.expressions import Expression
 from unpooled.design.factors import Categorical
 from unpooled.design.matrices import Design, Groups, Matrix
-from unpooled.design.values import Codes, Floats, Mask
+from unpooled.design.values import Codes, Floats, Mask, Values
 from unpooled.queries.selection import Selection
 from unpooled.queries.sums import add
 
@@ -33,6 +33,9 @@ class Rows:
 
     def subset(self, keep: Mask | Codes) -> "Rows":
         return Rows(self.selection, np.arange(len(self.selection.site))[self._index][keep])
+
+    def values(self, expression: Expression) -> Values:
+        return self.selection.values(expression)[self._index]
 
     def numbers(self, expression: Expression) -> Floats:
         return self.selection.numbers(expression)[self._index]

@@ -1,6 +1,9 @@
 """Queries that set an analysis up: what the columns hold, and who is counted."""
 
+from typing import Annotated
+
 import numpy as np
+from msgspec import Meta
 
 from unpooled.design.expressions import Call, Constant, Expression, walk
 from unpooled.design.matrices import Design
@@ -32,45 +35,57 @@ class Moments(Sums, frozen=True):
 
 
 class Levels(Sums, frozen=True):
-    """The levels that sites may name, the rows in other levels, and the order if the data declare one."""
+    """The levels that sites may name, the rows in other levels, and any places that the data declare."""
 
     listed: tuple[str, ...]
     unlisted: int
-    order: tuple[str, ...]
+    order: tuple[tuple[int, str], ...]
 
 
-class Describe(Query[Moments | Levels], frozen=True):
+class Description(Sums, frozen=True):
+    """Moments from sites that hold a number, and levels from those that hold a category, with examples."""
+
+    moments: Moments
+    levels: Levels
+    number_at: tuple[str, ...] = ()
+    category_at: tuple[str, ...] = ()
+
+
+class Describe(Query[Description], frozen=True):
     """A number's moments, or a category's levels other than the `known` ones."""
 
     expression: Expression
     known: tuple[str, ...] = ()
 
-    def answer(self, rows: Rows) -> Moments | Levels:
+    def answer(self, rows: Rows) -> Description:
         selection = rows.selection
-        values = selection.values(self.expression)
+        values = rows.values(self.expression)
+        example = tuple(selection.table.sites[code] for code in rows.site[:1] if selection.allowance[code])
         if not isinstance(values, Labels):
             varied = any(((x != 0) & (x != 1)).any() for x in (values[:32], values))
-            return Moments(len(values), float(values.sum()), float(values @ values), int(varied))
+            moments = Moments(len(values), float(values.sum()), float(values @ values), int(varied))
+            return Description(moments, Levels((), 0, ()), number_at=example)
         present = values.present()
         if len(present) > MAX_LEVELS:
             raise DataError(
                 f"{str(self.expression)!r} has more than the limit of {MAX_LEVELS:,} levels. "
                 "Is it an identifier, or a number?"
             )
-        listed = self._nameable(rows, values) if selection.min_cell else present
-        named = {*listed, *self.known}
-        unlisted = int(values.map(lambda level: level not in named).sum())
-        order = tuple(level for level in values.levels if level in named and values.origin == "ordered")
-        return Levels(tuple(listed), unlisted, order)
+        listed, unlisted = self._nameable(rows, values) if selection.min_cell else (present, 0)
+        declared = enumerate(values.levels if values.origin == "ordered" else ())
+        levels = Levels(tuple(sorted(listed)), unlisted, tuple(each for each in declared if each[1] in listed))
+        return Description(Moments(0, 0.0, 0.0, 0), levels, category_at=example)
 
-    def _nameable(self, rows: Rows, labels: Labels) -> list[str]:
-        """Levels with enough rows at some site. A level that stands for a site needs that site's leave."""
+    def _nameable(self, rows: Rows, labels: Labels) -> tuple[list[str], int]:
+        """Levels with enough rows at a site, and the other rows. One that stands for a site needs its leave."""
         selection, count = rows.selection, len(labels.levels)
         cells, sizes = np.unique(rows.site * count + labels.codes, return_counts=True)
         allowed = sizes >= selection.min_cell
         if selection.names_sites(self.expression):
             allowed &= selection.allowance[cells // count] >= len(self.sample.columns)
-        return [labels.levels[code] for code in np.unique(cells[allowed] % count)]
+        known = np.isin(labels.levels, self.known)[cells % count]
+        listed = [labels.levels[code] for code in np.unique(cells[allowed] % count)]
+        return listed, int(sizes[~allowed & ~known].sum())
 
 
 class Powers(Query[Floats], frozen=True):
@@ -79,7 +94,11 @@ class Powers(Query[Floats], frozen=True):
     expression: Expression
     centre: float
     scale: float
-    highest: int
+    highest: Annotated[int, Meta(ge=0, le=20)]
+
+    @property
+    def parameters(self) -> int:
+        return self.highest + 1
 
     def on_block(self, rows: Rows) -> Floats:
         x = (rows.numbers(self.expression) - self.centre) / self.scale
@@ -92,7 +111,7 @@ class Histogram(Query[Floats], frozen=True):
     expression: Expression
     start: float
     width: float
-    bins: int
+    bins: Annotated[int, Meta(ge=1, le=1_000)]
 
     def on_block(self, rows: Rows) -> Floats:
         places = np.clip(np.rint((rows.numbers(self.expression) - self.start) / self.width), 0, self.bins - 1)
@@ -101,6 +120,10 @@ class Histogram(Query[Floats], frozen=True):
 
 class CrossProducts(Query[Floats], frozen=True):
     design: Design
+
+    @property
+    def parameters(self) -> int:
+        return self.design.width
 
     def on_block(self, rows: Rows) -> Floats:
         x = self.design.fill(rows)
@@ -119,11 +142,16 @@ class Counts(Sums, frozen=True):
     sites: int
     within: float
     matches: Floats
-    min_cell: int
+    min_cells: tuple[int, ...]
     lost: tuple[str, ...]
     used_by_site: PerSite
     missing_by_site: PerSite
     allowance: PerSite
+
+    @property
+    def min_cell(self) -> int:
+        """The strictest site's."""
+        return max(self.min_cells)
 
 
 class Census(Query[Counts], frozen=True):
@@ -172,7 +200,7 @@ class Census(Query[Counts], frozen=True):
             sites=int(present.sum()),
             within=float((used[:, 0] * used[:, 1] / np.maximum(selection.sizes, 1)).sum()),
             matches=np.array(matches, float),
-            min_cell=selection.min_cell,
+            min_cells=(selection.min_cell,),
             lost=released(missing, lost).sites,
             used_by_site=released(used, allowed),
             missing_by_site=released(missing, allowed & ~small),

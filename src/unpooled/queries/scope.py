@@ -7,13 +7,14 @@ from typing import Any
 
 import msgspec
 
-from unpooled.design.expressions import Call, Column, Constant, Expression, Record, as_written, walk
-from unpooled.design.matrices import Design, Groups
+from unpooled.design.expressions import SITE, Call, Column, Constant, Expression, Record, as_written, call, walk
+from unpooled.design.factors import RARE, Categorical
+from unpooled.design.matrices import MAX_COLUMNS, Design, Groups
 from unpooled.errors import PolicyError
 from unpooled.queries import diagnostics, effects, glm, influence, membership, schema, site_effects
 from unpooled.queries.rounds import Query, Sample
 
-VERSION = 1
+MAX_ROUNDS = 100
 
 REGRESSION = (
     *(schema.Describe, schema.Powers, schema.Histogram, schema.Census),
@@ -22,21 +23,24 @@ REGRESSION = (
 QUERIES = (
     *REGRESSION,
     *(schema.CrossProducts, membership.MembershipScore, membership.Density, membership.DensityLoss),
-    *(effects.EffectScores, influence.Influence, diagnostics.Overlap),
+    *(effects.EffectScores, influence.Influence, influence.Equations, diagnostics.Overlap),
     *(site_effects.SiteResiduals, site_effects.ResidualPairs),
 )
 """The closed list. A site answers nothing else."""
 
 
 class Scope(Record, frozen=True):
-    """The sample names the columns and the `where`; `terms` are the expressions that models may use."""
+    """The sample names the columns and the `where`; `terms` are the expressions that models may use.
+
+    `purpose` is the analyst's own account of the model. A site can check all but that.
+    """
 
     sample: Sample
     terms: tuple[Expression, ...]
     kinds: tuple[str, ...]
+    purpose: str = ""
     roster: tuple[str, ...] = ()
-    max_rounds: int = 100
-    version: int = VERSION
+    max_rounds: int = MAX_ROUNDS
 
     @property
     def digest(self) -> str:
@@ -48,10 +52,13 @@ class Scope(Record, frozen=True):
             raise PolicyError(f"The scope does not allow {kind} queries.")
         if query.sample is not self.sample and whole(query.sample) != self.sample:
             raise PolicyError("The query's columns or its where differ from the scope's.")
-        if outside := {part for part in contents(query) if not isinstance(part, Groups)} - _allowed(
-            self.terms
-        ):
+        used = {part for part in contents(query) if not isinstance(part, Groups)}
+        if outside := used - _allowed(self.terms):
             raise PolicyError(f"The scope does not allow the term {str(outside.pop())!r}.")
+
+
+def cap(quick: bool) -> int:
+    return 3 if quick else MAX_ROUNDS
 
 
 def kinds(queries: tuple[type, ...]) -> tuple[str, ...]:
@@ -77,8 +84,17 @@ def contents(record: Any) -> Iterator[Expression | Groups]:
 
 
 @lru_cache(maxsize=64)
-def _design_contents(design: Design) -> frozenset[Expression]:
-    return frozenset(as_written(factor.expression) for term in design.terms for factor in term)
+def _design_contents(design: Design) -> frozenset[Expression | Groups]:
+    factors = [factor for term in design.terms for factor in term]
+    if design.width > MAX_COLUMNS:
+        raise PolicyError(f"A design has more than the limit of {MAX_COLUMNS:,} columns.")
+    # The site as a category gives sites labels, just as groups do.
+    labels = (
+        Groups(tuple(level for level in factor.levels if level != RARE), RARE in factor.levels)
+        for factor in factors
+        if isinstance(factor, Categorical) and factor.expression in (Column(SITE), call("C", Column(SITE)))
+    )
+    return frozenset([*(as_written(factor.expression) for factor in factors), *labels])
 
 
 @lru_cache(maxsize=64)

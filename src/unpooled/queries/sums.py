@@ -44,6 +44,6 @@ def parts(answer: Any) -> Iterator[tuple[int, int | None]]:
         for field in msgspec.structs.astuple(answer):
             yield from parts(field)
     elif isinstance(answer, tuple):
-        yield (sum(len(name.encode()) for name in answer), None)
+        yield (sum(len(str(name).encode()) for name in answer), None)
     elif answer is not None:
         yield (getattr(answer, "nbytes", 8), None)

@@ -1,21 +1,25 @@
-"""A site's rules for what it may release about itself."""
+"""A site's rules for what may be asked of it, and what it may release about itself."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 
+import msgspec
 import numpy as np
 
-from unpooled.design.expressions import Call, Expression, walk
-from unpooled.design.values import Floats, Labels, as_labels
-from unpooled.errors import InputError
+from unpooled.design.expressions import SITE, Expression, columns_in, is_standardiser, walk
+from unpooled.design.values import Codes, Floats, Labels
+from unpooled.errors import InputError, PolicyError, listing
+from unpooled.queries.rounds import Sample
+from unpooled.queries.scope import MAX_ROUNDS
 from unpooled.queries.selection import Selection
 
 
-@dataclass(frozen=True)
-class Policy:
-    """Which sites are too small for per-site outputs. Those still add to every pooled sum.
+class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What a site allows. docs/privacy.md explains each rule.
 
-    A site may release a per-site output if each of its arms, and each level of a category or a binary column
-    within an arm, has no rows or at least `min_cell`, and if it has `rows_per_parameter` for each parameter.
+    `columns` lists those that may be used, for every analyst or for each by name. A site that fails
+    `min_cell`, `rows_per_parameter` or `max_share` releases nothing about itself alone, and still adds to
+    every pooled sum. `max_runs` and `open_exploration` concern approvals, which a rehearsal does not need.
 
     >>> Policy().min_cell
     5
@@ -23,38 +27,85 @@ class Policy:
 
     min_cell: int = 5
     rows_per_parameter: int = 3
+    max_share: float = 0.9
+    columns: Sequence[str] | dict[str, Sequence[str]] | None = None
+    max_rounds: int = MAX_ROUNDS
+    max_runs: int = 20
+    open_exploration: bool = False
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if not isinstance(value, int) or value < 1:
+        for name in ("min_cell", "rows_per_parameter", "max_rounds", "max_runs"):
+            if not isinstance(value := getattr(self, name), int) or value < 1:
                 raise InputError(f"Policy's {name} must be a whole number, 1 or more, not {value!r}.")
+        if not isinstance(self.max_share, int | float) or not 0 < self.max_share <= 1:
+            raise InputError(f"Policy's max_share must be above 0 and at most 1, not {self.max_share!r}.")
+        if isinstance(self.columns, str):
+            raise InputError("Policy's columns must be a list of names.")
 
-    def allowance(self, selection: Selection) -> Floats:
-        """How many parameters each site may release about itself."""
-        sample, allowed = selection.sample, selection.allowance > 0
-        arm = np.zeros(len(selection.site), int)
+    def wording(self, rule: str) -> str:
+        return {
+            "min_cell": f"min_cell: {self.min_cell} rows or none in each arm, and in each level within an arm",
+            "rows_per_parameter": f"rows_per_parameter: {self.rows_per_parameter} rows for each parameter",
+            "max_share": f"max_share: no row may make up over {self.max_share:.0%} of a column's spread",
+        }[rule]
+
+    def check_round(self, number: int, sites: Iterable[str]) -> None:
+        if number > self.max_rounds:
+            raise PolicyError(f"Site {listing(sites)} refuses, under its rule max_rounds: {self.max_rounds}.")
+
+    def offered(self, analyst: str | None) -> Sequence[str] | None:
+        """The columns for one analyst, or for any. None stands for all."""
+        if isinstance(self.columns, dict):
+            return [name for who, names in self.columns.items() if analyst in (who, None) for name in names]
+        return self.columns
+
+    def check_columns(self, sample: Sample, analyst: str | None, sites: Iterable[str]) -> None:
+        allowed = self.offered(analyst)
+        for name in (*sample.columns, *columns_in(sample.where)):
+            if allowed is not None and name not in (SITE, *allowed):
+                near = "".join(f" Did you mean {each!r}?" for each in get_close_matches(name, allowed, n=1))
+                raise PolicyError(f"Site {listing(sites)} does not offer {name!r}, under its rule columns.{near}")
+
+    def allowance(self, selection: Selection) -> tuple[Floats, list[str]]:
+        """How many parameters each site may release about itself, and the rule that sets that limit."""
+        sample, rules = selection.sample, np.full(len(selection.sizes), "rows_per_parameter")
+        arms = 2 * selection.site
         if sample.arm is not None:
-            arm = np.asarray(selection.numbers(sample.arm) == 1, int)
-        for cell in (None, *filter(_is_fixed, sample.cells)):
-            codes = np.zeros_like(arm) if cell is None else _discrete_codes(selection, cell)
-            count = 2 * (codes.max(initial=0) + 1)
-            cells, sizes = np.unique(selection.site * count + 2 * codes + arm, return_counts=True)
-            allowed[cells[sizes < self.min_cell] // count] = False
-        return np.where(allowed & (selection.sizes > 0), selection.sizes // self.rows_per_parameter, 0.0)
+            arms = arms + (selection.numbers(sample.arm) == 1)
+        codes = {cell: _discrete_codes(selection, cell) for cell in filter(_is_fixed, sample.cells)}
+        for cell in codes:
+            if not isinstance(values := selection.values(cell), Labels):
+                rules[arms[_shares(values, arms) > self.max_share] // 2] = "max_share"
+        for crossing in ((), *((cell,) for cell in codes), *sample.crossings):
+            cells = arms
+            for levels in (codes[cell] for cell in crossing if cell in codes):
+                cells = np.unique(cells * (levels.max(initial=0) + 1) + levels, return_inverse=True)[1]
+            rules[selection.site[np.bincount(cells)[cells] < self.min_cell]] = "min_cell"
+        allowed = (selection.allowance > 0) & (rules == "rows_per_parameter")
+        return np.where(allowed, selection.sizes // self.rows_per_parameter, 0.0), rules.tolist()
 
 
 def _is_fixed(expression: Expression) -> bool:
-    return not any(
-        isinstance(part, Call) and part.operation in ("center", "scale") for part in walk(expression)
-    )
+    return not any(map(is_standardiser, walk(expression)))
 
 
-def _discrete_codes(selection: Selection, expression: Expression) -> np.ndarray:
+def _shares(values: Floats, groups: Codes) -> Floats:
+    """The share of its group's sum of squares that would go if a row were left out."""
+    sizes = np.bincount(groups)[groups]
+    squares = (values - np.bincount(groups, values)[groups] / sizes) ** 2
+    squares[squares <= 1e-24 * values**2] = 0
+    totals = np.bincount(groups, squares)[groups] * (sizes - 1) / sizes
+    return np.asarray(np.minimum(squares / np.where(totals > 0, totals, 1), 1))
+
+
+def _discrete_codes(selection: Selection, expression: Expression) -> Codes:
     """Codes for a category, or for a number at the sites where it has two values. Elsewhere, one code."""
     values = selection.values(expression)
     if isinstance(values, Labels):
         return values.codes
-    labels = as_labels(values)
-    count = max(len(labels.levels), 1)
-    distinct = np.bincount(np.unique(selection.site * count + labels.codes) // count)
-    return np.where(distinct[selection.site] <= 2, labels.codes, 0)
+    low, high = np.full((2, len(selection.sizes)), [[np.inf], [-np.inf]])
+    np.minimum.at(low, selection.site, values)
+    np.maximum.at(high, selection.site, values)
+    top = values == high[selection.site]
+    between = np.bincount(selection.site, ~top & (values != low[selection.site]), len(low))
+    return np.asarray(top & (between[selection.site] == 0), np.intp)

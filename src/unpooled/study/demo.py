@@ -1,25 +1,45 @@
 """The main job on three simulated hospitals, one of them an external control arm."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import polars as pl
 
 from unpooled.api.ate import ate
-from unpooled.api.federation import Federation
+from unpooled.api.federation import Federation, connect
 from unpooled.errors import OverlapError
 from unpooled.report.layout import interval, number, paragraph, table
 from unpooled.report.text import ate_summary
 from unpooled.simulation import design_a
+from unpooled.site.policy import Policy
 
 _HOSPITALS = {1: "general", 2: "registry", 3: "university"}
 _SEED = 0
 
 
-def run_demo() -> dict[str, Any]:
+@contextmanager
+def _federation(rows: pl.DataFrame, transport: str) -> Iterator[Federation]:
+    if transport == "local":
+        yield Federation.from_frame(rows, site="site", policy=Policy())
+        return
+    from unpooled.study.rehearsal import Rehearsal
+
+    sites = {name: rows.filter(site=name).drop("site") for name in _HOSPITALS.values()}
+    with (
+        TemporaryDirectory(prefix="unpooled-") as folder,
+        Rehearsal(Path(folder), sites, transport) as rehearsal,
+        connect(rehearsal.federation) as federation,
+    ):
+        yield federation
+
+
+def run_demo(transport: str) -> dict[str, Any]:
     """The federated result, with the true effect and the two things that meta-analysis could try."""
     study = design_a("none", _SEED, n=6000)
     rows = study.rows.with_columns(pl.col("site").replace_strict(_HOSPITALS))
-    federation = Federation.from_frame(rows, site="site")
 
     def effect(**options: Any) -> dict[str, Any]:
         try:
@@ -27,11 +47,12 @@ def run_demo() -> dict[str, Any]:
         except OverlapError as error:
             return {"error": str(error)}
 
-    return effect() | {
-        "true_effect": study.effect,
-        "meta_analysis": effect(strategy="meta"),
-        "meta_analysis_without_registry": effect(strategy="meta", where="SITE != 'registry'"),
-    }
+    with _federation(rows, transport) as federation:
+        return effect() | {
+            "true_effect": study.effect,
+            "meta_analysis": effect(strategy="meta"),
+            "meta_analysis_without_registry": effect(strategy="meta", where="SITE != 'registry'"),
+        }
 
 
 def demo_summary(result: dict[str, Any]) -> str:

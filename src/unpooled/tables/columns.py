@@ -1,6 +1,6 @@
 """A column of a pandas or polars frame as numbers or labels."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,6 +93,12 @@ def _tidy(labels: Labels, codes: Collection[str]) -> Labels:
 def _recode(codes: Codes, old: Sequence[str], new: Sequence[str]) -> Codes:
     places = {level: place for place, level in enumerate(new)}
     return np.array([*(places.get(level, -1) for level in old), -1])[codes]
+
+
+def recoded(values: Values, recodes: Mapping[str, object]) -> Labels:
+    """Other values stay as they are. If all end up as numerals, the column is a number."""
+    labels, new = as_labels(values), {level_name(old): str(each) for old, each in recodes.items()}
+    return _tidy(Labels(labels.codes, tuple(new.get(level, level) for level in labels.levels)), ())
 
 
 def concatenate(parts: Sequence[Values]) -> Values:

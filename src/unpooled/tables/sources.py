@@ -1,12 +1,12 @@
 """Frames and files as sources of columns."""
 
 import csv
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from unpooled.errors import DataError, InputError
+from unpooled.errors import DataError, InputError, listing
 
 _SEPARATORS = ",;\t|"
 
@@ -47,6 +47,12 @@ def from_file(path: Path, label: str) -> Source:
         raise DataError(f"Can't read {label}: {error.strerror or error}.") from None
     except (UnicodeError, csv.Error, pl.exceptions.PolarsError) as error:
         raise DataError(f"Can't read {label}: {_reason(error)}") from None
+
+
+def renamed(source: Source, renames: Mapping[str, str]) -> Source:
+    if absent := [name for name in renames if name not in source.header]:
+        raise DataError(f"There is no column {listing(absent)} to rename in {source.label}.")
+    return replace(source, header=[renames.get(name, name) for name in source.header])
 
 
 def _from_csv(path: Path, label: str) -> Source:

@@ -9,7 +9,7 @@ import numpy as np
 from unpooled.design.expressions import SITE
 from unpooled.design.values import Codes, Labels, Values, as_labels, in_order, level_name
 from unpooled.errors import DataError, InputError, listing
-from unpooled.tables.columns import concatenate, convert
+from unpooled.tables.columns import concatenate, convert, recoded
 from unpooled.tables.sources import Source
 
 
@@ -25,7 +25,9 @@ class SegmentedTable:
         sources: Sequence[Source],
         site: str | Unit | Sequence[str],
         missing_codes: Mapping[str, object] | None = None,
+        recodes: Mapping[str, Mapping[str, object]] | None = None,
     ) -> None:
+        self._recodes = recodes or {}
         self._sources, self._columns = sources, dict[str, Values]()
         self.missing_codes = _checked_codes(missing_codes)
         self.site_column = site if isinstance(site, str) else None
@@ -33,7 +35,7 @@ class SegmentedTable:
         for source in sources:
             if not source.size:
                 raise DataError(f"There are no rows in {source.label}.")
-        for name in self.missing_codes:
+        for name in (*self.missing_codes, *self._recodes):
             if not any(name in source.header for source in sources):
                 _place(sources[0], name)
 
@@ -60,7 +62,8 @@ class SegmentedTable:
         codes = self.missing_codes.get(name, ())
         series = [source.read(_place(source, name)) for source in self._sources]
         pairs = zip(series, self._sources, strict=True)
-        return concatenate([convert(each, name, source.untyped, codes) for each, source in pairs])
+        values = concatenate([convert(each, name, source.untyped, codes) for each, source in pairs])
+        return recoded(values, self._recodes[name]) if name in self._recodes else values
 
     def _sites_from(self, column: str) -> tuple[tuple[str, ...], Codes]:
         labels = as_labels(self._read(column))

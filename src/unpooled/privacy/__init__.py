@@ -1,0 +1,1 @@
+"""Keys, and sums that reveal only their total."""

@@ -1,0 +1,31 @@
+"""Pairwise masks. Of each two sites one adds a stream and the other subtracts it, so only the total shows."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from numpy.typing import NDArray
+
+from unpooled.privacy import ring
+from unpooled.privacy.keys import PrivateKey
+
+
+def mask(
+    numbers: NDArray[np.float64], key: PrivateKey, peers: Mapping[str, NDArray[np.bool_]], request: bytes
+) -> bytes:
+    """`peers` maps each other site's public key to the numbers that it also adds to.
+
+    The streams depend on the request's digest alone, so a site must never mask two answers to one request.
+    """
+    limbs = ring.from_floats(numbers)
+    for peer, shared in peers.items():
+        cipher = Cipher(algorithms.ChaCha20(key.shared(peer, b"mask " + request), bytes(16)), None)
+        stream = ring.from_bytes(cipher.encryptor().update(bytes(ring.BYTES * int(shared.sum()))))
+        limbs[slice(None) if shared.all() else shared] += stream * np.int64(1 if key.public < peer else -1)
+    return ring.to_bytes(limbs)
+
+
+def few_sites_note(sites: int) -> str:
+    if sites == 1:
+        return "With one site, masks hide nothing: each total is that site's own sum."
+    return "With two sites, masks can't hide one from the other: a total, less one's own sum, is the other's."

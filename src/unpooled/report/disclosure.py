@@ -1,0 +1,113 @@
+"""Scopes and replies in plain words, for the people who decide what may leave a site."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from unpooled.design.expressions import Call, Expression, columns_in
+from unpooled.privacy.masks import few_sites_note
+from unpooled.queries.encoding import decode
+from unpooled.queries.shapes import Names, Own, Pooled, leaves, size
+from unpooled.report.layout import paragraph, table
+from unpooled.site.log import Entry
+from unpooled.site.station import Released
+from unpooled.transports.messages import Request
+from unpooled.transports.roster import Roster
+
+KINDS = {
+    "Census": "counts of rows, used and left out",
+    "Describe": "totals and squares of columns, and names of levels",
+    "Powers": "sums of a column's powers",
+    "Histogram": "histograms, for the knots of splines",
+    "CrossProducts": "sums of products of columns",
+    **dict.fromkeys(("GlmStart", "GlmScore", "FirthTerms"), "sums that fit a regression"),
+    **dict.fromkeys(("GlmInformation", "GlmClusters"), "sums for a regression's errors"),
+    **dict.fromkeys(("MembershipScore", "DensityLoss"), "sums that model which site has which patients"),
+    "Density": "means and covariances of the covariates",
+    **dict.fromkeys(("EffectScores", "Influence", "Equations"), "weighted sums for an effect and its error"),
+    "Overlap": "sums that check overlap and balance",
+    **dict.fromkeys(("SiteResiduals", "ResidualPairs"), "sums that test for site effects"),
+}
+_FIELDS = {
+    "listed": "levels",
+    "order": "places of levels",
+    "number_at": "that a column is a number at",
+    "category_at": "that a column is a category at",
+    "min_cells": "the policy's min_cell",
+    "lost": "that every row lacks a value at",
+    "used_by_site": "rows used (controls or all, treated, arm unknown)",
+    "missing_by_site": "rows left out (controls or all, treated, arm unknown)",
+    "allowance": "parameters allowed",
+}
+
+
+def _lines(rows: Sequence[tuple[str, str]]) -> str:
+    return "\n".join(f"  {name:<11}" + paragraph(text, " " * 13).lstrip() for name, text in rows)
+
+
+def describe_roster(roster: Roster) -> str:
+    rows = [("Study", roster.study), ("Analysts", ", ".join(roster.analysts)), ("Sites", ", ".join(roster.sites))]
+    return f"{_lines(rows)}\n\nFingerprint: {roster.fingerprint}"
+
+
+def _term(expression: Expression) -> str:
+    return str(expression.arguments[0] if isinstance(expression, Call) and expression.operation == "C" else expression)
+
+
+def describe_scope(entry: Entry) -> str:
+    scope = decode(entry.request, Request).scope
+    sample = scope.sample
+    rows = [
+        ("Purpose", f"{scope.purpose} (as the analyst states it; the site enforces the lines below)"),
+        ("Columns", ", ".join(dict.fromkeys([*sample.columns, *columns_in(sample.where)]))),
+        ("Rows", "all" if sample.where is None else f"those with {sample.where}"),
+        ("Terms", ", ".join(dict.fromkeys(map(_term, scope.terms)))),
+        ("Outputs", "; ".join(dict.fromkeys(KINDS.get(kind, kind) for kind in scope.kinds))),
+        ("Sites", ", ".join(scope.roster)),
+        ("Rounds", f"at most {scope.max_rounds} a run"),
+    ]
+    if len(scope.roster) < 3:
+        rows.append(("Warning", few_sites_note(len(scope.roster))))
+    return f"Scope {entry.scope[:8]}, for analyst {entry.analyst}\n{_lines(rows)}"
+
+
+def describe_reply(entry: Entry, numbers: bool = False) -> str:
+    """All that a reply holds. With `numbers`, each of its sums before masking."""
+    if not entry.sums:
+        told, _, private = entry.text.partition("\n")
+        rows = [("Refusal" if entry.kind == "refused" else "Note", told), ("Kept here", private)]
+        return _lines([row for row in rows if row[1]])
+    released = decode(entry.sums, list[Released])
+    counts = Counter[tuple[str, str]]()
+    for each in released:
+        counts[KINDS[each.kind], _exposure(each)] += len(each.answer.numbers)
+    clear = dict.fromkeys(line for each in released for line in _in_the_clear(each))
+    sections = [
+        f"Round {entry.round} of run {entry.run[:8]}: {len(entry.reply):,} bytes, encrypted for {entry.analyst}",
+        table(["sums", "numbers", "the analyst learns"], ([kind, n, how] for (kind, how), n in counts.items())),
+        *(paragraph(f"Not masked: {line}", "  ") for line in clear),
+        *(paragraph(line, "  ") for each in released if numbers for line in _numbers(each)),
+    ]
+    return "\n".join(sections)
+
+
+def _exposure(released: Released) -> str:
+    if released.sites == 1:
+        return "this site's own"
+    return f"the total of {released.sites} sites" + ", some of it this site's own" * released.alone
+
+
+def _in_the_clear(released: Released) -> Iterator[str]:
+    for field, part in leaves(released.answer.shape):
+        if isinstance(part, Names) and part.names:
+            yield f"{_FIELDS[field]}: {', '.join(map(str, part.names))}"
+        elif isinstance(part, Own) and part.sites:
+            yield f"{_FIELDS[field]}: {', '.join(f'{value:g}' for value in part.values.ravel())}"
+
+
+def _numbers(released: Released) -> Iterator[str]:
+    pooled = [(field, size(part)) for field, part in leaves(released.answer.shape) if isinstance(part, Pooled)]
+    parts = np.split(released.answer.numbers, np.cumsum([count for _, count in pooled]))
+    for (field, _), values in zip(pooled, parts, strict=False):
+        yield f"{released.kind} {field}: {' '.join(f'{value:.10g}' for value in values)}"

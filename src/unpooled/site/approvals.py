@@ -1,0 +1,66 @@
+"""What a site's operator has agreed to: a roster, and scopes. Both are entries in the log."""
+
+import hashlib
+
+import msgspec
+
+from unpooled.errors import InputError
+from unpooled.queries.scope import Scope
+from unpooled.site.log import Entry, Log
+from unpooled.site.settings import Home
+from unpooled.storage import read_settings
+from unpooled.transports.network import ROSTER
+from unpooled.transports.roster import Roster
+
+
+def offered_roster(home: Home) -> Roster:
+    """The roster in the site's kit, which must hold the site's own key."""
+    roster, name = read_settings(home.kit() / ROSTER, Roster), home.settings().name
+    if roster.sites.get(name) != home.key().public:
+        raise InputError(f"The kit's roster does not hold this site's key under the name {name!r}. Don't trust it.")
+    return roster
+
+
+def trust(log: Log, roster: Roster) -> None:
+    log.append(Entry("trusted", text=roster.fingerprint, request=msgspec.json.encode(roster)))
+
+
+def trusted_roster(log: Log) -> Roster:
+    if (entry := log.latest("trusted")) is None:
+        raise InputError("This site trusts no roster yet. Put its kit in place, and run `unpooled site trust`.")
+    return msgspec.json.decode(entry.request, type=Roster)
+
+
+def approval_id(analyst: str, roster: Roster, scope: Scope) -> str:
+    """An approval holds for one analyst, one roster and one scope."""
+    return hashlib.sha256(f"{analyst} {roster.fingerprint} {scope.digest}".encode()).hexdigest()[:32]
+
+
+def runs_used(log: Log, scope: str, besides: str = "") -> int | None:
+    """The runs that have been answered under a scope's latest approval, or None if no approval stands."""
+    approved, revoked = (log.latest(kind, scope=scope) for kind in ("approved", "revoked"))
+    if approved is None or (revoked is not None and revoked.number > approved.number):
+        return None
+    count = "SELECT count(DISTINCT run) FROM log WHERE kind = 'answered' AND scope = ? AND run != ? AND number > ?"
+    return int(log.query(count, scope, besides, approved.number)[0][0])
+
+
+def pending(log: Log) -> list[Entry]:
+    """For each scope that waits, the latest request that was refused for want of approval."""
+    waiting = []
+    for (scope,) in log.query("SELECT DISTINCT scope FROM log WHERE kind = 'refused' AND data = 'approval'"):
+        asked = log.latest("refused", scope=scope, data="approval")
+        decisions = (log.latest(kind, scope=scope) for kind in ("approved", "revoked"))
+        if asked and all(each is None or each.number < asked.number for each in decisions):
+            waiting.append(asked)
+    return waiting
+
+
+def standing(log: Log) -> list[Entry]:
+    scopes = (scope for (scope,) in log.query("SELECT DISTINCT scope FROM log WHERE kind = 'approved'"))
+    approved = (log.latest("approved", scope=scope) for scope in scopes if runs_used(log, scope) is not None)
+    return [entry for entry in approved if entry]
+
+
+def decide(log: Log, asked: Entry, approve: bool) -> None:
+    log.append(Entry("approved" if approve else "revoked", asked.analyst, asked.scope, request=asked.request))

@@ -1,0 +1,90 @@
+"""A site's folder: its site.toml, its key and its log."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from unpooled.errors import InputError, StorageError
+from unpooled.privacy.keys import PrivateKey
+from unpooled.site.log import Entry, Log
+from unpooled.site.policy import Policy
+from unpooled.storage import Settings, read_settings, toml
+from unpooled.transports.roster import check_name
+
+_TEMPLATE = """format = 1
+name = "{name}"
+kit = "kit"
+
+[data]
+path = {data}
+# renames = {{ AGE_YEARS = "age" }}
+# missing_codes = {{ age = [-1] }}
+# recodes = {{ sex = {{ 1 = "M", 2 = "F" }} }}
+
+[policy]
+# The columns that analysts may use, by their names in the study.
+columns = {columns}
+"""
+
+
+class Data(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Renames come first, so that the rest use the study's names. Then missing codes, then recodes."""
+
+    path: str
+    renames: dict[str, str] = {}
+    missing_codes: dict[str, list[str | int | float]] = {}
+    recodes: dict[str, dict[str, str | int | float]] = {}
+
+
+class SiteSettings(Settings, frozen=True):
+    """A site.toml. Paths start from its folder."""
+
+    name: str
+    data: Data
+    policy: Policy
+    kit: str = "kit"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.policy.columns is None:
+            raise ValueError("Its [policy] must list the columns that analysts may use")
+
+
+@dataclass(frozen=True)
+class Home:
+    """`config` is the site.toml."""
+
+    config: Path
+
+    @classmethod
+    def create(cls, folder: Path, name: str, data: Path, columns: list[str]) -> "Home":
+        home = cls(folder / "site.toml")
+        text = _TEMPLATE.format(name=check_name(name), data=toml(str(data.resolve())), columns=toml(columns))
+        if home.config.exists() or home._private.exists():
+            raise InputError(f"{str(folder)!r} already holds a site. Choose a new folder.")
+        home._private.mkdir(0o700, parents=True)
+        key = PrivateKey.create(home._private / "site.key")
+        with Log(home._private / "log.sqlite") as log:
+            log.append(Entry("created", text=key.public))
+        home.config.write_text(text, "utf-8")
+        return home
+
+    @property
+    def _private(self) -> Path:
+        return self.config.parent / "private"
+
+    def settings(self) -> SiteSettings:
+        return read_settings(self.config, SiteSettings)
+
+    def kit(self) -> Path:
+        return self.config.parent / self.settings().kit
+
+    def key(self) -> PrivateKey:
+        return PrivateKey.load(self._private / "site.key")
+
+    def log(self) -> Log:
+        """A site that forgot its answers could mask two different ones alike, so a lost log is never remade."""
+        if not (path := self._private / "log.sqlite").exists():
+            raise StorageError(f"The site's log {str(path)!r} is missing. Make a site with `unpooled site init`.")
+        return Log(path)

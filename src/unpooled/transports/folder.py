@@ -1,0 +1,68 @@
+"""The exchange folder. Each site has a folder in it, where a reply goes beside its request."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from unpooled.errors import InputError, Waiting, listing
+from unpooled.storage import write_whole
+from unpooled.transports.carrier import MAX_MESSAGE
+
+PAUSE = 0.01
+
+
+def read(path: Path) -> bytes:
+    """No more than it takes to see that a message is too long."""
+    with path.open("rb") as file:
+        return file.read(min(path.stat().st_size, MAX_MESSAGE + 1))
+
+
+def reply_to(request: Path) -> Path:
+    return request.with_suffix(".reply")
+
+
+def unanswered(place: Path, site: str) -> list[Path]:
+    """`place` is a request, the site's folder, or the exchange folder."""
+    if not place.exists():
+        raise InputError(f"There is no file or folder {str(place)!r}.")
+    if place.is_file():
+        return [place]
+    folder = place / site if (place / site).is_dir() else place
+    return [request for request in sorted(folder.glob("*.request")) if not reply_to(request).exists()]
+
+
+@dataclass(frozen=True)
+class FolderCarrier:
+    """`wait` is in seconds. People take days, and then the coordinator starts again from its journal."""
+
+    folder: Path
+    wait: float
+
+    def trip(self, request: bytes, sites: Sequence[str]) -> dict[str, bytes]:
+        paths = {site: self._path(request, site) for site in sites}
+        for path in paths.values():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not path.exists() or read(path) != request:
+                write_whole(path, request)
+        deadline = time.monotonic() + self.wait
+        while silent := [site for site, path in paths.items() if not reply_to(path).exists()]:
+            if time.monotonic() >= deadline:
+                raise Waiting(
+                    f"Waiting for {listing(silent, 50)} to answer {paths[silent[0]].name}, which is in each "
+                    f"site's folder under {str(self.folder)!r}. Put the replies beside it, and run this again."
+                )
+            time.sleep(PAUSE)
+        return {site: read(reply_to(path)) for site, path in paths.items()}
+
+    def reject(self, request: bytes, site: str) -> None:
+        """Set aside a refusal or a damaged reply, so that the site can answer again."""
+        reply = reply_to(self._path(request, site))
+        reply.replace(reply.with_suffix(".rejected"))
+
+    def close(self) -> None:
+        """Nothing is open between trips."""
+
+    def _path(self, request: bytes, site: str) -> Path:
+        return self.folder / site / f"{hashlib.sha256(request).hexdigest()[:12]}.request"

@@ -1,0 +1,76 @@
+"""The coordinator's journal of requests and totals. Replaying it resumes an analysis."""
+
+import secrets
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from unpooled.errors import StorageError
+from unpooled.queries.encoding import decode, encode
+from unpooled.queries.shapes import Split
+from unpooled.storage import Database, now
+
+VERSION = 1
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS runs (id TEXT UNIQUE, call TEXT, purpose TEXT, started TEXT, state TEXT);
+CREATE TABLE IF NOT EXISTS rounds (
+    run TEXT, number INTEGER, request BLOB, message BLOB, totals BLOB, PRIMARY KEY (run, number)
+)"""
+
+
+class Run(NamedTuple):
+    """`state` is "open", "finished" or "abandoned"."""
+
+    id: str
+    started: str
+    state: str
+
+
+class Totals(msgspec.Struct, frozen=True):
+    answers: list[Split]
+    reply_bytes: list[int]
+
+
+class Round(NamedTuple):
+    """A request, the sealed message that carries it, and the totals once every site has answered."""
+
+    request: bytes
+    message: bytes
+    totals: Totals | None
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self._database = Database(path, "journal", VERSION, _SCHEMA)
+
+    def start(self, call: str, purpose: str, resumable: tuple[str, ...]) -> Run:
+        """The call's latest run if it is in one of those states, or else a new one."""
+        with self._database.transaction():
+            latest = "SELECT id, started, state FROM runs WHERE call = ? ORDER BY rowid DESC LIMIT 1"
+            for run in map(Run._make, self._database.query(latest, call)):
+                if run.state in resumable:
+                    return run
+            run = Run(secrets.token_hex(16), now(), "open")
+            self._database.query("INSERT INTO runs VALUES (?, ?, ?, ?, ?)", run.id, call, purpose, *run[1:])
+            return run
+
+    def end(self, run: Run, state: str) -> None:
+        self._database.query("UPDATE runs SET state = ? WHERE id = ? AND state = 'open'", state, run.id)
+
+    def round(self, run: Run, number: int, request: bytes, message: bytes) -> Round:
+        """Store a request before it is sent. If the round has one already, that one stands."""
+        self._database.query("INSERT OR IGNORE INTO rounds VALUES (?, ?, ?, ?, NULL)", run.id, number, request, message)
+        stored = "SELECT request, message, totals FROM rounds WHERE run = ? AND number = ?"
+        ((request, message, totals),) = self._database.query(stored, run.id, number)
+        try:
+            return Round(request, message, totals and decode(totals, Totals))
+        except ValueError:
+            raise StorageError("The journal is damaged. Start again with fresh=True.") from None
+
+    def record(self, run: Run, number: int, totals: Totals) -> None:
+        update = "UPDATE rounds SET totals = ? WHERE run = ? AND number = ?"
+        self._database.query(update, encode(totals), run.id, number)
+
+    def close(self) -> None:
+        self._database.close()

@@ -1,0 +1,121 @@
+"""Real sites: signed rounds over a carrier, with secure sums and a journal."""
+
+import hashlib
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from unpooled.errors import DataError, PolicyError, StorageError, TransportError, UnpooledError
+from unpooled.privacy.keys import PrivateKey
+from unpooled.queries.encoding import alike, decode, encode
+from unpooled.queries.rounds import Analysis, Round, drive
+from unpooled.queries.shapes import join
+from unpooled.transports import secure_sum
+from unpooled.transports.carrier import Carrier
+from unpooled.transports.folder import FolderCarrier
+from unpooled.transports.journal import Journal, Run, Totals
+from unpooled.transports.messages import Message, Refusal, Reply, Request
+from unpooled.transports.roster import Roster
+from unpooled.transports.traffic import Traffic
+
+T = TypeVar("T")
+_ERRORS = {"policy": PolicyError, "approval": PolicyError, "data": DataError, "changed": DataError}
+
+
+@dataclass(frozen=True)
+class Remote:
+    """`roster` is the sites to use, out of the `network`. With `fresh`, no earlier run is resumed."""
+
+    name: str
+    key: PrivateKey
+    network: Roster
+    roster: tuple[str, ...]
+    carrier: Carrier
+    journal: Path
+    fresh: bool = False
+
+    def run(self, analysis: Analysis[T], traffic: Traffic, plan: bytes) -> T:
+        scope, traffic.masked = traffic.scope, True
+        call = hashlib.sha256(encode([self.name, self.network.fingerprint, scope.digest, plan])).hexdigest()
+        # A script that waits on people runs many times, and must get past the analyses that it has finished.
+        resumable = ("open", "finished") if isinstance(self.carrier, FolderCarrier) else ("open",)
+        with closing(Journal(self.journal)) as journal:
+            run = journal.start(call, scope.purpose, () if self.fresh else resumable)
+            if run.state == "finished":
+                traffic.notes.append(
+                    f"This result is replayed from the run that began on {run.started}. If sites' data have "
+                    "changed since, ask them again with fresh=True."
+                )
+            between_rounds = True
+
+            def exchange(queries: Round) -> list[Any]:
+                nonlocal between_rounds
+                between_rounds = False
+                request = Request(run.id, traffic.start_round(), scope, tuple(queries))
+                totals = self._round(journal, run, request)
+                traffic.count(sum(totals.reply_bytes), max(totals.reply_bytes))
+                between_rounds = True
+                return [join(*answer) for answer in totals.answers]
+
+            try:
+                result = drive(analysis, exchange)
+            except UnpooledError:
+                # The totals led to this error. Its cure may lie in the data, so the next try asks afresh.
+                if between_rounds:
+                    journal.end(run, "abandoned")
+                raise
+            journal.end(run, "finished")
+            return result
+
+    def close(self) -> None:
+        self.carrier.close()
+
+    def _round(self, journal: Journal, run: Run, request: Request) -> Totals:
+        body, sites = encode(request), {site: self.network.sites[site] for site in self.roster}
+        sealed = Message.seal(body, self.name, self.key, self.network.fingerprint, sites)
+        stored = journal.round(run, request.number, body, sealed.raw)
+        if stored.request != body and not _matches(stored.request, request):
+            raise StorageError(
+                f"Round {request.number} in the journal is not what this version of unpooled asks. Finish with "
+                "the version that began the run, or start again with fresh=True."
+            )
+        if stored.totals is not None:
+            return stored.totals
+
+        message = Message(stored.message)
+        raws = self.carrier.trip(message.raw, self.roster)
+        replies = {site: self._open(site, Message(raws[site]), message.digest) for site in self.roster}
+        if refusals := {site: reply.refusal for site, reply in replies.items() if reply.refusal}:
+            for site in refusals if isinstance(self.carrier, FolderCarrier) else ():
+                self.carrier.reject(message.raw, site)
+            if any(each.cause == "changed" for each in refusals.values()):
+                journal.end(run, "abandoned")
+            kind = _ERRORS.get(next(iter(refusals.values())).cause, TransportError)
+            raise kind(" ".join(each.text[:2000] for each in refusals.values()))
+        try:
+            totals = Totals(secure_sum.totals(request, replies), [len(raw) for raw in raws.values()])
+        except UnpooledError:
+            journal.end(run, "abandoned")
+            raise
+        journal.record(run, request.number, totals)
+        return totals
+
+    def _open(self, site: str, message: Message, request: bytes) -> Reply:
+        try:
+            sender = {site: self.network.sites[site]}
+            reply = decode(message.open(sender, self.network.fingerprint, self.name, self.key), Reply)
+            if reply.request != request and not reply.refusal:
+                raise TransportError("It answers another request.")
+            if reply.request != request and reply.refusal:
+                raise TransportError("It refuses another request, or a copy that was damaged on the way.")
+        except (TransportError, ValueError) as error:
+            text = f"The reply from site {site!r} can't be used. {error} Run this again to ask once more."
+            return Reply(request, refusal=Refusal("message", text))
+        return reply
+
+
+def _matches(stored: bytes, request: Request) -> bool:
+    with suppress(ValueError):
+        return alike(decode(encode(request), Request), decode(stored, Request))
+    return False
