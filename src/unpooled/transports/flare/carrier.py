@@ -37,10 +37,10 @@ class _Link:
 
 
 def _release(owner: int, child: subprocess.Popen[bytes], ours: socket.socket, folder: Path) -> None:
-    ours.close()
     if os.getpid() == owner:
         processes.stop(child)
         shutil.rmtree(folder, ignore_errors=True)
+    ours.close()
 
 
 class FlareCarrier:

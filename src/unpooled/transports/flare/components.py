@@ -67,7 +67,9 @@ class Launcher(JobLauncherSpec):
         names = listed(include_exe_module=False, include_set_options=False)
         arguments = [str(part) for name in names for part in given.get(name, ())]
         flag, options = given[JobProcessArgs.OPTIONS]
-        command = processes.command("site-job" if at_site else "server-job", [*arguments, flag, *options.split()])
+        command = processes.command(
+            "site-job" if at_site else "server-job", [*arguments, flag, *options.split()]
+        )
         process = subprocess.Popen(command, env=os.environ | get_credential_env(given))
         self._started.append(process)
         return _Handle(process)

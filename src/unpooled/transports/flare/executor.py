@@ -14,6 +14,7 @@ from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
 
 from unpooled.site.station import Station
+from unpooled.transports.carrier import MAX_MESSAGE
 from unpooled.transports.flare import job
 from unpooled.transports.flare.workspace import SITE_CONFIG
 
@@ -33,7 +34,9 @@ class Answerer(Executor):
             engine.register_aux_message_handler(job.SEND, self._answer)
             engine.register_aux_message_handler(job.PING, lambda **_: make_reply(ReturnCode.OK))
 
-    def execute(self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal) -> Shareable:
+    def execute(
+        self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal
+    ) -> Shareable:
         return make_reply(ReturnCode.TASK_UNKNOWN)
 
     def _answer(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
@@ -41,13 +44,16 @@ class Answerer(Executor):
         if not isinstance(data, bytes):
             return make_reply(ReturnCode.BAD_REQUEST_DATA)
         try:
-            return Shareable({"data": self._take_turn(data)})
+            reply = self._take_turn(data)
+            if len(reply) > MAX_MESSAGE:
+                raise ValueError(f"A reply of {len(reply):,} bytes is over the limit of {MAX_MESSAGE:,}.")
+            return Shareable({"data": reply})
         except Exception:
             logging.getLogger(__name__).exception("The station could not answer.")
             return make_reply(ReturnCode.HANDLER_EXCEPTION)
 
     def _take_turn(self, request: bytes) -> bytes:
-        """Jobs are separate processes with one audit log, so one answers at a time, and never from stale state."""
+        """Jobs share one audit log, so one answers at a time, and never from stale state."""
         with open(os.open(self._turns, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as turns:
             fcntl.flock(turns, fcntl.LOCK_EX)
             if turns.read() != self._mark:

@@ -9,12 +9,14 @@ from unpooled.transports.flare.kits import SERVER
 NAME = "unpooled"
 CONTROLLER = "unpooled.transports.flare.controller.Relay"
 EXECUTOR = "unpooled.transports.flare.executor.Answerer"
-PING, SEND, COLLECT = "unpooled.ping", "unpooled.send", "unpooled.collect"
+PING, SEND, COLLECT, RETIRE = "unpooled.ping", "unpooled.send", "unpooled.collect", "unpooled.retire"
 # Why a site gave no reply: sending again may mend the first, but not the second.
 LOST, BROKEN = "lost", "broken"
+# Bytes that may travel in one piece, without streaming.
+SMALL = 2**18
 REFUSAL = "only unpooled's own job is accepted"
 
-_CONFIGS = {
+_CONFIGS: dict[str, dict[str, object]] = {
     "config/config_fed_server.json": {"workflows": [{"id": "relay", "path": CONTROLLER}]},
     "config/config_fed_client.json": {"executors": [{"tasks": ["none"], "executor": {"path": EXECUTOR}}]},
 }

@@ -37,7 +37,7 @@ class Card(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def require_nvflare() -> None:
-    """Insist on the one version whose private parts `lockdown` was written against."""
+    """Insist on the one version whose private API `lockdown` was written against."""
     try:
         found = metadata.version("nvflare")
     except metadata.PackageNotFoundError:

@@ -14,13 +14,17 @@ from typing import Any
 
 from nvflare.fuel.flare_api.api_spec import InternalError, InvalidTarget, JobNotFound, JobNotRunning, NoReply
 from nvflare.fuel.flare_api.flare_api import new_secure_session
+from nvflare.fuel.hci.proto import MetaStatusValue
 
 from unpooled.errors import listing
+from unpooled.transports.carrier import MAX_MESSAGE
 from unpooled.transports.flare import channel, job, kits
 from unpooled.transports.flare.channel import Obstacle, Order, Reply
 
 # This bounds a stall, not a transfer: nvflare waits on while bytes are moving.
 _COMMAND_TIMEOUT = 15.0
+# Bytes a second, for the server to repack a message once it has arrived.
+_SLOWEST_RELAY = 2**20
 _START_TIMEOUT = 90.0
 _LIVE = ("SUBMITTED", "DISPATCHED", "RUNNING")
 _JOB_TROUBLE = (InternalError, JobNotFound, JobNotRunning, NoReply)
@@ -70,6 +74,10 @@ def _names(sites: Iterable[str]) -> str:
     return listing(ordered, len(ordered))
 
 
+def _absence(sites: set[str]) -> str:
+    return f"No reply came from {_names(sites)}: not connected to the server."
+
+
 class _Courier:
     def __init__(self, session: Any, card: kits.Card, line: socket.socket) -> None:
         self._session = session
@@ -95,8 +103,13 @@ class _Courier:
     def _exchange(self, job_id: str, order: Order, waiting: set[str]) -> None:
         """Pass on replies, taking their sites out of `waiting`, until the rest can't come in this job."""
         trip = {"trip": uuid.uuid4().hex}
-        start = {"request": b64encode(order.request).decode(), "sites": sorted(waiting), "timeout": order.timeout}
-        news = self._session.do_app_command(job_id, job.SEND, trip | start)
+        start = {
+            "request": b64encode(order.request).decode(),
+            "sites": sorted(waiting),
+            "timeout": order.timeout,
+        }
+        news = self._command(job_id, job.SEND, trip | start, len(order.request))
+        away: set[str] = set()
         while True:
             for site in waiting.intersection(news["replies"]):
                 channel.send(self._line, Reply(site, b64decode(news["replies"][site])))
@@ -105,20 +118,36 @@ class _Courier:
                 self.report(f"{_names(broken)} could not answer. The reason is in the site's own log.", True)
             if not waiting or news["failures"]:
                 return
+            if news["more"]:
+                news = self._command(job_id, job.COLLECT, trip | {"large": True}, MAX_MESSAGE)
+                continue
             # A site's parent process answers this, so a long computation is never taken for a crash.
             running = self._running(waiting)
-            if any(job_id not in running.get(site, ()) for site in waiting):
+            # A site that is back in touch may have lost its reply meanwhile.
+            if any(job_id not in jobs or site in away for site, jobs in running.items()):
                 return
-            news = self._session.do_app_command(job_id, job.COLLECT, trip)
+            away = waiting - set(running)
+            self.report(_absence(away) if away else None)
+            news = self._command(job_id, job.COLLECT, trip)
+
+    def _command(self, job_id: str, topic: str, data: dict[str, Any], size: int = 0) -> Any:
+        self._session.set_timeout(_COMMAND_TIMEOUT + size / _SLOWEST_RELAY)
+        return self._session.do_app_command(job_id, topic, data)
 
     def _running(self, sites: set[str]) -> dict[str, set[str]]:
         """The jobs at each of these sites that is up."""
         known = sites & {client.name for client in self._session.get_connected_client_list()}
         running: dict[str, set[str]] = {}
-        with suppress(InvalidTarget):
-            for row in (self._session.get_client_job_status(sorted(known)) or ()) if known else ():
-                if row.get("status") not in ("no_reply", "error"):
-                    running.setdefault(row["client_name"], set()).add(row.get("job_id"))
+        # With no timeout of ours, the server gives up on a silent site before we give up on the server.
+        self._session.unset_timeout()
+        try:
+            rows = self._session.get_client_job_status(sorted(known)) if known else None
+        except InvalidTarget:
+            rows = None
+        self._session.set_timeout(_COMMAND_TIMEOUT)
+        for row in rows or ():
+            if row["status"] not in (MetaStatusValue.NO_REPLY, MetaStatusValue.ERROR):
+                running.setdefault(row["client_name"], set()).add(row.get("job_id", ""))
         return running
 
     def _ready_job(self, sites: set[str]) -> str:
@@ -132,16 +161,15 @@ class _Courier:
             members = set(live[0]["deploy_map"]["app"]) - {kits.SERVER} if live else set()
             running = self._running(sites | members)
             if absent := sites - set(running):
-                self.report(f"No reply came from {_names(absent)}: not connected to the server.")
+                self.report(_absence(absent))
                 time.sleep(0.3)
                 continue
-
 
             if live and sites <= members:
                 job_id, begun = live[0]["job_id"], live[0]["status"] == "RUNNING"
                 silent = sites - self._ping(job_id, sites) if begun else sites
                 if not silent:
-                    self._abort(live[1:])
+                    self._retire(live[1:])
                     self._members = members
                     return str(job_id)
                 self.report(f"No reply came from {_names(silent)}: the job has not started there.")
@@ -153,20 +181,20 @@ class _Courier:
             for meta in own:
                 if meta["job_id"] == submitted and (refusals := _refusals(meta)):
                     self.report(f"The job was refused ({refusals}). Do all run the same version?", True)
-            self._abort(live)
             self.report(f"No reply came from {_names(sites)}: the job has not started there.")
             submitted = self._submit(sorted(running))
+            self._retire(live)
 
     def _ping(self, job_id: str, sites: set[str]) -> set[str]:
         try:
-            return set(self._session.do_app_command(job_id, job.PING, {"sites": sorted(sites)})["ready"])
+            return set(self._command(job_id, job.PING, {"sites": sorted(sites)})["ready"])
         except _JOB_TROUBLE:
             return set()
 
-    def _abort(self, jobs: list[dict[str, Any]]) -> None:
+    def _retire(self, jobs: list[dict[str, Any]]) -> None:
         for meta in jobs:
             with suppress(*_JOB_TROUBLE):
-                self._session.abort_job(meta["job_id"])
+                self._command(meta["job_id"], job.RETIRE, {})
 
     def _submit(self, sites: list[str]) -> str:
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,4 +1,4 @@
-"""Every use of nvflare's private parts: what its settings can't switch off. Reread it all for a new version."""
+"""Every use of nvflare's private API, for what its settings can't do. Check it all for a new version."""
 
 import io
 import logging
@@ -13,7 +13,7 @@ from functools import partialmethod
 from importlib import import_module
 from typing import Any, NoReturn
 
-from nvflare.apis.fl_constant import AdminCommandNames, ReservedTopic
+from nvflare.apis.fl_constant import AdminCommandNames, ReservedTopic, ServerCommandNames
 from nvflare.private.admin_defs import error_reply
 from nvflare.private.defs import RequestHeader, TrainingTopic
 
@@ -59,7 +59,12 @@ def run(kind: str, arguments: Sequence[str]) -> None:
 
 
 def everywhere() -> None:
-    """Let a process connect only where its kit says, and decode only plain messages."""
+    _connect_only_as_told()
+    _decode_plainly()
+    _hurry()
+
+
+def _connect_only_as_told() -> None:
     # This would aim a UDP socket at 10.255.255.255, to tell the server an internal address.
     _replace("private.fed.authenticator:_get_client_ip", lambda: "127.0.0.1")
     _replace("fuel.f3.drivers.net_utils:check_tcp_port", _is_free)
@@ -72,8 +77,9 @@ def everywhere() -> None:
     for name in dir(_find("fuel.f3.cellnet.net_agent:NetAgent")):
         if name.startswith("_do_"):
             _replace(f"fuel.f3.cellnet.net_agent:NetAgent.{name}", _ignore)
-    _replace("fuel.f3.sfm.conn_manager:MAX_WAIT", 4)
 
+
+def _decode_plainly() -> None:
     unpack = _find("fuel.utils.fobs.fobs:Packer.unpack")
     type_key = _find("fuel.utils.fobs.fobs:FOBS_TYPE")
 
@@ -87,6 +93,35 @@ def everywhere() -> None:
     # These would write an attachment to disk, or fetch one.
     _replace("fuel.utils.fobs.lobs:get_datum_dir", _refuse)
     _replace("fuel.utils.fobs.lobs:get_dot_handler", _refuse)
+    _replace("fuel.hci.client.api:AdminAPI.download_file", _refuse)
+
+
+def _hurry() -> None:
+    """Send small messages whole, which halves a trip's time, and reconnect within seconds."""
+    _replace("fuel.f3.sfm.conn_manager:MAX_WAIT", 4)
+
+    def unstreamed(method: str) -> None:
+        streamed = _find(f"fuel.f3.cellnet.cell:Cell._{method}")
+
+        def send(cell: Any, *unnamed: Any, **named: Any) -> Any:
+            if unnamed or not _goes_whole(named["topic"], named["request"].payload):
+                return streamed(cell, *unnamed, **named)
+            named.pop("abort_signal", None)
+            return getattr(cell.core_cell, method)(**named)
+
+        _replace(f"fuel.f3.cellnet.cell:Cell._{method}", send)
+
+    unstreamed("send_request")
+    unstreamed("broadcast_request")
+
+
+def _goes_whole(topic: str, payload: Any) -> bool:
+    """The reply comes back the same way. Only the server takes frames of any size."""
+    if topic == job.SEND:
+        return len(payload["data"]) <= job.SMALL
+    if topic == "command":
+        return len(payload) <= job.SMALL and job.SEND in payload
+    return topic in (job.PING, ServerCommandNames.APP_COMMAND)
 
 
 def _at_a_site() -> None:

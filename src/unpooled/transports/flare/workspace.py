@@ -55,7 +55,12 @@ def environment(folder: Path, card: Card) -> dict[str, str]:
 
 def _server(folder: Path, card: Card) -> dict[str, Settings]:
     server = _endpoint(card) | _tls("server") | {"admin_port": card.port, "admin_server": SERVER}
-    limits = {"max_num_clients": 1000, "heart_beat_timeout": 60, "check_engine_frequency": 0.5}
+    limits = {
+        "max_num_clients": 1000,
+        "heart_beat_timeout": 60,
+        "admin_timeout": 3,
+        "check_engine_frequency": 0.5,
+    }
     storage = {"path": _STORAGE, "args": {"root_dir": str(folder / "storage")}}
     scheduling = {"max_jobs": 100, "min_schedule_interval": 1, "max_schedule_count": 3}
     resources = _resources(
@@ -71,7 +76,7 @@ def _server(folder: Path, card: Card) -> dict[str, Settings]:
     return {
         "startup/fed_server.json": _startup(server | limits),
         "local/resources.json": resources | {"snapshot_persistor": persistor},
-        "local/authorization.json": _rights(app_command="n:submitter", abort_job="n:submitter", view="any"),
+        "local/authorization.json": _rights(app_command="n:submitter", view="any"),
     }
 
 
