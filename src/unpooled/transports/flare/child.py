@@ -27,7 +27,10 @@ def main(kind: str, parent: str, *arguments: str) -> None:
 
         folder, kit, channel = arguments
         lockdown.everywhere()
-        link.run(Path(folder), Path(kit), int(channel))
+        try:
+            link.run(Path(folder), Path(kit), int(channel))
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
     else:
         lockdown.run(kind, arguments)
 
