@@ -61,10 +61,14 @@ class Database:
             self._connection = sqlite3.connect(path, 60, isolation_level=None, check_same_thread=False)
             (found,) = self.query("PRAGMA user_version")[0]
             if found not in (0, version):
-                raise StorageError(f"{self._label} has format {found}, and this unpooled reads format {version}.")
+                raise StorageError(
+                    f"{self._label} has format {found}, and this unpooled reads format {version}."
+                )
             self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
             if not found:
-                self._connection.executescript(f"BEGIN IMMEDIATE; {schema}; PRAGMA user_version = {version}; COMMIT")
+                self._connection.executescript(
+                    f"BEGIN IMMEDIATE; {schema}; PRAGMA user_version = {version}; COMMIT"
+                )
 
     def query(self, statement: str, *values: object) -> list[Any]:
         with self._explained():

@@ -149,5 +149,7 @@ def run(federation: Federation, plan: P, analyse: Callable[[P, Sample], Analysis
         )
     traffic = Traffic(replace(plan.scope, roster=federation.sites), _progress.get())
     # A journal finds its run by these. Options that are off are left out, so that new ones change nothing.
-    options = msgspec.json.encode({name: value for name, value in vars(plan).items() if value}, enc_hook=float, order="sorted")
+    options = msgspec.json.encode(
+        {name: value for name, value in vars(plan).items() if value}, enc_hook=float, order="sorted"
+    )
     return federation._transport.run(analyse(plan, traffic.scope.sample), traffic, options), traffic

@@ -67,7 +67,9 @@ class Result:
     With quick=True, `last_step` is how far the last step moved the result, in standard errors.
     """
 
-    def __init__(self, flow: Flow, traffic: Traffic, notes: list[str], last_step: float | None, arms: bool) -> None:
+    def __init__(
+        self, flow: Flow, traffic: Traffic, notes: list[str], last_step: float | None, arms: bool
+    ) -> None:
         self.n, self.n_sites, self.n_missing = flow.n, flow.counts.sites, int(flow.counts.missing.sum())
         self.rounds, self.bytes_sent, self.largest_reply = (
             traffic.rounds,
@@ -102,5 +104,14 @@ class Result:
         return frame(self._site_records(), "site")
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("n", "n_sites", "n_missing", "rounds", "bytes_sent", "largest_reply", "last_step", "warnings")
+        names = (
+            "n",
+            "n_sites",
+            "n_missing",
+            "rounds",
+            "bytes_sent",
+            "largest_reply",
+            "last_step",
+            "warnings",
+        )
         return {name: getattr(self, name) for name in names} | {"sites": self._site_records()}

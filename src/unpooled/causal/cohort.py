@@ -126,7 +126,9 @@ def _standardise(sample: Sample, design: Design) -> Analysis[Design]:
 
 def _roughly_standardised(design: Design, agreed: Mapping[Variable, Agreed]) -> Design:
     """Scales from the moments in hand, which saves a round."""
-    spreads = {each.factor: each.moments.sd for each in agreed.values() if each.moments and each.moments.varied}
+    spreads = {
+        each.factor: each.moments.sd for each in agreed.values() if each.moments and each.moments.varied
+    }
     scales = [
         math.prod(spreads.get(factor) or 0.5 for factor in term)
         for term in design.terms

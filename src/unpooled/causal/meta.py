@@ -25,7 +25,9 @@ _CURE = "strategy='federated' needs no site to stand alone."
 def analyse(cohort: Cohort) -> Analysis[Findings]:
     arms = _sites(cohort)
     sites = list(arms)
-    effects, supports = zip(*(yield from gather(_at_site(cohort, *site) for site in arms.items())), strict=True)
+    effects, supports = zip(
+        *(yield from gather(_at_site(cohort, *site) for site in arms.items())), strict=True
+    )
     values, variances = np.array([(effect.value, effect.variance) for effect in effects]).T
     if not variances.all():
         site = sites[int(variances.argmin())]

@@ -88,11 +88,7 @@ def _categories_without(cohort: Cohort, sums: OverlapSums, arm: int) -> list[tup
         ones = totals[:, column]
         if (ones == squares[:, column]).all() and (ones % 1 == 0).all():
             level = name.endswith("]")
-            sides = (
-                [(name, ones)]
-                if level
-                else [(f"{name} = 1", ones), (f"{name} = 0", cohort.arms - ones)]
-            )
+            sides = [(name, ones)] if level else [(f"{name} = 1", ones), (f"{name} = 0", cohort.arms - ones)]
             found += [(label, sizes[1 - arm]) for label, sizes in sides if sizes[1 - arm] and not sizes[arm]]
     return found
 

@@ -35,7 +35,9 @@ def init(folder: Path, /, *, name: str, data: Path, columns: str) -> None:
 
     if not data.is_file():
         raise InputError(f"There is no file {str(data)!r}.")
-    home = Home.create(folder, name, data, [column.strip() for column in columns.split(",") if column.strip()])
+    home = Home.create(
+        folder, name, data, [column.strip() for column in columns.split(",") if column.strip()]
+    )
     print(f"Wrote {home.config}. Send the coordinator this line, which is not secret:", file=sys.stderr)
     print(f'{name} = "{home.key().public}"')
 
@@ -56,7 +58,9 @@ def trust(*, config: Config = _HERE, fingerprint: str | None = None) -> None:
     home = Home(config)
     roster = approvals.offered_roster(home)
     print(describe_roster(roster))
-    if fingerprint is not None and "".join(filter(str.isalnum, fingerprint.lower())) != roster.fingerprint.replace("-", ""):
+    if fingerprint is not None and "".join(
+        filter(str.isalnum, fingerprint.lower())
+    ) != roster.fingerprint.replace("-", ""):
         raise InputError("The kit's roster has another fingerprint. Don't trust it.")
     question = "Has every other site confirmed this fingerprint to you itself, not through the coordinator?"
     if fingerprint is not None or confirm(question, "--fingerprint"):
@@ -147,11 +151,17 @@ def answer(requests: Path, /, *, config: Config = _HERE, yes: bool = False, numb
             if path.suffix != ".request":
                 raise InputError(f"{str(path)!r} is not a request, whose name ends in .request.")
             entry = station.draft(folder.read(path))
-            print(*([describe_scope(entry)] if entry.request else []), describe_reply(entry, numbers), sep="\n")
+            print(
+                *([describe_scope(entry)] if entry.request else []), describe_reply(entry, numbers), sep="\n"
+            )
             if entry.kind == "refused":
                 refused += 1
                 reply = station.release(entry)
-                if yes or entry.data == "approval" or not confirm("Tell the analyst of this refusal?", "--yes"):
+                if (
+                    yes
+                    or entry.data == "approval"
+                    or not confirm("Tell the analyst of this refusal?", "--yes")
+                ):
                     continue
             elif yes or confirm("Write this reply?", "--yes"):
                 reply = station.release(entry)
@@ -200,7 +210,9 @@ def serve(*, config: Config = _HERE, folder: Path | None = None) -> None:
 
 
 @app.command(sort_key=8)
-def audit(entry: int | None = None, /, *, config: Config = _HERE, numbers: bool = False, expect: str | None = None) -> None:
+def audit(
+    entry: int | None = None, /, *, config: Config = _HERE, numbers: bool = False, expect: str | None = None
+) -> None:
     """Verify the site's log and list its entries, or show one in full.
 
     Parameters
@@ -230,5 +242,9 @@ def audit(entry: int | None = None, /, *, config: Config = _HERE, numbers: bool 
     header = ["entry", "time", "event", "analyst", "scope", "run", "round", "bytes"]
     print(table(header, rows if chosen is None else [rows[chosen.number - 1]]))
     if chosen is not None:
-        print(*([describe_scope(chosen)] if chosen.scope and chosen.request else []), describe_reply(chosen, numbers), sep="\n")
+        print(
+            *([describe_scope(chosen)] if chosen.scope and chosen.request else []),
+            describe_reply(chosen, numbers),
+            sep="\n",
+        )
     print(f"\nThe chain of {len(rows):,} entries is whole. Its last hash is {hashes[-1]}")

@@ -12,7 +12,15 @@ from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, listing
 from unpooled.models.fitting import check_converged, fit_glm, quick_note
 from unpooled.models.flow import Flow, take_census
-from unpooled.models.setup import agree, check_quick, design_of, fit_expression, moments_of, rare_level_notes, sample_of
+from unpooled.models.setup import (
+    agree,
+    check_quick,
+    design_of,
+    fit_expression,
+    moments_of,
+    rare_level_notes,
+    sample_of,
+)
 from unpooled.numerics import firth
 from unpooled.numerics.families import FAMILIES
 from unpooled.numerics.linalg import independent, inverse, solve
@@ -149,7 +157,9 @@ def _stepped(fit: Solution, sums: Scores) -> tuple[Solution, Scores]:
     """Take the step that no round is left to evaluate, with the deviance that it should reach."""
     information, fall = fit.point.information, fit.step @ (2 * sums.score - sums.information @ fit.step)
     coefficients = solve(information, information @ fit.coefficients + fit.point.score, fit.active)
-    return replace(fit, coefficients=coefficients), structs.replace(sums, deviance=sums.deviance - float(fall))
+    return replace(fit, coefficients=coefficients), structs.replace(
+        sums, deviance=sums.deviance - float(fall)
+    )
 
 
 def _check_size(plan: GlmPlan, design: Design, outcome: Moments) -> None:

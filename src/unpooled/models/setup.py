@@ -38,7 +38,9 @@ def sample_of(
     return Sample(columns_in(*cells, *others, arm), where, arm, cells, tuple(dict.fromkeys(products)))
 
 
-def agree(sample: Sample, variables: Iterable[Variable], quick: bool = False) -> Analysis[dict[Variable, Agreed]]:
+def agree(
+    sample: Sample, variables: Iterable[Variable], quick: bool = False
+) -> Analysis[dict[Variable, Agreed]]:
     variables = list(variables)
     agreed = yield from gather(_agree(sample, variable, quick) for variable in variables)
     return dict(zip(variables, agreed, strict=True))
@@ -85,7 +87,9 @@ def moments_of(sample: Sample, expression: Expression) -> Analysis[Moments]:
     return moments
 
 
-def _describe(sample: Sample, expression: Expression, known: tuple[str, ...] = ()) -> Analysis[Moments | Levels]:
+def _describe(
+    sample: Sample, expression: Expression, known: tuple[str, ...] = ()
+) -> Analysis[Moments | Levels]:
     """Each site checks its own rows. What differs between sites shows only here."""
     found = yield from ask(Describe(sample, expression, known))
     name, levels = str(expression), found.levels
@@ -181,11 +185,17 @@ def _spline(sample: Sample, variable: Variable, expression: Expression, moments:
     else:
         knots = (low, *variable.knots, high)
     if not (np.diff(knots) > 0).all():
-        raise InputError(f"The knots of {variable.label!r} must lie between {knots[0]} and {knots[-1]}, its bounds.")
-    return Spline(variable.label, expression, "bs" if variable.basis == "bs" else "cr", variable.degree, knots)
+        raise InputError(
+            f"The knots of {variable.label!r} must lie between {knots[0]} and {knots[-1]}, its bounds."
+        )
+    return Spline(
+        variable.label, expression, "bs" if variable.basis == "bs" else "cr", variable.degree, knots
+    )
 
 
-def _knots(sample: Sample, variable: Variable, expression: Expression, moments: Moments) -> Analysis[tuple[float, ...]]:
+def _knots(
+    sample: Sample, variable: Variable, expression: Expression, moments: Moments
+) -> Analysis[tuple[float, ...]]:
     """Knots sit at quantiles of a histogram, whose bins are round and whose range hides the extremes."""
     sd = _spread(moments, variable.label)
     digits = -math.floor(math.log10(sd / 20))

@@ -81,7 +81,9 @@ def newton(
 
     if stopping == GUESSED:
         nothing = np.zeros_like(start)
-        return Solution(start, Point(np.inf, nothing, np.eye(len(start))), nothing, nothing == 0, "unfinished")
+        return Solution(
+            start, Point(np.inf, nothing, np.eye(len(start))), nothing, nothing == 0, "unfinished"
+        )
     theta, point = start, (yield from at(start, stopping == CHECKED))
     if not point.is_finite and fallback is not None and stopping != CHECKED:
         theta, point = fallback, (yield from at(fallback, False))

@@ -73,7 +73,9 @@ class Describe(Query[Description], frozen=True):
             )
         listed, unlisted = self._nameable(rows, values) if selection.min_cell else (present, 0)
         declared = enumerate(values.levels if values.origin == "ordered" else ())
-        levels = Levels(tuple(sorted(listed)), unlisted, tuple(each for each in declared if each[1] in listed))
+        levels = Levels(
+            tuple(sorted(listed)), unlisted, tuple(each for each in declared if each[1] in listed)
+        )
         return Description(Moments(0, 0.0, 0.0, 0), levels, category_at=example)
 
     def _nameable(self, rows: Rows, labels: Labels) -> tuple[list[str], int]:

@@ -7,7 +7,17 @@ from typing import Any
 
 import msgspec
 
-from unpooled.design.expressions import SITE, Call, Column, Constant, Expression, Record, as_written, call, walk
+from unpooled.design.expressions import (
+    SITE,
+    Call,
+    Column,
+    Constant,
+    Expression,
+    Record,
+    as_written,
+    call,
+    walk,
+)
 from unpooled.design.factors import RARE, Categorical
 from unpooled.design.matrices import MAX_COLUMNS, Design, Groups
 from unpooled.errors import PolicyError

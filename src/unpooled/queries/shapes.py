@@ -78,7 +78,9 @@ def unite(shapes: Sequence[Any]) -> Shape:
     first: Shape = shapes[0]
     if all(type(shape) is type(first) for shape in shapes):
         if isinstance(first, Fields):
-            return Fields(first.kind, tuple(map(unite, zip(*(shape.fields for shape in shapes), strict=True))))
+            return Fields(
+                first.kind, tuple(map(unite, zip(*(shape.fields for shape in shapes), strict=True)))
+            )
         if isinstance(first, Names):
             return Names(tuple(dict.fromkeys(name for shape in shapes for name in shape.names)))
         if isinstance(first, Own):

@@ -47,12 +47,20 @@ def _lines(rows: Sequence[tuple[str, str]]) -> str:
 
 
 def describe_roster(roster: Roster) -> str:
-    rows = [("Study", roster.study), ("Analysts", ", ".join(roster.analysts)), ("Sites", ", ".join(roster.sites))]
+    rows = [
+        ("Study", roster.study),
+        ("Analysts", ", ".join(roster.analysts)),
+        ("Sites", ", ".join(roster.sites)),
+    ]
     return f"{_lines(rows)}\n\nFingerprint: {roster.fingerprint}"
 
 
 def _term(expression: Expression) -> str:
-    return str(expression.arguments[0] if isinstance(expression, Call) and expression.operation == "C" else expression)
+    return str(
+        expression.arguments[0]
+        if isinstance(expression, Call) and expression.operation == "C"
+        else expression
+    )
 
 
 def describe_scope(entry: Entry) -> str:
@@ -85,7 +93,9 @@ def describe_reply(entry: Entry, numbers: bool = False) -> str:
     clear = dict.fromkeys(line for each in released for line in _in_the_clear(each))
     sections = [
         f"Round {entry.round} of run {entry.run[:8]}: {len(entry.reply):,} bytes, encrypted for {entry.analyst}",
-        table(["sums", "numbers", "the analyst learns"], ([kind, n, how] for (kind, how), n in counts.items())),
+        table(
+            ["sums", "numbers", "the analyst learns"], ([kind, n, how] for (kind, how), n in counts.items())
+        ),
         *(paragraph(f"Not masked: {line}", "  ") for line in clear),
         *(paragraph(line, "  ") for each in released if numbers for line in _numbers(each)),
     ]
@@ -107,7 +117,9 @@ def _in_the_clear(released: Released) -> Iterator[str]:
 
 
 def _numbers(released: Released) -> Iterator[str]:
-    pooled = [(field, size(part)) for field, part in leaves(released.answer.shape) if isinstance(part, Pooled)]
+    pooled = [
+        (field, size(part)) for field, part in leaves(released.answer.shape) if isinstance(part, Pooled)
+    ]
     parts = np.split(released.answer.numbers, np.cumsum([count for _, count in pooled]))
     for (field, _), values in zip(pooled, parts, strict=False):
         yield f"{released.kind} {field}: {' '.join(f'{value:.10g}' for value in values)}"

@@ -43,9 +43,7 @@ def one_blas_thread() -> AbstractContextManager[object]:
 class Answerer:
     """Answers for the sites in a table, which may be all of the roster or one. It keeps caches, and no state."""
 
-    def __init__(
-        self, table: Table, policy: Policy | None, scope: Scope, analyst: str | None = None
-    ) -> None:
+    def __init__(self, table: Table, policy: Policy | None, scope: Scope, analyst: str | None = None) -> None:
         if policy is not None:
             policy.check_columns(scope.sample, analyst, table.sites)
         self._policy, self._scope, self._sites = policy, scope, table.sites

@@ -17,7 +17,9 @@ def offered_roster(home: Home) -> Roster:
     """The roster in the site's kit, which must hold the site's own key."""
     roster, name = read_settings(home.kit() / ROSTER, Roster), home.settings().name
     if roster.sites.get(name) != home.key().public:
-        raise InputError(f"The kit's roster does not hold this site's key under the name {name!r}. Don't trust it.")
+        raise InputError(
+            f"The kit's roster does not hold this site's key under the name {name!r}. Don't trust it."
+        )
     return roster
 
 
@@ -27,7 +29,9 @@ def trust(log: Log, roster: Roster) -> None:
 
 def trusted_roster(log: Log) -> Roster:
     if (entry := log.latest("trusted")) is None:
-        raise InputError("This site trusts no roster yet. Put its kit in place, and run `unpooled site trust`.")
+        raise InputError(
+            "This site trusts no roster yet. Put its kit in place, and run `unpooled site trust`."
+        )
     return msgspec.json.decode(entry.request, type=Roster)
 
 

@@ -57,6 +57,10 @@ def survey(folder: Path, settings: SiteSettings) -> list[tuple[str, int, str]]:
     except Unreadable as error:
         raise DataError(str(error.__cause__)) from None
     return [
-        (name, int(missing(values).sum()), listing(values.present(), 6) if isinstance(values, Labels) else "numbers")
+        (
+            name,
+            int(missing(values).sum()),
+            listing(values.present(), 6) if isinstance(values, Labels) else "numbers",
+        )
         for name, values in zip(names, columns, strict=True)
     ]

@@ -58,9 +58,14 @@ class Log(Database):
     def append(self, entry: Entry) -> Entry:
         """Returns the entry that stands: a round that has an answer keeps it."""
         with self.transaction():
-            if entry.kind == "answered" and (first := self.latest("answered", run=entry.run, round=entry.round)):
+            if entry.kind == "answered" and (
+                first := self.latest("answered", run=entry.run, round=entry.round)
+            ):
                 return first
-            number, before = (*self.query("SELECT number, hash FROM log ORDER BY number DESC LIMIT 1"), (0, ""))[0]
+            number, before = (
+                *self.query("SELECT number, hash FROM log ORDER BY number DESC LIMIT 1"),
+                (0, ""),
+            )[0]
             entry = entry._replace(time=now(), number=number + 1)
             entry = entry._replace(hash=entry.chained(before))
             self.query(f"INSERT INTO log VALUES ({', '.join('?' * len(entry))})", *entry)

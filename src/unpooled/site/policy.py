@@ -64,7 +64,9 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         for name in (*sample.columns, *columns_in(sample.where)):
             if allowed is not None and name not in (SITE, *allowed):
                 near = "".join(f" Did you mean {each!r}?" for each in get_close_matches(name, allowed, n=1))
-                raise PolicyError(f"Site {listing(sites)} does not offer {name!r}, under its rule columns.{near}")
+                raise PolicyError(
+                    f"Site {listing(sites)} does not offer {name!r}, under its rule columns.{near}"
+                )
 
     def allowance(self, selection: Selection) -> tuple[Floats, list[str]]:
         """How many parameters each site may release about itself, and the rule that sets that limit."""

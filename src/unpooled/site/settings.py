@@ -86,5 +86,7 @@ class Home:
     def log(self) -> Log:
         """A site that forgot its answers could mask two different ones alike, so a lost log is never remade."""
         if not (path := self._private / "log.sqlite").exists():
-            raise StorageError(f"The site's log {str(path)!r} is missing. Make a site with `unpooled site init`.")
+            raise StorageError(
+                f"The site's log {str(path)!r} is missing. Make a site with `unpooled site init`."
+            )
         return Log(path)

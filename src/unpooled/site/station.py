@@ -106,7 +106,10 @@ class Station:
         self._check_run(entry, request.scope)
 
         if self._answerer is None or self._answerer[0] != entry.scope:
-            self._answerer = entry.scope, Answerer(self._holdings, settings.policy, request.scope, entry.analyst)
+            self._answerer = (
+                entry.scope,
+                Answerer(self._holdings, settings.policy, request.scope, entry.analyst),
+            )
         answerer = self._answerer[1]
         queries = [query for query in request.queries if query.sample.covers(self.name)]
         with one_blas_thread():
@@ -154,7 +157,9 @@ class Station:
             case _Refused():
                 return error.refusal
             case PolicyError():
-                return Refusal("policy", str(error) if str(error).startswith(site) else f"{site} refuses. {error}")
+                return Refusal(
+                    "policy", str(error) if str(error).startswith(site) else f"{site} refuses. {error}"
+                )
             case TransportError():
                 return Refusal("message", f"{site} refuses the request. {error}")
             case DataError():

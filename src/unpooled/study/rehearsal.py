@@ -22,13 +22,20 @@ class Rehearsal:
     """
 
     def __init__(
-        self, folder: Path, rows: Mapping[str, pl.DataFrame], transport: str, policy: str = "open_exploration = true", host: str = "localhost"
+        self,
+        folder: Path,
+        rows: Mapping[str, pl.DataFrame],
+        transport: str,
+        policy: str = "open_exploration = true",
+        host: str = "localhost",
     ) -> None:
         self._transport, self._study = transport, folder / "study"
         self._running: dict[str, subprocess.Popen[bytes]] = {}
         self.federation, self.exchange = self._study / "federation.toml", self._study / "exchange"
         self.homes: dict[str, Home] = {}
-        network.create(self._study, "rehearsal", "analyst", f"{host}:{free_port()}" if transport == "nvflare" else None)
+        network.create(
+            self._study, "rehearsal", "analyst", f"{host}:{free_port()}" if transport == "nvflare" else None
+        )
         self.exchange.mkdir()
         _append(self.federation, "wait = 120")
         for name, frame in rows.items():

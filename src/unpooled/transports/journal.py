@@ -60,7 +60,9 @@ class Journal:
 
     def round(self, run: Run, number: int, request: bytes, message: bytes) -> Round:
         """Store a request before it is sent. If the round has one already, that one stands."""
-        self._database.query("INSERT OR IGNORE INTO rounds VALUES (?, ?, ?, ?, NULL)", run.id, number, request, message)
+        self._database.query(
+            "INSERT OR IGNORE INTO rounds VALUES (?, ?, ?, ?, NULL)", run.id, number, request, message
+        )
         stored = "SELECT request, message, totals FROM rounds WHERE run = ? AND number = ?"
         ((request, message, totals),) = self._database.query(stored, run.id, number)
         try:

@@ -78,7 +78,9 @@ class Message:
 
     def checked(self) -> "Message":
         if len(self.raw) > MAX_MESSAGE:
-            raise TransportError(f"The message is over the limit of {MAX_MESSAGE >> 20} MiB. Use fewer terms.")
+            raise TransportError(
+                f"The message is over the limit of {MAX_MESSAGE >> 20} MiB. Use fewer terms."
+            )
         return self
 
     @cached_property
@@ -103,7 +105,9 @@ class Message:
         """The body, if one of the `senders` signed it under this roster."""
         envelope, start = self.envelope, len(_HEADER)
         public = senders.get(envelope.sender)
-        if not public or not is_signed(public, _HEADER + self.raw[start + 64 :], self.raw[start : start + 64]):
+        if not public or not is_signed(
+            public, _HEADER + self.raw[start + 64 :], self.raw[start : start + 64]
+        ):
             raise TransportError("The message was altered, or signed with a key that the roster lacks.")
         if envelope.roster != roster:
             raise TransportError("The two parties hold different rosters. Compare their fingerprints.")

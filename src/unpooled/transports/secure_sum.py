@@ -14,7 +14,12 @@ from unpooled.transports.messages import Reply, Request
 
 
 def contribute(
-    request: Request, digest: bytes, answers: Sequence[Split], site: str, key: PrivateKey, keys: Mapping[str, str]
+    request: Request,
+    digest: bytes,
+    answers: Sequence[Split],
+    site: str,
+    key: PrivateKey,
+    keys: Mapping[str, str],
 ) -> Reply:
     """Each answer ends in one more number, which counts the sites whose sums did not fit the ring."""
     samples = [query.sample for query in request.queries if query.sample.covers(site)]
@@ -24,7 +29,9 @@ def contribute(
         parts += [np.where(fits, numbers, 0), [not fits.all()]]
     lengths = np.array([len(each.numbers) + 1 for each in answers], int)
     if lengths.sum() * ring.BYTES > MAX_MESSAGE:
-        raise TransportError(f"The reply would be over the limit of {MAX_MESSAGE >> 20} MiB. Use fewer terms.")
+        raise TransportError(
+            f"The reply would be over the limit of {MAX_MESSAGE >> 20} MiB. Use fewer terms."
+        )
     peers = {
         keys[peer]: np.repeat(np.array([sample.covers(peer) for sample in samples], bool), lengths)
         for peer in request.scope.roster
@@ -52,7 +59,9 @@ def totals(request: Request, replies: Mapping[str, Reply]) -> list[Split]:
         if any(part[-1] not in range(len(replies) + 1) for part in parts):
             raise ValueError("the masks did not cancel")
     except (ValueError, StopIteration) as error:
-        raise TransportError(f"The replies make no total: {error}. Do all run one version of unpooled?") from None
+        raise TransportError(
+            f"The replies make no total: {error}. Do all run one version of unpooled?"
+        ) from None
 
     for query, shape, part in zip(request.queries, shapes, parts, strict=True):
         if part[-1] and not query.tentative:
