@@ -1,7 +1,6 @@
 """A server and its sites as real processes on loopback."""
 
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -10,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from unpooled.site.settings import Home
+from unpooled.study.rehearsal import free_port
 from unpooled.transports.flare import kits
 from unpooled.transports.flare.carrier import FlareCarrier
 
@@ -21,15 +22,7 @@ SERVE = (
 
 def site_config(folder: Path, site: str) -> Path:
     """Write what a site's station needs into its folder, and return its site.toml."""
-    config = folder / "site.toml"
-    config.write_text(f'name = "{site}"\n')
-    return config
-
-
-def free_port() -> int:
-    with socket.socket() as trial:
-        trial.bind(("127.0.0.1", 0))
-        return trial.getsockname()[1]
+    return Home.create(folder, site, folder / "rows.csv", []).config
 
 
 def is_running(process: psutil.Process) -> bool:

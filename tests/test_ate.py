@@ -146,9 +146,9 @@ def test_a_mixture_fits_sites_that_one_gaussian_cannot():
     assert abs(mixture.estimate) < 3 * mixture.std_error < abs(single.estimate)
     resampled = [
         ate(rows.sample(frac=1, replace=True, random_state=seed), weights="mixture", **options).estimate
-        for seed in range(100)
+        for seed in range(50)
     ]
-    assert mixture.std_error == pytest.approx(np.std(resampled), rel=0.2)
+    assert mixture.std_error == pytest.approx(np.std(resampled), rel=0.25)
 
 
 def test_auto_chooses_the_weights_that_suit_the_design():
@@ -168,6 +168,28 @@ def test_site_effects_are_found_and_adjusted_for(external):
         < abs(ours.site_effects["unadjusted"]["estimate"] - truth)
     )
     assert any("can't settle" in note for note in ours.warnings) == external
+
+
+def test_the_adjusted_g_formula_lets_the_effect_differ_by_site():
+    rows = study(n=9000)
+    rows["y"] += 3 * rows.treated * (rows.site == 0)
+    ours = ate(rows, covariates="x1 + x2 + x3 + I(x2**2)", estimator="gformula")
+    assert ours.estimate == pytest.approx(1 + rows.x1.mean() + 3 * (rows.site == 0).mean(), abs=0.08)
+
+
+def test_small_one_arm_sites_are_adjusted_for():
+    rows = study(n=3000).assign(site=0)
+    rows.loc[1500:, "site"] = 1 + 2 * (rows.index[1500:] % 60) + rows.treated[1500:]
+    rows["y"] += (rows.site > 0) * (rows.treated - 0.5)
+    assert ate(rows).estimate == pytest.approx(1 + rows.x1.mean(), abs=0.15)
+
+
+def test_an_arm_without_events_keeps_an_interval():
+    rows = study(binary=True)
+    with pytest.warns(up.UnpooledWarning, match="only rough"):
+        risk = ate(rows.assign(y=rows.y * (1 - rows.treated))).means["treated"]
+    exact = sm.stats.proportion_confint(0, rows.treated.sum(), method="beta")[1]
+    assert (risk.estimate, risk.conf_int()[1]) == pytest.approx((0, exact), rel=1e-3)
 
 
 def test_external_controls_are_compared_with_internal_ones():

@@ -52,4 +52,6 @@ def test_a_passed_test_still_counts_the_gap_to_the_adjusted_estimate():
     ours = up.ate(up.Federation.from_frame(study.rows, "site"), "y", "treated", study.covariates)
     plain, adjusted = ours.site_effects["unadjusted"], ours.site_effects["adjusted"]
     assert ours.estimate == plain["estimate"]
-    assert ours.std_error == pytest.approx(np.hypot(plain["std_error"], adjusted["estimate"] - ours.estimate))
+    assert ours.std_error == pytest.approx(
+        np.hypot(adjusted["std_error"], adjusted["estimate"] - ours.estimate)
+    )

@@ -45,6 +45,17 @@ def test_columns_are_formulaic_s(patients, terms):
     assert_design(fit(patients, terms), patients, terms)
 
 
+def test_knots_follow_a_long_tail(patients):
+    rows = patients.assign(dose=np.exp(2.5 * np.random.default_rng(0).normal(size=len(patients))))
+    (knots,) = fit(rows, "bs(dose, df=6)").knots.values()
+    assert knots[1:-1] == pytest.approx(rows.dose.quantile([0.25, 0.5, 0.75]).tolist(), abs=0.06)
+
+
+def test_a_bare_power_is_refused(patients):
+    with pytest.raises(up.InputError, match=r"I\(x\*\*2\)"):
+        fit(patients, "age + age^2")
+
+
 def test_a_raw_polynomial_is_its_powers(patients):
     raw, powers = (fit(patients, terms).params for terms in ("poly(dose, 2, raw=True)", "dose + I(dose**2)"))
     assert raw.tolist() == pytest.approx(powers.tolist())

@@ -68,8 +68,53 @@ def test_small_sites_add_to_pooled_sums_and_say_nothing_of_themselves(patients):
 
 
 def test_a_level_too_rare_to_name_is_not_named(patients):
-    patients.loc[:2, "stage"] = "V"
+    patients.loc[:7, "stage"] = ["V", "VI"] * 4
     with pytest.warns(up.UnpooledWarning, match="rare levels"):
         fit = up.glm(up.Federation.from_frame(patients, "site", policy=up.Policy()), "gaussian ~ stage")
     assert "stage[T.V]" not in fit.params
     assert fit.n == len(patients)
+
+
+@pytest.mark.parametrize(
+    ("formula", "where"),
+    [
+        ("gaussian ~ SITE", None),
+        ("gaussian ~ I(SITE == 'small')", None),
+        ("gaussian ~ flag", None),
+        ("gaussian ~ I(1 - flag)", None),
+        ("gaussian ~ C(flag)", None),
+        ("gaussian ~ sex * pair", None),
+        ("gaussian ~ 1", "flag == 1"),
+        ("gaussian ~ 1", "SITE == 'small' or age > 500"),
+    ],
+)
+def test_no_result_describes_a_few_patients(patients, formula, where):
+    patients.loc[:6, "site"], patients.loc[:6, "sex"] = "small", ["F"] + ["M"] * 6
+    patients.loc[:5, "gaussian"] = 5.0
+    rows = patients.assign(flag=1 * (patients.index < 2), pair=np.where(patients.index < 7, "a", "b"))
+    with pytest.raises(up.PolicyError):
+        up.glm(up.Federation.from_frame(rows, "site", policy=up.Policy()), formula, where=where)
+
+
+@pytest.mark.parametrize(
+    ("rule", "change"),
+    [
+        ("min_cell", lambda rows: rows.assign(sex=np.where(rows.index < 4, "F", "M"))),
+        ("max_share", lambda rows: rows.assign(age=rows.age + 1e4 * (rows.index == 0))),
+        ("rows_per_parameter", lambda rows: rows[:8].assign(sex="F", gaussian=np.arange(8.0))),
+    ],
+)
+def test_a_refusal_names_its_rule(patients, rule, change):
+    federation = up.Federation.from_frame(change(patients), policy=up.Policy())
+    with pytest.raises(up.PolicyError, match=f"under its rule {rule}"):
+        up.glm(federation, "gaussian ~ age + sex + days + weight")
+
+
+def test_no_table_gives_a_small_site_away_by_subtraction(patients):
+    rows = patients.assign(site=np.repeat(["a", "b", "c", "d"], [300, 300, 299, 1]))
+    rows.loc[0, "age"] = np.nan
+    effect = up.ate(up.Federation.from_frame(rows, "site", policy=up.Policy()), "gaussian", "treated", "age")
+    sizes = effect.site_overlap.n.dropna().to_dict() | (effect.sites.control + effect.sites.treated).to_dict()
+    assert effect.n - sum(size for site, size in sizes.items() if site != "other sites") > 5
+    assert effect.sites.filter(like="missing").loc["other sites"].isna().all()
+    assert "hidden" in effect.summary()

@@ -55,6 +55,22 @@ def test_numbers_with_commas_or_units_are_not_taken_for_categories(patients, spe
         params(up.Federation.from_frame(patients.assign(age=patients.age.map(spell))))
 
 
+def test_codes_that_spell_one_number_stay_apart(patients, tmp_path):
+    rows = patients.replace({"stage": {"I": "250.1", "II": "250.10", "III": "042", "IV": "42"}})
+    rows.replace({"site": {"lyon": "1.1", "oslo": "1.10"}}).to_csv(path := tmp_path / "all.csv")
+    federation = up.Federation.from_files(path, "site")
+    assert len(federation.sites) == 3
+    assert len(up.glm(federation, "gaussian ~ C(stage)").params) == 4
+    assert up.glm(federation, "gaussian ~ 1", where="stage == '250.10'").n == (patients.stage == "II").sum()
+
+
+def test_single_precision_numbers_equal_their_decimals(patients):
+    rows = patients.assign(x=pd.Series([0.1, 0.7, 99.9] * 300, dtype="float32"))
+    for frame in (rows, pl.DataFrame({"x": rows.x.to_numpy(), "gaussian": rows.gaussian.to_numpy()})):
+        federation = up.Federation.from_frame(frame, missing_codes={"x": [99.9]})
+        assert up.glm(federation, "gaussian ~ 1", where="x >= 0.7").n == 300
+
+
 def test_none_is_a_level_and_declared_codes_are_missing(patients, tmp_path):
     rows = patients.replace({"stage": {"I": "None"}})
     rows.loc[:9, "age"], rows.loc[10:14, "sex"] = -1, "unknown"
@@ -68,7 +84,7 @@ def test_none_is_a_level_and_declared_codes_are_missing(patients, tmp_path):
     ("change", "message"),
     [
         (lambda part: part.rename(columns={"age": "Age"}), "no column 'age' in site 'oslo'.*'Age'"),
-        (lambda part: part.assign(age=part.age.mask(part.age > 75, None).fillna("> 75")), "'age'.*'oslo'"),
+        (lambda part: part.assign(age=part.age.astype(object).mask(part.age > 75, "> 75")), "'age'.*'oslo'"),
         (lambda part: part.assign(sex=(part.sex == "M") * 1), "'sex' holds numbers elsewhere"),
         (lambda part: part.assign(sex=part.sex.str.lower()), "letter case"),
         (lambda part: part.assign(sex=part.sex + "."), "letter case or spacing"),
@@ -85,7 +101,12 @@ def test_a_faulty_site_is_named(patients, tmp_path, change, message):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"", "empty"), ("a,b\né,1".encode("utf-16"), "UTF-8"), (b"Title\na,b\n1,2\n", "title lines")],
+    [
+        (b"", "empty"),
+        ("a,b\né,1".encode("utf-16"), "UTF-8"),
+        (b"Title\na,b\n1,2\n", "title lines"),
+        (b'a,b,c\n1,2,"x\n3,4,y\n5,6,z"\n', "row 1 swallows"),
+    ],
 )
 def test_an_unreadable_file_is_explained(tmp_path, content, message):
     (path := tmp_path / "lyon.csv").write_bytes(content)

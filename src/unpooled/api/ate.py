@@ -155,9 +155,14 @@ class AteResult(Result):
         }
 
     def _overlap_records(self) -> list[dict[str, Any]]:
-        support = self._findings.support
+        support, flow = self._findings.support, self._flow
+        # Sizes that the table of rows hides could be recovered from these by subtraction.
+        shown = set(flow.sites) - {"other sites"} if flow.counts.min_cell else set(support.groups)
         rows = zip(support.groups, support.sizes.tolist(), support.local.tolist(), strict=True)
-        return [{"site": site, "n": round(n), "overlap": overlap} for site, n, overlap in rows]
+        return [
+            {"site": site, "n": round(n) if site in shown else None, "overlap": overlap}
+            for site, n, overlap in rows
+        ]
 
     def _balance_records(self) -> list[dict[str, Any]]:
         cohort = self._findings.cohort

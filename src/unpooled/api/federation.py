@@ -124,7 +124,7 @@ class Federation:
 def connect(path: Place, *, fresh: bool = False) -> Federation:
     """The real sites that a federation.toml names. docs/deployment.md explains how to set them up.
 
-    An analysis that was cut short resumes when it is called again. With `fresh`, each starts from the first round.
+    An analysis that was cut short resumes when it is called again. With `fresh`, each starts anew.
     """
     from unpooled.transports.network import open_connection
 

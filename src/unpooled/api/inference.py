@@ -94,7 +94,11 @@ class Result:
 
     def _site_records(self) -> list[dict[str, Any]]:
         return [
-            {"site": site} | {name: int(row[column]) for name, column in self._columns.items()}
+            {"site": site}
+            | {
+                name: None if math.isnan(row[column]) else int(row[column])
+                for name, column in self._columns.items()
+            }
             for site, row in zip(self._flow.sites, self._flow.table.tolist(), strict=True)
         ]
 

@@ -12,31 +12,31 @@ from unpooled.design.expressions import Expression, call
 from unpooled.design.factors import RARE, Categorical, Numeric
 from unpooled.design.formulas import Variable
 from unpooled.design.matrices import Design
-from unpooled.design.values import Floats
+from unpooled.design.values import Floats, Mask
 from unpooled.errors import DataError, OverlapError, listing
 from unpooled.models.flow import Flow, take_census
-from unpooled.models.setup import Agreed, agree, design_of, fit_expression, moments_of, rare_level_notes
+from unpooled.models.setup import Agreed, agree, design_notes, design_of, fit_expression, moments_of
 from unpooled.numerics.linalg import independent
 from unpooled.numerics.newton import CHECKED, GUESSED, Stopping
 from unpooled.queries.rounds import Analysis, Sample, ask, gather, together
-from unpooled.queries.schema import CrossProducts
+from unpooled.queries.schema import CrossProducts, Moments
 
 ARMS = ("control", "treated")
+_INDICATOR_SCALE = 0.5
 
 
 @dataclass(frozen=True)
 class Cohort:
     """The models' designs are standardised and of full rank. `balance` has every level of each category.
 
-    `arms` counts the controls and the treated. A quick analysis sends scouts ahead, each with one
-    `candidate` for the weights.
+    `moments` are the outcome's, and `arms` counts the controls and the treated. A quick analysis sends scouts
+    ahead, each with one `candidate` for the weights.
     """
 
     plan: AtePlan
     sample: Sample
     outcome: Expression
-    binary: bool
-    mean: float
+    moments: Moments
     arms: Floats
     propensity_design: Design
     outcome_design: Design
@@ -49,6 +49,10 @@ class Cohort:
     @property
     def n(self) -> int:
         return round(float(self.arms.sum()))
+
+    @property
+    def binary(self) -> bool:
+        return not self.moments.varied
 
     def stopping(self, usual: Stopping) -> Stopping:
         return GUESSED if self.candidate else CHECKED if self.plan.quick else usual
@@ -86,15 +90,14 @@ def assemble(plan: AtePlan, sample: Sample) -> Analysis[Cohort]:
         plan=plan,
         sample=sample,
         outcome=outcome,
-        binary=not moments.varied,
-        mean=moments.mean,
+        moments=moments,
         arms=flow.counts.used[:2],
         propensity_design=designs[0],
         outcome_design=designs[-1],
         balance=_balance(agreed),
         discrete=discrete,
         flow=flow,
-        notes=[*flow.notes, *rare_level_notes(agreed)],
+        notes=[*flow.notes, *design_notes(agreed)],
     )
 
 
@@ -118,7 +121,7 @@ def _standardise(sample: Sample, design: Design) -> Analysis[Design]:
     centres = np.array(design.centres) + means
     # Scaled by its own tiny spread, a rare indicator would escape the ridge.
     indicator = np.isclose(variances, centres * (1 - centres), rtol=1e-9, atol=0) | (variances == 0)
-    scales = np.where(indicator, 0.5, np.sqrt(variances))
+    scales = np.where(indicator, _INDICATOR_SCALE, np.sqrt(variances))
     centres[0], scales[0] = 0, 1
     kept = tuple(np.flatnonzero(independent(products)).tolist())
     return Design(design.terms, tuple(centres.tolist()), tuple(scales.tolist()), kept)
@@ -130,11 +133,16 @@ def _roughly_standardised(design: Design, agreed: Mapping[Variable, Agreed]) -> 
         each.factor: each.moments.sd for each in agreed.values() if each.moments and each.moments.varied
     }
     scales = [
-        math.prod(spreads.get(factor) or 0.5 for factor in term)
+        math.prod(spreads.get(factor) or _INDICATOR_SCALE for factor in term)
         for term in design.terms
         for _ in range(Design((term,)).width)
     ]
     return replace(design, scales=tuple(map(float, scales)), kept=tuple(range(design.width)))
+
+
+def indicators(design: Design) -> Mask:
+    """Which columns of a standardised design are 0 or 1 at heart."""
+    return np.asarray(np.array(design.scales)[list(design.kept or ())] == _INDICATOR_SCALE)
 
 
 def _is_discrete(agreed: Agreed) -> bool:

@@ -66,11 +66,12 @@ class Effect:
     means: Floats
     covariance: Floats
     last_step: float | None = None
+    notes: tuple[str, ...] = ()
 
     def widened(self, rival: "Effect") -> "Effect":
-        """The same estimate, with its distance from a rival counted as error."""
+        """The same estimate, no surer than a rival, and with its distance from that counted as error."""
         gap = rival.means - self.means
-        variance = self.variance + (rival.value - self.value) ** 2
+        variance = max(self.variance, rival.variance) + (rival.value - self.value) ** 2
         return replace(self, variance=variance, covariance=self.covariance + np.outer(gap, gap))
 
 
@@ -83,7 +84,7 @@ def estimate(cohort: Cohort, models: Models) -> Analysis[Effect]:
     sums, equations, raw = yield from together(
         ask(EffectScores(cohort.sample, estimator)),
         ask(Equations(cohort.sample, estimator)) if cohort.plan.quick else done(None),
-        done(None) if cohort.plan.measure == "difference" else _raw_means(cohort),
+        _raw_means(cohort) if cohort.binary or cohort.plan.measure != "difference" else done(None),
     )
     means, gradient = _means(cohort, sums.totals)
 
@@ -158,6 +159,15 @@ def _means(cohort: Cohort, totals: Floats) -> tuple[Floats, Floats]:
 
 def _contrast(cohort: Cohort, means: Floats, raw: Floats, covariance: Floats) -> Effect:
     measure = cohort.plan.measure
+    uniform = np.isin(raw, (0, 1)) if cohort.binary else np.zeros(2, bool)
+    if uniform.any():
+        # The sandwich would be zero. This error puts the interval's far end at the exact binomial limit.
+        covariance = covariance + np.diag(uniform * ((1 - 0.025 ** (1 / cohort.arms)) / 1.96) ** 2)
+        means = np.where(uniform, raw, means)
+    notes = (
+        f"The {ARMS[place]} arm has the same outcome in every row, so the interval is only rough."
+        for place in np.flatnonzero(uniform).tolist()
+    )
     scaled, slopes = means, np.ones(2)
     if measure != "difference":
         top = 1 if measure == "odds-ratio" else np.inf
@@ -171,5 +181,9 @@ def _contrast(cohort: Cohort, means: Floats, raw: Floats, covariance: Floats) ->
         scaled, slopes = np.log(means / rest), 1 / (means * rest)
     slopes = slopes * [-1, 1]
     return Effect(
-        float(scaled[1] - scaled[0]), max(float(slopes @ covariance @ slopes), 0.0), means, covariance
+        float(scaled[1] - scaled[0]),
+        max(float(slopes @ covariance @ slopes), 0.0),
+        means,
+        covariance,
+        notes=tuple(notes),
     )

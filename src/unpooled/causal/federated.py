@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from unpooled.causal.cohort import Cohort
 from unpooled.causal.effects import Effect, Models, estimate
 from unpooled.causal.findings import Findings, SiteEffects
-from unpooled.causal.groups import Roster, choose_groups, one_group, site_terms
+from unpooled.causal.groups import Roster, choose_groups, one_group, outcome_site_terms, site_terms
 from unpooled.causal.nuisance import fit_local, fit_outcomes, local_models
 from unpooled.causal.overlap import Support, check_overlap
 from unpooled.causal.site_test import LEVEL, SiteTest, run_site_test
@@ -19,7 +19,7 @@ _UNSETTLED = (
     "Sites' outcomes differ beyond the covariates, and some site lacks overlap of its own. The adjusted "
     "estimate then rests on a site shifting both arms' outcomes alike, which the data can't settle."
 )
-_WIDENED = "The headline interval is widened by the gap between these two, in case the test missed some."
+_WIDENED = "The headline interval is widened to allow for the adjusted one, in case the test missed some."
 
 
 @dataclass(frozen=True)
@@ -42,21 +42,22 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
         attempt(_within_sites(cohort, roster, fits), OverlapError, DataError)
         if fits.adjusted
         else done(None),
-        run_site_test(cohort.sample, roster, fits.test) if fits.test else done(None),
+        run_site_test(cohort, roster, fits.test) if fits.test else done(None),
     )
     adjusted, adjusted_support = own if isinstance(own, tuple) else (None, support)
-    if adjusted is None and fits.adjusted and test and test.shifts and not cohort.plan.quick:
-        shifted = yield from attempt(estimate(cohort, replace(fits.main, shifts=test.shifts)), DataError)
+    if adjusted is None and not cohort.plan.quick and (models := _extrapolating(roster, fits, test)):
+        shifted = yield from attempt(estimate(cohort, models), DataError)
         adjusted = shifted if isinstance(shifted, Effect) else None
 
     verdict = _verdict(cohort, roster, test, adjusted, within=isinstance(own, tuple))
     verdict = replace(verdict, unadjusted=effect, adjusted=adjusted)
-    notes = []
+    notes = [*effect.notes]
     if verdict.use_adjusted and adjusted is not None:
         effect, support = adjusted, adjusted_support
         if not isinstance(own, tuple) or not roster.arms[: len(roster.groups.own)].all():
             notes.append(_UNSETTLED)
-    elif verdict.status == "passed" and isinstance(own, tuple) and _is_rival(cohort, effect, own[0]):
+    elif verdict.status == "passed" and isinstance(own, tuple) and cohort.plan.weights == "auto":
+        # Site effects too small for the test still bias the estimate, and the adjusted one shows how far.
         effect, verdict = effect.widened(own[0]), replace(verdict, reason=f"{verdict.reason} {_WIDENED}")
     elif verdict.status == "rejected" or (verdict.status == "untestable" and cohort.flow.counts.sites == 2):
         notes.append(verdict.reason)
@@ -67,9 +68,16 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
     return Findings(cohort, effect, support, fits.weights, verdict, [*cohort.notes, *support.notes, *notes])
 
 
-def _is_rival(cohort: Cohort, effect: Effect, adjusted: Effect) -> bool:
-    """Site effects too small for the test still bias the estimate. A precise adjusted one shows how far."""
-    return cohort.plan.weights == "auto" and adjusted.variance < 2 * effect.variance
+def _extrapolating(roster: Roster, fits: _Fits, test: SiteTest | None) -> Models | None:
+    """Models that adjust for site where sites lack overlap of their own."""
+    if fits.adjusted is None or test is None:
+        return None
+    # One shift for all of the small sites would adjust nothing among them.
+    outcomes, many = fits.adjusted.outcomes, roster.sizes[-1] > roster.sizes.sum() / 10
+    varies = outcomes and outcomes.model.sites and outcomes.model.sites.means.width
+    if varies and (many or test.small_sites_differ):
+        return replace(fits.main, outcomes=outcomes)
+    return replace(fits.main, shifts=test.shifts) if test.shifts and not test.small_sites_differ else None
 
 
 def _can_adjust(cohort: Cohort) -> bool:
@@ -82,7 +90,7 @@ def _fit_outcomes_only(cohort: Cohort, roster: Roster) -> Analysis[_Fits]:
     plan = cohort.plan
     assert plan.propensity is not None
     adjusting = plan.site_effects == "adjust" and _can_adjust(cohort)
-    terms = [None, *[site_terms(cohort, roster, cohort.outcome_design, True)] * adjusting]
+    terms = [None, *[outcome_site_terms(cohort, roster)] * adjusting]
     fits = yield from gather(
         done(None) if plan.estimator == "ipw" else fit_outcomes(cohort, each) for each in terms
     )
@@ -97,7 +105,7 @@ def _fit_models(cohort: Cohort, roster: Roster) -> Analysis[_Fits]:
     testing = plan.site_effects != "none" and cohort.flow.counts.sites > 1
     adjusting = testing and _can_adjust(cohort)
     means = site_terms(cohort, roster, cohort.propensity_design, False)
-    terms = site_terms(cohort, roster, cohort.outcome_design, True)
+    terms = outcome_site_terms(cohort, roster)
     weighing = count > 1 and (testing or not shared)
 
     fits, weights, pooled, outcomes, small_sites, site_outcomes = yield from together(

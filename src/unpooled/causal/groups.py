@@ -83,6 +83,15 @@ def one_group(cohort: Cohort) -> Roster:
     return Roster(Groups((), True), cohort.arms[None], np.array([np.inf]), 1, [cohort.sample])
 
 
+def outcome_site_terms(cohort: Cohort, roster: Roster) -> SiteTerms:
+    """The G-formula has no weights to correct its model, so there the effect too may differ by site."""
+    terms = site_terms(cohort, roster, cohort.outcome_design, True)
+    if cohort.plan.estimator != "gformula":
+        return terms
+    both_arms = np.flatnonzero(roster.arms.min(axis=1) >= _FEWEST_ROWS).tolist()
+    return replace(terms, arm=cohort.plan.arm, own_effects=tuple(both_arms[1:]))
+
+
 def site_terms(cohort: Cohort, roster: Roster, design: Design, indicators: bool) -> SiteTerms:
     """Free terms at small sites are biased, so those get their treated share and covariate means instead."""
     if roster.other_sites < (_SITES_THAT_HIDE_MEANS if cohort.flow.counts.min_cell else 2):

@@ -31,7 +31,7 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
     values, variances = np.array([(effect.value, effect.variance) for effect in effects]).T
     if not variances.all():
         site = sites[int(variances.argmin())]
-        raise DataError(f"The estimate at site {site!r} has no variance, as when it has no events. {_CURE}")
+        raise DataError(f"The estimate at site {site!r} has no variance. {_CURE}")
     heterogeneity = _heterogeneity(values, variances)
     if cohort.plan.strategy == "meta":
         shares = np.array([support.sums.target for support in supports])
@@ -58,8 +58,8 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
         np.concatenate([each.local for each in supports]),
         [
             f"At site {site!r}: {note}"
-            for site, each in zip(sites, supports, strict=True)
-            for note in each.notes
+            for site, support, own in zip(sites, supports, effects, strict=True)
+            for note in (*support.notes, *own.notes)
         ],
     )
     verdict = SiteEffects(

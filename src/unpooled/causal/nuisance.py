@@ -8,7 +8,7 @@ from typing import Generic, TypeAlias, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.causal.cohort import ARMS, Cohort
+from unpooled.causal.cohort import ARMS, Cohort, indicators
 from unpooled.causal.groups import Roster
 from unpooled.causal.plan import OUTCOME_MODELS
 from unpooled.design.matrices import Design, Extended, SiteTerms
@@ -27,7 +27,7 @@ Bread: TypeAlias = Callable[[Floats], Floats]
 # A normal prior with a standard deviation of 2.5 for each standardised slope. It keeps a separated fit
 # finite, and is worth less than one patient.
 WEAK_RIDGE = 1 / 2.5**2
-# With this many rows a parameter in each arm, a local model needs no prior.
+# With this many rows a parameter in each arm, only indicators need it, since a level may be rare.
 _AMPLE_ROWS = 10
 _PLAIN = Stopping(NUISANCE.converged, separated=1e-6, evaluations=NUISANCE.evaluations)
 
@@ -66,7 +66,8 @@ def fit_local(
     design = cohort.propensity_design if sites is None else Extended(cohort.propensity_design, None, sites)
     model = Glm(design, cohort.plan.arm, "binomial", _link(cohort))
     ample = min(control, treated) >= _AMPLE_ROWS * design.width and sites is None
-    ridge = None if plain or ample else np.diag(np.r_[0, np.full(design.width - 1, WEAK_RIDGE)])
+    shrunk = indicators(cohort.propensity_design) if ample else np.arange(design.width) > 0
+    ridge = None if plain else np.diag(np.where(shrunk, WEAK_RIDGE, 0.0))
     n = round(control + treated)
     fit = yield from fit_glm(
         roster.samples[group], model, n, treated / n, cohort.stopping(_PLAIN if plain else NUISANCE), ridge
@@ -116,7 +117,9 @@ def fit_outcomes(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fit
             )
     family, link = OUTCOME_MODELS[outcome_model(cohort)]
     model = Outcomes(design, cohort.plan.arm, cohort.outcome, family, link, sites, np.empty(0))
-    fit = yield from fit_glm(cohort.sample, model.glm, cohort.n, cohort.mean, cohort.stopping(NUISANCE))
+    fit = yield from fit_glm(
+        cohort.sample, model.glm, cohort.n, cohort.moments.mean, cohort.stopping(NUISANCE)
+    )
     if fit.status == "stalled":
         raise ConvergenceError("The outcome model did not converge. Use fewer outcome_covariates.")
     if fit.status == "separated" and fit.point.loss < 0.1:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import chdtrc
 
+from unpooled.causal.cohort import Cohort
 from unpooled.causal.groups import Roster
 from unpooled.causal.nuisance import Fitted
 from unpooled.design.values import Floats
-from unpooled.queries.rounds import Analysis, Sample, ask, done, together
+from unpooled.queries.rounds import Analysis, ask, done, together
 from unpooled.queries.site_effects import PairSums, ResidualPairs, Shifts, SiteModels, SiteResiduals, SiteSums
 
 LEVEL = 0.05
@@ -21,26 +22,34 @@ class SiteTest:
     p_value: float
     external: tuple[float, float] | None
     shifts: Fitted[Shifts] | None
+    small_sites_differ: bool
 
 
-def run_site_test(sample: Sample, roster: Roster, models: SiteModels) -> Analysis[SiteTest | None]:
+def run_site_test(cohort: Cohort, roster: Roster, models: SiteModels) -> Analysis[SiteTest | None]:
     """Three parts share the level: shifts between groups, shifts that differ by arm, and small sites."""
     sums, pairs = yield from together(
-        ask(SiteResiduals(sample, models)),
-        ask(ResidualPairs(roster.samples[-1], models.outcomes)) if roster.other_sites > 1 else done(None),
+        ask(SiteResiduals(cohort.sample, models)),
+        ask(ResidualPairs(roster.samples[-1], models.outcomes, cohort.moments.sd))
+        if roster.other_sites > 1
+        else done(None),
     )
     common, common_df = _chi_square(sums.score.sum(axis=0), sums.covariance.sum(axis=0))
     by_arm, by_arm_df = np.sum(
         [_chi_square(*arm) for arm in zip(sums.score, sums.covariance, strict=True)], axis=0
     )
     parts = [(0.6, common, common_df), (0.15, max(by_arm - common, 0), by_arm_df - common_df)]
-    if pairs is not None and pairs.squares > 0:
-        parts.append((0.25, *_agreement(pairs)))
+    among, among_df = _agreement(pairs) if pairs is not None and pairs.squares > 0 else (0.0, 0.0)
+    parts.append((0.25, among, among_df))
     tests = [(share, float(chdtrc(df, statistic))) for share, statistic, df in parts if df > 0]
     if not tests:
         return None
     p_value = min(1.0, *(p * sum(share for share, _ in tests) / share for share, p in tests))
-    return SiteTest(p_value, _external(roster, sums), _shifts(models, sums))
+    return SiteTest(
+        p_value,
+        _external(roster, sums),
+        _shifts(models, sums),
+        bool(chdtrc(among_df, among) < LEVEL and among_df),
+    )
 
 
 def _chi_square(score: Floats, covariance: Floats) -> tuple[float, int]:

@@ -9,7 +9,7 @@ from unpooled.errors import UnpooledError, UnpooledWarning, Waiting
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command. Bad input exits with 2 and a message, and never with a traceback. Waiting exits with 3."""
+    """Run a command. Bad input exits with 2 and a message, and waiting for sites with 3."""
     from cyclopts import CycloptsError
 
     from unpooled.cli.commands import app

@@ -199,11 +199,13 @@ def _equals_constant(values: Values, constant: float | str, name: str) -> Floats
         return np.where(np.isnan(values), np.nan, values == read_number(level))
     if not isinstance(constant, str) and all(math.isnan(read_number(each)) for each in values.levels):
         return _equals_constant(as_numbers(values, name), constant, name)
-    twins = values.map(lambda each: each != level and folded(each) == folded(level)) == 1
+    if constant in values.levels and not math.isnan(read_number(level)):
+        return values.map(lambda each: each == constant)
+    twins = values.map(lambda each: level_name(each) != level and folded(each) == folded(level)) == 1
     if twins.any():
         problem = f"{name!r} is compared with {level!r}, but has it in another letter case or spacing"
         raise BadValue(twins, problem, "Spell it one way.", values)
-    return values.map(lambda each: each == level)
+    return values.map(lambda each: level_name(each) == level)
 
 
 def _equals(left: Values, right: Values) -> Floats:

@@ -121,6 +121,8 @@ def _check_expansion(text: str) -> None:
         return total
 
     flat = calls.sub("x", text)
+    if re.search(r"\w\s*(\^|\*\*)", re.sub(r"\w\(.*\)", "x", flat)):
+        raise InputError("In a formula, x**2 and x^2 would mean x alone. For a square, write I(x**2).")
     while groups.search(flat):
         flat = groups.sub(lambda match: "x" if match[1] else f"#{count(match[2]):.0f}", flat)
     count(flat)

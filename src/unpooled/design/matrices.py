@@ -8,7 +8,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import Expression, Record
+from unpooled.design.expressions import Constant, Expression, Record
 from unpooled.design.factors import Categorical, Factor, Numeric
 from unpooled.design.values import Codes, Floats
 
@@ -90,21 +90,28 @@ class Products(Record, frozen=True):
 class SiteTerms(Record, frozen=True):
     """An indicator for each site with its own label and, at other sites, the site's means of some columns.
 
-    A site works those means out for itself, so they never leave it.
+    A site works those means out for itself, so they never leave it. Groups in `own_effects` have a second
+    indicator, for their rows in the treated `arm`.
     """
 
     groups: Groups
     means: Design = Design(())
     indicators: bool = True
+    arm: Expression | None = None
+    own_effects: tuple[int, ...] = ()
+
+    def under(self, arm: int) -> "SiteTerms":
+        return self if self.arm is None else replace(self, arm=Constant(float(arm)))
 
     @property
     def width(self) -> int:
-        return self.indicators * (len(self.groups) - 1) + self.means.width
+        return self.indicators * (len(self.groups) - 1) + len(self.own_effects) + self.means.width
 
     def fill(self, rows: Source) -> Floats:
         group = rows.group(self.groups)[:, None]
         indicators = group == np.arange(self.indicators * (len(self.groups) - 1))
-        return np.hstack([indicators, rows.site_means(self.means) * (group == len(self.groups.own))])
+        effects = (group == self.own_effects) * (1 if self.arm is None else rows.numbers(self.arm)[:, None])
+        return np.hstack([indicators, effects, rows.site_means(self.means) * (group == len(self.groups.own))])
 
 
 class Extended(Record, frozen=True):

@@ -40,7 +40,7 @@ def fit_glm(
 
 
 def quick_note(last_step: float, subject: str) -> str:
-    note = f"quick=True stopped before convergence. Its last step moved {subject} by {last_step:.2g} standard errors"
+    note = f"quick=True stopped early. Its last step moved {subject} by {last_step:.2g} standard errors"
     if last_step < 1:
         return f"{note}, and what remains is usually much less."
     return f"{note}, so the result may be well off. Run it without quick before you rely on it."

@@ -7,13 +7,17 @@ import numpy as np
 from unpooled.design.expressions import Expression
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, listing
+from unpooled.models.publishing import check_sample
 from unpooled.queries.rounds import Analysis, Sample, ask
 from unpooled.queries.schema import Census, Counts
 
 
 @dataclass(frozen=True)
 class Flow:
-    """`table` has a row for each of `sites`: used, then missing, each as control, treated and arm unknown."""
+    """`table` has a row for each of `sites`: used, then missing, each as control, treated and arm unknown.
+
+    A count that a policy hides is NaN.
+    """
 
     counts: Counts
     sites: list[str]
@@ -38,6 +42,7 @@ def take_census(sample: Sample, treatment: Expression | None = None) -> Analysis
             "Every eligible row lacks a value" if counts.missing.any() else "No row meets the where condition"
         )
         raise DataError(" ".join([f"{cause}, so there is nothing to analyse.", *notes]))
+    check_sample(counts)
     if counts.lost:
         notes.append(f"Every row has a missing value at site {listing(counts.lost, 50)}, which adds nothing.")
     return Flow(counts, *_publishable(counts), notes)
@@ -52,11 +57,15 @@ def _publishable(counts: Counts) -> tuple[list[str], Floats]:
     )
     rest = np.r_[counts.used, counts.missing] - table.sum(axis=0)
     shown = np.ones(len(sites), bool)
-    for place in (
-        np.argsort(table[:, :3].sum(axis=1), kind="stable") if counts.min_cell and rest.any() else ()
-    ):
-        if counts.sites - shown.sum() > 1 and not ((rest > 0) & (rest < counts.min_cell)).any():
+
+    def has_small(cells: Floats) -> bool:
+        return bool(((cells > 0) & (cells < counts.min_cell)).any())
+
+    for place in np.argsort(-table[:, :3].sum(axis=1), kind="stable")[::-1] if counts.min_cell else ():
+        if not rest.any() or (counts.sites - shown.sum() > 1 and not has_small(rest[:3])):
             break
         shown[place], rest = False, rest + table[place]
+    if has_small(rest[3:]):
+        rest[3:] = np.nan
     sites = [site for site, show in zip(sites, shown, strict=True) if show]
     return ([*sites, "other sites"], np.vstack([table[shown], rest])) if rest.any() else (sites, table)

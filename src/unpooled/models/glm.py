@@ -12,13 +12,14 @@ from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, listing
 from unpooled.models.fitting import check_converged, fit_glm, quick_note
 from unpooled.models.flow import Flow, take_census
+from unpooled.models.publishing import check_cells
 from unpooled.models.setup import (
     agree,
     check_quick,
+    design_notes,
     design_of,
     fit_expression,
     moments_of,
-    rare_level_notes,
     sample_of,
 )
 from unpooled.numerics import firth
@@ -109,7 +110,10 @@ def analyse(plan: GlmPlan, sample: Sample) -> Analysis[GlmFit]:
 
     steps = _Steps(plan, sample, model)
     stopping = CHECKED if plan.quick else _FIRTH if plan.firth else EXACT
-    fit = yield from fit_glm(sample, model, flow.n, moments.mean, stopping, ridge, steps.evaluate)
+    fit, _ = yield from together(
+        fit_glm(sample, model, flow.n, moments.mean, stopping, ridge, steps.evaluate),
+        check_cells(sample, design, flow.counts.min_cell),
+    )
     check_converged(fit, design.names, "The model", _cure(plan, fit))
     sums, meat = fit.point.details
     if plan.quick:
@@ -123,12 +127,15 @@ def analyse(plan: GlmPlan, sample: Sample) -> Analysis[GlmFit]:
         uncentre[design.names.index("Intercept")] -= design.centres
     uncentre = uncentre[fit.active]
     aliased = [name for name, active in zip(design.names, fit.active, strict=True) if not active]
-    notes, last_step = [*flow.notes, *rare_level_notes(agreed)], None
+    notes, last_step = [*flow.notes, *design_notes(agreed)], None
     if plan.quick:
-        last_step = float(np.sqrt(max(fit.step @ solve(covariance, fit.step), 0)))
+        last_step = abs(float(fit.step @ solve(covariance, fit.step))) ** 0.5
         notes.append(quick_note(last_step, "the coefficients"))
     if aliased:
-        notes.append(f"Dropped {listing(aliased, 20)}: aliased with earlier columns.")
+        notes.append(
+            f"Dropped {listing(aliased, 20)}: aliased with earlier columns. That can also befall a "
+            "product or a power of numbers far from zero, such as years. If so, use center()."
+        )
     if isinstance(meat, ClusterSums) and meat.shared:
         notes.append(
             f"Values of {str(plan.cluster)!r} recur across sites. At each site they are a new cluster."

@@ -1,7 +1,7 @@
 """Agreeing one design across the sites: which columns are categories, their levels, and knots and scales."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from unpooled.design.expressions import Call, Column, Expression, columns_in, is
 from unpooled.design.factors import RARE, Categorical, Factor, Numeric, Polynomial, Spline
 from unpooled.design.formulas import Terms, Variable, variables_in
 from unpooled.design.matrices import MAX_COLUMNS, Design, full_rank
-from unpooled.design.values import folded, in_order
+from unpooled.design.values import Floats, folded, in_order
 from unpooled.errors import DataError, InputError, listing
 from unpooled.queries.rounds import Analysis, Sample, ask, gather
 from unpooled.queries.schema import Describe, Histogram, Levels, Moments, Powers
@@ -60,12 +60,12 @@ def design_of(terms: Terms, agreed: Mapping[Variable, Agreed]) -> Design:
     return replace(design, centres=tuple(centres))
 
 
-def rare_level_notes(agreed: Mapping[Variable, Agreed]) -> list[str]:
-    return [
-        f"Levels of {each.factor.label!r} that no site's policy lets it name share one level, {RARE!r}."
-        for each in agreed.values()
-        if isinstance(each.factor, Categorical) and RARE in each.factor.levels
-    ]
+def design_notes(agreed: Mapping[Variable, Agreed]) -> Iterator[str]:
+    for variable, each in agreed.items():
+        if isinstance(each.factor, Categorical) and RARE in each.factor.levels:
+            yield f"Levels of {variable.label!r} too rare for any site to name share one level, {RARE!r}."
+        if len(each.factor.names) < (variable.df or 0):
+            yield f"{variable.label!r} has fewer columns than its df, since tied values merge its knots."
 
 
 def fit_expression(sample: Sample, expression: Expression) -> Analysis[Expression]:
@@ -117,8 +117,8 @@ def check_quick(variables: Iterable[Variable], *others: Expression | None) -> No
     slow += [str(part) for each in expressions for part in walk(each) if is_standardiser(part)]
     if slow:
         raise InputError(
-            f"quick=True has no round to spare for {listing(slow)}. Give splines their knots, lower_bound and "
-            "upper_bound, give poly raw=True, and centre by hand, as in I(age - 60)."
+            f"quick=True has no round to spare for {listing(slow)}. Give splines their knots, lower_bound "
+            "and upper_bound, give poly raw=True, and centre by hand, as in I(age - 60)."
         )
 
 
@@ -198,21 +198,33 @@ def _knots(
 ) -> Analysis[tuple[float, ...]]:
     """Knots sit at quantiles of a histogram, whose bins are round and whose range hides the extremes."""
     sd = _spread(moments, variable.label)
-    digits = -math.floor(math.log10(sd / 20))
-    width = max(step * 10.0**-digits for step in (1, 2, 5) if step == 1 or step * 10.0**-digits <= sd / 20)
-    first, last = (round((moments.mean + side * 4 * sd) / width) for side in (-1, 1))
-    counts = yield from ask(Histogram(sample, expression, first * width, width, last - first + 1))
-    points = np.round(np.arange(first, last + 1) * width, digits)
-
-    coarse = 10 * width
+    points, counts, digits = yield from _histogram(sample, expression, moments.mean, 4 * sd)
+    coarse = 10 * (width := round(points[1] - points[0], digits))
     low, high = variable.bounds
     low = round(math.floor(points[counts > 0][0] / coarse + 1e-9) * coarse, digits) if low is None else low
     high = round(math.ceil(points[counts > 0][-1] / coarse - 1e-9) * coarse, digits) if high is None else high
     inner = variable.knots
     if inner is None:
         count = (variable.df or variable.degree) - (variable.degree if variable.basis == "bs" else 2)
-        places = np.searchsorted(np.cumsum(counts), np.arange(1, count + 1) / (count + 1) * moments.n)
-        inner = tuple(knot for knot in np.unique(points[places]).tolist() if low < knot < high)
+        ranks = np.arange(1, count + 1) / (count + 1) * moments.n
+        knots = points[np.searchsorted(np.cumsum(counts), ranks)]
+        if count and np.diff([low, *knots, high]).min() < 2 * width:
+            # A long tail crowds the quantiles into a few bins, so look closer at those.
+            middle, reach = (knots[0] + knots[-1]) / 2, (knots[-1] - knots[0] + width) / 2
+            points, counts, _ = yield from _histogram(sample, expression, middle, reach)
+            knots = points[np.searchsorted(np.cumsum(counts), ranks)]
+        inner = tuple(knot for knot in np.unique(knots).tolist() if low < knot < high)
     elif inner and variable.bounds == (None, None):
         low, high = min(low, inner[0] - coarse), max(high, inner[-1] + coarse)
     return (float(low), *inner, float(high))
+
+
+def _histogram(
+    sample: Sample, expression: Expression, middle: float, reach: float
+) -> Analysis[tuple[Floats, Floats, int]]:
+    """Counts at 160 to 400 round points, and the decimals that those have."""
+    digits = -math.floor(math.log10(reach / 80))
+    width = max(step * 10.0**-digits for step in (1, 2, 5) if step == 1 or step * 10.0**-digits <= reach / 80)
+    first, last = (round((middle + side * reach) / width) for side in (-1, 1))
+    counts = yield from ask(Histogram(sample, expression, first * width, width, last - first + 1))
+    return np.round(np.arange(first, last + 1) * width, digits), counts, digits

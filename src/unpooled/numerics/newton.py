@@ -1,6 +1,6 @@
 """Newton's method with step control. It is a generator, so one solver serves a site and a federation."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal, TypeVar
@@ -8,8 +8,14 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from unpooled.numerics.linalg import Floats, Mask, independent, solve
+from unpooled.numerics.steps import Steps, gather
 
 Request = TypeVar("Request")
+
+# Rounds are dearer than arithmetic, so a small fit that struggles tries several lengths of step in one.
+_SEARCH = [0.25, 0.5, 1.0, 1.5, 2.0, 3.0]
+_SEARCHED_PARAMETERS = 50
+_RETREAT = [0.7, 0.4, 0.15, 0.03]
 
 
 @dataclass(frozen=True)
@@ -59,19 +65,19 @@ class Solution:
 
 
 def newton(
-    evaluate: Callable[[Floats, bool], Generator[Request, Any, Point]],
+    evaluate: Callable[[Floats, bool], Steps[Request, Point]],
     start: Floats,
     stopping: Stopping,
     penalty: Floats | None = None,
     fallback: Floats | None = None,
-) -> Generator[Request, Any, Solution]:
+) -> Steps[Request, Solution]:
     """Minimise a loss plus the ridge theta' penalty theta / 2.
 
     `evaluate` is told when its point is likely to be the last, so that it can ask for more in the same trip.
     `fallback` is a start where the loss is sure to be finite.
     """
 
-    def at(theta: Floats, likely_last: bool) -> Generator[Request, Any, Point]:
+    def at(theta: Floats, likely_last: bool) -> Steps[Request, Point]:
         point = yield from evaluate(theta, likely_last)
         if penalty is None:
             return point
@@ -95,22 +101,27 @@ def newton(
     if theta[~active].any():
         theta = solve(point.information, point.information @ theta, active)
 
-    step, length = solve(point.information, point.score, active), 1.0
+    step, lengths = solve(point.information, point.score, active), [1.0]
+    small = len(theta) <= _SEARCHED_PARAMETERS
     decrements = [float(step @ point.score) / point.unit]
     for _ in range(stopping.evaluations):
         if _is_separated(decrements, stopping.separated):
             return Solution(theta + step, point, step, active, "separated")
         if decrements[-1] < stopping.converged:
             return Solution(theta + step, point, step, active, "converged")
-        trial = yield from at(theta + length * step, decrements[-1] < 1e-4)
-        rise = trial.loss - point.loss if trial.is_finite else np.inf
-        if rise <= 1e-10 * abs(point.loss) + 1e-6 * point.unit:
-            theta, point = theta + length * step, trial
-            step, length = solve(point.information, point.score, active), 1.0
+        trials = yield from gather(at(theta + each * step, decrements[-1] < 1e-4) for each in lengths)
+        best = int(np.argmin([trial.loss if trial.is_finite else np.inf for trial in trials]))
+        if (
+            trials[best].is_finite
+            and trials[best].loss - point.loss <= 1e-10 * abs(point.loss) + 1e-6 * point.unit
+        ):
+            theta, point = theta + lengths[best] * step, trials[best]
+            step = solve(point.information, point.score, active)
             decrements.append(float(step @ point.score) / point.unit)
+            struggling = decrements[-1] > max(1, decrements[-2] / 20)
+            lengths = _SEARCH if struggling and small else [1.0]
         else:
-            fall = length * decrements[-1] * point.unit
-            length *= max(fall / (2 * (rise + fall)), 0.1) if np.isfinite(rise) else 0.5
+            lengths = [min(lengths) * each for each in (_RETREAT if small else [0.4])]
     return Solution(theta, point, step, active, "stalled")
 
 

@@ -107,8 +107,10 @@ class EffectScores(Query[EffectSums], frozen=True):
         if model.outcomes is not None:
             in_eta = in_mu * slope[:, None]
             parts = list(in_eta @ rows.matrix(model.outcomes.design))
-            if model.outcomes.sites is not None:
-                parts.append(in_eta.sum(axis=0) @ rows.matrix(model.outcomes.sites))
+            if (sites := model.outcomes.sites) is not None:
+                parts.append(
+                    in_eta[0] @ rows.matrix(sites.under(0)) + in_eta[1] @ rows.matrix(sites.under(1))
+                )
             outcomes = np.hstack(parts)
         if model.shifts is not None:
             shifts = in_mu.sum(axis=0) @ model.shifts.test.labels(rows).T

@@ -128,7 +128,7 @@ class GlmStart(GlmQuery[Quadratic], frozen=True):
 
     def _local_fit(self, rows: Rows) -> Quadratic:
         rough = rows.sum(self.on_block)
-        if np.isfinite(rough.information).all():
+        if np.isfinite(rough.information).all() and np.ptp(rows.numbers(self.model.outcome)):
             # A faint ridge keeps the fit finite where this site alone is separated.
             ridge = np.diag(np.diag(rough.information)) * 0.01 / len(rows)
             start = solve(rough.information, rough.target)

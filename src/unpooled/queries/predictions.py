@@ -84,7 +84,7 @@ class Outcomes(Record, frozen=True):
         split = 2 * self.design.width
         eta = self.coefficients[:split].reshape(2, -1) @ rows.matrix(self.design).T
         if self.sites is not None:
-            eta += rows.matrix(self.sites) @ self.coefficients[split:]
+            eta += [rows.matrix(self.sites.under(arm)) @ self.coefficients[split:] for arm in (0, 1)]
         return LINKS[self.link].mean(eta)
 
     def errors(self, rows: Rows) -> Floats:

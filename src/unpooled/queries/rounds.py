@@ -1,9 +1,10 @@
 """The round: an analysis yields queries, and gets each back summed over the sites."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeVar
 
 from unpooled.design.expressions import Expression, Record
+from unpooled.numerics.steps import gather as gather
 
 if TYPE_CHECKING:
     from unpooled.queries.rows import Rows
@@ -74,24 +75,6 @@ def attempt(analysis: Analysis[T], *errors: type[Exception]) -> Analysis[T | Exc
         return (yield from analysis)
     except errors as error:
         return error
-
-
-def gather(analyses: Iterable[Analysis[T]]) -> Analysis[list[T]]:
-    """Run independent analyses side by side, so that they share their rounds."""
-    running = dict(enumerate(analyses))
-    results: dict[int, T] = {}
-    answers: dict[int, Any] = dict.fromkeys(running)
-    while True:
-        asked: dict[int, Round] = {}
-        for key, answer in answers.items():
-            try:
-                asked[key] = running[key].send(answer)
-            except StopIteration as stop:
-                results[key] = stop.value
-        if not asked:
-            return [results[key] for key in running]
-        totals = iter((yield [query for queries in asked.values() for query in queries]))
-        answers = {key: [next(totals) for _ in queries] for key, queries in asked.items()}
 
 
 def together(*analyses: Analysis[Any]) -> Analysis[list[Any]]:

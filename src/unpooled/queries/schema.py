@@ -79,7 +79,7 @@ class Describe(Query[Description], frozen=True):
         return Description(Moments(0, 0.0, 0.0, 0), levels, category_at=example)
 
     def _nameable(self, rows: Rows, labels: Labels) -> tuple[list[str], int]:
-        """Levels with enough rows at a site, and the other rows. One that stands for a site needs its leave."""
+        """Levels with enough rows at a site, and the other rows. One that names a site needs its leave."""
         selection, count = rows.selection, len(labels.levels)
         cells, sizes = np.unique(rows.site * count + labels.codes, return_counts=True)
         allowed = sizes >= selection.min_cell
@@ -130,6 +130,16 @@ class CrossProducts(Query[Floats], frozen=True):
     def on_block(self, rows: Rows) -> Floats:
         x = self.design.fill(rows)
         return x.T @ x
+
+
+class Cells(Query[Floats], frozen=True):
+    """For each column, the rows in which it is not 0, and those in which it is not 1."""
+
+    design: Design
+
+    def on_block(self, rows: Rows) -> Floats:
+        x = self.design.fill(rows)
+        return np.array([(x != 0).sum(axis=0), (x != 1).sum(axis=0)], float)
 
 
 class Counts(Sums, frozen=True):

@@ -27,7 +27,7 @@ from unpooled.queries.rounds import Query, Sample
 MAX_ROUNDS = 100
 
 REGRESSION = (
-    *(schema.Describe, schema.Powers, schema.Histogram, schema.Census),
+    *(schema.Describe, schema.Powers, schema.Histogram, schema.Census, schema.Cells),
     *(glm.GlmStart, glm.GlmScore, glm.GlmInformation, glm.GlmClusters, glm.FirthTerms),
 )
 QUERIES = (

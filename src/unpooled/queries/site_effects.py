@@ -76,12 +76,16 @@ class PairSums(Sums, frozen=True):
 
 
 class ResidualPairs(Query[PairSums], frozen=True):
-    """Whether residuals agree within sites, for sites too small to be tested one by one."""
+    """Whether residuals agree within sites, for sites too small to be tested one by one.
+
+    Residuals are divided by `scale`, which keeps their fourth powers within the secure sum's range.
+    """
 
     outcomes: Outcomes
+    scale: float
 
     def answer(self, rows: Rows) -> PairSums:
-        errors = rows.stack(self.outcomes.errors)
+        errors = rows.stack(self.outcomes.errors) / self.scale
         n, first, second, fourth = (np.bincount(rows.site, errors**power) for power in (0, 1, 2, 4))
         return PairSums(
             pairs=float(n @ (n - 1)) / 2,

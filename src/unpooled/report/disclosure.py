@@ -17,6 +17,7 @@ from unpooled.transports.roster import Roster
 
 KINDS = {
     "Census": "counts of rows, used and left out",
+    "Cells": "counts of rows in each level",
     "Describe": "totals and squares of columns, and names of levels",
     "Powers": "sums of a column's powers",
     "Histogram": "histograms, for the knots of splines",
@@ -92,7 +93,7 @@ def describe_reply(entry: Entry, numbers: bool = False) -> str:
         counts[KINDS[each.kind], _exposure(each)] += len(each.answer.numbers)
     clear = dict.fromkeys(line for each in released for line in _in_the_clear(each))
     sections = [
-        f"Round {entry.round} of run {entry.run[:8]}: {len(entry.reply):,} bytes, encrypted for {entry.analyst}",
+        f"Round {entry.round} of run {entry.run[:8]}: {len(entry.reply):,} bytes, sealed for {entry.analyst}",
         table(
             ["sums", "numbers", "the analyst learns"], ([kind, n, how] for (kind, how), n in counts.items())
         ),

@@ -87,7 +87,7 @@ def _overlap(result: Data) -> str:
     sizes = " and ".join(f"{size:,.0f} {arm}" for arm, size in result["effective_n"].items())
     trimmed = f" Trimming left out {result['n_trimmed']:,} rows." if result["trim"] else ""
     heading = f"Overlap: {number(result['overlap'])} overall (4 is best). Effective sizes: {sizes}.{trimmed}"
-    shown, more = _first(result["site_overlap"], lambda each: each["n"], "site_overlap")
+    shown, more = _first(result["site_overlap"], lambda each: each["n"] or 0, "site_overlap")
     rows = (
         [each["site"], each["n"], number(each["overlap"]) if each["overlap"] else "one arm"] for each in shown
     )
@@ -103,12 +103,17 @@ def _balance(result: Data) -> str:
 def _closing(result: Data) -> list[str]:
     sites = result["sites"]
     used = [name for name in ("n", "control", "treated") if name in sites[0]]
-    lost = [name for name in sites[0] if name.startswith("missing") and any(each[name] for each in sites)]
+    lost = [
+        name for name in sites[0] if name.startswith("missing") and any(each[name] != 0 for each in sites)
+    ]
     columns = used + lost
-    shown, more = _first(sites, lambda each: [sum(map(each.get, part)) for part in (lost, used)], "sites")
+    shown, more = _first(
+        sites, lambda each: [sum(each[name] or 0 for name in part) for part in (lost, used)], "sites"
+    )
     rows = [[each["site"], *(each[name] for name in columns)] for each in shown]
     if len(sites) > 1:
-        rows.append(["all sites", *(sum(each[name] for each in sites) for name in columns)])
+        counts = [[each[name] for each in sites] for name in columns]
+        rows.append(["all sites", *(None if None in each else sum(each) for each in counts)])
     heading = (
         f"Rows: {result['n']:,} used, from {result['n_sites']:,} site{'s' * (result['n_sites'] > 1)}; "
         f"{result['n_missing']:,} left out for missing values."

@@ -1,6 +1,7 @@
 """The one door between a query and the rows: the scope and the policy are checked here."""
 
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cache
@@ -9,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from unpooled.design.expressions import SITE, call, evaluate
+from unpooled.design.expressions import SITE, Call, Expression, columns_in, evaluate
 from unpooled.design.matrices import Groups
-from unpooled.design.values import Labels, Values, as_numbers, level_name
+from unpooled.design.values import Labels, Values, as_numbers
 from unpooled.errors import PolicyError, listing
 from unpooled.queries.rounds import Query, Round
 from unpooled.queries.rows import Rows
@@ -40,8 +41,13 @@ def one_blas_thread() -> AbstractContextManager[object]:
     return _blas().limit(limits=1)  # type: ignore[no-any-return]
 
 
+def _compares_sites(expression: Expression) -> bool:
+    logical = isinstance(expression, Call) and expression.operation in ("==", "not", "and", "or")
+    return logical and columns_in(expression) == (SITE,)
+
+
 class Answerer:
-    """Answers for the sites in a table, which may be all of the roster or one. It keeps caches, and no state."""
+    """Answers for the sites in a table, be they one or the whole roster. It keeps caches, and no state."""
 
     def __init__(self, table: Table, policy: Policy | None, scope: Scope, analyst: str | None = None) -> None:
         if policy is not None:
@@ -76,24 +82,32 @@ class Answerer:
         asked = self._reachable - set(sample.without)
         asked = asked if sample.only is None else asked & set(sample.only)
         singled = set(asked if len(asked) == 1 else ())
-        for groups in (part for part in contents(query) if isinstance(part, Groups)):
-            rest = asked - set(groups.own)
-            singled |= asked if len(rest) == 1 and groups.other else asked - rest
+        for part in contents(query):
+            if isinstance(part, Groups):
+                rest = asked - set(part.own)
+                singled |= asked if len(rest) == 1 and part.other else asked - rest
+            elif _compares_sites(part):
+                classes = self._by_name(part, sorted(asked))
+                singled |= {site for site, its in classes.items() if [*classes.values()].count(its) == 1}
         return singled
 
-    def _sites_that_where_allows(self) -> set[str]:
-        """Judged from the sites' names alone, with every other column unknown."""
-        roster, where = self._scope.roster, self._scope.sample.where
-        if where is None:
-            return set(roster)
+    def _by_name(self, expression: Expression, sites: Sequence[str]) -> dict[str, float]:
+        """An expression at each site, judged from the site's name alone, with every other column unknown."""
 
         def column(name: str) -> Values:
             if name in (SITE, self._selection.table.site_column):
-                return Labels(np.arange(len(roster)), tuple(map(level_name, roster)))
-            return np.full(len(roster), np.nan)
+                return Labels(np.arange(len(sites)), tuple(sites))
+            return np.full(len(sites), np.nan)
 
-        verdicts = as_numbers(evaluate(call("condition", where), column, len(roster)), "where")
-        return {site for site, verdict in zip(roster, verdicts, strict=True) if verdict != 0}
+        return dict(
+            zip(sites, as_numbers(evaluate(expression, column, len(sites)), "").tolist(), strict=True)
+        )
+
+    def _sites_that_where_allows(self) -> set[str]:
+        roster, where = self._scope.roster, self._scope.sample.where
+        if where is None:
+            return set(roster)
+        return {site for site, verdict in self._by_name(where, roster).items() if verdict != 0}
 
     def _check_per_site(self, query: Query[Any], policy: Policy) -> None:
         if not (singled := self.singled_out(query)):
@@ -101,12 +115,12 @@ class Answerer:
         codes = [code for code, site in enumerate(self._sites) if site in singled]
         if codes and isinstance(query, Histogram):
             raise PolicyError(
-                f"Site {self._sites[codes[0]]!r} refuses a histogram of itself alone, under its rule min_cell. "
-                "Give the spline its knots, lower_bound and upper_bound."
+                f"Site {self._sites[codes[0]]!r} refuses a histogram of itself alone, under its rule "
+                "min_cell. Give the spline its knots, lower_bound and upper_bound."
             )
         if refused := [code for code in codes if self._selection.allowance[code] < query.parameters]:
             raise PolicyError(
-                f"Site {listing(self._sites[code] for code in refused)} refuses an output about itself alone, "
-                f"under its rule {policy.wording(self._rules[refused[0]])}. Use fewer terms, or analyse it "
-                "together with other sites."
+                f"Site {listing(self._sites[code] for code in refused)} refuses an output about itself "
+                f"alone, under its rule {policy.wording(self._rules[refused[0]])}. Use fewer terms, or "
+                "analyse it together with other sites."
             )

@@ -45,8 +45,8 @@ def runs_used(log: Log, scope: str, besides: str = "") -> int | None:
     approved, revoked = (log.latest(kind, scope=scope) for kind in ("approved", "revoked"))
     if approved is None or (revoked is not None and revoked.number > approved.number):
         return None
-    count = "SELECT count(DISTINCT run) FROM log WHERE kind = 'answered' AND scope = ? AND run != ? AND number > ?"
-    return int(log.query(count, scope, besides, approved.number)[0][0])
+    runs = "SELECT DISTINCT run FROM log WHERE kind = 'answered' AND scope = ? AND run != ? AND number > ?"
+    return len(log.query(runs, scope, besides, approved.number))
 
 
 def pending(log: Log) -> list[Entry]:

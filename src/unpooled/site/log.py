@@ -22,8 +22,8 @@ CREATE INDEX IF NOT EXISTS by_scope ON log (kind, scope, run)"""
 class Entry(NamedTuple):
     """`kind` is created, trusted, approved, revoked, answered, repeated or refused.
 
-    `reply` is the bytes that left, and `sums` the answers in it before masking. `data` is a fingerprint of the
-    rows and rules behind them, and `digest` that of the request's message.
+    `reply` is the bytes that left, and `sums` the answers in it before masking. `data` is a fingerprint of
+    the rows and rules behind them, or a refusal's cause. `digest` is that of the request's message.
     """
 
     kind: str

@@ -44,7 +44,7 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def wording(self, rule: str) -> str:
         return {
-            "min_cell": f"min_cell: {self.min_cell} rows or none in each arm, and in each level within an arm",
+            "min_cell": f"min_cell: {self.min_cell} rows or none in each arm, and in each level of an arm",
             "rows_per_parameter": f"rows_per_parameter: {self.rows_per_parameter} rows for each parameter",
             "max_share": f"max_share: no row may make up over {self.max_share:.0%} of a column's spread",
         }[rule]

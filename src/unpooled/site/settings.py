@@ -84,7 +84,7 @@ class Home:
         return PrivateKey.load(self._private / "site.key")
 
     def log(self) -> Log:
-        """A site that forgot its answers could mask two different ones alike, so a lost log is never remade."""
+        """A site that forgot its answers could mask two alike, so a lost log is never remade."""
         if not (path := self._private / "log.sqlite").exists():
             raise StorageError(
                 f"The site's log {str(path)!r} is missing. Make a site with `unpooled site init`."

@@ -71,7 +71,7 @@ class Station:
             return entry._replace(text=text, data=refusal.cause, reply=reply)
 
     def release(self, entry: Entry) -> bytes:
-        """Log a draft, and only then give its reply. If another process got there first, that reply stands."""
+        """Log a draft, and only then give its reply. If another process answered first, that stands."""
         if entry.kind == "repeated":
             self._log.append(entry._replace(request=b"", sums=b"", reply=b""))
             return entry.reply

@@ -1,5 +1,6 @@
 """A column of a pandas or polars frame as numbers or labels."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -38,7 +39,11 @@ def _from_pandas(series: Any, name: str) -> Values:
     if series.dtype.kind in "biuf":
         numbers: Floats = series.to_numpy(dtype=float, na_value=np.nan)
         if series.dtype.kind in "bf" or not _too_long(numbers):
-            return np.ascontiguousarray(numbers)
+            return (
+                _as_typed(numbers)
+                if series.dtype.name.lower() == "float32"
+                else np.ascontiguousarray(numbers)
+            )
     codes, levels = series.factorize()
     if all(isinstance(level, bool | np.bool_) for level in levels):
         return np.asarray(np.array([*levels, np.nan], float)[codes])
@@ -57,13 +62,29 @@ def _from_polars(series: Any, name: str, untyped: bool) -> Values:
             series = series.str.strip_chars().replace(list(MISSING), None)
             numbers = series.cast(pl.Float64, strict=False)
         array: Floats = numbers.to_numpy()
-        if numbers.null_count() == series.null_count() and (series.dtype.is_float() or not _too_long(array)):
+        if series.dtype.is_float():
+            return _as_typed(array) if series.dtype == pl.Float32 else array
+        exact = numbers.null_count() == series.null_count() and not _too_long(array)
+        if exact and not (untyped and _has_twin_codes(series, numbers)):
             return array
     text = series.cast(pl.String)
     levels = series.dtype.categories if series.dtype == pl.Enum else text.drop_nulls().unique().sort()
     codes = text.cast(pl.Enum(levels)).to_physical().cast(pl.Int64).fill_null(-1).to_numpy()
     declared = {pl.Enum: "ordered", pl.Categorical: "category", pl.String: "text" if untyped else "quoted"}
     return _labels(codes, levels, declared.get(series.dtype.base_type(), "text"))
+
+
+def _as_typed(numbers: Floats) -> Floats:
+    """Single-precision numbers as the decimals that they stand for, so that 0.7 >= 0.7."""
+    with np.errstate(all="ignore"):
+        scale = 10 ** np.clip(6 - np.floor(np.log10(np.abs(numbers))), 0, 22)
+        short = np.round(numbers * scale) / scale
+    return np.where(short.astype(np.float32) == numbers, short, numbers)
+
+
+def _has_twin_codes(text: Any, numbers: Any) -> bool:
+    """Whether a column that repeats its values, as codes do, spells one number in two ways."""
+    return bool(numbers.head(2000).n_unique() <= 1000 and text.n_unique() > numbers.n_unique())
 
 
 def _too_long(numbers: Floats) -> bool:
@@ -83,7 +104,13 @@ def _tidy(labels: Labels, codes: Collection[str]) -> Labels:
     """Give each level its one spelling, and drop those that mean missing."""
     names = [level_name(level) for level in labels.levels]
     absent = {*codes, *(MISSING if labels.origin in ("text", "quoted") else [""])}
-    levels = tuple(name for name in dict.fromkeys(names) if name not in absent)
+    # Codes such as 250.1 and 250.10 are one number, but two levels.
+    spellings = Counter(level_name(each) for each in {level.removesuffix(".0") for level in labels.levels})
+    names = [
+        level.removesuffix(".0") if spellings[name] > 1 and not np.isnan(read_number(name)) else name
+        for level, name in zip(labels.levels, names, strict=True)
+    ]
+    levels = tuple(name for name in dict.fromkeys(names) if level_name(name) not in absent)
     origin = labels.origin
     if origin == "quoted" and any(np.isnan(read_number(name)) for name in names):
         origin = "text"

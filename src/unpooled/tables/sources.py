@@ -66,15 +66,17 @@ def _from_csv(path: Path, label: str) -> Source:
     if not first:
         raise DataError(f"Can't read {label}: it is empty.")
     separator = max(_SEPARATORS, key=lambda each: len(next(csv.reader([first], delimiter=each))))
-    with path.open("rb") as file:
-        frame = pl.read_csv(
-            file,
-            has_header=False,
-            infer_schema=False,
-            separator=separator,
-            skip_lines=skipped,
-            eol_char="\r" if first.endswith("\r") else "\n",
-        )
+    content, end = path.read_bytes(), "\r" if first.endswith("\r") else "\n"
+    frame = pl.read_csv(
+        content, has_header=False, infer_schema=False, separator=separator, skip_lines=skipped, eol_char=end
+    )
+    if b'"' in content and frame.width > 2:
+        whole_row = f"{end}([^{end}{separator}]*[{separator}]){{{min(frame.width - 1, 50)}}}[^{end}]*{end}"
+        swallowing = frame.select(pl.any_horizontal(pl.all().str.contains(whole_row))).to_series().arg_true()
+        if len(swallowing):
+            raise DataError(
+                f"Can't read {label}: a quotation mark in data row {swallowing[0]} swallows later rows."
+            )
     header, frame = _header(name or "" for name in frame.row(0)), frame.slice(1)
     if (frame.to_series().str.strip_chars().fill_null("") == "").any():
         frame = frame.filter(~pl.all_horizontal(pl.all().str.strip_chars().fill_null("") == ""))

@@ -52,7 +52,7 @@ class SegmentedTable:
         if SITE in names and SITE not in self._columns:
             if self.site_column != SITE and any(SITE in source.header for source in self._sources):
                 raise DataError(f"{SITE} means the site's name, but is also a column. Rename the column.")
-            self._columns[SITE] = Labels(self.site, tuple(map(level_name, self.sites)), "category")
+            self._columns[SITE] = Labels(self.site, self.sites, "category")
         for name in names:
             if name not in self._columns:
                 self._columns[name] = self._read(name)
@@ -70,7 +70,8 @@ class SegmentedTable:
         if (unplaced := np.flatnonzero(labels.codes < 0)).size:
             raise DataError(
                 f"The site column {column!r} is missing in {len(unplaced):,} rows, the first being data row "
-                f"{unplaced[0] + 1}. Give each row a site, or remove those rows, as for a line of units or totals."
+                f"{unplaced[0] + 1}. Give each row a site, or remove those rows, as for a line of units "
+                "or totals."
             )
         places = {name: place for place, name in enumerate(in_order(labels.present()))}
         return tuple(places), np.array([places.get(level, -1) for level in labels.levels])[labels.codes]

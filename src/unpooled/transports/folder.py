@@ -51,15 +51,15 @@ class FolderCarrier:
             if time.monotonic() >= deadline:
                 raise Waiting(
                     f"Waiting for {listing(silent, 50)} to answer {paths[silent[0]].name}, which is in each "
-                    f"site's folder under {str(self.folder)!r}. Put the replies beside it, and run this again."
+                    f"site's folder under {str(self.folder)!r}. Put replies beside it, and run this again."
                 )
             time.sleep(PAUSE)
         return {site: read(reply_to(path)) for site, path in paths.items()}
 
-    def reject(self, request: bytes, site: str) -> None:
-        """Set aside a refusal or a damaged reply, so that the site can answer again."""
-        reply = reply_to(self._path(request, site))
-        reply.replace(reply.with_suffix(".rejected"))
+    def reject(self, request: bytes, sites: Sequence[str]) -> None:
+        """Set aside refusals and damaged replies, so that the sites can answer again."""
+        for reply in (reply_to(self._path(request, site)) for site in sites):
+            reply.replace(reply.with_suffix(".rejected"))
 
     def close(self) -> None:
         """Nothing is open between trips."""

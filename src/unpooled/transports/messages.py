@@ -55,7 +55,7 @@ class Reply(msgspec.Struct, frozen=True):
 
 
 class Envelope(msgspec.Struct, frozen=True):
-    """`keys` holds the content's key, encrypted for each recipient. Without any, the content is in the clear."""
+    """`keys` holds the content's key, encrypted for each recipient. Without any, the content is plain."""
 
     sender: str
     roster: str

@@ -77,8 +77,8 @@ class Remote:
         stored = journal.round(run, request.number, body, sealed.raw)
         if stored.request != body and not _matches(stored.request, request):
             raise StorageError(
-                f"Round {request.number} in the journal is not what this version of unpooled asks. Finish with "
-                "the version that began the run, or start again with fresh=True."
+                f"Round {request.number} in the journal is not what this version of unpooled asks. Finish "
+                "with the version that began the run, or start again with fresh=True."
             )
         if stored.totals is not None:
             return stored.totals
@@ -87,8 +87,8 @@ class Remote:
         raws = self.carrier.trip(message.raw, self.roster)
         replies = {site: self._open(site, Message(raws[site]), message.digest) for site in self.roster}
         if refusals := {site: reply.refusal for site, reply in replies.items() if reply.refusal}:
-            for site in refusals if isinstance(self.carrier, FolderCarrier) else ():
-                self.carrier.reject(message.raw, site)
+            if isinstance(self.carrier, FolderCarrier):
+                self.carrier.reject(message.raw, list(refusals))
             if any(each.cause == "changed" for each in refusals.values()):
                 journal.end(run, "abandoned")
             kind = _ERRORS.get(next(iter(refusals.values())).cause, TransportError)
