@@ -4,11 +4,13 @@ python benchmarks/rounds.py            NVFlare with 3 and 10 sites, and the fold
 python benchmarks/rounds.py delayed    as root on Linux: a network namespace for each party, 50 ms apart
 """
 
+import asyncio
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+import tomllib
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,7 @@ import numpy as np
 import unpooled as up
 from unpooled.study.rehearsal import Rehearsal
 
-PREFIX, SERVER = "unpooled-", "10.77.0.1"
+PREFIX, SERVER, ONE_WAY = "unpooled-", "10.77.0.1", 0.025
 
 
 def measure(label, kind, transport, sites, **options):
@@ -47,10 +49,43 @@ def ip(*arguments):
 
 
 class Apart(Rehearsal):
-    """The server stays beside the analyst. Each site has a namespace, with a link to the server alone."""
+    """The server stays beside the analyst. Each site has a namespace, with a link to the server alone.
+
+    Not every kernel has netem, so a relay at the site's end of the link holds bytes back.
+    """
+
+    def __enter__(self):
+        port = tomllib.loads((self.federation.parent / "network.toml").read_text())["server"].split(":")[1]
+        relay = [sys.executable, __file__, "relay", port]
+        self.relays = [
+            subprocess.Popen(["ip", "netns", "exec", PREFIX + name, *relay, f"10.77.{place + 1}.1"])
+            for place, name in enumerate(self.homes)
+        ]
+        return super().__enter__()
+
+    def __exit__(self, *_):
+        super().__exit__()
+        for relay in self.relays:
+            relay.kill()
 
     def command(self, name):
         return ["ip", "netns", "exec", PREFIX + name] * (name != "server") + super().command(name)
+
+
+async def relay(port, hub):
+    async def copy(reader, writer):
+        later = asyncio.get_running_loop().call_later
+        with suppress(OSError):
+            while chunk := await reader.read(1 << 20):
+                later(ONE_WAY, writer.write, chunk)
+        later(ONE_WAY, writer.close)
+
+    async def link(reader, writer):
+        with suppress(OSError), closing(writer):
+            far_reader, far_writer = await asyncio.open_connection(hub, port)
+            await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+
+    await (await asyncio.start_server(link, SERVER, port)).serve_forever()
 
 
 @contextmanager
@@ -73,25 +108,13 @@ def delayed():
             for end, space in enumerate((hub, site), 1):
                 ip("-n", space, "address", "add", f"10.77.{place + 1}.{end}/24", "dev", link)
                 ip("-n", space, "link", "set", link, "up")
-                ip(
-                    "netns",
-                    "exec",
-                    space,
-                    "tc",
-                    "qdisc",
-                    "add",
-                    "dev",
-                    link,
-                    "root",
-                    "netem",
-                    "delay",
-                    "25ms",
-                )
-            ip("-n", site, "route", "add", SERVER, "via", f"10.77.{place + 1}.1")
+            ip("-n", site, "address", "add", f"{SERVER}/32", "dev", "lo")
         ip("netns", "exec", hub, sys.executable, __file__, "hub")
 
 
-def main(mode=""):
+def main(mode="", *arguments):
+    if mode == "relay":
+        asyncio.run(relay(*arguments))
     if mode == "hub":
         measure("NVFlare, 50 ms there and back", Apart, "nvflare", 3, host=SERVER)
         return

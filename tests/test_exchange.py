@@ -97,7 +97,8 @@ def test_a_quick_effect_is_near_the_full_one(study, options):
     )
     assert quick.rounds <= 3
     assert "stopped early" in quick.warnings[-1]
-    assert quick.estimate == pytest.approx(full.estimate, abs=max(0.25, quick.last_step) * full.std_error)
+    alike = full.site_effects[quick.site_effects["chosen"]] or full.to_dict()
+    assert quick.estimate == pytest.approx(alike["estimate"], abs=0.25 * full.std_error)
     assert quick.std_error == pytest.approx(full.std_error, rel=0.2)
 
 

@@ -19,6 +19,10 @@ _UNSETTLED = (
     "Sites' outcomes differ beyond the covariates, and some site lacks overlap of its own. The adjusted "
     "estimate then rests on a site shifting both arms' outcomes alike, which the data can't settle."
 )
+_HASTY = (
+    "With quick=True the site test runs on unconverged models and raises more false alarms, and only sites "
+    "with overlap of their own can be adjusted for."
+)
 _WIDENED = "The headline interval is widened to allow for the adjusted one, in case the test missed some."
 
 
@@ -61,8 +65,8 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
         effect, verdict = effect.widened(own[0]), replace(verdict, reason=f"{verdict.reason} {_WIDENED}")
     elif verdict.status == "rejected" or (verdict.status == "untestable" and cohort.flow.counts.sites == 2):
         notes.append(verdict.reason)
-    if cohort.plan.quick and verdict.status == "rejected" and adjusted is None:
-        notes.append("Without quick=True, a further way of adjusting for site is open.")
+    if cohort.plan.quick and verdict.status == "rejected":
+        notes.append(_HASTY)
     if fits.weights in ("density", "mixture") and cohort.discrete:
         notes.append("Gaussian densities describe discrete covariates poorly. Compare with weights='auto'.")
     return Findings(cohort, effect, support, fits.weights, verdict, [*cohort.notes, *support.notes, *notes])
