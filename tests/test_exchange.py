@@ -42,7 +42,7 @@ def test_a_study_by_hand_in_three_exchanges(patients, tmp_path, monkeypatch, cap
         run(f"site approve {scope} {config}")
 
     monkeypatch.setattr("builtins.input", lambda _: "no")
-    assert "the total of 3 sites" in run("site answer study/exchange --config lyon/site.toml")
+    assert "the total of up to 3 sites" in run("site answer study/exchange --config lyon/site.toml")
     assert not list(tmp_path.rglob("*.reply"))
     monkeypatch.setattr("builtins.input", lambda _: "y")
     for _ in range(3):

@@ -178,7 +178,7 @@ def test_requests_that_cannot_be_trusted_are_refused(bench):
         (lambda bench, reply: reply[:100], "cut short"),
         (lambda bench, reply: flipped(reply), "altered"),
         (lambda bench, reply: bench.replies[0]["oslo"], "answers another request"),
-        (lambda bench, reply: bench.replies[-1]["lyon"], "key that the roster lacks"),
+        (lambda bench, reply: bench.replies[-1]["lyon"], "reply of 'lyon'"),
         (lambda bench, reply: reply.replace(b"message 1\n", b"message 7\n"), "format 7"),
     ],
 )
@@ -289,7 +289,9 @@ def test_the_audit_finds_a_changed_log(bench, capsys, statement, message):
     assert bench.site_command("lyon", "audit") == 0
     head = capsys.readouterr().out.split()[-1]
     assert bench.site_command("lyon", "audit", "3", "--numbers", "--expect", head) == 0
-    assert re.search("the total of 3 sites.*levels: F, M.*Describe total", capsys.readouterr().out, re.S)
+    assert re.search(
+        "the total of up to 3 sites.*levels: F, M.*Describe total", capsys.readouterr().out, re.S
+    )
     with closing(sqlite3.connect(bench.homes["lyon"].config.parent / "private/log.sqlite")) as log, log:
         log.execute(statement)
     assert bench.site_command("lyon", "audit", "--expect", head) == 2

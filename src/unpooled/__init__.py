@@ -23,7 +23,14 @@ if TYPE_CHECKING:
     from unpooled.api.federation import EACH_ROW, Federation, connect, progress
     from unpooled.api.glm import GlmResult, glm
     from unpooled.api.inference import Estimate
+    from unpooled.api.models import GRU, MLP, Model
+    from unpooled.api.privacy import Privacy
+    from unpooled.api.private_ate import PrivateAteResult
+    from unpooled.api.releases import count, histogram, mean
+    from unpooled.api.sequences import sequences
+    from unpooled.api.train import Evaluation, cross_validate, evaluate, train
     from unpooled.design.expressions import SITE
+    from unpooled.models.fedavg import FedAvg
     from unpooled.site.policy import Policy
 
 # These load on first use, so that `unpooled --help` waits for no numerical library.
@@ -32,23 +39,37 @@ _HOMES = {
     "api.federation": ("EACH_ROW", "Federation", "connect", "progress"),
     "api.glm": ("GlmResult", "glm"),
     "api.inference": ("Estimate",),
+    "api.models": ("GRU", "MLP", "Model"),
+    "api.privacy": ("Privacy",),
+    "api.private_ate": ("PrivateAteResult",),
+    "api.releases": ("count", "histogram", "mean"),
+    "api.sequences": ("sequences",),
+    "api.train": ("Evaluation", "cross_validate", "evaluate", "train"),
+    "models.fedavg": ("FedAvg",),
     "design.expressions": ("SITE",),
     "site.policy": ("Policy",),
 }
 
 __all__ = [
     "EACH_ROW",
+    "GRU",
+    "MLP",
     "SITE",
     "AteResult",
     "ConvergenceError",
     "DataError",
     "Estimate",
+    "Evaluation",
+    "FedAvg",
     "Federation",
     "GlmResult",
     "InputError",
+    "Model",
     "OverlapError",
     "Policy",
     "PolicyError",
+    "Privacy",
+    "PrivateAteResult",
     "SeparationError",
     "StorageError",
     "TransportError",
@@ -57,9 +78,16 @@ __all__ = [
     "Waiting",
     "ate",
     "connect",
+    "count",
+    "cross_validate",
+    "evaluate",
     "glm",
+    "histogram",
+    "mean",
     "progress",
+    "sequences",
     "simulation",
+    "train",
 ]
 
 

@@ -6,13 +6,13 @@ from dataclasses import asdict
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from unpooled.api.federation import Federation, run
-from unpooled.api.inference import Estimate, Result, frame
+from unpooled.api.effect import EffectResult
+from unpooled.api.federation import Federation, checked_seed, run
+from unpooled.api.inference import Estimate, frame
+from unpooled.api.privacy import Privacy
+from unpooled.api.private_ate import PrivateAteResult, private_ate
 from unpooled.causal.ate import analyse
 from unpooled.causal.cohort import ARMS
-from unpooled.causal.effects import Effect
 from unpooled.causal.findings import Findings
 from unpooled.causal.nuisance import outcome_model
 from unpooled.causal.overlap import balance
@@ -22,18 +22,11 @@ from unpooled.design.formulas import parse_covariates
 from unpooled.design.parsing import parse_expression, parse_variable
 from unpooled.design.values import level_name
 from unpooled.errors import InputError
-from unpooled.report.text import ate_summary
+from unpooled.models.fedavg import FedAvg, checked_solver
 from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_POPULATIONS = {
-    "ate": "all patients",
-    "att": "the treated patients",
-    "atc": "the control patients",
-    "overlap": "patients weighted by their chance of either arm",
-}
 
 
 def ate(
@@ -58,11 +51,11 @@ def ate(
     propensity: float | str | None = None,
     trim: float | None = None,
     quick: bool = False,
+    solver: FedAvg | None = None,
+    privacy: Privacy | None = None,
     seed: int | None = None,
-) -> "AteResult":
+) -> "AteResult | PrivateAteResult":
     """Estimate a treatment's effect as if the sites' rows were pooled. docs/effects.md explains each option.
-
-    No method here draws random numbers, so `seed` changes nothing.
 
     >>> import unpooled as up
     >>> study = up.simulation.design_a("none", seed=1)
@@ -94,9 +87,14 @@ def ate(
         normalize=normalize,
         trim=0.0 if trim is None else trim,
         quick=bool(quick),
+        solver=checked_solver(solver, False),
+        seed=checked_seed(seed),
     )
+    asked = {"outcome": outcome, "treatment": treatment, "where": where}
+    if privacy is not None:
+        return private_ate(federation, plan, privacy, asked)
     findings, traffic = run(federation, plan, analyse)
-    return AteResult(findings, traffic, {"outcome": outcome, "treatment": treatment, "where": where})
+    return AteResult(findings, traffic, asked)
 
 
 def _known(propensity: float | str) -> Expression:
@@ -107,7 +105,7 @@ def _known(propensity: float | str) -> Expression:
     return Constant(float(propensity))
 
 
-class AteResult(Result):
+class AteResult(EffectResult):
     """The effect, each arm's mean, and the checks behind them.
 
     `overlap` is the mean of 1 / (e (1 - e)): 4 in a balanced trial, and larger as overlap worsens.
@@ -115,30 +113,12 @@ class AteResult(Result):
 
     def __init__(self, findings: Findings, traffic: Traffic, asked: dict[str, str | None]) -> None:
         super().__init__(findings.cohort.flow, traffic, findings.notes, findings.effect.last_step, arms=True)
-        self._findings, self._asked, plan, support = findings, asked, findings.cohort.plan, findings.support
-        self._effect = self._on_scale(findings.effect)
-        self.estimate, self.std_error = self._effect.estimate, self._effect.std_error
-        self.p_value, self.weights = self._effect.p_value, findings.weights
-        errors = np.sqrt(np.maximum(np.diag(findings.effect.covariance), 0))
-        self.means = dict(
-            zip(ARMS, map(Estimate, findings.effect.means.tolist(), errors.tolist()), strict=True)
-        )
+        self._set_effect(findings.cohort.plan, findings.effect, findings.weights, asked)
+        self._findings, support = findings, findings.support
         self.overlap = support.sums.inverse_variance / self.n
         self.effective_n = dict(zip(ARMS, support.effective_sizes.tolist(), strict=True))
         self.n_trimmed = self.n - support.sums.kept
         self.heterogeneity = asdict(findings.heterogeneity) if findings.heterogeneity else None
-        self.population = _POPULATIONS[plan.estimand] + (f" with {asked['where']}" if asked["where"] else "")
-        if plan.trim:
-            self.population += f", at a propensity from {plan.trim:g} to {1 - plan.trim:g}"
-        if plan.strategy in ("meta-ivw", "meta-random"):
-            self.population += ", with sites weighted by precision"
-
-    def _on_scale(self, effect: Effect) -> Estimate:
-        ratio = self._findings.cohort.plan.measure != "difference"
-        return Estimate(math.exp(effect.value) if ratio else effect.value, math.sqrt(effect.variance), ratio)
-
-    def conf_int(self, level: float = 0.95) -> tuple[float, float]:
-        return self._effect.conf_int(level)
 
     @property
     def site_effects(self) -> dict[str, Any]:
@@ -190,28 +170,17 @@ class AteResult(Result):
 
     def to_dict(self) -> dict[str, Any]:
         cohort, plan = self._findings.cohort, self._findings.cohort.plan
-        options = (
-            "estimand",
-            "measure",
-            "estimator",
-            "strategy",
-            "propensity_model",
-            "normalize",
-            "trim",
-            "treated",
-        )
         overlaps = [
             each | {"overlap": None} if math.isinf(each["overlap"]) else each
             for each in self._overlap_records()
         ]
         return {
-            **self._effect.to_dict(),
-            **self._asked,
-            **{option: getattr(plan, option) for option in options},
-            "weights": self.weights,
-            "outcome_model": None if plan.estimator == "ipw" else outcome_model(cohort),
-            "population": self.population,
-            "means": {arm: mean.to_dict() for arm, mean in self.means.items()},
+            **super().to_dict(),
+            "outcome_model": None
+            if plan.estimator == "ipw"
+            else "neural"
+            if plan.outcome_model == "neural"
+            else outcome_model(cohort),
             "site_effects": self.site_effects,
             "overlap": self.overlap,
             "site_overlap": overlaps,
@@ -220,10 +189,4 @@ class AteResult(Result):
             "balance": self._balance_records(),
             "heterogeneity": self.heterogeneity,
             "site_estimates": self._local_records(),
-            **super().to_dict(),
         }
-
-    def summary(self) -> str:
-        return ate_summary(self.to_dict())
-
-    __repr__ = summary

@@ -1,17 +1,19 @@
 """Federations: the sites that an analysis runs over."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from unpooled.api.privacy import Privacy
 from unpooled.errors import InputError, listing
-from unpooled.queries.rounds import Analysis, Sample
+from unpooled.queries.rounds import Analysis
 from unpooled.queries.scope import Scope
 from unpooled.site.policy import Policy
 from unpooled.tables import sources
@@ -141,15 +143,32 @@ class Plan(Protocol):
 P = TypeVar("P", bound=Plan)
 
 
-def run(federation: Federation, plan: P, analyse: Callable[[P, Sample], Analysis[T]]) -> tuple[T, Traffic]:
-    """Drive an analysis over a federation, within its plan's scope."""
+def checked_seed(seed: int | None) -> int:
+    """Draws never vary from run to run unless asked to. Privacy's noise takes no seed."""
+    if seed is not None and not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
+        raise InputError(f"seed must be a whole number, 0 or more, not {seed!r}.")
+    return int(seed or 0)
+
+
+def run(
+    federation: Federation,
+    plan: P,
+    analyse: Callable[[P, Scope], Analysis[T]],
+    privacy: Privacy | None = None,
+    levels: Mapping[str, Sequence[str]] | None = None,
+) -> tuple[T, Traffic]:
+    """Drive an analysis over a federation, within its plan's scope. `levels` are those of a fitted model."""
     if not isinstance(federation, Federation):
         raise InputError(
-            "The first argument must be a Federation, such as Federation.from_frame(df, site=...)."
+            f"Expected a Federation, such as Federation.from_frame(df, site=...), not {type(federation).__name__}."
         )
-    traffic = Traffic(replace(plan.scope, roster=federation.sites), _progress.get())
+    scope = replace(plan.scope, roster=federation.sites)
+    if privacy is not None:
+        if not isinstance(privacy, Privacy):
+            raise InputError(f"privacy must be a Privacy(), not {privacy!r}.")
+        scope = replace(scope, kinds=("Private",), own_terms=(), privacy=privacy.guarantee(scope, levels))
+    traffic = Traffic(scope, _progress.get())
     # A journal finds its run by these. Options that are off are left out, so that new ones change nothing.
-    options = msgspec.json.encode(
-        {name: value for name, value in vars(plan).items() if value}, enc_hook=float, order="sorted"
-    )
-    return federation._transport.run(analyse(plan, traffic.scope.sample), traffic, options), traffic
+    options = {name: value for name, value in vars(plan).items() if value}
+    call = msgspec.json.encode(options, enc_hook=float, order="sorted")
+    return federation._transport.run(analyse(plan, scope), traffic, call), traffic

@@ -5,20 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unpooled.api.federation import Federation, run
-from unpooled.api.inference import Estimate, Result
-from unpooled.design.expressions import call, columns_in
+from unpooled.api.federation import Federation, checked_seed, run
+from unpooled.api.inference import Estimate, Result, frame
+from unpooled.api.predicting import predict
+from unpooled.api.privacy import Privacy, refuse_under_privacy
+from unpooled.design.expressions import call
 from unpooled.design.formulas import parse_formula
 from unpooled.design.parsing import parse_expression, parse_variable
 from unpooled.errors import InputError, check_choice
+from unpooled.models import private_regression
+from unpooled.models.fedavg import FedAvg, checked_solver
 from unpooled.models.glm import GlmFit, GlmPlan, analyse
-from unpooled.numerics.families import FAMILIES, LINKS
-from unpooled.queries.rounds import Sample
-from unpooled.queries.rows import Rows
-from unpooled.queries.selection import Selection, Workspace
+from unpooled.numerics.families import FAMILIES
+from unpooled.queries.glm import Glm
+from unpooled.queries.learners import Learner
 from unpooled.report.text import glm_summary
-from unpooled.tables import sources
-from unpooled.tables.table import SegmentedTable, Unit
 from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -39,12 +40,16 @@ def glm(
     penalty: float = 0.0,
     firth: bool = False,
     quick: bool = False,
+    solver: FedAvg | None = None,
+    privacy: Privacy | None = None,
+    seed: int | None = None,
 ) -> "GlmResult":
     """Fit the generalised linear model that the pooled rows would give.
 
     `cov` is "model" or "robust", and `cluster` makes it cluster-robust. `offset` and `weights` are columns or
     expressions. `penalty` adds penalty / 2 times the squared slopes to the mean loss. Put `SITE` in the
     formula for site fixed effects. `quick` stops at three rounds, and sets the result's `last_step`.
+    docs/training.md explains `solver` and `seed`, and docs/differential-privacy.md explains `privacy`.
 
     >>> import unpooled as up
     >>> rows = up.simulation.design_a("good", seed=1).rows
@@ -83,18 +88,37 @@ def glm(
         penalty=float(penalty),
         firth=bool(firth),
         quick=bool(quick),
+        solver=checked_solver(solver, privacy is not None),
+        seed=checked_seed(seed),
     )
-    fit, traffic = run(federation, plan, analyse)
-    return GlmResult(formula, plan, fit, traffic, federation.missing_codes)
+    refuse_under_privacy(
+        privacy,
+        family=family == "gamma",
+        link=link != FAMILIES[family].links[0],
+        cluster=cluster not in (None, getattr(privacy, "unit", None)),
+        weights=weights,
+        firth=firth,
+        quick=quick,
+    )
+    fit, traffic = run(federation, plan, analyse if privacy is None else private_regression.analyse, privacy)
+    return GlmResult(formula, plan, fit, traffic, federation.missing_codes, privacy)
 
 
 class GlmResult(Result):
     """Coefficients and errors, named and typed as in statsmodels. `aliased` columns were dropped."""
 
     def __init__(
-        self, formula: str, plan: GlmPlan, fit: GlmFit, traffic: Traffic, codes: dict[str, Any]
+        self,
+        formula: str,
+        plan: GlmPlan,
+        fit: GlmFit,
+        traffic: Traffic,
+        codes: dict[str, Any],
+        privacy: Privacy | None,
     ) -> None:
-        super().__init__(fit.flow, traffic, fit.notes, fit.last_step, arms=False)
+        super().__init__(fit.flow, traffic, fit.notes, fit.last_step, arms=False, privacy=privacy)
+        model = Glm(fit.design, fit.model.outcome, plan.family, plan.link, fit.model.offset)
+        self.learner, self.theta = Learner(model), fit.coefficients
         self.formula, self.family, self.link = formula, plan.family, plan.link
         self.aliased, self.deviance, self.scale = fit.aliased, fit.deviance, fit.dispersion
         self._plan, self._fit, self._missing_codes = plan, fit, codes
@@ -126,6 +150,11 @@ class GlmResult(Result):
         factors = (factor for term in self._fit.design.terms for factor in term)
         return {factor.label: factor.knots for factor in factors if hasattr(factor, "knots")}
 
+    @property
+    def history(self) -> "pd.DataFrame":
+        """A row for each round of a solver's training."""
+        return frame(self._fit.history, "round")
+
     def conf_int(self, level: float = 0.95) -> "pd.DataFrame":
         """Lower limits in column 0, and upper ones in column 1."""
         import pandas as pd
@@ -139,27 +168,7 @@ class GlmResult(Result):
 
     def predict(self, frame: Any, site: str | None = None) -> "pd.Series[float]":
         """Each row's mean outcome, or NaN if it lacks a value. `site` is the column for `SITE` terms."""
-        import pandas as pd
-
-        fit, source = self._fit, sources.from_frame(frame)
-        used = columns_in(
-            *(factor.expression for term in fit.design.terms for factor in term), fit.model.offset
-        )
-        if site is None and "SITE" in used:
-            site = "SITE" if "SITE" in source.header else None
-            if site is None:
-                raise InputError(
-                    "The model has site effects. Name the column of sites: predict(df, site=...)."
-                )
-        codes = {name: values for name, values in self._missing_codes.items() if name in source.header}
-        table = SegmentedTable([source], site or Unit.EACH_ROW, codes)
-        selection = Selection(table, Sample(used), Workspace(memory=0))
-        eta = Rows(selection).stack(
-            lambda rows: rows.matrix(fit.design) @ fit.coefficients + fit.model.offsets(rows)
-        )
-        means = np.full(source.size, np.nan)
-        means[selection.index] = LINKS[self.link].mean(eta).value
-        return pd.Series(means, getattr(frame, "index", None))
+        return predict(self.learner, self.theta, frame, site, self._missing_codes)
 
     def to_dict(self) -> dict[str, Any]:
         plan = self._plan

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
+from unpooled.api.privacy import Privacy, Spent
 from unpooled.errors import InputError, UnpooledWarning
 from unpooled.models.flow import Flow
 from unpooled.privacy.masks import few_sites_note
@@ -64,11 +65,18 @@ def frame(records: list[dict[str, Any]], index: str) -> "pd.DataFrame":
 class Result:
     """`n` rows were used from `n_sites` sites, in `rounds` trips. `largest_reply` is in bytes.
 
-    With quick=True, `last_step` is how far the last step moved the result, in standard errors.
+    With quick=True, `last_step` is how far the last step moved the result, in standard errors. Under
+    privacy, counts are noisy, and `privacy` says what was spent.
     """
 
     def __init__(
-        self, flow: Flow, traffic: Traffic, notes: list[str], last_step: float | None, arms: bool
+        self,
+        flow: Flow,
+        traffic: Traffic,
+        notes: list[str],
+        last_step: float | None,
+        arms: bool,
+        privacy: Privacy | None = None,
     ) -> None:
         self.n, self.n_sites, self.n_missing = flow.n, flow.counts.sites, int(flow.counts.missing.sum())
         self.rounds, self.bytes_sent, self.largest_reply = (
@@ -77,7 +85,8 @@ class Result:
             traffic.largest_reply,
         )
         self.last_step, self.warnings = last_step, [*notes, *traffic.notes]
-        if traffic.masked and self.n_sites < 3:
+        self.privacy = privacy and Spent.of(traffic.scope, traffic.spent, privacy.epsilon)
+        if traffic.masked and self.n_sites < 3 and not privacy:
             self.warnings.append(few_sites_note(self.n_sites))
         for note in self.warnings:
             warnings.warn(note, UnpooledWarning, stacklevel=4)
@@ -118,4 +127,7 @@ class Result:
             "last_step",
             "warnings",
         )
-        return {name: getattr(self, name) for name in names} | {"sites": self._site_records()}
+        return {name: getattr(self, name) for name in names} | {
+            "sites": self._site_records(),
+            "privacy": self.privacy and self.privacy.to_dict(),
+        }

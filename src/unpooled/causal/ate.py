@@ -7,12 +7,13 @@ from unpooled.causal.cohort import assemble
 from unpooled.causal.findings import Findings
 from unpooled.causal.plan import AtePlan
 from unpooled.models.fitting import quick_note
-from unpooled.queries.rounds import Analysis, Sample
+from unpooled.queries.rounds import Analysis
+from unpooled.queries.scope import Scope
 from unpooled.queries.scouting import scouted
 
 
-def analyse(plan: AtePlan, sample: Sample) -> Analysis[Findings]:
-    cohort = yield from assemble(plan, sample)
+def analyse(plan: AtePlan, scope: Scope) -> Analysis[Findings]:
+    cohort = yield from assemble(plan, scope)
     strategy = federated.analyse if plan.strategy == "federated" else meta.analyse
     if not plan.quick:
         return (yield from strategy(cohort))

@@ -20,6 +20,7 @@ from unpooled.numerics.linalg import independent
 from unpooled.numerics.newton import CHECKED, GUESSED, Stopping
 from unpooled.queries.rounds import Analysis, Sample, ask, gather, together
 from unpooled.queries.schema import CrossProducts, Moments
+from unpooled.queries.scope import Scope
 
 ARMS = ("control", "treated")
 _INDICATOR_SCALE = 0.5
@@ -35,6 +36,7 @@ class Cohort:
 
     plan: AtePlan
     sample: Sample
+    roster: tuple[str, ...]
     outcome: Expression
     moments: Moments
     arms: Floats
@@ -58,7 +60,8 @@ class Cohort:
         return GUESSED if self.candidate else CHECKED if self.plan.quick else usual
 
 
-def assemble(plan: AtePlan, sample: Sample) -> Analysis[Cohort]:
+def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
+    sample = scope.sample
     outcome = yield from fit_expression(sample, plan.response)
     levels = [Variable(str(plan.treatment), call("C", plan.treatment))] if plan.treated is not None else []
     flow, agreed, moments, treatment = yield from together(
@@ -89,6 +92,7 @@ def assemble(plan: AtePlan, sample: Sample) -> Analysis[Cohort]:
     return Cohort(
         plan=plan,
         sample=sample,
+        roster=scope.roster,
         outcome=outcome,
         moments=moments,
         arms=flow.counts.used[:2],

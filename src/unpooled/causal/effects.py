@@ -168,7 +168,6 @@ def _contrast(cohort: Cohort, means: Floats, raw: Floats, covariance: Floats) ->
         f"The {ARMS[place]} arm has the same outcome in every row, so the interval is only rough."
         for place in np.flatnonzero(uniform).tolist()
     )
-    scaled, slopes = means, np.ones(2)
     if measure != "difference":
         top = 1 if measure == "odds-ratio" else np.inf
         for arm, mean, crude in zip(ARMS, means, raw, strict=True):
@@ -177,13 +176,14 @@ def _contrast(cohort: Cohort, means: Floats, raw: Floats, covariance: Floats) ->
                     f"The {arm} arm's mean outcome is at or past the edge of what measure={measure!r} "
                     "allows, as when it has no events. Use measure='difference'."
                 )
-        rest = 1 - means / top
-        scaled, slopes = np.log(means / rest), 1 / (means * rest)
-    slopes = slopes * [-1, 1]
+    return replace(on_scale(measure, means, covariance), notes=tuple(notes))
+
+
+def on_scale(measure: str, means: Floats, covariance: Floats) -> Effect:
+    scaled, slopes = means, np.array([-1.0, 1.0])
+    if measure != "difference":
+        rest = 1 - means * (measure == "odds-ratio")
+        scaled, slopes = np.log(means / rest), slopes / (means * rest)
     return Effect(
-        float(scaled[1] - scaled[0]),
-        max(float(slopes @ covariance @ slopes), 0.0),
-        means,
-        covariance,
-        notes=tuple(notes),
+        float(scaled[1] - scaled[0]), max(float(slopes @ covariance @ slopes), 0.0), means, covariance
     )

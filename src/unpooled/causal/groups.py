@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from unpooled.causal.cohort import Cohort
+from unpooled.causal.learning import HIDDEN
 from unpooled.design.factors import Numeric
 from unpooled.design.matrices import Design, Groups, Products, SiteTerms
 from unpooled.design.values import Floats
@@ -39,6 +40,7 @@ def choose_groups(cohort: Cohort) -> Roster:
     """The largest sites keep their own label, if they have the rows for it and their policy allows it."""
     plan, counts, width = cohort.plan, cohort.flow.counts, cohort.propensity_design.width
     features = Products(cohort.propensity_design).width if plan.weights == "quadratic" else width
+    features += HIDDEN * (plan.weights == "neural")
     released = (
         Products(cohort.propensity_design).width if plan.weights in ("density", "mixture") else features
     )

@@ -8,15 +8,16 @@ from typing import Generic, TypeAlias, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
+from unpooled.causal import learning
 from unpooled.causal.cohort import ARMS, Cohort, indicators
 from unpooled.causal.groups import Roster
 from unpooled.causal.plan import OUTCOME_MODELS
-from unpooled.design.matrices import Design, Extended, SiteTerms
+from unpooled.design.matrices import Design, Extended, Layer, SiteTerms
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError
 from unpooled.models.fitting import check_converged, fit_glm
 from unpooled.numerics.linalg import solve
-from unpooled.numerics.newton import NUISANCE, Solution, Stopping
+from unpooled.numerics.newton import CHECKED, NUISANCE, Solution, Stopping
 from unpooled.queries.glm import Glm
 from unpooled.queries.predictions import Outcomes, Propensity
 from unpooled.queries.rounds import Analysis
@@ -104,11 +105,11 @@ def local_models(
 
 def outcome_model(cohort: Cohort) -> str:
     chosen = cohort.plan.outcome_model
-    return chosen if chosen != "auto" else "logistic" if cohort.binary else "linear"
+    return chosen if chosen in OUTCOME_MODELS else "logistic" if cohort.binary else "linear"
 
 
 def fit_outcomes(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fitted[Outcomes]]:
-    design = cohort.outcome_design
+    design: Design | Layer = cohort.outcome_design
     for arm, size in zip(ARMS, cohort.arms, strict=True):
         if size <= design.width:
             raise DataError(
@@ -116,12 +117,24 @@ def fit_outcomes(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fit
                 "Use fewer outcome_covariates."
             )
     family, link = OUTCOME_MODELS[outcome_model(cohort)]
+    neural, stopping, start = cohort.plan.outcome_model == "neural", cohort.stopping(NUISANCE), None
+    if neural:
+        design = yield from learning.features(cohort, Glm(design, cohort.outcome, family, link))
     model = Outcomes(design, cohort.plan.arm, cohort.outcome, family, link, sites, np.empty(0))
+    # Hidden units nearly repeat each other, so their coefficients need a prior.
+    hidden = np.tile(np.arange(design.width) >= cohort.outcome_design.width, 2)
+    ridge = np.diag(WEAK_RIDGE * np.r_[hidden, np.zeros(sites.width if sites else 0)]) if neural else None
+    if cohort.plan.solver and not neural:
+        stopping, start = CHECKED, (yield from learning.learn(cohort, model.glm))[0]
     fit = yield from fit_glm(
-        cohort.sample, model.glm, cohort.n, cohort.moments.mean, cohort.stopping(NUISANCE)
+        cohort.sample, model.glm, cohort.n, cohort.moments.mean, stopping, ridge, start=start
     )
+    if start is not None:
+        learning.check_trained(cohort, "The outcome model", fit)
     if fit.status == "stalled":
         raise ConvergenceError("The outcome model did not converge. Use fewer outcome_covariates.")
     if fit.status == "separated" and fit.point.loss < 0.1:
-        check_converged(fit, design.names * 2, "The outcome model", "Use fewer outcome_covariates.")
+        check_converged(
+            fit, cohort.outcome_design.names * 2, "The outcome model", "Use fewer outcome_covariates."
+        )
     return Fitted(replace(model, coefficients=fit.coefficients), bread_of(fit))

@@ -16,7 +16,7 @@ from unpooled.queries.rounds import Analysis, ask
 _FLOOR = 0.01
 _MOST_UNSUPPORTED = 0.10
 _FEW_EFFECTIVE_ROWS = 30
-_NEEDED_ARMS = {"ate": (0, 1), "att": (0,), "atc": (1,), "overlap": ()}
+NEEDED_ARMS = {"ate": (0, 1), "att": (0,), "atc": (1,), "overlap": ()}
 _CURES = {0: "estimand='atc' or 'overlap'", 1: "estimand='att' or 'overlap'"}
 
 
@@ -49,7 +49,7 @@ def check_overlap(
     if sums.target <= 0:
         raise OverlapError("No rows carry any weight. Lower trim, or check the propensity.")
     notes = []
-    for arm in _NEEDED_ARMS[plan.estimand]:
+    for arm in NEEDED_ARMS[plan.estimand]:
         cure = f"Change the target population with {_CURES[arm]}, with where, or with trim."
         if (unsupported := sums.unsupported[arm] / sums.target) > _MOST_UNSUPPORTED:
             raise OverlapError(

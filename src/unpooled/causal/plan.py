@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from unpooled.design.expressions import Constant, Expression, call, columns_in
 from unpooled.design.formulas import Terms, Variable, variables_in, written
 from unpooled.errors import InputError, check_choice, listing
+from unpooled.models.fedavg import FedAvg
 from unpooled.models.setup import check_quick, sample_of
 from unpooled.queries.effects import TILTS
-from unpooled.queries.scope import QUERIES, Scope, cap, kinds
+from unpooled.queries.scope import EFFECTS, TRAINING, Scope, cap, kinds
 
 OUTCOME_MODELS = {
     "linear": ("gaussian", "identity"),
@@ -17,9 +18,9 @@ OUTCOME_MODELS = {
 CHOICES = {
     "estimator": ("aipw", "ipw", "gformula"),
     "strategy": ("federated", "meta", "meta-ivw", "meta-random"),
-    "weights": ("auto", "membership", "quadratic", "density", "mixture", "shared"),
+    "weights": ("auto", "membership", "quadratic", "density", "mixture", "neural", "shared"),
     "propensity_model": ("auto", "logistic", "probit"),
-    "outcome_model": ("auto", *OUTCOME_MODELS),
+    "outcome_model": ("auto", *OUTCOME_MODELS, "neural"),
     "site_effects": ("test", "none", "adjust"),
     "estimand": tuple(TILTS),
     "measure": ("difference", "ratio", "odds-ratio"),
@@ -46,6 +47,9 @@ class AtePlan:
     normalize: bool
     trim: float
     quick: bool
+    solver: FedAvg | None
+    seed: int
+    bounded_outcome: bool = True
 
     def __post_init__(self) -> None:
         for option, choices in CHOICES.items():
@@ -56,8 +60,10 @@ class AtePlan:
             raise InputError(f"normalize must be True or False, not {self.normalize!r}.")
         if self.quick:
             check_quick(self.variables, self.outcome, self.treatment)
-        if self.quick and self.weights == "quadratic":
-            raise InputError("weights='quadratic' needs more rounds than quick=True allows.")
+        if self.quick and (self.weights == "quadratic" or self.trains):
+            raise InputError(
+                "Quadratic weights, networks and solvers need more rounds than quick=True allows."
+            )
         roles = {"treatment": self.treatment, "outcome": self.outcome}
         for role, expression in roles.items():
             own = set(columns_in(expression))
@@ -68,6 +74,10 @@ class AtePlan:
                 )
         if self.treatment == self.outcome:
             raise InputError("The treatment and the outcome are the same.")
+
+    @property
+    def trains(self) -> bool:
+        return self.solver is not None or "neural" in (self.weights, self.outcome_model)
 
     @property
     def variables(self) -> list[Variable]:
@@ -83,6 +93,8 @@ class AtePlan:
     @property
     def response(self) -> Expression:
         role = {"logistic": "proportion", "poisson": "nonnegative"}.get(self.outcome_model, "number")
+        if not self.bounded_outcome:
+            return call("condition", self.outcome)
         return call("proportion" if self.measure == "odds-ratio" else role, self.outcome)
 
     @property
@@ -94,4 +106,15 @@ class AtePlan:
             f"The effect of {self.treatment} on {self.outcome}, with the models "
             f"{self.treatment} ~ {written(formulas[0])} and {self.outcome} ~ {written(formulas[1])}"
         )
-        return Scope(sample, (*sample.cells, *others), kinds(QUERIES), purpose, max_rounds=cap(self.quick))
+        terms, own = (
+            (*sample.cells, *others),
+            (self.arm, *(each.expression for each in variables_in(formulas[0]))),
+        )
+        return Scope(
+            sample,
+            terms,
+            kinds((*EFFECTS, *(TRAINING if self.trains else ()))),
+            purpose,
+            max_rounds=cap(self.quick, (self.solver or FedAvg()).most_rounds * self.trains),
+            own_terms=terms if self.strategy != "federated" else () if self.propensity else own,
+        )

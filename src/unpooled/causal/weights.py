@@ -5,15 +5,17 @@ from functools import partial
 
 import numpy as np
 
+from unpooled.causal import learning
 from unpooled.causal.cohort import Cohort
 from unpooled.causal.groups import AUTO_PARAMETERS, Roster
 from unpooled.causal.nuisance import WEAK_RIDGE, Bread, Fitted, bread_of, stacked
-from unpooled.design.matrices import Design, Products
+from unpooled.design.matrices import Design, Layer, Products
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError, InputError
 from unpooled.numerics import gaussians
 from unpooled.numerics.linalg import solve
-from unpooled.numerics.newton import NUISANCE, Point, newton
+from unpooled.numerics.newton import CHECKED, NUISANCE, Point, newton
+from unpooled.queries.learners import Membership
 from unpooled.queries.membership import (
     MAX_COMPONENTS,
     Density,
@@ -45,6 +47,9 @@ def fit_weights(cohort: Cohort, roster: Roster, method: str) -> Analysis[Weights
         return (yield from _best(cohort, roster))
     if method == "membership":
         return (yield from _membership(cohort, roster, design, ridge=False))
+    if method == "neural":
+        hidden = yield from learning.features(cohort, Membership(design, roster.groups))
+        return (yield from _membership(cohort, roster, hidden, ridge=True))
     if Products(design).width > _MAX_PRODUCTS:
         raise InputError(f"weights={method!r} has a limit of 43 covariate columns. Use weights='auto'.")
     if method == "quadratic":
@@ -67,7 +72,9 @@ def _best(cohort: Cohort, roster: Roster) -> Analysis[Weights]:
     return min((fit for fit in fits if isinstance(fit, Weights)), key=lambda fit: fit.loss)
 
 
-def _membership(cohort: Cohort, roster: Roster, design: Design | Products, ridge: bool) -> Analysis[Weights]:
+def _membership(
+    cohort: Cohort, roster: Roster, design: Design | Layer | Products, ridge: bool
+) -> Analysis[Weights]:
     count, width = len(roster.groups), design.width
 
     def model(theta: Floats) -> FederationWeights:
@@ -83,10 +90,19 @@ def _membership(cohort: Cohort, roster: Roster, design: Design | Products, ridge
     start[:, 0] = np.log(roster.sizes[1:] / roster.sizes[0])
     if cohort.plan.quick:
         start = yield from _discriminants(cohort, roster)
-    precisions = np.where(np.arange(width) < cohort.propensity_design.width, WEAK_RIDGE, _PRODUCT_RIDGE)
+    averaging = cohort.plan.solver is not None and not isinstance(design, Layer)
+    if averaging:
+        logits = yield from learning.learn(cohort, Membership(design, roster.groups))
+        start = logits[1:] - logits[0]
+    extra = _PRODUCT_RIDGE if isinstance(design, Products) else WEAK_RIDGE
+    precisions = np.where(np.arange(width) < cohort.propensity_design.width, WEAK_RIDGE, extra)
     # Shrinking toward the groups' mean, not the first group, makes the fit the same in any order of sites.
     penalty = np.kron(np.eye(count - 1) - 1 / count, np.diag(np.r_[0, precisions[1:]])) * ridge
-    fit = yield from newton(evaluate, start.ravel(), cohort.stopping(NUISANCE), penalty)
+    fit = yield from newton(
+        evaluate, start.ravel(), CHECKED if averaging else cohort.stopping(NUISANCE), penalty
+    )
+    if averaging and cohort.plan.weights != "auto":
+        learning.check_trained(cohort, "The membership model", fit)
     if fit.status == "stalled":
         raise ConvergenceError("The membership model did not converge. Use weights='auto', or fewer terms.")
 
@@ -94,7 +110,7 @@ def _membership(cohort: Cohort, roster: Roster, design: Design | Products, ridge
     bread, point, theta = bread_of(fit), fit.point, fit.coefficients
     loss = point.loss - float(theta @ penalty @ theta + fit.step @ point.score) / 2
     loss += np.trace(bread(point.information - penalty))
-    method = "quadratic" if isinstance(design, Products) else "membership"
+    method = {Products: "quadratic", Layer: "neural"}.get(type(design), "membership")
     return Weights(
         model(fit.coefficients), stacked([np.zeros_like, bread], [width, start.size]), method, loss
     )

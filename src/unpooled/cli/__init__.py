@@ -1,6 +1,7 @@
 """The `unpooled` command."""
 
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -15,6 +16,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from unpooled.cli.commands import app
     from unpooled.report.layout import printable
 
+    if arguments is None:
+        # Leaving by an exception lets a command stop what it started.
+        for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):
+            if signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+                signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings(action="ignore", category=UnpooledWarning):  # Commands print their own.
             app(arguments, exit_on_error=False, print_error=False, result_action="return_value")

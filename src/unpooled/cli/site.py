@@ -146,6 +146,8 @@ def answer(requests: Path, /, *, config: Config = _HERE, yes: bool = False, numb
 
     refused = 0
     with closing(Station(config)) as station:
+        if not folder.requests(requests, station.name):
+            raise InputError(f"There is no file ending in .request in {str(requests)!r}.")
         paths = folder.unanswered(requests, station.name)
         for path in paths:
             if path.suffix != ".request":
@@ -156,17 +158,17 @@ def answer(requests: Path, /, *, config: Config = _HERE, yes: bool = False, numb
             )
             if entry.kind == "refused":
                 refused += 1
-                reply = station.release(entry)
-                if (
-                    yes
-                    or entry.data == "approval"
-                    or not confirm("Tell the analyst of this refusal?", "--yes")
-                ):
-                    continue
-            elif yes or confirm("Write this reply?", "--yes"):
-                reply = station.release(entry)
+                send = (
+                    not yes
+                    and entry.data != "approval"
+                    and confirm("Tell the analyst of this refusal?", "--yes")
+                )
             else:
+                send = yes or confirm("Write this reply?", "--yes")
+            if not send:
+                station.withhold(entry)
                 continue
+            reply = station.release(entry)
             write_whole(folder.reply_to(path), reply)
             print(f"Wrote {folder.reply_to(path)}\n")
     if refused:
@@ -200,6 +202,7 @@ def serve(*, config: Config = _HERE, folder: Path | None = None) -> None:
     if folder is None:
         from unpooled.transports.flare.serve import serve_site
 
+        approvals.offered_roster(home)
         serve_site(home.kit() / "flare", config)
         return
     with closing(Station(config)) as station:
@@ -224,16 +227,17 @@ def audit(
     expect
         A last hash that you noted earlier. The log must still hold it, which shows that it was not cut back.
     """
-    from unpooled.report.disclosure import describe_reply, describe_scope
+    from unpooled.report.disclosure import describe_ledger, describe_reply, describe_scope
     from unpooled.report.layout import table
     from unpooled.site.settings import Home
 
-    rows, hashes, chosen = [], [], None
+    rows, hashes, chosen, charged = [], [], None, 0.0
     with Home(config).log() as log:
         for each in log.verified():
             rows.append([each.number, each.time, each.kind, each.analyst, each.scope[:8], each.run[:8]])
             rows[-1] += [each.round or "", len(each.reply) or ""]
             hashes.append(each.hash)
+            charged += each.charged
             chosen = each if each.number == entry else chosen
     if expect is not None and expect.strip() not in hashes:
         raise StorageError("No entry has the hash that you expect. The log was cut back or rewritten.")
@@ -247,4 +251,5 @@ def audit(
             describe_reply(chosen, numbers),
             sep="\n",
         )
+    print(*([f"\n{describe_ledger(charged, Home(config).settings().policy)}"] if charged else []), end="")
     print(f"\nThe chain of {len(rows):,} entries is whole. Its last hash is {hashes[-1]}")

@@ -73,6 +73,38 @@ class Design(Record, frozen=True):
         return (columns if self.kept is None else columns[list(self.kept)]).T
 
 
+class Layer(Record, frozen=True):
+    """A design times some weights. If it is `hidden`, the design's columns and then the tanh of those."""
+
+    design: "Matrix"
+    weights: tuple[tuple[float, ...], ...]
+    hidden: bool = False
+
+    @classmethod
+    def of(cls, design: "Matrix", weights: Floats, hidden: bool = False) -> "Layer":
+        return cls(design, tuple(map(tuple, weights.tolist())), hidden)
+
+    @property
+    def width(self) -> int:
+        return len(self.weights[0]) + self.hidden * self.design.width
+
+    def fill(self, rows: Source) -> Floats:
+        x = self.design.fill(rows).T
+        mixed = np.array(self.weights).T @ x
+        return (np.concatenate([x, np.tanh(mixed)]) if self.hidden else mixed).T
+
+
+class WithOnes(Record, frozen=True):
+    design: "Matrix"
+
+    @property
+    def width(self) -> int:
+        return self.design.width + 1
+
+    def fill(self, rows: Source) -> Floats:
+        return np.concatenate([np.ones((1, len(rows))), self.design.fill(rows).T]).T
+
+
 class Products(Record, frozen=True):
     """Each product of two columns. With an intercept, that is the columns, their squares and their pairs."""
 
@@ -117,7 +149,7 @@ class SiteTerms(Record, frozen=True):
 class Extended(Record, frozen=True):
     """A design, or a copy of it for each arm, followed by site terms that the arms share."""
 
-    design: Design
+    design: Design | Layer
     arm: Expression | None = None
     sites: SiteTerms | None = None
 
@@ -131,7 +163,7 @@ class Extended(Record, frozen=True):
         return np.concatenate([*parts, rows.matrix(self.sites).T] if self.sites else parts).T
 
 
-Matrix: TypeAlias = Design | Products | SiteTerms | Extended
+Matrix: TypeAlias = Design | Layer | WithOnes | Products | SiteTerms | Extended
 
 
 def _width(term: Term) -> int:

@@ -72,6 +72,11 @@ def read_number(text: str) -> float:
         return math.nan
 
 
+def read_answer(text: str) -> float:
+    """A number, with yes and no as 1 and 0."""
+    return _ANSWERS.get(text.lower(), read_number(text))
+
+
 def level_name(value: object) -> str:
     """How a value from a user, a file or a frame is spelled as a level."""
     text = unicodedata.normalize("NFC", str(value)).strip()
@@ -105,9 +110,8 @@ def as_numbers(values: Values, name: str) -> Floats:
     """Numerals as numbers, and yes and no as 1 and 0. Other text is refused."""
     if not isinstance(values, Labels):
         return values
-    numbers = values.map(read_number)
-    if np.isnan(numbers).all() or set(np.unique(numbers[~np.isnan(numbers)])) <= {0, 1}:
-        numbers = values.map(lambda level: _ANSWERS.get(level.lower(), read_number(level)))
+    only_answers = all(number in (0, 1) or math.isnan(number) for number in map(read_number, values.levels))
+    numbers = values.map(read_answer if only_answers else read_number)
     text = np.isnan(numbers) & ~missing(values)
     if text.any():
         cure = f"Correct it, declare it with missing_codes, or compare it with a level: I({name} == 'level')."

@@ -25,8 +25,12 @@ def fit_glm(
     stopping: Stopping,
     penalty: Floats | None = None,
     evaluate: Callable[[Floats, bool], Analysis[Point]] | None = None,
+    start: Floats | None = None,
 ) -> Analysis[Solution]:
     """`n` and `mean` are the sample's size and its outcome's mean, which only shape the start."""
+    evaluate = evaluate or (lambda theta, _: score_point(sample, model, theta))
+    if start is not None:
+        return (yield from newton(evaluate, start, stopping, penalty))
     stride = max(n // (_START_ROWS * model.design.width), 1) if stopping.converged else 1
     rough = yield from ask(GlmStart(sample, model, mean, n // _MAX_LOCAL_FITS, stride))
     null = np.zeros(model.design.width)
@@ -35,7 +39,6 @@ def fit_glm(
     start = null
     if np.isfinite(rough.information).all() and np.isfinite(rough.target).all():
         start = solve(rough.information + (0 if penalty is None else penalty), rough.target)
-    evaluate = evaluate or (lambda theta, _: score_point(sample, model, theta))
     return (yield from newton(evaluate, start, stopping, penalty, fallback=null))
 
 

@@ -10,6 +10,7 @@ from unpooled.errors import DataError, listing
 from unpooled.models.publishing import check_sample
 from unpooled.queries.rounds import Analysis, Sample, ask
 from unpooled.queries.schema import Census, Counts
+from unpooled.queries.sums import PerSite
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,17 @@ def take_census(sample: Sample, treatment: Expression | None = None) -> Analysis
     check_sample(counts)
     if counts.lost:
         notes.append(f"Every row has a missing value at site {listing(counts.lost, 50)}, which adds nothing.")
-    return Flow(counts, *_publishable(counts), notes)
+    return Flow(counts, *_publishable(counts, treatment is not None), notes)
 
 
-def _publishable(counts: Counts) -> tuple[list[str], Floats]:
+def noisy_flow(used: float, missing: float, sites: int, notes: list[str]) -> Flow:
+    """A private analysis knows only its totals, and those roughly."""
+    table, nobody = np.round([[max(used, 0), 0, 0, missing, 0, 0]]), PerSite((), np.empty((0, 3)))
+    counts = Counts(table[0, :3], table[0, 3:], sites, 0.0, np.empty(0), (0,), (), nobody, nobody, nobody)
+    return Flow(counts, ["all sites"], table, notes)
+
+
+def _publishable(counts: Counts, by_arm: bool) -> tuple[list[str], Floats]:
     """Sites that withhold their counts share a line. More join it until subtraction reveals no small cell."""
     places = {site: place for place, site in enumerate(counts.used_by_site.sites)}
     sites = list(counts.missing_by_site.sites)
@@ -65,7 +73,7 @@ def _publishable(counts: Counts) -> tuple[list[str], Floats]:
         if not rest.any() or (counts.sites - shown.sum() > 1 and not has_small(rest[:3])):
             break
         shown[place], rest = False, rest + table[place]
-    if has_small(rest[3:]):
+    if by_arm and has_small(rest[3:]):
         rest[3:] = np.nan
     sites = [site for site, show in zip(sites, shown, strict=True) if show]
     return ([*sites, "other sites"], np.vstack([table[shown], rest])) if rest.any() else (sites, table)

@@ -10,9 +10,10 @@ from unpooled.design.formulas import Terms, variables_in, written
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, listing
+from unpooled.models.fedavg import FedAvg, Setting
 from unpooled.models.fitting import check_converged, fit_glm, quick_note
 from unpooled.models.flow import Flow, take_census
-from unpooled.models.publishing import check_cells
+from unpooled.models.publishing import check_cells, may_be_sparse
 from unpooled.models.setup import (
     agree,
     check_quick,
@@ -22,6 +23,7 @@ from unpooled.models.setup import (
     moments_of,
     sample_of,
 )
+from unpooled.models.training import first_layer, train_openly, unconverged
 from unpooled.numerics import firth
 from unpooled.numerics.families import FAMILIES
 from unpooled.numerics.linalg import independent, inverse, solve
@@ -37,7 +39,7 @@ from unpooled.queries.glm import (
 )
 from unpooled.queries.rounds import Analysis, Sample, ask, done, together
 from unpooled.queries.schema import Moments
-from unpooled.queries.scope import REGRESSION, Scope, cap, kinds
+from unpooled.queries.scope import REGRESSION, TRAINING, Scope, cap, kinds
 
 MAX_FIRTH_COLUMNS = 150
 # Firth's coefficients are always finite, so slow steps there are no sign of separation.
@@ -58,10 +60,16 @@ class GlmPlan:
     penalty: float
     firth: bool
     quick: bool
+    solver: FedAvg | None
+    seed: int
 
     def __post_init__(self) -> None:
         if self.quick:
             check_quick(variables_in(self.terms), self.outcome, self.offset, self.weights)
+        if self.solver and (self.quick or self.firth or self.penalty):
+            raise InputError(
+                "A solver can't go with quick, firth or penalty. For a ridge, give FedAvg its l2."
+            )
         if self.quick and self.firth:
             raise InputError("Firth's correction needs more rounds than quick=True allows.")
 
@@ -74,7 +82,13 @@ class GlmPlan:
         others = [each for each in (self.offset, self.weights, self.cluster) if each is not None]
         sample = sample_of([self.terms], self.response, others, self.where)
         purpose = f"A {self.family} regression: {self.outcome} ~ {written(self.terms)}"
-        return Scope(sample, (*sample.cells, *others), kinds(REGRESSION), purpose, max_rounds=cap(self.quick))
+        return Scope(
+            sample,
+            (*sample.cells, *others),
+            kinds((*REGRESSION, *(TRAINING if self.solver else ()))),
+            purpose,
+            max_rounds=cap(self.quick, self.solver.most_rounds if self.solver else 0),
+        )
 
 
 @dataclass(frozen=True)
@@ -86,15 +100,17 @@ class GlmFit:
     coefficients: Floats
     covariance: Floats
     aliased: list[str]
-    deviance: float
+    deviance: float | None
     dispersion: float
     clusters: int | None
     last_step: float | None
     flow: Flow
     notes: list[str]
+    history: list[dict[str, float]]
 
 
-def analyse(plan: GlmPlan, sample: Sample) -> Analysis[GlmFit]:
+def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
+    sample = scope.sample
     flow, agreed, (response, moments), offset, (weights, mass) = yield from together(
         take_census(sample),
         agree(sample, variables_in(plan.terms), plan.quick),
@@ -109,10 +125,18 @@ def analyse(plan: GlmPlan, sample: Sample) -> Analysis[GlmFit]:
     ridge *= 1 if mass is None else mass.mean
 
     steps = _Steps(plan, sample, model)
-    stopping = CHECKED if plan.quick else _FIRTH if plan.firth else EXACT
+    stopping = CHECKED if plan.quick or plan.solver else _FIRTH if plan.firth else EXACT
+    cells, start, trained = check_cells(sample, design, flow.counts.min_cell), None, None
+    if plan.solver or (may_be_sparse(design) and not plan.quick):
+        yield from cells
+        cells = done(None)
+    if plan.solver:
+        setting = Setting(sample, scope.roster, flow.n, moments.mean, plan.seed, flow.counts.min_cell)
+        learner, trained = yield from train_openly(plan.solver, model, moments.sd, setting)
+        start = first_layer(learner, trained.theta)[0]
     fit, _ = yield from together(
-        fit_glm(sample, model, flow.n, moments.mean, stopping, ridge, steps.evaluate),
-        check_cells(sample, design, flow.counts.min_cell),
+        fit_glm(sample, model, flow.n, moments.mean, stopping, ridge, steps.evaluate, start),
+        cells,
     )
     check_converged(fit, design.names, "The model", _cure(plan, fit))
     sums, meat = fit.point.details
@@ -128,9 +152,13 @@ def analyse(plan: GlmPlan, sample: Sample) -> Analysis[GlmFit]:
     uncentre = uncentre[fit.active]
     aliased = [name for name, active in zip(design.names, fit.active, strict=True) if not active]
     notes, last_step = [*flow.notes, *design_notes(agreed)], None
-    if plan.quick:
+    if stopping == CHECKED:
         last_step = abs(float(fit.step @ solve(covariance, fit.step))) ** 0.5
-        notes.append(quick_note(last_step, "the coefficients"))
+        notes += (
+            [quick_note(last_step, "the coefficients")]
+            if trained is None
+            else [*trained.notes, *unconverged(last_step, "The model")]
+        )
     if aliased:
         notes.append(
             f"Dropped {listing(aliased, 20)}: aliased with earlier columns. That can also befall a "
@@ -152,6 +180,7 @@ def analyse(plan: GlmPlan, sample: Sample) -> Analysis[GlmFit]:
         last_step=last_step,
         flow=flow,
         notes=notes,
+        history=trained.history if trained else [],
     )
 
 

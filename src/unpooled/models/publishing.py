@@ -1,8 +1,9 @@
 """Checks on totals, which only the coordinator can make: a result must not describe a few patients."""
 
+import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.factors import Categorical
+from unpooled.design.factors import RARE, Categorical
 from unpooled.design.matrices import Design
 from unpooled.errors import PolicyError, listing
 from unpooled.queries.rounds import Analysis, Sample, ask
@@ -20,6 +21,11 @@ def check_sample(counts: Counts) -> None:
         raise PolicyError("All the rows are at one site, whose policy allows no output about itself alone.")
 
 
+def may_be_sparse(design: Design) -> bool:
+    """Whether to spend a round on checking cells before any sum over them is asked for."""
+    return any(len(term) > 1 or RARE in getattr(term[0], "levels", ()) for term in design.terms if term)
+
+
 def check_cells(sample: Sample, design: Design, min_cell: int) -> Analysis[None]:
     """A coefficient that rests on a few rows would give their outcomes away."""
     if not min_cell:
@@ -30,10 +36,14 @@ def check_cells(sample: Sample, design: Design, min_cell: int) -> Analysis[None]
     )
     cells = Design(tuple(dict.fromkeys(for_every_level)))
     counts = yield from ask(Cells(sample, cells))
-    small = ((counts > 0) & (counts < min_cell)).sum(axis=0)
-    if small.any():
-        names = (name for name, few in zip(cells.names, small, strict=True) if few)
+    names, (sites, withholding) = np.array(cells.names), counts[2:]
+    if (alone := names[(sites == 1) & (withholding == 1)].tolist()) and sites.max() > 1:
         raise PolicyError(
-            f"The coefficients would describe fewer than {min_cell} patients, in {listing(names)}, which the "
+            f"The coefficients of {listing(alone)} would describe one site, whose policy allows no output about "
+            "itself alone. Merge levels, drop the term, or leave that site out with where."
+        )
+    if few := names[((counts[:2] > 0) & (counts[:2] < min_cell)).any(axis=0)].tolist():
+        raise PolicyError(
+            f"The coefficients would describe fewer than {min_cell} patients, in {listing(few)}, which the "
             "sites' rule min_cell forbids. Merge levels, drop the term, or leave those rows out with where."
         )

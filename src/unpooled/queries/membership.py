@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Meta
 
 from unpooled.design.expressions import Record
-from unpooled.design.matrices import Design, Groups, Products
+from unpooled.design.matrices import Design, Groups, Layer, Products
 from unpooled.design.values import Codes, Floats
 from unpooled.numerics import gaussians
 from unpooled.numerics.linalg import gram
@@ -23,7 +23,7 @@ class FederationWeights(Record, frozen=True):
     It is `generative` if each group fitted its own classes as densities.
     """
 
-    design: Design | Products
+    design: Design | Layer | Products
     coefficients: Floats
     owner: Codes
     generative: bool = False

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unpooled.design.expressions import Expression, Record
-from unpooled.design.matrices import Design, Extended, Groups, SiteTerms
+from unpooled.design.matrices import Design, Extended, Groups, Layer, SiteTerms
 from unpooled.design.values import Floats
 from unpooled.numerics.families import LINKS, Mean
 from unpooled.numerics.gaussians import softmax
@@ -40,7 +40,7 @@ class Propensity(Record, frozen=True):
     """
 
     groups: Groups
-    design: Design | Extended
+    design: Design | Layer | Extended
     link: str
     coefficients: Floats
     one_arm: Floats
@@ -67,7 +67,7 @@ class KnownPropensity(Record, frozen=True):
 class Outcomes(Record, frozen=True):
     """A model for each arm, fitted as one GLM: the controls' columns, the treated's, then site terms."""
 
-    design: Design
+    design: Design | Layer
     treatment: Expression
     outcome: Expression
     family: str

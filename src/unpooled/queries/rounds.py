@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeVar
 
-from unpooled.design.expressions import Expression, Record
+from unpooled.design.expressions import Expression, Record, columns_in
 from unpooled.numerics.steps import gather as gather
 
 if TYPE_CHECKING:
@@ -13,11 +13,21 @@ Answer = TypeVar("Answer", covariant=True)
 T = TypeVar("T")
 
 
+class Fold(Record, frozen=True):
+    """One of `count` random parts of the rows, or of the sites, if it is `held`; or else all the other parts."""
+
+    count: int
+    place: int
+    seed: int
+    by_site: bool
+    held: bool
+
+
 class Sample(Record, frozen=True):
     """The rows that meet `where` and have all of `columns`, at some or all sites.
 
     Before a site releases anything about itself, it counts its rows by `arm` in each level of the `cells`,
-    and in each combination of the `crossings`.
+    and in each combination of the `crossings`. `texts` are more columns, which may be empty.
     """
 
     columns: tuple[str, ...]
@@ -25,8 +35,14 @@ class Sample(Record, frozen=True):
     arm: Expression | None = None
     cells: tuple[Expression, ...] = ()
     crossings: tuple[tuple[Expression, ...], ...] = ()
+    texts: tuple[str, ...] = ()
+    fold: Fold | None = None
     only: tuple[str, ...] | None = None
     without: tuple[str, ...] = ()
+
+    @property
+    def every_column(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.columns, *columns_in(self.where), *self.texts]))
 
     def covers(self, site: str) -> bool:
         return site not in self.without and (self.only is None or site in self.only)
@@ -47,6 +63,10 @@ class Query(Record, Generic[Answer], frozen=True):
     def on_block(self, rows: "Rows") -> Answer:
         """The answer for any few rows. A query that needs whole sites overrides `answer` instead."""
         raise NotImplementedError
+
+    def finish(self, total: Any) -> Any:
+        """What the coordinator does to a total, before it is stored or used."""
+        return total
 
     @property
     def parameters(self) -> int:

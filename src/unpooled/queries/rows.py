@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Iterable
 from functools import cached_property, reduce
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unpooled.design.expressions import Expression
 from unpooled.design.factors import Categorical
 from unpooled.design.matrices import Design, Groups, Matrix
 from unpooled.design.values import Codes, Floats, Mask, Values
+from unpooled.errors import PolicyError
+from unpooled.numerics.draws import uniform
+from unpooled.queries.rounds import Fold
 from unpooled.queries.selection import Selection
 from unpooled.queries.sums import add
 
@@ -22,17 +26,40 @@ _BLOCKS_A_TASK = 4
 
 
 class Rows:
-    def __init__(self, selection: Selection, index: Codes | slice | None = None) -> None:
-        self.selection = selection
+    """Rows that are only `passing` serve one query, so their matrices take no room from the workspace."""
+
+    def __init__(
+        self, selection: Selection, index: Codes | slice | None = None, passing: bool = False
+    ) -> None:
+        self.selection, self._passing = selection, passing
         self._index = slice(0, len(selection.site)) if index is None else index
         self.site = selection.site[self._index]
         self._matrices: dict[Matrix, Floats] = {}
+        self._lengths: dict[Matrix, Floats] = {}
 
     def __len__(self) -> int:
         return len(self.site)
 
-    def subset(self, keep: Mask | Codes) -> "Rows":
-        return Rows(self.selection, np.arange(len(self.selection.site))[self._index][keep])
+    def subset(self, keep: Mask | Codes, passing: bool = False) -> "Rows":
+        return Rows(self.selection, self._places[keep], passing)
+
+    @cached_property
+    def _places(self) -> Codes:
+        index = self._index
+        return np.arange(index.start, index.start + len(self)) if isinstance(index, slice) else index
+
+    def of(self, array: NDArray[Any]) -> NDArray[Any]:
+        """These rows of an array that covers the whole selection."""
+        return array[self._index]
+
+    def draws(self, seed: int) -> Floats:
+        return uniform(self.of(self.selection.row_keys), seed)
+
+    def in_fold(self, fold: Fold) -> Mask:
+        chances = (
+            uniform(self.selection.keys, fold.seed)[self.site] if fold.by_site else self.draws(fold.seed)
+        )
+        return np.asarray((np.floor(chances * fold.count) == fold.place) == fold.held)
 
     def values(self, expression: Expression) -> Values:
         return self.selection.values(expression)[self._index]
@@ -57,13 +84,21 @@ class Rows:
         matrix = self._matrices.get(design)
         if matrix is None:
             matrix = design.fill(self)
-            if matrix.nbytes <= self.selection.workspace.memory:
+            if not self._passing and matrix.nbytes <= self.selection.workspace.memory:
                 self.selection.workspace.memory -= matrix.nbytes
                 self._matrices[design] = matrix
         return matrix
 
+    def lengths(self, design: Matrix) -> Floats:
+        """The length of each row of a design's matrix."""
+        if design not in self._lengths:
+            self._lengths[design] = np.linalg.norm(self.matrix(design), axis=1)
+        return self._lengths[design]
+
     def site_means(self, design: Design) -> Floats:
         """In each row, the means of a design's columns over its whole site."""
+        if design.width and self.selection.rows_stand_alone:
+            raise PolicyError("Under privacy, no row's part may depend on other rows.")
 
         def by_site() -> Floats:
             totals = np.zeros((len(self.selection.sizes), design.width))
@@ -78,20 +113,20 @@ class Rows:
         index, starts = self._index, range(0, len(self), BLOCK)
         if isinstance(index, slice):
             return [Rows(self.selection, slice(start, start + BLOCK)) for start in starts]
-        return [Rows(self.selection, index[start : start + BLOCK]) for start in starts]
+        return [Rows(self.selection, index[start : start + BLOCK], self._passing) for start in starts]
 
     @property
     def blocks(self) -> list["Rows"]:
         return [self] if len(self) <= BLOCK else self._pieces
 
-    def sum(self, kernel: Callable[["Rows"], T]) -> T:
-        """Add up a function of each block."""
+    def sum(self, kernel: Callable[["Rows"], T], whole: int = 0) -> T:
+        """Add up a function of each block. Up to `whole` rows are one block, for a kernel that is light."""
 
         def task(blocks: Iterable[Rows]) -> T:
             with np.errstate(all="ignore"):  # A wild trial step may overflow; the solver then steps back.
                 return reduce(add, map(kernel, blocks))
 
-        first, *rest = self.blocks
+        first, *rest = [self] if len(self) <= whole else self.blocks
         total = task([first])  # Alone, so that the threads find the selection's values ready.
         tasks = [rest[start : start + _BLOCKS_A_TASK] for start in range(0, len(rest), _BLOCKS_A_TASK)]
         threads = self.selection.workspace.threads

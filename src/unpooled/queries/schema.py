@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Meta
 
 from unpooled.design.expressions import Call, Constant, Expression, walk
-from unpooled.design.matrices import Design
+from unpooled.design.matrices import Design, Matrix
 from unpooled.design.values import Floats, Labels, as_labels, as_numbers
 from unpooled.errors import DataError
 from unpooled.queries.rounds import Query
@@ -79,12 +79,12 @@ class Describe(Query[Description], frozen=True):
         return Description(Moments(0, 0.0, 0.0, 0), levels, category_at=example)
 
     def _nameable(self, rows: Rows, labels: Labels) -> tuple[list[str], int]:
-        """Levels with enough rows at a site, and the other rows. One that names a site needs its leave."""
+        """Levels with enough rows at a site, and the other rows. One that fills a site needs its leave."""
         selection, count = rows.selection, len(labels.levels)
         cells, sizes = np.unique(rows.site * count + labels.codes, return_counts=True)
         allowed = sizes >= selection.min_cell
-        if selection.names_sites(self.expression):
-            allowed &= selection.allowance[cells // count] >= len(self.sample.columns)
+        whole_site = sizes == selection.sizes[cells // count]
+        allowed &= ~whole_site | (selection.allowance[cells // count] >= len(self.sample.columns))
         known = np.isin(labels.levels, self.known)[cells % count]
         listed = [labels.levels[code] for code in np.unique(cells[allowed] % count)]
         return listed, int(sizes[~allowed & ~known].sum())
@@ -121,7 +121,7 @@ class Histogram(Query[Floats], frozen=True):
 
 
 class CrossProducts(Query[Floats], frozen=True):
-    design: Design
+    design: Matrix
 
     @property
     def parameters(self) -> int:
@@ -133,13 +133,24 @@ class CrossProducts(Query[Floats], frozen=True):
 
 
 class Cells(Query[Floats], frozen=True):
-    """For each column, the rows in which it is not 0, and those in which it is not 1."""
+    """For each column, the rows in which it is not 0, and those in which it is not 1.
+
+    Then the sites at which it is not 0, and those of them that may not release a parameter for each term.
+    """
 
     design: Design
 
-    def on_block(self, rows: Rows) -> Floats:
-        x = self.design.fill(rows)
-        return np.array([(x != 0).sum(axis=0), (x != 1).sum(axis=0)], float)
+    def answer(self, rows: Rows) -> Floats:
+        allowance, counts = rows.selection.allowance, np.zeros((2, self.design.width))
+        present = np.zeros((len(allowance), self.design.width), bool)
+        for block in rows.blocks:
+            x = self.design.fill(block)
+            counts += [(x != 0).sum(axis=0), (x != 1).sum(axis=0)]
+            places, columns = x.nonzero()
+            present[block.site[places], columns] = True
+        return np.vstack(
+            [counts, present.sum(axis=0), present[allowance < len(self.design.terms)].sum(axis=0)]
+        )
 
 
 class Counts(Sums, frozen=True):
@@ -200,7 +211,7 @@ class Census(Query[Counts], frozen=True):
                 table.site[left_out], as_numbers(selection.evaluate(self.treatment, left_out), "")
             )
         present = selection.sizes > 0
-        lost = ~present & missing.any(axis=1) & table.named
+        lost = ~present & (missing.sum(axis=1) >= max(selection.min_cell, 1)) & table.named
         allowed = (selection.allowance > 0) & (present | lost)
         small = ((missing > 0) & (missing < selection.min_cell)).any(axis=1)
         matches = [

@@ -1,11 +1,12 @@
 """A scope: all that an analysis may ask. A site approves its digest, and checks each query against it."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from unpooled.design.expressions import (
     SITE,
@@ -16,12 +17,25 @@ from unpooled.design.expressions import (
     Record,
     as_written,
     call,
+    evaluate,
     walk,
 )
 from unpooled.design.factors import RARE, Categorical
 from unpooled.design.matrices import MAX_COLUMNS, Design, Groups
+from unpooled.design.values import Labels, Values, as_numbers
 from unpooled.errors import PolicyError
-from unpooled.queries import diagnostics, effects, glm, influence, membership, schema, site_effects
+from unpooled.queries import (
+    diagnostics,
+    effects,
+    glm,
+    influence,
+    membership,
+    private,
+    schema,
+    site_effects,
+    training,
+)
+from unpooled.queries.guarantee import Guarantee
 from unpooled.queries.rounds import Query, Sample
 
 MAX_ROUNDS = 100
@@ -30,19 +44,29 @@ REGRESSION = (
     *(schema.Describe, schema.Powers, schema.Histogram, schema.Census, schema.Cells),
     *(glm.GlmStart, glm.GlmScore, glm.GlmInformation, glm.GlmClusters, glm.FirthTerms),
 )
-QUERIES = (
+TRAINING = (*REGRESSION[:5], schema.CrossProducts, training.Update)
+EVALUATION = (schema.Census, training.Scoring)
+EFFECTS = (
     *REGRESSION,
     *(schema.CrossProducts, membership.MembershipScore, membership.Density, membership.DensityLoss),
     *(effects.EffectScores, influence.Influence, influence.Equations, diagnostics.Overlap),
     *(site_effects.SiteResiduals, site_effects.ResidualPairs),
 )
+QUERIES = (*EFFECTS, training.Update, training.Scoring, private.Private)
 """The closed list. A site answers nothing else."""
+
+
+class SiteLabels(Groups, frozen=True):
+    """Sites as the levels of a category, with this many coefficients each."""
+
+    parameters: int
 
 
 class Scope(Record, frozen=True):
     """The sample names the columns and the `where`; `terms` are the expressions that models may use.
 
-    `purpose` is the analyst's own account of the model. A site can check all but that.
+    `purpose` is the analyst's own account of the model. A site can check all but that. Only `own_terms` may
+    be summed over one named site. Under `privacy`, only private queries are answered.
     """
 
     sample: Sample
@@ -51,6 +75,13 @@ class Scope(Record, frozen=True):
     purpose: str = ""
     roster: tuple[str, ...] = ()
     max_rounds: int = MAX_ROUNDS
+    own_terms: tuple[Expression, ...] = ()
+    privacy: Guarantee | None = None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        unit = self.privacy and self.privacy.unit
+        return tuple(dict.fromkeys([*self.sample.every_column, *([unit] if unit else [])]))
 
     @property
     def digest(self) -> str:
@@ -62,21 +93,50 @@ class Scope(Record, frozen=True):
             raise PolicyError(f"The scope does not allow {kind} queries.")
         if query.sample is not self.sample and whole(query.sample) != self.sample:
             raise PolicyError("The query's columns or its where differ from the scope's.")
+        if isinstance(query, private.Private) != (self.privacy is not None):
+            raise PolicyError("A private scope allows private queries alone, and no other scope allows them.")
+        if isinstance(query, private.Private) and self.privacy is not None:
+            whole_roster = query.sample == self.sample == whole(self.sample)
+            if not whole_roster or query.shares != self.privacy.shares(len(self.roster)):
+                raise PolicyError("The query's noise would fall short of the scope's guarantee.")
         used = {part for part in contents(query) if not isinstance(part, Groups)}
-        if outside := used - _allowed(self.terms):
+        if outside := used - _allowed(self.terms if query.sample.only is None else self.own_terms):
             raise PolicyError(f"The scope does not allow the term {str(outside.pop())!r}.")
 
 
-def cap(quick: bool) -> int:
-    return 3 if quick else MAX_ROUNDS
+def cap(quick: bool, training: int = 0) -> int:
+    return 3 if quick else MAX_ROUNDS + training
 
 
 def kinds(queries: tuple[type, ...]) -> tuple[str, ...]:
-    return tuple(query.__name__ for query in queries)
+    return tuple(dict.fromkeys(query.__name__ for query in queries))
 
 
 def whole(sample: Sample) -> Sample:
-    return msgspec.structs.replace(sample, only=None, without=())
+    return msgspec.structs.replace(sample, only=None, without=(), fold=None)
+
+
+def by_name(expression: Expression, sites: Sequence[str], alias: str | None = None) -> dict[str, float]:
+    """An expression at each site, judged from the site's name alone, with every other column unknown."""
+
+    def column(name: str) -> Values:
+        return (
+            Labels(np.arange(len(sites)), tuple(sites))
+            if name in (SITE, alias)
+            else np.full(len(sites), np.nan)
+        )
+
+    return dict(zip(sites, as_numbers(evaluate(expression, column, len(sites)), "").tolist(), strict=True))
+
+
+def reachable(scope: Scope, alias: str | None = None) -> set[str]:
+    """The sites that the scope's where does not rule out."""
+    where = scope.sample.where
+    return (
+        set(scope.roster)
+        if where is None
+        else {site for site, met in by_name(where, scope.roster, alias).items() if met}
+    )
 
 
 def contents(record: Any) -> Iterator[Expression | Groups]:
@@ -99,10 +159,15 @@ def _design_contents(design: Design) -> frozenset[Expression | Groups]:
     if design.width > MAX_COLUMNS:
         raise PolicyError(f"A design has more than the limit of {MAX_COLUMNS:,} columns.")
     # The site as a category gives sites labels, just as groups do.
+    named = (Column(SITE), call("C", Column(SITE)))
+    sites = [factor for factor in factors if isinstance(factor, Categorical) and factor.expression in named]
+    others = (
+        tuple(each for each in term if each not in sites) for term in design.terms if {*term} & {*sites}
+    )
+    own = Design(tuple(others)).width
     labels = (
-        Groups(tuple(level for level in factor.levels if level != RARE), RARE in factor.levels)
-        for factor in factors
-        if isinstance(factor, Categorical) and factor.expression in (Column(SITE), call("C", Column(SITE)))
+        SiteLabels(tuple(level for level in factor.levels if level != RARE), RARE in factor.levels, own)
+        for factor in sites
     )
     return frozenset([*(as_written(factor.expression) for factor in factors), *labels])
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ from unpooled.design.values import (
     numeral,
 )
 from unpooled.errors import DataError, listing
+from unpooled.numerics import draws
 from unpooled.queries.rounds import Sample
 
 T = TypeVar("T")
@@ -56,10 +58,10 @@ class Workspace:
 class Selection:
     """`min_cell` and `allowance` (the parameters that each site may release) are for its policy to set."""
 
+    rows_stand_alone = False
+
     def __init__(self, table: Table, sample: Sample, workspace: Workspace, min_cell: int = 0) -> None:
-        self.table, self.sample, self.workspace, self.min_cell = table, sample, workspace, min_cell
-        self.allowance = np.full(len(table.sites), np.inf if table.named else 0.0)
-        self._cache: dict[Any, Any] = {}
+        self._start(table, sample, workspace, min_cell)
         names = (*sample.columns, *columns_in(sample.where))
         self._columns = dict(zip(names, table.columns(names), strict=True))
 
@@ -72,10 +74,39 @@ class Selection:
             if absent.any():
                 self._check_recorded(name, eligible, absent)
                 complete = complete & ~absent
+        self._select(complete, eligible)
+
+    def _start(self, table: Table, sample: Sample, workspace: Workspace, min_cell: int) -> None:
+        self.table, self.sample, self.workspace, self.min_cell = table, sample, workspace, min_cell
+        self.allowance = np.full(len(table.sites), np.inf if table.named else 0.0)
+        self._cache: dict[Any, Any] = {}
+        self._texts = dict(zip(sample.texts, table.columns(sample.texts), strict=True))
+
+    def _select(self, complete: Mask, eligible: Mask) -> None:
+        table = self.table
         self.index: Codes | slice = slice(None) if complete.all() else np.flatnonzero(complete)
         self.left_out = np.flatnonzero(eligible & ~complete)
         self.site = table.site[self.index]
         self.sizes = np.bincount(self.site, minlength=len(table.sites))
+
+    @cached_property
+    def largest(self) -> int:
+        return int(self.sizes.max())
+
+    @cached_property
+    def keys(self) -> draws.Keys:
+        """What each site's draws follow from."""
+        return draws.keys_of(self.table.sites)
+
+    @cached_property
+    def row_keys(self) -> draws.Keys:
+        """What each row's draws follow from: its site, and its place there."""
+        order, places = np.argsort(self.site, kind="stable"), np.empty(len(self.site), np.uint64)
+        places[order] = np.arange(len(order)) - (np.cumsum(self.sizes) - self.sizes)[self.site[order]]
+        return draws.mixed(self.keys[self.site], places)
+
+    def text(self, name: str) -> Labels:
+        return as_labels(self._texts[name])[self.index]
 
     def remember(self, key: Any, compute: Callable[[], T]) -> T:
         if key not in self._cache:
@@ -112,9 +143,7 @@ class Selection:
         """Each row's place among the agreed levels. An unknown level is never taken for the reference."""
 
         def compute() -> Floats:
-            labels = as_labels(self.evaluate(factor.expression, self.index))
-            places = {level: float(place) for place, level in enumerate(factor.levels)}
-            codes = labels.map(lambda level: places.get(level, places.get(RARE, np.nan)))
+            labels, codes = self._places(factor)
             if np.isnan(codes).any():
                 problem = f"{factor.label!r} has a level that is not among {listing(factor.levels)}"
                 bad = BadValue(np.isnan(codes), problem, "List it, or leave those rows out.", labels)
@@ -123,8 +152,10 @@ class Selection:
 
         return self.remember(("codes", factor.expression, factor.levels), compute)
 
-    def names_sites(self, expression: Expression) -> bool:
-        return not {SITE, self.table.site_column}.isdisjoint(columns_in(expression))
+    def _places(self, factor: Categorical) -> tuple[Labels, Floats]:
+        labels = as_labels(self.evaluate(factor.expression, self.index))
+        places = {level: float(place) for place, level in enumerate(factor.levels)}
+        return labels, labels.map(lambda level: places.get(level, places.get(RARE, np.nan)))
 
     def _check_recorded(self, name: str, eligible: Mask, absent: Mask) -> None:
         site, count = self.table.site, len(self.table.sites)

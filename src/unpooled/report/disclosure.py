@@ -5,12 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from unpooled.design.expressions import Call, Expression, columns_in
+from unpooled.design.expressions import Call, Expression
+from unpooled.privacy.accounting import epsilon_of
 from unpooled.privacy.masks import few_sites_note
 from unpooled.queries.encoding import decode
+from unpooled.queries.scope import reachable
 from unpooled.queries.shapes import Names, Own, Pooled, leaves, size
+from unpooled.report.guarantees import statement
 from unpooled.report.layout import paragraph, table
 from unpooled.site.log import Entry
+from unpooled.site.policy import Policy
 from unpooled.site.station import Released
 from unpooled.transports.messages import Request
 from unpooled.transports.roster import Roster
@@ -29,7 +33,14 @@ KINDS = {
     **dict.fromkeys(("EffectScores", "Influence", "Equations"), "weighted sums for an effect and its error"),
     "Overlap": "sums that check overlap and balance",
     **dict.fromkeys(("SiteResiduals", "ResidualPairs"), "sums that test for site effects"),
+    "Update": "summed steps of a model's training",
+    "Scoring": "counts by predicted risk, and a model's loss",
+    "Private": "clipped sums for a private analysis",
 }
+_BY_SUBTRACTION = (
+    "This site withholds some of its own counts of rows. If no other site does, the analyst could still work them "
+    "out from the total."
+)
 _FIELDS = {
     "listed": "levels",
     "order": "places of levels",
@@ -69,22 +80,36 @@ def describe_scope(entry: Entry) -> str:
     sample = scope.sample
     rows = [
         ("Purpose", f"{scope.purpose} (as the analyst states it; the site enforces the lines below)"),
-        ("Columns", ", ".join(dict.fromkeys([*sample.columns, *columns_in(sample.where)]))),
+        ("Columns", ", ".join(scope.columns)),
         ("Rows", "all" if sample.where is None else f"those with {sample.where}"),
         ("Terms", ", ".join(dict.fromkeys(map(_term, scope.terms)))),
         ("Outputs", "; ".join(dict.fromkeys(KINDS.get(kind, kind) for kind in scope.kinds))),
         ("Sites", ", ".join(scope.roster)),
         ("Rounds", f"at most {scope.max_rounds} a run"),
     ]
-    if len(scope.roster) < 3:
-        rows.append(("Warning", few_sites_note(len(scope.roster))))
+    if scope.privacy is not None:
+        rows.append(("Privacy", statement(scope.privacy, len(scope.roster), scope.privacy.mu)))
+    else:
+        own = ", ".join(dict.fromkeys(map(_term, scope.own_terms)))
+        rows.append(
+            ("Site alone", "its counts of rows" + f", and its own sums and models of {own}" * bool(own))
+        )
+        if len(sites := reachable(scope)) < 3:
+            rows.append(("Warning", few_sites_note(len(sites))))
     return f"Scope {entry.scope[:8]}, for analyst {entry.analyst}\n{_lines(rows)}"
+
+
+def describe_ledger(charged: float, policy: Policy) -> str:
+    spent = epsilon_of(charged**0.5, policy.delta)
+    budget = "no budget is set" if policy.epsilon is None else f"the budget is {policy.epsilon:g}"
+    return f"Private analyses have spent epsilon {spent:.3g} in all, at delta {policy.delta:g}; {budget}."
 
 
 def describe_reply(entry: Entry, numbers: bool = False) -> str:
     """All that a reply holds. With `numbers`, each of its sums before masking."""
     if not entry.sums:
         told, _, private = entry.text.partition("\n")
+        told += " (Not sent.)" * (entry.kind in ("refused", "declined") and not entry.reply)
         rows = [("Refusal" if entry.kind == "refused" else "Note", told), ("Kept here", private)]
         return _lines([row for row in rows if row[1]])
     released = decode(entry.sums, list[Released])
@@ -100,13 +125,19 @@ def describe_reply(entry: Entry, numbers: bool = False) -> str:
         *(paragraph(f"Not masked: {line}", "  ") for line in clear),
         *(paragraph(line, "  ") for each in released if numbers for line in _numbers(each)),
     ]
+    if any(_withholds_counts(each) for each in released):
+        sections.append(paragraph(_BY_SUBTRACTION, "  "))
     return "\n".join(sections)
 
 
+def _withholds_counts(released: Released) -> bool:
+    return any(isinstance(part, Own) and not part.sites for _, part in leaves(released.answer.shape))
+
+
 def _exposure(released: Released) -> str:
-    if released.sites == 1:
+    if released.sites <= 1:
         return "this site's own"
-    return f"the total of {released.sites} sites" + ", some of it this site's own" * released.alone
+    return f"the total of up to {released.sites} sites" + ", some of it this site's own" * released.alone
 
 
 def _in_the_clear(released: Released) -> Iterator[str]:

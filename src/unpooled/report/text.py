@@ -32,8 +32,9 @@ def glm_summary(result: Data) -> str:
             paragraph(f"Knots of {label}: {', '.join(f'{knot:g}' for knot in knots)}.")
             for label, knots in result["knots"].items()
         ),
-        f"Deviance {number(result['deviance'])}; dispersion {number(result['scale'])}.",
     ]
+    if result["deviance"] is not None:
+        sections.append(f"Deviance {number(result['deviance'])}; dispersion {number(result['scale'])}.")
     return "\n\n".join([*sections, *_closing(result)])
 
 
@@ -55,11 +56,44 @@ def ate_summary(result: Data) -> str:
     sections = [
         "\n".join(map(paragraph, headline)),
         estimates("mean outcome", result["means"].items()),
-        _meta(result) if result["heterogeneity"] else _site_effects(result["site_effects"]),
-        _overlap(result),
-        *([_balance(result)] if result["balance"] else []),
     ]
+    if not result["privacy"]:
+        sections += [
+            _meta(result) if result["heterogeneity"] else _site_effects(result["site_effects"]),
+            _overlap(result),
+        ]
+        sections += [_balance(result)] if result["balance"] else []
     return "\n\n".join([*sections, *_closing(result)])
+
+
+def model_summary(result: Data) -> str:
+    losses = [each["loss"] for each in result["history"] if "loss" in each]
+    lines = [
+        result["formula"],
+        f"Model: {result['model']}, {result['family']}, with {result['parameters']:,} parameters.",
+    ]
+    if losses:
+        lines.append(f"The training loss went from {number(losses[0])} to {number(losses[-1])}.")
+    return "\n\n".join(["\n".join(map(paragraph, lines)), *_closing(result)])
+
+
+def evaluation_summary(result: Data) -> str:
+    heading = (
+        f"AUC {result['auc']:.3f}; log-loss {result['log_loss']:.4f}; Brier score {result['brier']:.4f}."
+    )
+    if folds := result["fold_aucs"]:
+        heading += f" Over {len(folds)} folds, the AUC runs from {min(folds):.3f} to {max(folds):.3f}."
+    rows = (
+        [each["n"], f"{each['predicted']:.3f}", f"{each['observed']:.3f}"] for each in result["calibration"]
+    )
+    return "\n\n".join(
+        [paragraph(heading), table(["rows", "predicted", "observed"], rows), *_closing(result)]
+    )
+
+
+def release_summary(result: Data) -> str:
+    figures = estimates("", ((term["name"], term) for term in result["terms"]))
+    return "\n\n".join([paragraph(result["title"]), figures, *_closing(result)])
 
 
 def _site_effects(found: Data) -> str:
@@ -118,8 +152,13 @@ def _closing(result: Data) -> list[str]:
         f"Rows: {result['n']:,} used, from {result['n_sites']:,} site{'s' * (result['n_sites'] > 1)}; "
         f"{result['n_missing']:,} left out for missing values."
     )
+    flow = f"{heading}\n{table(['site', *(name.replace('_', ' ') for name in columns)], rows)}{more}"
+    if result["privacy"]:
+        flow = (
+            f"{paragraph(heading + ' Both counts are noisy.')}\n\n{paragraph(result['privacy']['statement'])}"
+        )
     return [
-        f"{heading}\n{table(['site', *(name.replace('_', ' ') for name in columns)], rows)}{more}",
+        flow,
         f"{result['rounds']} rounds; {result['bytes_sent']:,} bytes left the sites, at most "
         f"{result['largest_reply']:,} from one in a round.",
         *(paragraph(f"Warning: {note}") for note in result["warnings"]),

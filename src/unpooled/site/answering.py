@@ -1,24 +1,26 @@
 """The one door between a query and the rows: the scope and the policy are checked here."""
 
 import os
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, cached_property
+from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from unpooled.design.expressions import SITE, Call, Expression, columns_in, evaluate
+from unpooled.design.expressions import SITE, Call, Expression, columns_in, walk
 from unpooled.design.matrices import Groups
-from unpooled.design.values import Labels, Values, as_numbers
 from unpooled.errors import PolicyError, listing
-from unpooled.queries.rounds import Query, Round
+from unpooled.numerics.draws import keys_of
+from unpooled.queries.guarantee import GuardedSelection
+from unpooled.queries.rounds import Query, Round, Sample
 from unpooled.queries.rows import Rows
 from unpooled.queries.schema import Histogram
-from unpooled.queries.scope import Scope, contents
+from unpooled.queries.scope import Scope, SiteLabels, by_name, contents, reachable
 from unpooled.queries.selection import Selection, Table, Workspace
+from unpooled.queries.training import Update
 from unpooled.site.policy import Policy
 
 T = TypeVar("T")
@@ -51,18 +53,26 @@ class Answerer:
 
     def __init__(self, table: Table, policy: Policy | None, scope: Scope, analyst: str | None = None) -> None:
         if policy is not None:
-            policy.check_columns(scope.sample, analyst, table.sites)
-        self._policy, self._scope, self._sites = policy, scope, table.sites
-        space = Workspace(_threads(os.getpid()))
-        self._selection = Selection(table, scope.sample, space, policy.min_cell if policy else 0)
+            policy.check_scope(scope, analyst, table.sites)
+        # Rules on cells would make a refusal depend on the rows, and noise does their job.
+        self._policy, self._scope, self._sites = None if scope.privacy else policy, scope, table.sites
+        self._capping, space = policy, Workspace(_threads(os.getpid()))
+        self._selection = (
+            GuardedSelection(table, scope.sample, space, scope.privacy, scope.terms)
+            if scope.privacy
+            else Selection(table, scope.sample, space, policy.min_cell if policy else 0)
+        )
         self._rows = {scope.sample: Rows(self._selection)}
-        if policy is not None:
-            self._selection.allowance, self._rules = policy.allowance(self._selection)
-            self._reachable = self._sites_that_where_allows()
+        if self._policy is not None:
+            self._selection.allowance, self._rules = self._policy.allowance(self._selection)
+
+    @cached_property
+    def _reachable(self) -> set[str]:
+        return reachable(self._scope, self._selection.table.site_column)
 
     def answer_round(self, number: int, queries: Round) -> list[Any]:
-        if self._policy is not None:
-            self._policy.check_round(number, self._sites)
+        if self._capping is not None:
+            self._capping.check_round(number, self._sites)
         return [self.answer(query) for query in queries]
 
     def answer(self, query: Query[T]) -> T:
@@ -70,44 +80,45 @@ class Answerer:
         if self._policy is not None:
             self._check_per_site(query, self._policy)
         if query.sample not in self._rows:
-            whole = self._rows[self._scope.sample]
-            asked = np.array([*map(query.sample.covers, self._sites)])
-            self._rows[query.sample] = whole if asked.all() else whole.subset(asked[whole.site])
+            self._rows[query.sample] = self._part(query.sample)
         with np.errstate(all="ignore"):
             return query.answer(self._rows[query.sample])
 
-    def singled_out(self, query: Query[Any]) -> set[str]:
-        """The sites that an answer describes alone: by a label of their own, or as the only one left."""
-        sample = query.sample
-        asked = self._reachable - set(sample.without)
-        asked = asked if sample.only is None else asked & set(sample.only)
-        singled = set(asked if len(asked) == 1 else ())
+    def _part(self, sample: Sample) -> Rows:
+        whole = self._rows[self._scope.sample]
+        keep = np.ones(len(whole), bool) if sample.fold is None else whole.in_fold(sample.fold)
+        if sample.only is not None or sample.without:
+            keep &= np.array([*map(sample.covers, self._sites)])[whole.site]
+        return whole if keep.all() else whole.subset(keep)
+
+    def adding(self, query: Query[Any]) -> set[str]:
+        """The sites that may add rows to an answer."""
+        sample, sites = query.sample, self._reachable - set(query.sample.without)
+        if isinstance(query, Update) and not query.turnout.is_full:
+            names = sorted(sites)
+            keys, turnout = keys_of(names), query.turnout
+            sites = set(
+                compress(names, turnout.invited(keys) & turnout.stays(keys) & turnout.stays(keys, 1.0))
+            )
+        return sites if sample.only is None else sites & set(sample.only)
+
+    def singled_out(self, query: Query[Any]) -> dict[str, int]:
+        """The sites that an answer describes alone, by a label or as the only one left, with how many parameters."""
+        asked = self.adding(query)
+        if len(asked) == 1:
+            return dict.fromkeys(asked, query.parameters)
+        singled: dict[str, int] = {}
         for part in contents(query):
-            if isinstance(part, Groups):
-                rest = asked - set(part.own)
-                singled |= asked if len(rest) == 1 and part.other else asked - rest
-            elif _compares_sites(part):
-                classes = self._by_name(part, sorted(asked))
-                singled |= {site for site, its in classes.items() if [*classes.values()].count(its) == 1}
+            for each in [part] if isinstance(part, Groups) else filter(_compares_sites, walk(part)):
+                if isinstance(each, Groups):
+                    rest = asked - set(each.own)
+                    sites = asked if len(rest) == 1 and each.other else asked - rest
+                else:
+                    classes = by_name(each, sorted(asked))
+                    sites = {site for site, its in classes.items() if [*classes.values()].count(its) == 1}
+                parameters = each.parameters if isinstance(each, SiteLabels) else query.parameters
+                singled |= {site: max(parameters, singled.get(site, 0)) for site in sites}
         return singled
-
-    def _by_name(self, expression: Expression, sites: Sequence[str]) -> dict[str, float]:
-        """An expression at each site, judged from the site's name alone, with every other column unknown."""
-
-        def column(name: str) -> Values:
-            if name in (SITE, self._selection.table.site_column):
-                return Labels(np.arange(len(sites)), tuple(sites))
-            return np.full(len(sites), np.nan)
-
-        return dict(
-            zip(sites, as_numbers(evaluate(expression, column, len(sites)), "").tolist(), strict=True)
-        )
-
-    def _sites_that_where_allows(self) -> set[str]:
-        roster, where = self._scope.roster, self._scope.sample.where
-        if where is None:
-            return set(roster)
-        return {site for site, verdict in self._by_name(where, roster).items() if verdict != 0}
 
     def _check_per_site(self, query: Query[Any], policy: Policy) -> None:
         if not (singled := self.singled_out(query)):
@@ -118,7 +129,9 @@ class Answerer:
                 f"Site {self._sites[codes[0]]!r} refuses a histogram of itself alone, under its rule "
                 "min_cell. Give the spline its knots, lower_bound and upper_bound."
             )
-        if refused := [code for code in codes if self._selection.allowance[code] < query.parameters]:
+        if refused := [
+            code for code in codes if self._selection.allowance[code] < singled[self._sites[code]]
+        ]:
             raise PolicyError(
                 f"Site {listing(self._sites[code] for code in refused)} refuses an output about itself "
                 f"alone, under its rule {policy.wording(self._rules[refused[0]])}. Use fewer terms, or "

@@ -9,6 +9,7 @@ from unpooled.queries.scope import Scope
 from unpooled.site.log import Entry, Log
 from unpooled.site.settings import Home
 from unpooled.storage import read_settings
+from unpooled.transports.flare import kits
 from unpooled.transports.network import ROSTER
 from unpooled.transports.roster import Roster
 
@@ -19,6 +20,10 @@ def offered_roster(home: Home) -> Roster:
     if roster.sites.get(name) != home.key().public:
         raise InputError(
             f"The kit's roster does not hold this site's key under the name {name!r}. Don't trust it."
+        )
+    if (flare := home.kit() / "flare").exists() and (owner := kits.read(flare, "site").name) != name:
+        raise InputError(
+            f"This is the kit of {owner!r}, not of {name!r}. Ask the coordinator for the right one."
         )
     return roster
 

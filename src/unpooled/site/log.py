@@ -1,7 +1,7 @@
-"""A site's audit log. It is also all that the site remembers: its roster, its approvals and its answers."""
+"""A site's audit log. It is also all that the site remembers: its roster, approvals, answers and ledger."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -13,17 +13,21 @@ VERSION = 1
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS log (
     kind TEXT, analyst TEXT, scope TEXT, run TEXT, round INTEGER, text TEXT, data TEXT, digest BLOB,
-    request BLOB, sums BLOB, reply BLOB, time TEXT, hash TEXT, number INTEGER PRIMARY KEY
+    request BLOB, sums BLOB, reply BLOB, charged REAL, spent REAL, time TEXT, hash TEXT, number INTEGER PRIMARY KEY
 );
 CREATE INDEX IF NOT EXISTS by_run ON log (kind, run, round);
-CREATE INDEX IF NOT EXISTS by_scope ON log (kind, scope, run)"""
+CREATE INDEX IF NOT EXISTS by_scope ON log (kind, scope, run);
+CREATE INDEX IF NOT EXISTS by_charge ON log (charged) WHERE charged > 0"""
 
 
 class Entry(NamedTuple):
-    """`kind` is created, trusted, approved, revoked, answered, repeated or refused.
+    """`kind` is created, trusted, approved, revoked, answered, repeated, declined or refused.
 
     `reply` is the bytes that left, and `sums` the answers in it before masking. `data` is a fingerprint of
     the rows and rules behind them, or a refusal's cause. `digest` is that of the request's message.
+
+    This is also the ledger of privacy, in squared mu. A run is `charged` its whole scope at its first answer, so
+    that no other run can leave it short, and each answer has `spent` some of that.
     """
 
     kind: str
@@ -37,6 +41,8 @@ class Entry(NamedTuple):
     request: bytes = b""
     sums: bytes = b""
     reply: bytes = b""
+    charged: float = 0.0
+    spent: float = 0.0
     time: str = ""
     hash: str = ""
     number: int = 0
@@ -55,13 +61,14 @@ class Log(Database):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def append(self, entry: Entry) -> Entry:
-        """Returns the entry that stands: a round that has an answer keeps it."""
+    def append(self, entry: Entry, check: Callable[[Entry], Entry] = lambda entry: entry) -> Entry:
+        """Returns the entry that stands: a round that has an answer keeps it. No write comes between it and `check`."""
         with self.transaction():
             if entry.kind == "answered" and (
                 first := self.latest("answered", run=entry.run, round=entry.round)
             ):
                 return first
+            entry = check(entry)
             number, before = (
                 *self.query("SELECT number, hash FROM log ORDER BY number DESC LIMIT 1"),
                 (0, ""),
@@ -76,6 +83,14 @@ class Log(Database):
         newest = f"SELECT max(number) FROM log WHERE kind = ?{conditions}"
         found = self.query(f"SELECT * FROM log WHERE number = ({newest})", kind, *fields.values())
         return Entry(*found[0]) if found else None
+
+    def charged(self) -> float:
+        return float(self.query("SELECT total(charged) FROM log WHERE charged > 0")[0][0])
+
+    def spent(self, run: str) -> float:
+        return float(
+            self.query("SELECT total(spent) FROM log WHERE kind = 'answered' AND run = ?", run)[0][0]
+        )
 
     def verified(self) -> Iterator[Entry]:
         """Every entry, in order, up to the first that breaks the chain."""

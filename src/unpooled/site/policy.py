@@ -6,11 +6,11 @@ from difflib import get_close_matches
 import msgspec
 import numpy as np
 
-from unpooled.design.expressions import SITE, Expression, columns_in, is_standardiser, walk
+from unpooled.design.expressions import SITE, Expression, is_standardiser, walk
 from unpooled.design.values import Codes, Floats, Labels
 from unpooled.errors import InputError, PolicyError, listing
-from unpooled.queries.rounds import Sample
-from unpooled.queries.scope import MAX_ROUNDS
+from unpooled.privacy.accounting import calibrate
+from unpooled.queries.scope import Scope
 from unpooled.queries.selection import Selection
 
 
@@ -20,6 +20,7 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     `columns` lists those that may be used, for every analyst or for each by name. A site that fails
     `min_cell`, `rows_per_parameter` or `max_share` releases nothing about itself alone, and still adds to
     every pooled sum. `max_runs` and `open_exploration` concern approvals, which a rehearsal does not need.
+    `epsilon` and `delta` are the budget for all private analyses together, for this `unit`.
 
     >>> Policy().min_cell
     5
@@ -29,9 +30,14 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     rows_per_parameter: int = 3
     max_share: float = 0.9
     columns: Sequence[str] | dict[str, Sequence[str]] | None = None
-    max_rounds: int = MAX_ROUNDS
+    max_rounds: int = 1_000
     max_runs: int = 20
     open_exploration: bool = False
+    require_privacy: bool = False
+    epsilon: float | None = None
+    delta: float = 1e-5
+    unit: str = "row"
+    colluders: int = 1
 
     def __post_init__(self) -> None:
         for name in ("min_cell", "rows_per_parameter", "max_rounds", "max_runs"):
@@ -39,6 +45,10 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 raise InputError(f"Policy's {name} must be a whole number, 1 or more, not {value!r}.")
         if not isinstance(self.max_share, int | float) or not 0 < self.max_share <= 1:
             raise InputError(f"Policy's max_share must be above 0 and at most 1, not {self.max_share!r}.")
+        if self.epsilon is not None and not (0 < self.epsilon <= 1e6 and 0 < self.delta <= 0.01):
+            raise InputError("Policy's epsilon must be above 0, and its delta above 0 and at most 0.01.")
+        if self.require_privacy and self.epsilon is None:
+            raise InputError("With require_privacy, a policy needs a budget: give epsilon.")
         if isinstance(self.columns, str):
             raise InputError("Policy's columns must be a list of names.")
 
@@ -59,9 +69,31 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             return [name for who, names in self.columns.items() if analyst in (who, None) for name in names]
         return self.columns
 
-    def check_columns(self, sample: Sample, analyst: str | None, sites: Iterable[str]) -> None:
+    def check_budget(self, charged: float, sites: Iterable[str]) -> None:
+        """`charged` is the squared mu of every private run so far, with the one that is asking."""
+        if self.epsilon is not None and charged > calibrate(self.epsilon, self.delta) ** 2 * (1 + 1e-9):
+            raise PolicyError(
+                f"Site {listing(sites)} refuses, under its rule epsilon: this analysis would take it past its "
+                f"budget of {self.epsilon:g}."
+            )
+
+    def _check_privacy(self, scope: Scope, sites: Iterable[str]) -> None:
+        asked, rule = scope.privacy, ""
+        if self.require_privacy and (asked is None or asked.model == "central"):
+            rule = "require_privacy: give privacy=, with the distributed or the local model"
+        elif asked is not None and self.epsilon is not None:
+            if self.unit != "row" and asked.unit not in (self.unit, SITE):
+                rule = f"unit: privacy must be for unit={self.unit!r}"
+            elif asked.shares(len(scope.roster)) > (most := max(len(scope.roster) - self.colluders, 1)):
+                rule = f"colluders: honest may be at most {most}"
+            self.check_budget(asked.mu**2, sites)
+        if rule:
+            raise PolicyError(f"Site {listing(sites)} refuses, under its rule {rule}.")
+
+    def check_scope(self, scope: Scope, analyst: str | None, sites: Iterable[str]) -> None:
+        self._check_privacy(scope, sites)
         allowed = self.offered(analyst)
-        for name in (*sample.columns, *columns_in(sample.where)):
+        for name in scope.columns:
             if allowed is not None and name not in (SITE, *allowed):
                 near = "".join(f" Did you mean {each!r}?" for each in get_close_matches(name, allowed, n=1))
                 raise PolicyError(

@@ -85,6 +85,8 @@ class Home:
 
     def log(self) -> Log:
         """A site that forgot its answers could mask two alike, so a lost log is never remade."""
+        if not self.config.exists():
+            raise InputError(f"There is no {str(self.config)!r}. Go to the site's folder, or give --config.")
         if not (path := self._private / "log.sqlite").exists():
             raise StorageError(
                 f"The site's log {str(path)!r} is missing. Make a site with `unpooled site init`."

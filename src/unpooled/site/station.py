@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from unpooled.errors import DataError, PolicyError, StorageError, TransportError, UnpooledError, listing
 from unpooled.queries.encoding import decode, encode
+from unpooled.queries.private import cost
 from unpooled.queries.scope import Scope
 from unpooled.queries.shapes import Split, split
 from unpooled.site import approvals
@@ -64,18 +65,45 @@ class Station:
             entry = entry._replace(scope=scope, run=request.run, round=request.number, request=body)
             return self._answer(entry, request, roster)
         except Exception as error:
-            refusal = self._refusal(error)
-            cause = error.__cause__ or (error if refusal.cause == "fault" else None)
-            text = refusal.text + (f"\n{type(cause).__name__}: {cause}" if cause else "")
-            reply = self._sealed(Reply(message.digest, refusal=refusal), entry.analyst)
-            return entry._replace(text=text, data=refusal.cause, reply=reply)
+            return self._refused(entry, error)
 
     def release(self, entry: Entry) -> bytes:
         """Log a draft, and only then give its reply. If another process answered first, that stands."""
         if entry.kind == "repeated":
-            self._log.append(entry._replace(request=b"", sums=b"", reply=b""))
+            self._log.append(entry._replace(request=b"", sums=b"", reply=b"", charged=0.0, spent=0.0))
             return entry.reply
-        return self._log.append(entry).reply
+        return self._log.append(entry, self._rechecked).reply
+
+    def withhold(self, entry: Entry) -> None:
+        """Log a request whose reply does not leave."""
+        kind = "refused" if entry.kind == "refused" else "declined"
+        self._log.append(entry._replace(kind=kind, sums=b"", reply=b"", charged=0.0, spent=0.0))
+
+    def _rechecked(self, entry: Entry) -> Entry:
+        """Another analysis may have taken the budget since this answer was drafted."""
+        try:
+            return self._charge(entry) if entry.spent else entry
+        except UnpooledError as error:
+            return self._refused(entry, error)
+
+    def _charge(self, entry: Entry) -> Entry:
+        guarantee = decode(entry.request, Request).scope.privacy
+        assert guarantee is not None
+        spent = self._log.spent(entry.run)
+        if spent + entry.spent > guarantee.mu**2 * (1 + 1e-9):
+            raise PolicyError("The run would spend more privacy than its scope allows.")
+        if spent:
+            return entry
+        self._home.settings().policy.check_budget(self._log.charged() + guarantee.mu**2, [self.name])
+        return entry._replace(charged=guarantee.mu**2 * bool(entry.spent))
+
+    def _refused(self, entry: Entry, error: Exception) -> Entry:
+        refusal = self._refusal(error)
+        cause = error.__cause__ or (error if refusal.cause == "fault" else None)
+        text = refusal.text + (f"\n{type(cause).__name__}: {cause}" if cause else "")
+        reply = self._sealed(Reply(entry.digest, refusal=refusal), entry.analyst)
+        nothing = entry._replace(kind="refused", sums=b"", charged=0.0, spent=0.0)
+        return nothing._replace(text=text, data=refusal.cause, reply=reply)
 
     def close(self) -> None:
         self._log.close()
@@ -94,16 +122,20 @@ class Station:
         if first := self._log.latest("answered", run=entry.run, round=entry.round):
             if first.digest != entry.digest:
                 raise TransportError("This round was answered before, for a request with other content.")
-            return first._replace(kind="repeated", text=f"The reply of entry {first.number}, again.")
+            return first._replace(
+                kind="repeated", text=f"The {len(first.reply):,} bytes of entry {first.number}, again."
+            )
 
         settings = self._home.settings()
-        settings.policy.check_columns(request.scope.sample, entry.analyst, [self.name])
+        settings.policy.check_scope(request.scope, entry.analyst, [self.name])
         self._check_approved(entry, settings)
         if self._holdings is None or not self._holdings.are_current(settings):
             self._holdings = self._answerer = None
             self._holdings = Holdings(self._home.config.parent, settings)
         entry = entry._replace(kind="answered", data=self._holdings.fingerprint)
         self._check_run(entry, request.scope)
+        if request.scope.privacy is not None:
+            entry = self._charge(entry._replace(spent=cost(request.queries)))
 
         if self._answerer is None or self._answerer[0] != entry.scope:
             self._answerer = (
@@ -117,7 +149,7 @@ class Station:
         released = [
             Released(
                 type(query).__name__,
-                sum(map(query.sample.covers, request.scope.roster)),
+                len(answerer.adding(query)),
                 self.name in answerer.singled_out(query),
                 answer,
             )

@@ -14,6 +14,13 @@ from unpooled.site import approvals
 from unpooled.site.settings import Home
 from unpooled.transports import network
 
+# The command, but it stops when its standard input closes, as it does if the rehearsal is killed.
+_FOLLOWER = """
+import os, signal, threading, unpooled.cli
+threading.Thread(target=lambda: (os.read(0, 1), os.kill(os.getpid(), signal.SIGTERM)), daemon=True).start()
+raise SystemExit(unpooled.cli.main())
+"""
+
 
 class Rehearsal:
     """Sets the parties up when made, starts them on entry, and stops them on exit.
@@ -58,7 +65,7 @@ class Rehearsal:
         for process in self._running.values():
             process.terminate()
         while self._running:
-            self._running.popitem()[1].wait()
+            self._running.popitem()[1].communicate()
 
     def command(self, name: str) -> list[str]:
         """What starts the server, or a site."""
@@ -66,15 +73,17 @@ class Rehearsal:
         if name != "server":
             watch = ["--folder", self.exchange] * (self._transport == "folder")
             arguments = ["site", "serve", "--config", self.homes[name].config, *watch]
-        return [sys.executable, "-m", "unpooled", *map(str, arguments)]
+        return [sys.executable, "-c", _FOLLOWER, *map(str, arguments)]
 
     def start(self, name: str) -> None:
-        self._running[name] = subprocess.Popen(self.command(name), stderr=subprocess.DEVNULL)
+        self._running[name] = subprocess.Popen(
+            self.command(name), stdin=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
 
     def kill(self, name: str) -> None:
         process = self._running.pop(name)
         process.kill()
-        process.wait()
+        process.communicate()
 
 
 def free_port() -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from unpooled.api.ate import ate
+from unpooled.api.ate import AteResult, ate
 from unpooled.api.federation import Federation
 from unpooled.errors import UnpooledError, UnpooledWarning
 from unpooled.simulation import Simulated, design_a, design_b
@@ -49,7 +49,7 @@ def run_once(design: Callable[[int], Simulated], estimators: Mapping[str, dict[s
         except UnpooledError:
             continue
         low, high = result.conf_int()
-        rejected = result.site_effects["status"] == "rejected"
+        rejected = isinstance(result, AteResult) and result.site_effects["status"] == "rejected"
         covered = low <= study.effect <= high
         runs[name] = Run(result.estimate - study.effect, result.std_error, covered, rejected, result.rounds)
     return runs

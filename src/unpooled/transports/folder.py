@@ -1,6 +1,7 @@
 """The exchange folder. Each site has a folder in it, where a reply goes beside its request."""
 
 import hashlib
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,18 +20,29 @@ def read(path: Path) -> bytes:
         return file.read(min(path.stat().st_size, MAX_MESSAGE + 1))
 
 
+def _name(request: bytes) -> str:
+    return f"{hashlib.sha256(request).hexdigest()[:12]}.request"
+
+
 def reply_to(request: Path) -> Path:
-    return request.with_suffix(".reply")
+    """A request that was renamed in copying still gets the reply that the coordinator looks for."""
+    stem = re.search(r"[0-9a-f]{12}", request.stem)
+    return request.with_name(stem[0] if stem else _name(read(request))).with_suffix(".reply")
 
 
-def unanswered(place: Path, site: str) -> list[Path]:
+def requests(place: Path, site: str) -> list[Path]:
     """`place` is a request, the site's folder, or the exchange folder."""
     if not place.exists():
         raise InputError(f"There is no file or folder {str(place)!r}.")
-    if place.is_file():
-        return [place]
-    folder = place / site if (place / site).is_dir() else place
-    return [request for request in sorted(folder.glob("*.request")) if not reply_to(request).exists()]
+    return (
+        [place]
+        if place.is_file()
+        else sorted((place / site if (place / site).is_dir() else place).glob("*.request"))
+    )
+
+
+def unanswered(place: Path, site: str) -> list[Path]:
+    return [each for each in requests(place, site) if each == place or not reply_to(each).exists()]
 
 
 @dataclass(frozen=True)
@@ -65,4 +77,4 @@ class FolderCarrier:
         """Nothing is open between trips."""
 
     def _path(self, request: bytes, site: str) -> Path:
-        return self.folder / site / f"{hashlib.sha256(request).hexdigest()[:12]}.request"
+        return self.folder / site / _name(request)

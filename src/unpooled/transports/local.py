@@ -24,9 +24,9 @@ class InProcess:
 
     def run(self, analysis: Analysis[T], traffic: Traffic, plan: bytes) -> T:
         def exchange(queries: Round) -> list[Any]:
-            answers = sites.answer_round(traffic.start_round(), queries)
+            answers = sites.answer_round(traffic.start_round(queries), queries)
             traffic.count(*_sizes(queries, answers, len(self.roster)))
-            return answers
+            return [query.finish(answer) for query, answer in zip(queries, answers, strict=True)]
 
         sites = Answerer(self.table, self.policy, traffic.scope)
         with one_blas_thread():

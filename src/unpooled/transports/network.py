@@ -27,7 +27,6 @@ study = {study}
 """
 _FEDERATION = """format = 1
 name = "{name}"
-transport = "{transport}"
 key = "{name}.key"
 kit = "kits/{name}"
 """
@@ -37,9 +36,9 @@ class Connection(Settings, frozen=True):
     """A federation.toml. Paths start from its folder, and `wait` is in seconds a round."""
 
     name: str
-    transport: Literal["nvflare", "folder"]
     key: str
     kit: str
+    transport: Literal["nvflare", "folder"] | None = None
     journal: str = "journal.sqlite"
     folder: str = "exchange"
     wait: Annotated[float, msgspec.Meta(ge=0)] | None = None
@@ -56,7 +55,7 @@ def create(folder: Path, study: str, name: str, server: str | None) -> str:
     key = PrivateKey.create(paths[0]).public
     line = f"server = {toml(server)}" if server else '# For NVFlare, add: server = "host:8002"'
     paths[1].write_text(_NETWORK.format(study=toml(study), server=line, name=name, key=key), "utf-8")
-    paths[2].write_text(_FEDERATION.format(name=name, transport="nvflare" if server else "folder"), "utf-8")
+    paths[2].write_text(_FEDERATION.format(name=name), "utf-8")
     return f'{name} = "{key}"'
 
 
@@ -85,7 +84,7 @@ def open_connection(path: Path, fresh: bool) -> Remote:
     if unknown := [site for site in sites if site not in roster.sites]:
         raise InputError(f"The roster has no site {listing(unknown)}, only {listing(roster.sites)}.")
     carrier: Carrier = FolderCarrier(home / settings.folder, settings.wait or 0)
-    if settings.transport == "nvflare":
+    if settings.transport == "nvflare" or (settings.transport is None and roster.server):
         from unpooled.transports.flare.carrier import FlareCarrier
 
         carrier = FlareCarrier(home / settings.kit / "flare", settings.name, settings.wait or 300)

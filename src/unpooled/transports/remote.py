@@ -52,7 +52,7 @@ class Remote:
             def exchange(queries: Round) -> list[Any]:
                 nonlocal between_rounds
                 between_rounds = False
-                request = Request(run.id, traffic.start_round(), scope, tuple(queries))
+                request = Request(run.id, traffic.start_round(queries), scope, tuple(queries))
                 totals = self._round(journal, run, request)
                 traffic.count(sum(totals.reply_bytes), max(totals.reply_bytes))
                 between_rounds = True
@@ -60,10 +60,13 @@ class Remote:
 
             try:
                 result = drive(analysis, exchange)
-            except UnpooledError:
-                # The totals led to this error. Its cure may lie in the data, so the next try asks afresh.
-                if between_rounds:
-                    journal.end(run, "abandoned")
+            except UnpooledError as error:
+                if between_rounds:  # The totals led to this error, and would again.
+                    journal.end(run, "finished")
+                if between_rounds and "finished" in resumable:
+                    raise type(error)(
+                        f"{error} If a site mends its data, ask again with fresh=True."
+                    ) from None
                 raise
             journal.end(run, "finished")
             return result
@@ -98,11 +101,12 @@ class Remote:
         except UnpooledError:
             journal.end(run, "abandoned")
             raise
-        journal.record(run, request.number, totals)
-        return totals
+        return journal.record(run, request.number, totals)
 
     def _open(self, site: str, message: Message, request: bytes) -> Reply:
         try:
+            if message.envelope.sender in self.network.sites.keys() - {site}:
+                raise TransportError(f"It is the reply of {message.envelope.sender!r}.")
             sender = {site: self.network.sites[site]}
             reply = decode(message.open(sender, self.network.fingerprint, self.name, self.key), Reply)
             if reply.request != request and not reply.refusal:

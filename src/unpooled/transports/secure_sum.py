@@ -69,4 +69,5 @@ def totals(request: Request, replies: Mapping[str, Reply]) -> list[Split]:
         if part[-1]:
             pooled = [leaf for _, leaf in leaves(shape) if isinstance(leaf, Pooled)]
             part[:-1][np.repeat([not leaf.whole for leaf in pooled], [*map(size, pooled)])] = np.nan
-    return [Split(shape, part[:-1]) for shape, part in zip(shapes, parts, strict=True)]
+    found = zip(request.queries, shapes, parts, strict=True)
+    return [Split(shape, query.finish(part[:-1])) for query, shape, part in found]

@@ -1,0 +1,72 @@
+"""What the result of every treatment effect holds."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from unpooled.api.inference import Estimate, Result
+from unpooled.causal.cohort import ARMS
+from unpooled.causal.effects import Effect
+from unpooled.causal.plan import AtePlan
+from unpooled.report.text import ate_summary
+
+_POPULATIONS = {
+    "ate": "all patients",
+    "att": "the treated patients",
+    "atc": "the control patients",
+    "overlap": "patients weighted by their chance of either arm",
+}
+
+
+_OPTIONS = (
+    "estimand",
+    "measure",
+    "estimator",
+    "strategy",
+    "propensity_model",
+    "normalize",
+    "trim",
+    "treated",
+)
+
+
+class EffectResult(Result):
+    def _set_effect(self, plan: AtePlan, effect: Effect, weights: str, asked: dict[str, str | None]) -> None:
+        self._plan, self._asked, self.weights = plan, asked, weights
+        self._effect = self._on_scale(effect)
+        self.estimate, self.std_error, self.p_value = (
+            self._effect.estimate,
+            self._effect.std_error,
+            self._effect.p_value,
+        )
+        errors = np.sqrt(np.maximum(np.diag(effect.covariance), 0))
+        self.means = dict(zip(ARMS, map(Estimate, effect.means.tolist(), errors.tolist()), strict=True))
+        self.population = _POPULATIONS[plan.estimand] + (f" with {asked['where']}" if asked["where"] else "")
+        if plan.trim:
+            self.population += f", at a propensity from {plan.trim:g} to {1 - plan.trim:g}"
+        if plan.strategy in ("meta-ivw", "meta-random"):
+            self.population += ", with sites weighted by precision"
+
+    def _on_scale(self, effect: Effect) -> Estimate:
+        ratio = self._plan.measure != "difference"
+        return Estimate(math.exp(effect.value) if ratio else effect.value, math.sqrt(effect.variance), ratio)
+
+    def conf_int(self, level: float = 0.95) -> tuple[float, float]:
+        return self._effect.conf_int(level)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **self._effect.to_dict(),
+            **self._asked,
+            **{option: getattr(self._plan, option) for option in _OPTIONS},
+            "weights": self.weights,
+            "population": self.population,
+            "means": {arm: mean.to_dict() for arm, mean in self.means.items()},
+            **super().to_dict(),
+        }
+
+    def summary(self) -> str:
+        return ate_summary(self.to_dict())
+
+    __repr__ = summary

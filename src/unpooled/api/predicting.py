@@ -1,0 +1,45 @@
+"""Predicting for rows in the caller's own hands."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from unpooled.design.expressions import SITE, columns_in
+from unpooled.design.values import Floats
+from unpooled.errors import InputError
+from unpooled.models.prediction import expressions_in
+from unpooled.numerics.families import LINKS
+from unpooled.queries.glm import Glm
+from unpooled.queries.learners import Learner
+from unpooled.queries.rounds import Sample
+from unpooled.queries.rows import Rows
+from unpooled.queries.selection import Selection, Workspace
+from unpooled.tables import sources
+from unpooled.tables.table import SegmentedTable, Unit
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def predict(
+    learner: Learner, theta: Floats, frame: Any, site: str | None, codes: Mapping[str, Any]
+) -> "pd.Series[float]":
+    import pandas as pd
+
+    model, source = learner.target, sources.from_frame(frame)
+    assert isinstance(model, Glm)
+    used = columns_in(*expressions_in(model.design), model.offset)
+    if site is None and SITE in used:
+        if SITE not in source.header:
+            raise InputError("The model has site effects. Name the column of sites: predict(df, site=...).")
+        site = SITE
+    table = SegmentedTable(
+        [source], site or Unit.EACH_ROW, {name: codes[name] for name in codes if name in source.header}
+    )
+    selection = Selection(table, Sample(used), Workspace(memory=0))
+    means = np.full(source.size, np.nan)
+    means[selection.index] = (
+        LINKS[model.link].mean(Rows(selection).stack(lambda rows: learner.predictor(rows, theta))).value
+    )
+    return pd.Series(means, getattr(frame, "index", None))

@@ -1,0 +1,119 @@
+"""An effect under differential privacy: one propensity model for all sites, and clipped doubly robust scores."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from unpooled.causal.cohort import ARMS
+from unpooled.causal.effects import Effect, on_scale
+from unpooled.causal.overlap import NEEDED_ARMS
+from unpooled.causal.plan import OUTCOME_MODELS, AtePlan
+from unpooled.design.matrices import Groups
+from unpooled.design.values import Floats
+from unpooled.errors import OverlapError
+from unpooled.models.budget import Budget, public_design, public_range
+from unpooled.models.flow import Flow
+from unpooled.models.private_glm import Outcome, Whitened, fit_private, noisy_mean, whiten
+from unpooled.numerics.families import LINKS
+from unpooled.queries.effects import Estimator
+from unpooled.queries.glm import Glm
+from unpooled.queries.predictions import KnownPropensity, Outcomes, Propensity
+from unpooled.queries.rounds import Analysis, done, gather, together
+from unpooled.queries.scope import Scope
+from unpooled.queries.statistics import ArmScores, Lengths, Outer
+
+
+@dataclass(frozen=True)
+class PrivateFindings:
+    effect: Effect
+    outcome_model: str
+    flow: Flow
+
+
+def analyse(plan: AtePlan, scope: Scope) -> Analysis[PrivateFindings]:
+    budget = Budget(scope)
+    bounds = public_range(budget.guarantee, plan.response) if plan.bounded_outcome else (0.0, 1.0)
+    name = (
+        plan.outcome_model if plan.outcome_model != "auto" else "logistic" if bounds == (0, 1) else "linear"
+    )
+    wanted = [
+        ((),) if plan.propensity else plan.propensity_terms,
+        ((),) if plan.estimator == "ipw" else plan.outcome_terms,
+    ]
+    designs = {terms: public_design(budget.guarantee, terms) for terms in wanted}
+
+    flow = yield from budget.census(0.02)
+    n = flow.n
+    treatment, outcome, found = yield from together(
+        noisy_mean(budget.part(0.01), plan.arm, (0, 1), n),
+        noisy_mean(budget.part(0.01), plan.response, bounds, n),
+        gather(whiten(budget.part(0.06 / len(designs)), design, n) for design in designs.values()),
+    )
+    propensity, outcomes = yield from together(
+        done(KnownPropensity(plan.propensity))
+        if plan.propensity
+        else _propensity(budget.part(0.15), plan, found[0], n, treatment),
+        _outcomes(budget.part(0.15), plan, name, found[-1], n, outcome),
+    )
+    estimator = Estimator(plan.arm, plan.response, plan.estimand, plan.trim, propensity, outcomes)
+    means, covariance = yield from _means(
+        budget.part(0.75 if plan.propensity else 0.6), estimator, n, outcome
+    )
+    if plan.measure != "difference":
+        edge = np.minimum(np.sqrt(np.diag(covariance)) / 2, 0.25)
+        means = np.clip(means, edge, 1 - edge if plan.measure == "odds-ratio" else np.inf)
+    return PrivateFindings(on_scale(plan.measure, means, covariance), name, flow)
+
+
+def _propensity(
+    budget: Budget, plan: AtePlan, design: Whitened, n: float, treatment: Outcome
+) -> Analysis[Propensity]:
+    model = Glm(design.layer, plan.arm, "binomial", "logit")
+    start = design.constant * math.log(treatment.mean / (1 - treatment.mean))
+    fit = yield from fit_private(budget, model, start, n, treatment, predicting=True)
+    return Propensity(Groups((), True), design.layer, "logit", fit.coefficients[None], np.array([np.nan]))
+
+
+def _outcomes(
+    budget: Budget, plan: AtePlan, name: str, design: Whitened, n: float, outcome: Outcome
+) -> Analysis[Outcomes]:
+    family, link = OUTCOME_MODELS[name]
+    start = np.tile(design.constant, 2) * LINKS[link].predictor(np.array(outcome.mean))
+    model = Outcomes(design.layer, plan.arm, plan.response, family, link, None, start)
+    fit = yield from fit_private(budget, model.glm, start, n, outcome, predicting=True, copies=2)
+    return Outcomes(design.layer, plan.arm, plan.response, family, link, None, fit.coefficients)
+
+
+def _means(
+    budget: Budget, estimator: Estimator, n: float, outcome: Outcome
+) -> Analysis[tuple[Floats, Floats]]:
+    """Scores are centred on a first guess, and cut where too few lie beyond to be told from noise."""
+    span, centres = outcome.high - outcome.low, (outcome.mean, outcome.mean)
+    (target,), guess, unsupported = yield from together(
+        budget.release(ArmScores(estimator, centres, "target"), 0.05),
+        budget.release(ArmScores(estimator, centres, "predicted"), 0.03, span / 2),
+        budget.release(ArmScores(estimator, centres, "unsupported"), 0.02),
+    )
+    target = max(target, budget.sigma(0.05))
+    for arm in NEEDED_ARMS[estimator.estimand]:
+        if unsupported[arm] > 0.1 * target + 3 * budget.sigma(0.02):
+            raise OverlapError(
+                f"The data can't support the {estimator.estimand.upper()}: much of its target population has next to "
+                f"no chance of being in the {ARMS[arm]} arm. Change the estimand, where or trim."
+            )
+    low, high = np.clip(outcome.mean + guess / target, outcome.low, outcome.high).tolist()
+    scores = ArmScores(estimator, (low, high), "robust")
+
+    edges = span * 2.0 ** np.arange(-7, 6)
+    counts = yield from budget.release(Lengths(scores, tuple(edges.tolist())), 0.1)
+    filled = np.flatnonzero(counts > 3 * budget.sigma(0.1))
+    clip = 2 * float(edges[min(filled[-1], len(edges) - 1)]) if len(filled) else 4 * span
+    totals, squares = yield from together(
+        budget.release(scores, 0.72, clip), budget.release_square(Outer(scores), 0.08, clip**2)
+    )
+    shift = totals / target
+    values, vectors = np.linalg.eigh(squares)
+    sampling = (vectors * (np.maximum(values, 0) + budget.sigma(0.08) * clip**2 / 2)) @ vectors.T
+    noise = (budget.sigma(0.72) * clip) ** 2 * np.eye(2) + budget.sigma(0.05) ** 2 * np.outer(shift, shift)
+    return np.array([low, high]) + shift, (sampling + noise) / target**2

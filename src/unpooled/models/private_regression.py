@@ -1,0 +1,55 @@
+"""The GLM analysis under differential privacy."""
+
+import numpy as np
+
+from unpooled.design.matrices import Design
+from unpooled.models.budget import Budget, public_design, public_range
+from unpooled.models.fedavg import Setting
+from unpooled.models.glm import GlmFit, GlmPlan
+from unpooled.models.private_glm import fit_private, noisy_mean, whiten
+from unpooled.models.training import train_on
+from unpooled.numerics.families import LINKS
+from unpooled.queries.glm import Glm
+from unpooled.queries.rounds import Analysis, together
+from unpooled.queries.scope import Scope
+
+
+def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
+    """With a solver, FedAvg spends a quarter of the budget on the start. Only Newton's steps give an interval."""
+    budget = Budget(scope)
+    design = public_design(budget.guarantee, plan.terms)
+    bounds = (0.0, 1.0) if plan.family == "binomial" else public_range(budget.guarantee, plan.response)
+    flow = yield from budget.census(0.02)
+    outcome, white = yield from together(
+        noisy_mean(budget.part(0.01), plan.response, bounds, flow.n), whiten(budget.part(0.1), design, flow.n)
+    )
+    model, rest = Glm(white.layer, plan.response, plan.family, plan.link, plan.offset), budget.part(0.87)
+    start, history = white.constant * LINKS[plan.link].predictor(np.array(outcome.mean)), []
+    if plan.solver:
+        setting = Setting(scope.sample, scope.roster, flow.n, outcome.mean, plan.seed, budget=rest.part(0.25))
+        learner, trained = yield from train_on(
+            plan.solver, model, white.constant, (bounds[1] - bounds[0]) / 6, setting
+        )
+        start, history, rest = trained.theta * learner.scale, trained.history, rest.part(0.75)
+
+    kept = list(design.kept or ())
+    back = np.eye(len(kept)) / np.array(design.scales)[kept]
+    back[0] -= (np.array(design.centres) / design.scales)[kept]
+    back = back @ np.array(white.layer.weights)
+    ridge = plan.penalty * flow.n * back[1:].T @ back[1:]
+    fit = yield from fit_private(rest, model, start, flow.n, outcome, ridge=ridge, robust=plan.cov != "model")
+    aliased = [name for name in Design(design.terms).names if name not in design.names]
+    return GlmFit(
+        model=model,
+        design=Design(design.terms, kept=design.kept),
+        coefficients=back @ fit.coefficients,
+        covariance=back @ fit.covariance @ back.T,
+        aliased=aliased,
+        deviance=None,
+        dispersion=fit.dispersion if plan.family == "gaussian" else 1.0,
+        clusters=flow.n if plan.cluster else None,
+        last_step=None,
+        flow=flow,
+        notes=flow.notes,
+        history=history,
+    )

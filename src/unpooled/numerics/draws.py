@@ -1,0 +1,30 @@
+"""Draws that follow from a seed and a name, so that every party and every replay makes the same ones."""
+
+import zlib
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unpooled.numerics.linalg import Floats
+
+Keys: TypeAlias = NDArray[np.uint64]
+
+
+def keys_of(names: Sequence[str]) -> Keys:
+    return np.array([zlib.crc32(name.encode()) for name in names], np.uint64)
+
+
+def mixed(keys: Keys, salt: int | Keys) -> Keys:
+    """SplitMix64's scrambler."""
+    z = keys * np.uint64(0x9E3779B97F4A7C15) + np.asarray(salt, np.uint64)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(z ^ (z >> np.uint64(31)))
+
+
+def uniform(keys: Keys, *salts: int) -> Floats:
+    for salt in salts:
+        keys = mixed(keys, salt)
+    return np.asarray((keys >> np.uint64(11)) / 2.0**53)

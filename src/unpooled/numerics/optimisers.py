@@ -1,0 +1,27 @@
+"""The server's rules for turning an averaged update into a step."""
+
+import numpy as np
+
+from unpooled.numerics.linalg import Floats
+
+OPTIMISERS = ("nadam", "adam", "sgd")
+_MOMENTUM, _MEMORY = 0.8, 0.999
+
+
+class Optimiser:
+    def __init__(self, name: str, size: int) -> None:
+        self._name, self._steps = name, 0
+        self._mean, self._square = np.zeros(size), np.zeros(size)
+
+    def direction(self, gradient: Floats) -> Floats:
+        if self._name == "sgd":
+            return gradient
+        self._steps += 1
+        self._mean += (1 - _MOMENTUM) * (gradient - self._mean)
+        self._square += (1 - _MEMORY) * (gradient**2 - self._square)
+        mean = self._mean / (1 - _MOMENTUM**self._steps)
+        if self._name == "nadam":
+            mean = _MOMENTUM * mean + (1 - _MOMENTUM) * gradient
+        spread = np.sqrt(self._square / (1 - _MEMORY**self._steps))
+        # A weight that starts at its optimum has no gradient to scale by, and would jitter for ever.
+        return np.asarray(mean / (spread + 0.3 * spread.mean() + 1e-12))

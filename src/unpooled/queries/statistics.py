@@ -1,0 +1,158 @@
+"""What a private query can sum: a vector for each row, which depends on that row alone."""
+
+from typing import Annotated, Literal, TypeAlias
+
+import numpy as np
+from msgspec import Meta
+
+from unpooled.design.expressions import Expression, Record
+from unpooled.design.matrices import Matrix
+from unpooled.design.values import Floats
+from unpooled.numerics.networks import Factors, formed, norms, squares
+from unpooled.queries.effects import Estimator
+from unpooled.queries.glm import Glm
+from unpooled.queries.learners import Learner
+from unpooled.queries.predictions import Propensity
+from unpooled.queries.rows import Rows
+from unpooled.queries.training import score_bins
+
+Edges = Annotated[tuple[float, ...], Meta(max_length=1_000)]
+
+
+def _plain(vectors: Floats) -> Factors:
+    return [(np.ones((len(vectors), 1)), vectors)]
+
+
+def _one_of(places: Floats | np.ndarray, count: int) -> Floats:
+    return np.asarray(places[:, None] == np.arange(count), float)
+
+
+class _AtTheta(Record, frozen=True):
+    def __post_init__(self) -> None:
+        # Any other shape would fit some numbers of rows and not others, and an error would tell which.
+        if self.theta.ndim != 1:  # type: ignore[attr-defined]
+            raise ValueError("coefficients must be a vector")
+
+
+class Columns(Record, frozen=True):
+    design: Matrix
+
+    def factors(self, rows: Rows) -> Factors:
+        return _plain(rows.matrix(self.design))
+
+
+class Bins(Record, frozen=True):
+    """Which bin a number is in. There is one more bin than there are inner `edges`."""
+
+    expression: Expression
+    edges: Edges
+
+    def factors(self, rows: Rows) -> Factors:
+        return _plain(
+            _one_of(np.searchsorted(self.edges, rows.numbers(self.expression), "right"), len(self.edges) + 1)
+        )
+
+
+class Mallows(_AtTheta, frozen=True):
+    """A GLM's sums, with rows beyond `radius` weighted down by their covariates alone, which biases nothing.
+
+    The `part` is cut at `limit` and divided by it: the residual for the score, its square for the spread and the
+    meat, or its variance for the curvature. Each vector's length is then at most 1.
+    """
+
+    model: Glm
+    theta: Floats
+    part: Literal["score", "curvature", "spread", "meat"]
+    radius: float
+    limit: float
+
+    def factors(self, rows: Rows) -> Factors:
+        x, fit = rows.matrix(self.model.design) / self.radius, self.model.residuals(rows, self.theta)
+        weights, score = 1 / np.maximum(squares(x), 1), np.clip(fit.score / self.limit, -1, 1)
+        if self.part == "score":
+            return [((weights * score)[:, None], x)]
+        if self.part == "spread":
+            return _plain(score[:, None] ** 2)
+        factor = np.minimum(fit.expected / self.limit, 1) if self.part == "curvature" else weights * score**2
+        return [(x * (weights * factor)[:, None], x)]
+
+
+class Gradient(_AtTheta, frozen=True):
+    learner: Learner
+    theta: Floats
+
+    def factors(self, rows: Rows) -> Factors:
+        return self.learner.gradients(rows, self.theta).factors
+
+
+class Scored(_AtTheta, frozen=True):
+    """A row's outcome crossed with the bin of its log-odds."""
+
+    learner: Learner
+    theta: Floats
+    bins: Annotated[int, Meta(ge=1, le=1_000)]
+
+    def factors(self, rows: Rows) -> Factors:
+        assert isinstance(self.learner.target, Glm)
+        y, places = (
+            rows.numbers(self.learner.target.outcome),
+            score_bins(self.learner.predictor(rows, self.theta), self.bins),
+        )
+        return [(np.c_[1 - y, y], _one_of(places, self.bins))]
+
+
+class ArmScores(Record, frozen=True):
+    """Each arm's score less its centre: doubly robust, or from the outcome model alone.
+
+    The other parts are a row's weight in the target population, and that weight where an arm's chance is slight.
+    """
+
+    estimator: Estimator
+    centres: tuple[float, float]
+    part: Literal["robust", "predicted", "target", "unsupported"]
+
+    def __post_init__(self) -> None:
+        model, propensity = self.estimator, self.estimator.propensity
+        plain = not isinstance(propensity, Propensity) or (
+            propensity.weights is None and (propensity.coefficients.ndim, propensity.one_arm.ndim) == (2, 1)
+        )
+        if not plain or model.shifts or model.outcomes is None or model.outcomes.coefficients.ndim != 1:
+            raise ValueError("a private effect takes one plain propensity model and one outcome model")
+
+    def factors(self, rows: Rows) -> Factors:
+        weighting, (predicted, _) = self.estimator.weighting(rows), self.estimator.predictions(rows)
+        if self.part == "target":
+            return _plain(weighting.target[:, None])
+        if self.part == "unsupported":
+            return _plain((weighting.target * (weighting.chances < 0.02)).T)
+        scores = weighting.target * (predicted - np.array(self.centres)[:, None])
+        if self.part == "robust":
+            scores += weighting.weights * (rows.numbers(self.estimator.outcome) - predicted)
+        return _plain(scores.T)
+
+
+class Outer(Record, frozen=True):
+    """A vector's products with itself. With `signs`, the vector is first given length 1."""
+
+    inner: Columns | ArmScores
+    signs: bool = False
+
+    def factors(self, rows: Rows) -> Factors:
+        x = formed(self.inner.factors(rows))
+        x = x / np.sqrt(squares(x))[:, None] if self.signs else x
+        return [(x, x)]
+
+
+class Lengths(Record, frozen=True):
+    """Which bin a vector's length is in."""
+
+    inner: ArmScores | Gradient
+    edges: Edges
+
+    def factors(self, rows: Rows) -> Factors:
+        return _plain(
+            _one_of(np.searchsorted(self.edges, norms(self.inner.factors(rows))), len(self.edges) + 1)
+        )
+
+
+Statistic: TypeAlias = Columns | Bins | Mallows | Gradient | Scored | ArmScores | Outer | Lengths

@@ -1,0 +1,24 @@
+"""A privacy guarantee in a sentence."""
+
+import math
+
+from unpooled.design.expressions import SITE
+from unpooled.privacy.accounting import epsilon_of
+from unpooled.queries.guarantee import Guarantee
+
+
+def statement(guarantee: Guarantee, sites: int, mu: float) -> str:
+    unit = {None: "row", SITE: "site's rows"}.get(guarantee.unit, f"value of {guarantee.unit!r} at one site")
+    shares, delta = guarantee.shares(sites), guarantee.delta
+    against = {
+        "central": "against readers of the result, but not the analyst, who sees exact totals",
+        "local": "against everyone, since each site adds all of the noise before anything leaves",
+        "distributed": (
+            f"against the analyst too, so long as {shares:,} of the {sites:,} sites keep their noise and masks secret "
+            f"(if none did, epsilon would be {epsilon_of(mu * math.sqrt(shares), delta):.3g})"
+        ),
+    }
+    return (
+        f"The whole analysis is differentially private with epsilon {epsilon_of(mu, delta):.3g} and delta {delta:g}, "
+        f"for adding or removing any one {unit}, {against[guarantee.model]}."
+    )
