@@ -10,6 +10,12 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def seeded_noise(monkeypatch):
+    """Privacy's noise takes no seed, so tests replace its source of bytes."""
+    monkeypatch.setattr("unpooled.privacy.noise.urandom", np.random.default_rng(0).bytes)
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of real data sets, which are not part of the project."""

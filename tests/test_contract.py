@@ -39,6 +39,7 @@ def cohort():
 
 
 ROWS, LARGE = cohort(), "SITE in ['lyon', 'oslo']"
+SOLVER = up.FedAvg(rounds=12, participation=0.9, local_steps=2, batch_size=200, clip="adaptive")
 CALLS = {
     "linear": lambda f: up.glm(f, "y ~ scale(age) * sex + stage + bs(dose, df=4) + poly(level, 2)"),
     "logistic": lambda f: up.glm(f, "died ~ age + stage", "binomial", cov="robust", where="age > 45"),
@@ -54,6 +55,12 @@ CALLS = {
     "g-formula": lambda f: up.ate(f, "y", "w", "age + stage", estimator="gformula", where=LARGE),
     "known": lambda f: up.ate(f, "y", "w", "age", propensity=0.5, where=LARGE),
     "meta": lambda f: up.ate(f, "y", "w", "age", strategy="meta-random", where=LARGE),
+    "averaged glm": lambda f: up.glm(f, "died ~ age + sex", "binomial", solver=SOLVER),
+    "network": lambda f: up.evaluate(up.train(f, "died ~ age + dose", up.MLP([3]), solver=SOLVER), f),
+    "folds": lambda f: up.cross_validate(f, "died ~ age", folds=2, solver=up.FedAvg(rounds=5)),
+    "neural effect": lambda f: up.ate(
+        f, "y", "w", "age", weights="neural", outcome_model="neural", solver=up.FedAvg(rounds=10)
+    ),
     "quick effect": lambda f: up.ate(f, "y", "w", "age + dose", quick=True),
 }
 REFUSALS = {
@@ -102,6 +109,18 @@ def deployment(request, tmp_path_factory):
 @pytest.mark.parametrize("name", CALLS)
 def test_results_equal_those_in_process(deployment, name):
     assert_same(CALLS[name](deployment[1]), CALLS[name](reference()))
+
+
+@pytest.mark.parametrize("model", ["central", "distributed", "local"])
+def test_private_results_differ_only_by_their_noise(deployment, model):
+    privacy = up.Privacy(50, bounds={"age": (18, 100), "y": (-6, 8)}, levels={"sex": ["F", "M"]}, model=model)
+    for analysis in (
+        lambda f: up.ate(f, "y", "w", "age + sex", privacy=privacy),
+        lambda f: up.mean(f, "age", where="SITE != 'rome'", privacy=privacy),
+    ):
+        ours, theirs = analysis(deployment[1]), analysis(reference())
+        assert 0 < abs(ours.estimate - theirs.estimate) < 2 * theirs.std_error
+        assert ours.privacy.epsilon == pytest.approx(theirs.privacy.epsilon)
 
 
 @pytest.mark.parametrize("name", REFUSALS)

@@ -14,7 +14,7 @@ from unpooled.design.values import Floats
 from unpooled.errors import OverlapError
 from unpooled.models.budget import Budget, public_design, public_range
 from unpooled.models.flow import Flow
-from unpooled.models.private_glm import Outcome, Whitened, fit_private, noisy_mean, whiten
+from unpooled.models.private_glm import Outcome, PrivateFit, Whitened, fit_private, noisy_mean, whiten
 from unpooled.numerics.families import LINKS
 from unpooled.queries.effects import Estimator
 from unpooled.queries.glm import Glm
@@ -50,8 +50,8 @@ def analyse(plan: AtePlan, scope: Scope) -> Analysis[PrivateFindings]:
         noisy_mean(budget.part(0.01), plan.response, bounds, n),
         gather(whiten(budget.part(0.06 / len(designs)), design, n) for design in designs.values()),
     )
-    propensity, outcomes = yield from together(
-        done(KnownPropensity(plan.propensity))
+    (propensity, e_fit), (outcomes, mu_fit) = yield from together(
+        done((KnownPropensity(plan.propensity), None))
         if plan.propensity
         else _propensity(budget.part(0.15), plan, found[0], n, treatment),
         _outcomes(budget.part(0.15), plan, name, found[-1], n, outcome),
@@ -60,29 +60,54 @@ def analyse(plan: AtePlan, scope: Scope) -> Analysis[PrivateFindings]:
     means, covariance = yield from _means(
         budget.part(0.75 if plan.propensity else 0.6), estimator, n, outcome
     )
+    if e_fit is not None:
+        slope = (
+            outcome.mean * (1 - outcome.mean)
+            if name == "logistic"
+            else outcome.mean
+            if name == "poisson"
+            else 1
+        )
+        unmodelled = (bounds[1] - bounds[0]) / 6 if plan.estimator == "ipw" else 0.0
+        covariance = covariance + _left_confounded(e_fit, mu_fit, slope, unmodelled, treatment.mean)
     if plan.measure != "difference":
         edge = np.minimum(np.sqrt(np.diag(covariance)) / 2, 0.25)
         means = np.clip(means, edge, 1 - edge if plan.measure == "odds-ratio" else np.inf)
     return PrivateFindings(on_scale(plan.measure, means, covariance), name, flow)
 
 
+def _left_confounded(
+    e: PrivateFit, mu: PrivateFit, slope: float, unmodelled: float, treated: float
+) -> Floats:
+    """A doubly robust score errs by the product of its two models' errors, which noise makes large."""
+    missed = math.hypot(slope * mu.shrinkage, unmodelled)
+    scatter = slope**2 * np.trace(mu.covariance) / len(mu.covariance)
+    by_chance = (np.trace(e.covariance) + e.shrinkage**2) * scatter + np.trace(e.covariance) / len(
+        e.covariance
+    ) * missed**2
+    sides = np.array([-treated, 1 - treated])
+    return np.asarray(by_chance * np.diag(sides**2) + (e.shrinkage * missed) ** 2 * np.outer(sides, sides))
+
+
 def _propensity(
     budget: Budget, plan: AtePlan, design: Whitened, n: float, treatment: Outcome
-) -> Analysis[Propensity]:
+) -> Analysis[tuple[Propensity, PrivateFit]]:
     model = Glm(design.layer, plan.arm, "binomial", "logit")
     start = design.constant * math.log(treatment.mean / (1 - treatment.mean))
     fit = yield from fit_private(budget, model, start, n, treatment, predicting=True)
-    return Propensity(Groups((), True), design.layer, "logit", fit.coefficients[None], np.array([np.nan]))
+    return Propensity(
+        Groups((), True), design.layer, "logit", fit.coefficients[None], np.array([np.nan])
+    ), fit
 
 
 def _outcomes(
     budget: Budget, plan: AtePlan, name: str, design: Whitened, n: float, outcome: Outcome
-) -> Analysis[Outcomes]:
+) -> Analysis[tuple[Outcomes, PrivateFit]]:
     family, link = OUTCOME_MODELS[name]
     start = np.tile(design.constant, 2) * LINKS[link].predictor(np.array(outcome.mean))
     model = Outcomes(design.layer, plan.arm, plan.response, family, link, None, start)
     fit = yield from fit_private(budget, model.glm, start, n, outcome, predicting=True, copies=2)
-    return Outcomes(design.layer, plan.arm, plan.response, family, link, None, fit.coefficients)
+    return Outcomes(design.layer, plan.arm, plan.response, family, link, None, fit.coefficients), fit
 
 
 def _means(

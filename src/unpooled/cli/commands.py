@@ -1,19 +1,26 @@
-"""The commands and their options. Each imports what it needs when it runs, which keeps --help quick."""
+"""The analysis commands. Each imports what it needs when it runs, which keeps --help quick."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter, validators
 
 from unpooled.cli import network, site
+from unpooled.cli.options import (
+    Data,
+    EffectOptions,
+    Files,
+    Json,
+    PrivacyOptions,
+    RegressionOptions,
+    SolverOptions,
+    TrainOptions,
+)
 from unpooled.cli.output import emit, rounds, status
 from unpooled.errors import InputError
-
-if TYPE_CHECKING:
-    from unpooled.api.federation import Federation
 
 app = App(
     name="unpooled",
@@ -23,114 +30,6 @@ app = App(
 )
 app.command(network.app)
 app.command(site.app)
-Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON, and nothing else.")]
-Quick = Annotated[bool, Parameter(help="Stop at three rounds, and say how far from converged that is.")]
-Files = Annotated[Path, Parameter(help="CSV or Parquet files: a site each, unless --site is given.")]
-
-
-@Parameter(name="*")
-@dataclass(frozen=True)
-class Data:
-    site: str | None = None
-    """The column that names each row's site."""
-    missing_codes: tuple[str, ...] = ()
-    """Values that mean missing, as COLUMN=0,9. Repeat it for more columns."""
-    policy: bool = False
-    """Rehearse a deployment: apply the default site policy."""
-    federation: Path | None = None
-    """A federation.toml that names real sites, in place of files."""
-    fresh: bool = False
-    """With --federation: start again, and resume no earlier run."""
-
-    def open(self, files: tuple[Path, ...]) -> "Federation":
-        from unpooled.api.federation import Federation, connect
-        from unpooled.site.policy import Policy
-
-        if self.federation is not None:
-            if files or self.site or self.missing_codes or self.policy:
-                raise InputError("With --federation, each site sets its own file, missing codes and policy.")
-            return connect(self.federation, fresh=self.fresh)
-        if not files:
-            raise InputError("Name at least one file, or a federation.toml with --federation.")
-        codes: dict[str, list[str]] = {}
-        for entry in self.missing_codes:
-            column, equals, values = entry.partition("=")
-            if not equals:
-                raise InputError(f"--missing-codes takes COLUMN=VALUE,VALUE, not {entry!r}.")
-            codes.setdefault(column.strip(), []).extend(values.split(","))
-        return Federation.from_files(
-            files, self.site, missing_codes=codes, policy=Policy() if self.policy else None
-        )
-
-
-@Parameter(name="*")
-@dataclass(frozen=True)
-class EffectOptions:
-    outcome: str
-    """A column, or an expression such as "I(status <= 2)"."""
-    treatment: str
-    """A binary column or expression."""
-    covariates: str | None = None
-    """The right side of a formula, such as "age + sex"."""
-    treated: str | None = None
-    """The treated level, unless the treatment is 0/1, true/false or yes/no."""
-    where: str | None = None
-    """An eligibility condition. SITE is the site's name."""
-    estimand: str = "ate"
-    """ate, att, atc or overlap."""
-    measure: str = "difference"
-    """difference, ratio or odds-ratio."""
-    estimator: str = "aipw"
-    """aipw, ipw or gformula."""
-    strategy: str = "federated"
-    """federated, meta, meta-ivw or meta-random."""
-    weights: str = "auto"
-    """auto, membership, quadratic, density, mixture or shared."""
-    propensity_model: str = "auto"
-    """auto, logistic or probit."""
-    outcome_model: str = "auto"
-    """auto, linear, logistic or poisson."""
-    propensity_covariates: str | None = None
-    """The propensity models' covariates, if they differ."""
-    outcome_covariates: str | None = None
-    """The outcome models' covariates, if they differ."""
-    site_effects: str = "test"
-    """test, none or adjust."""
-    normalize: Annotated[bool, Parameter(negative="--no-normalize")] = True
-    """Make each arm's weights sum to one over the federation."""
-    propensity: float | str | None = None
-    """The known chance of treatment: a number or a column."""
-    trim: float | None = None
-    """Leave out rows whose propensity is within this of 0 or 1."""
-    quick: Quick = False
-    seed: int | None = None
-    """Changes nothing: no method here draws random numbers."""
-
-
-@Parameter(name="*")
-@dataclass(frozen=True)
-class RegressionOptions:
-    formula: str
-    """Such as "died ~ age + C(stage)". Add SITE for site fixed effects."""
-    family: str = "gaussian"
-    """gaussian, binomial, poisson or gamma."""
-    link: str | None = None
-    """The link, if not the family's canonical one."""
-    cov: str | None = None
-    """model (the default) or robust."""
-    cluster: str | None = None
-    """The column of clusters, for cluster-robust errors."""
-    offset: str | None = None
-    """A column or an expression, such as "log(days)"."""
-    weights: str | None = None
-    """A column or an expression of prior weights."""
-    where: str | None = None
-    """An eligibility condition. SITE is the site's name."""
-    penalty: float = 0.0
-    """The strength of a ridge penalty."""
-    firth: bool = False
-    """Use Firth's correction."""
-    quick: Quick = False
 
 
 @app.command(sort_key=1)
@@ -150,25 +49,126 @@ def demo(*, transport: Literal["local", "folder", "nvflare"] = "local", as_json:
 
 
 @app.command(sort_key=2)
-def ate(*files: Files, options: EffectOptions, data: Data = Data(), as_json: Json = False) -> None:
+def ate(
+    *files: Files,
+    options: EffectOptions,
+    data: Data = Data(),
+    solver: SolverOptions = SolverOptions(),
+    privacy: PrivacyOptions = PrivacyOptions(),
+    as_json: Json = False,
+) -> None:
     """Estimate a treatment's effect as if the sites' rows were pooled."""
     with rounds():
         from unpooled.api.ate import ate
         from unpooled.report.text import ate_summary
 
-        result = ate(data.open(files), **asdict(options))
+        result = ate(data.open(files), **asdict(options), solver=solver.fedavg(), privacy=privacy.privacy())
     emit(result.to_dict(), ate_summary, as_json)
 
 
 @app.command(sort_key=3)
-def glm(*files: Files, options: RegressionOptions, data: Data = Data(), as_json: Json = False) -> None:
+def glm(
+    *files: Files,
+    options: RegressionOptions,
+    data: Data = Data(),
+    solver: SolverOptions = SolverOptions(),
+    privacy: PrivacyOptions = PrivacyOptions(),
+    as_json: Json = False,
+) -> None:
     """Fit the regression that the pooled rows would give."""
     with rounds():
         from unpooled.api.glm import glm
         from unpooled.report.text import glm_summary
 
-        result = glm(data.open(files), **asdict(options))
+        result = glm(data.open(files), **asdict(options), solver=solver.fedavg(), privacy=privacy.privacy())
     emit(result.to_dict(), glm_summary, as_json)
+
+
+@app.command(sort_key=3.1)
+def train(
+    *files: Files,
+    options: TrainOptions,
+    out: Annotated[Path | None, Parameter(help="A new file to save the model in.")] = None,
+    folds: Annotated[
+        int | None, Parameter(help="Cross-validate with this many folds, and keep no model.")
+    ] = None,
+    data: Data = Data(),
+    solver: SolverOptions = SolverOptions(),
+    privacy: PrivacyOptions = PrivacyOptions(),
+    as_json: Json = False,
+) -> None:
+    """Train a prediction model by federated averaging."""
+    if out is not None and (out.exists() or not out.parent.is_dir()):
+        raise InputError(f"--out must be a new file in a folder that exists, not {str(out)!r}.")
+    if folds is not None and (out or privacy.privacy() or options.family != "binomial"):
+        raise InputError("--folds judges a binomial model, and can't go with --out or --epsilon.")
+    with rounds():
+        from unpooled.api.models import GRU, MLP
+        from unpooled.api.train import cross_validate, train
+        from unpooled.report.text import evaluation_summary, model_summary
+
+        kind = (
+            GRU(options.events, *options.hidden[:1])
+            if options.events
+            else MLP(options.hidden)
+            if options.hidden
+            else None
+        )
+        arguments = (data.open(files), options.formula, kind)
+        shared: dict[str, Any] = {"solver": solver.fedavg(), "where": options.where, "seed": options.seed}
+        if folds is not None:
+            result = cross_validate(*arguments, folds=folds, **shared).to_dict()
+        else:
+            model = train(*arguments, family=options.family, privacy=privacy.privacy(), **shared)
+            if out is not None:
+                model.save(out)
+            result = model.to_dict()
+    emit(result, model_summary if folds is None else evaluation_summary, as_json)
+
+
+@app.command(sort_key=3.2)
+def evaluate(
+    *files: Files,
+    model: Annotated[Path, Parameter(help="A model that `unpooled train --out` saved.")],
+    where: Annotated[str | None, Parameter(help="An eligibility condition.")] = None,
+    data: Data = Data(),
+    privacy: PrivacyOptions = PrivacyOptions(),
+    as_json: Json = False,
+) -> None:
+    """Measure a saved model's AUC, loss and calibration."""
+    with rounds():
+        from unpooled.api.models import Model
+        from unpooled.api.train import evaluate
+        from unpooled.report.text import evaluation_summary
+
+        result = evaluate(Model.load(model), data.open(files), where=where, privacy=privacy.privacy())
+    emit(result.to_dict(), evaluation_summary, as_json)
+
+
+@app.command(sort_key=3.3)
+def release(
+    kind: Literal["count", "mean", "histogram"],
+    /,
+    *files: Files,
+    column: Annotated[str | None, Parameter(help="The column, for a mean or a histogram.")] = None,
+    bins: Annotated[int, Parameter(help="A histogram's bins between the bounds.")] = 10,
+    where: Annotated[str | None, Parameter(help="An eligibility condition.")] = None,
+    data: Data = Data(),
+    privacy: PrivacyOptions = PrivacyOptions(),
+    as_json: Json = False,
+) -> None:
+    """Release a private count, mean or histogram."""
+    if (column is None) != (kind == "count"):
+        raise InputError("A mean or a histogram needs --column, and a count takes none.")
+    with rounds():
+        from unpooled.api import releases
+        from unpooled.report.text import release_summary
+
+        options = {"count": {}, "mean": {"column": column}, "histogram": {"column": column, "bins": bins}}[
+            kind
+        ]
+        result = getattr(releases, kind)(data.open(files), where=where, privacy=privacy.privacy(), **options)
+    emit(result.to_dict(), release_summary, as_json)
 
 
 @app.command(sort_key=4)

@@ -137,6 +137,12 @@ def average(
     l2 = solver.l2 if solver.l2 is not None else 3 / setting.n * network
     adaptive = solver.clip == "adaptive"
     clip = float(solver.clip) if isinstance(solver.clip, int | float) else 1.0 if adaptive or budget else None
+    if budget is not None and solver.clip is None:
+        # Clipping biases the risks, so with rows to spare there is less of it.
+        columns = learner.widths[0]
+        clip = math.sqrt(columns) * float(
+            np.clip(0.1 * math.sqrt(setting.n / columns) / budget.sigma(), 0.3, 2)
+        )
     keys = draws.keys_of(setting.roster if partial and (budget or setting.min_cell) else ())
     _check_turnout(solver, setting)
 

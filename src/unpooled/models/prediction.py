@@ -14,7 +14,7 @@ from unpooled.models import evaluation
 from unpooled.models.budget import Budget, public_design, public_range
 from unpooled.models.fedavg import FedAvg, Setting, Trained
 from unpooled.models.flow import Flow, take_census
-from unpooled.models.private_glm import fit_private, noisy_mean, whiten
+from unpooled.models.private_glm import fit_private, prepare
 from unpooled.models.publishing import check_cells
 from unpooled.models.setup import agree, design_notes, design_of, fit_expression, moments_of, sample_of
 from unpooled.models.training import Architecture, train_on, train_openly
@@ -110,12 +110,8 @@ def _prepare(plan: TrainPlan, scope: Scope) -> Analysis[tuple[Glm, Moments, Sett
 def _train_privately(plan: TrainPlan, budget: Budget) -> Analysis[Fit]:
     design, link = public_design(budget.guarantee, plan.terms), FAMILIES[plan.family].links[0]
     bounds = (0.0, 1.0) if plan.family == "binomial" else public_range(budget.guarantee, plan.response)
-    flow = yield from budget.census(0.02)
-    outcome, white = yield from together(
-        noisy_mean(budget.part(0.01), plan.response, bounds, flow.n),
-        whiten(budget.part(0.12), design, flow.n),
-    )
-    model, rest = Glm(white.layer, plan.response, plan.family, link), budget.part(0.85)
+    flow, outcome, white, rest = yield from prepare(budget, design, plan.response, bounds)
+    model = Glm(white.layer, plan.response, plan.family, link)
     if plan.solver is None and plan.shape == Architecture():
         start = white.constant * LINKS[link].predictor(np.array(outcome.mean))
         fit = yield from fit_private(rest, model, start, flow.n, outcome, predicting=True)

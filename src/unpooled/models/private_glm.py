@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -10,14 +11,15 @@ from unpooled.design.factors import Categorical, Numeric
 from unpooled.design.matrices import Design, Layer
 from unpooled.design.values import Floats
 from unpooled.models.budget import Budget
+from unpooled.models.flow import Flow
 from unpooled.numerics.families import LINKS
 from unpooled.queries.glm import Glm
 from unpooled.queries.rounds import Analysis, done, together
 from unpooled.queries.statistics import Columns, Mallows, Outer
 
 # Early steps only need to get near, so they are cheap and soon forgotten. Later ones are averaged.
-_SHARES = np.array([1, 1, 1, 2, 3, 4, 4, 4, 4]) / 24
-_GAINS = (1.0, 0.8, 0.7, 0.65, 0.55, 0.45, 0.32, 0.25, 0.2)
+_SHARES = np.array([1, 1, 1, 2, 4, 5, 5, 5, 5])
+_LEAST_GAINS = (1.0, 0.8, 0.7, 0.65, 0.55, 0.4, 0.0, 0.0, 0.0)
 _LONGEST_STEP = 1.5
 
 
@@ -48,6 +50,19 @@ def noisy_mean(
     return Outcome(low, high, low + half * (1 + float(np.clip(total / n, -edge, edge))))
 
 
+def prepare(
+    budget: Budget, design: Design, response: Expression, bounds: tuple[float, float]
+) -> Analysis[tuple[Flow, Outcome, Whitened, Budget]]:
+    """What a model needs before its fit, and the budget that is left for that."""
+    flow = yield from budget.census(0.015)
+    share = 0.16 * overhead(budget, flow.n, design.width)
+    outcome, white = yield from together(
+        noisy_mean(budget.part(share / 10), response, bounds, flow.n),
+        whiten(budget.part(share), design, flow.n),
+    )
+    return flow, outcome, white, budget.part(0.985 - 1.1 * share)
+
+
 def whiten(budget: Budget, design: Design, n: float) -> Analysis[Whitened]:
     """Centre, then even out the rows' directions (Tyler's iteration), whose sensitivity no bound can inflate."""
     width = design.width
@@ -65,7 +80,7 @@ def whiten(budget: Budget, design: Design, n: float) -> Analysis[Whitened]:
     transform = np.diag(np.r_[1, scales])
     transform[0, 1:] = -means * scales
 
-    passes = int(np.clip(math.log2(max(n / budget.sigma(0.55) / width**1.5, 1)) - 1, 1, 5))
+    passes = int(np.clip(math.log2(max(n / budget.sigma(0.55) / width**1.5, 1)) + 1, 1, 5))
     for _ in range(passes):
         signs = yield from budget.release_square(
             Outer(Columns(Layer.of(design, transform)), signs=True), 0.55 / passes
@@ -82,15 +97,25 @@ def _denoised(matrix: Floats, sigma: float, level: float) -> tuple[Floats, Float
     width = len(matrix)
     rest = matrix - level * np.eye(width)
     keep = max(1 - width * (width + 1) / 2 * sigma**2 / max(float((rest**2).sum()), 1e-300), 0)
-    values, vectors = np.linalg.eigh(level * np.eye(width) + keep * rest)
-    return np.maximum(values, min(sigma * math.sqrt(width), level / 2)), vectors
+    # A column whose bounds were far too wide shows on the diagonal alone, where the rest would drown it.
+    kept = np.maximum(keep, np.diag(1 - sigma**2 / np.maximum(np.diag(rest) ** 2, 1e-300)))
+    values, vectors = np.linalg.eigh(level * np.eye(width) + kept * rest)
+    return np.maximum(values, min(sigma, level / 3)), vectors
 
 
 @dataclass(frozen=True)
 class PrivateFit:
+    """`shrinkage` is the length of the error to expect from shrinking toward the start."""
+
     coefficients: Floats
     covariance: Floats
     dispersion: float
+    shrinkage: float
+
+
+def overhead(budget: Budget, n: float, width: int) -> float:
+    """What part of its usual share a side job needs. With many rows, a little noise is all that it can feel."""
+    return float(np.clip(12 * budget.sigma() * width**1.5 / n, 0.3, 1))
 
 
 def fit_private(
@@ -107,42 +132,44 @@ def fit_private(
 ) -> Analysis[PrivateFit]:
     """The design is `copies` of a whitened one. A model for `predicting` is shrunk where it is mostly noise."""
     width, binary, linear = model.design.width, model.family == "binomial", model.family == "gaussian"
-    of_meat, of_spread, of_curvature = 0.1 * robust, 0.06 * (not binary), 0.1 if predicting else 0.2
-    of_score = 1 - of_meat - of_spread - of_curvature
+    columns, small = width / copies, overhead(budget, n, width)
+    of_meat, of_spread = 0.0 if predicting else 0.1 if robust else 0.03, 0.08 * (not binary)
+    of_curvature = 0.08 if predicting else 0.12 + 0.08 * small
+    of_score, shares = 1 - of_meat - of_spread - of_curvature, _SHARES * np.where(_SHARES < 3, small, 1)
     usual = float(LINKS[model.link].mean(LINKS[model.link].predictor(np.array(outcome.mean))).slope)
     cap = 1.0 if linear else min(0.25 if binary else outcome.high, 4 * usual)
     # With rows to spare, cut less: the noise is then small beside the sampling error anyway.
-    spare = n / budget.sigma(of_score) ** 2 / (width / copies)
-    multiple = float(np.clip(math.sqrt(0.3 * spare), 4, 1e3))
-    radius = math.sqrt(width / copies * max(0.1 * spare * (usual if binary else multiple**-2), 1))
+    spare = n / budget.sigma(of_score) ** 2 / columns
+    multiple = float(np.clip(math.sqrt(0.3 * spare), 3, 1e3))
+    radius = math.sqrt(columns * max(0.05 * spare * (usual if binary else multiple**-2), 0.6))
+    reach = max(radius, 1.8 * math.sqrt(columns))
     full = 1.0 if binary else outcome.high - outcome.low
-    limit, dispersion = full if binary else full / 2, 1.0
+    limit, dispersion, size = (full if binary else full / 2), 1.0, full / 6 if linear else 1.0
+
+    def part(name: Literal["score", "spread", "curvature", "meat", "robust meat"], cut: float) -> Mallows:
+        return Mallows(model, theta, name, radius, reach, cut)
 
     theta, noise, curvature, blur = start, 0.0, np.zeros((width, width)), 0.0
     ridge = np.zeros((width, width)) if ridge is None else ridge
-    for share, gain in zip(_SHARES.tolist(), _GAINS, strict=True):
+    for step_number, share in enumerate((shares / shares.sum()).tolist()):
+        gain = max(share * shares.sum() / shares[: step_number + 1].sum(), _LEAST_GAINS[step_number])
         score, seen, spread = yield from together(
-            budget.release(Mallows(model, theta, "score", radius, limit), of_score * share),
-            budget.release_square(Mallows(model, theta, "curvature", radius, cap), of_curvature * share),
-            done(None)
-            if binary
-            else budget.release(Mallows(model, theta, "spread", radius, limit), of_spread * share),
+            budget.release(part("score", limit), of_score * share),
+            budget.release_square(part("curvature", cap), of_curvature * share),
+            done(None) if binary else budget.release(part("spread", limit), of_spread * share),
         )
-        curvature += gain * (seen * cap * radius**2 - curvature)
-        blur = math.hypot((1 - gain) * blur, gain * budget.sigma(of_curvature * share) * cap * radius**2)
+        curvature += gain * (seen * cap * radius * reach - curvature)
+        blur = math.hypot((1 - gain) * blur, gain * budget.sigma(of_curvature * share) * cap * radius * reach)
         noise = math.hypot((1 - gain) * noise, gain * budget.sigma(of_score * share) * limit * radius)
         # Whitening tells roughly what the curvature is, which counts for much while its noise is large.
-        expected = 0.7 * n * usual / copies
+        expected = 0.9 * n * usual / copies * min(radius / math.sqrt(columns), 1)
         trust = 1 / (1 + blur**2 / width / (0.3 * expected) ** 2)
         level = max(expected + trust * (np.trace(curvature) / width - expected), expected / 10)
         values, vectors = _denoised(curvature, blur, level)
         information = (vectors * values) @ vectors.T + ridge
 
         # Noisy steps would wander to where the loss is far from quadratic, so a prior holds them near the start.
-        prior = (
-            0.0 if linear and not predicting else noise**2 / level * (width / copies if predicting else 0.5)
-        )
-        prior /= (full / 6) ** 2 if linear else 1.0
+        prior = noise**2 / level / size**2 * (columns if predicting else 0.5)
         pull = score * limit * radius - ridge @ theta
         step = gain * np.linalg.solve(information + prior * np.eye(width), pull - prior * (theta - start))
         theta = theta + step / (1 if linear else max(float(np.linalg.norm(step)) / _LONGEST_STEP, 1))
@@ -150,15 +177,27 @@ def fit_private(
             dispersion = limit**2 * float(np.clip((spread[0] + budget.sigma(of_spread * share)) / n, 1e-3, 1))
             limit = min(multiple * math.sqrt(dispersion), full)
 
+    if predicting:
+        bread = np.linalg.inv(information + prior * np.eye(width))
+        return PrivateFit(theta, noise**2 * bread @ bread, dispersion, size * prior / (level + prior))
     bread = np.linalg.inv(information)
-    if not predicting:
-        theta = theta + prior * bread @ (theta - start)
-    meat = (information - ridge) * (dispersion if linear else 1.0)
-    if robust:
-        seen = yield from budget.release_square(Mallows(model, theta, "meat", radius, limit), of_meat)
-        seen, sigma = seen * (limit * radius) ** 2, budget.sigma(of_meat) * (limit * radius) ** 2
-        values, vectors = _denoised(seen, sigma, max(np.trace(seen) / width, np.trace(meat) / width / 2))
-        meat = (vectors * values) @ vectors.T
-    # The bread is itself noisy, and an interval is hurt more by too small an error than helped by too large a one.
-    doubt = 1 + min(2 * width * (blur / level) ** 2, 0.8)
-    return PrivateFit(theta, doubt * bread @ (meat + noise**2 * np.eye(width)) @ bread, dispersion)
+    theta = theta + prior * bread @ (theta - start)
+    unit = (limit**2 if robust else cap * (dispersion if linear else 1)) * radius**2
+    seen = unit * (
+        yield from budget.release_square(part("robust meat", limit) if robust else part("meat", cap), of_meat)
+    )
+    meat = _toward(seen, unit * budget.sigma(of_meat), (information - ridge) * (dispersion if linear else 1))
+    # Where the curvature is lost in noise, so is how far the steps fell short.
+    doubt = min(width * (blur / level) ** 2, 1)
+    covariance = (1.05 + doubt / 2) * bread @ (meat + noise**2 * np.eye(width)) @ bread
+    shortfall = 0.3 * doubt**2 * (math.sqrt(dispersion) if linear else 1)
+    return PrivateFit(theta, covariance + shortfall**2 * np.eye(width), dispersion, 0.0)
+
+
+def _toward(seen: Floats, sigma: float, guess: Floats) -> Floats:
+    """A noisy matrix, shrunk toward a multiple of a guess at its shape. It errs on the large side."""
+    width = len(seen)
+    guess = guess * max(np.trace(seen) + sigma * math.sqrt(width), np.trace(guess) / 2) / np.trace(guess)
+    keep = max(1 - width * (width + 1) / 2 * sigma**2 / float(((seen - guess) ** 2).sum() or 1), 0)
+    values, vectors = np.linalg.eigh(guess + keep * (seen - guess))
+    return np.asarray((vectors * np.maximum(values, 0)) @ vectors.T)

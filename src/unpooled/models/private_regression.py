@@ -6,11 +6,11 @@ from unpooled.design.matrices import Design
 from unpooled.models.budget import Budget, public_design, public_range
 from unpooled.models.fedavg import Setting
 from unpooled.models.glm import GlmFit, GlmPlan
-from unpooled.models.private_glm import fit_private, noisy_mean, whiten
+from unpooled.models.private_glm import fit_private, prepare
 from unpooled.models.training import train_on
 from unpooled.numerics.families import LINKS
 from unpooled.queries.glm import Glm
-from unpooled.queries.rounds import Analysis, together
+from unpooled.queries.rounds import Analysis
 from unpooled.queries.scope import Scope
 
 
@@ -19,11 +19,8 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
     budget = Budget(scope)
     design = public_design(budget.guarantee, plan.terms)
     bounds = (0.0, 1.0) if plan.family == "binomial" else public_range(budget.guarantee, plan.response)
-    flow = yield from budget.census(0.02)
-    outcome, white = yield from together(
-        noisy_mean(budget.part(0.01), plan.response, bounds, flow.n), whiten(budget.part(0.1), design, flow.n)
-    )
-    model, rest = Glm(white.layer, plan.response, plan.family, plan.link, plan.offset), budget.part(0.87)
+    flow, outcome, white, rest = yield from prepare(budget, design, plan.response, bounds)
+    model = Glm(white.layer, plan.response, plan.family, plan.link, plan.offset)
     start, history = white.constant * LINKS[plan.link].predictor(np.array(outcome.mean)), []
     if plan.solver:
         setting = Setting(scope.sample, scope.roster, flow.n, outcome.mean, plan.seed, budget=rest.part(0.25))

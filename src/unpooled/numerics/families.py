@@ -34,6 +34,10 @@ def _logit(eta: Floats) -> Mean:
     return Mean(mu, complement, slope, slope * (complement - mu))
 
 
+def expit(eta: Floats) -> Floats:
+    return _logit(eta).value
+
+
 def _probit(eta: Floats) -> Mean:
     from scipy.special import ndtr
 

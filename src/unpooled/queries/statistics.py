@@ -54,27 +54,34 @@ class Bins(Record, frozen=True):
 
 
 class Mallows(_AtTheta, frozen=True):
-    """A GLM's sums, with rows beyond `radius` weighted down by their covariates alone, which biases nothing.
+    """A GLM's sums, with long rows weighted down by their covariates alone, which biases nothing.
 
-    The `part` is cut at `limit` and divided by it: the residual for the score, its square for the spread and the
-    meat, or its variance for the curvature. Each vector's length is then at most 1.
+    A row's weight falls with its length past `radius`, and with its square past `reach`. The residual, or the
+    variance, is cut at `limit`. Each `part` is scaled so that no row's vector is longer than 1.
     """
 
     model: Glm
     theta: Floats
-    part: Literal["score", "curvature", "spread", "meat"]
+    part: Literal["score", "spread", "curvature", "meat", "robust meat"]
     radius: float
+    reach: float
     limit: float
 
     def factors(self, rows: Rows) -> Factors:
         x, fit = rows.matrix(self.model.design) / self.radius, self.model.residuals(rows, self.theta)
-        weights, score = 1 / np.maximum(squares(x), 1), np.clip(fit.score / self.limit, -1, 1)
+        lengths, ratio = np.sqrt(squares(x)), self.reach / self.radius
+        weights = 1 / np.maximum(lengths, 1) / np.maximum(lengths / ratio, 1)
+        score, variance = np.clip(fit.score / self.limit, -1, 1), np.minimum(fit.expected / self.limit, 1)
         if self.part == "score":
             return [((weights * score)[:, None], x)]
         if self.part == "spread":
             return _plain(score[:, None] ** 2)
-        factor = np.minimum(fit.expected / self.limit, 1) if self.part == "curvature" else weights * score**2
-        return [(x * (weights * factor)[:, None], x)]
+        factor = {
+            "curvature": variance / ratio,
+            "meat": weights * variance,
+            "robust meat": weights * score**2,
+        }
+        return [(x * (weights * factor[self.part])[:, None], x)]
 
 
 class Gradient(_AtTheta, frozen=True):

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from unpooled.numerics.families import LINKS
+from unpooled.numerics.families import expit
 from unpooled.simulation.designs import Simulated
 
 BOUNDS = {
@@ -26,7 +26,7 @@ def clinic(seed: int, n: int = 2000, covariates: int = 9, risk: float = 0.25, si
 
     `y` is another 0/1 outcome, on which `treated` acts. Both it and the treatment are curved in age.
     """
-    rng, expit = np.random.default_rng(seed), lambda eta: LINKS["logit"].mean(eta).value
+    rng = np.random.default_rng(seed)
     z = (0.5 * rng.standard_normal(n) + rng.standard_normal((9, n))) / 1.25**0.5
     columns = [62 + 13 * z[0], z[1] > 0, 28 + 5 * z[2], 135 + 20 * z[3], z[4] > 0.84]
     columns += [1.1 * np.exp(0.5 * z[5]), z[6] > 1.04, 80 + 15 * z[7], 3.8 - 0.5 * z[8]]

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from unpooled.errors import check_choice
-from unpooled.numerics.families import LINKS
+from unpooled.numerics.families import expit
 from unpooled.numerics.gaussians import softmax
 from unpooled.numerics.linalg import Floats
 
@@ -104,7 +104,7 @@ def _treat(
 ) -> Simulated:
     check_choice("overlap", overlap, OVERLAPS)
     slopes = [_FIRST_SITE, _SECOND_SITE[overlap], _THIRD_SITE]
-    local = np.array([np.zeros(len(x)) if g is None else LINKS["logit"].mean(x @ g).value for g in slopes])
+    local = np.array([np.zeros(len(x)) if g is None else expit(x @ g) for g in slopes])
     own = local[site, np.arange(len(x))]
     treated = rng.random(len(x)) < own
     mu0, mu1 = np.array(_means(x, x**2, x[:, 8] * x[:, 9])) + np.array(intercepts)[site]

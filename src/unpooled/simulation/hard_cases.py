@@ -3,13 +3,9 @@
 import numpy as np
 import polars as pl
 
-from unpooled.numerics.families import LINKS
+from unpooled.numerics.families import expit
 from unpooled.numerics.linalg import Floats
 from unpooled.simulation.designs import Simulated
-
-
-def _expit(eta: Floats) -> Floats:
-    return LINKS["logit"].mean(eta).value
 
 
 def tiny_sites(seed: int, confounding: float = 0.0, sites: int = 200) -> Simulated:
@@ -21,9 +17,9 @@ def tiny_sites(seed: int, confounding: float = 0.0, sites: int = 200) -> Simulat
     site = np.repeat(np.arange(sites), 1 + rng.poisson(10, sites))
     trait, case_mix, n = rng.standard_normal(sites)[site], rng.normal(0, 0.4, sites)[site], len(site)
     x = np.array([case_mix + rng.standard_normal(n), rng.standard_normal(n), rng.random(n) < 0.5])
-    chance = _expit(-1.8 + np.array([0.5, -0.3, 0.3]) @ x + 0.8 * trait)
+    chance = expit(-1.8 + np.array([0.5, -0.3, 0.3]) @ x + 0.8 * trait)
     risk = -2.9 - 0.3 * confounding**2 + np.array([0.6, 0.4, 0.3]) @ x + confounding * trait
-    risks = _expit(risk + np.array([[0], [0.5]]))
+    risks = expit(risk + np.array([[0], [0.5]]))
     treated = rng.random(len(site)) < chance
     y = rng.random(len(site)) < np.where(treated, risks[1], risks[0])
     rows = pl.DataFrame({"site": site, "treated": treated, "y": y, "x1": x[0], "x2": x[1], "x3": x[2]})
@@ -35,7 +31,7 @@ def confounded(seed: int, shift: float = 0.5, n: int = 1500) -> Simulated:
     rng = np.random.default_rng(seed)
     site = rng.integers(3, size=n)
     x = rng.normal(np.array([0.3, 0, -0.3])[site], np.array([1, 0.8, 1.1])[site], (3, n))
-    treated = rng.random(n) < _expit(1.2 * (site - 1) + 0.4 * x[0] - 0.3 * (site - 1) * x[1])
+    treated = rng.random(n) < expit(1.2 * (site - 1) + 0.4 * x[0] - 0.3 * (site - 1) * x[1])
     y = x.sum(axis=0) + 0.3 * x[1] ** 2 + treated * (1 + x[0]) + shift * (site - 1) + rng.standard_normal(n)
     rows = pl.DataFrame({"site": site + 1, "treated": treated, "y": y, "x1": x[0], "x2": x[1], "x3": x[2]})
     return Simulated(rows, ["x1", "x2", "x3"], 1.0)
@@ -58,12 +54,12 @@ def discrete(seed: int, binary: bool = False, external: bool = False, n: int = 3
     def means(stage: np.ndarray, male: np.ndarray, smoker: np.ndarray) -> Floats:
         control = -1.5 + 0.4 * stage + 0.3 * male + 0.5 * smoker + 0.4 * stage * smoker
         both: Floats = np.array([control, control - 0.8 + 0.6 * male * smoker + 0.1 * stage])
-        return _expit(both) if binary else both
+        return expit(both) if binary else both
 
     site = rng.integers(4, size=n)
     stage = (rng.random(n)[:, None] > stages.cumsum(axis=1)[site, :3]).sum(axis=1)
     male, smoker = rng.random(n) < males[site], rng.random(n) < smokers[site]
-    chance = _expit((slopes[site] * np.c_[np.ones(n), stage, male, smoker]).sum(axis=1))
+    chance = expit((slopes[site] * np.c_[np.ones(n), stage, male, smoker]).sum(axis=1))
     treated = (rng.random(n) < chance) & ~(external & (site == 3))
     mean = np.where(treated, *means(stage, male, smoker)[::-1])
     y = (rng.random(n) < mean).astype(float) if binary else mean + rng.standard_normal(n)

@@ -1,0 +1,223 @@
+"""The commands' options. They are the Python ones, with hyphens."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from unpooled.errors import InputError
+
+if TYPE_CHECKING:
+    from unpooled.api.federation import Federation
+    from unpooled.api.privacy import Privacy
+    from unpooled.models.fedavg import FedAvg
+
+Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON, and nothing else.")]
+Quick = Annotated[bool, Parameter(help="Stop at three rounds, and say how far from converged that is.")]
+Seed = Annotated[int | None, Parameter(help="The seed of a solver's draws. Privacy's noise takes none.")]
+Files = Annotated[Path, Parameter(help="CSV or Parquet files: a site each, unless --site is given.")]
+
+
+def _assignments(option: str, entries: tuple[str, ...]) -> dict[str, list[str]]:
+    values: dict[str, list[str]] = {}
+    for entry in entries:
+        column, equals, listed = entry.partition("=")
+        if not equals:
+            raise InputError(f"{option} takes COLUMN=VALUE,VALUE, not {entry!r}.")
+        values.setdefault(column.strip(), []).extend(listed.split(","))
+    return values
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Data:
+    site: str | None = None
+    """The column that names each row's site."""
+    missing_codes: tuple[str, ...] = ()
+    """Values that mean missing, as COLUMN=0,9. Repeat it for more columns."""
+    each_row: bool = False
+    """Make every row a site of its own."""
+    policy: bool = False
+    """Rehearse a deployment: apply the default site policy."""
+    federation: Path | None = None
+    """A federation.toml that names real sites, in place of files."""
+    fresh: bool = False
+    """With --federation: start again, and resume no earlier run."""
+
+    def open(self, files: tuple[Path, ...]) -> "Federation":
+        from unpooled.api.federation import EACH_ROW, Federation, connect
+        from unpooled.site.policy import Policy
+
+        if self.federation is not None:
+            if files or self.site or self.each_row or self.missing_codes or self.policy:
+                raise InputError("With --federation, each site sets its own file, missing codes and policy.")
+            return connect(self.federation, fresh=self.fresh)
+        if self.site and self.each_row:
+            raise InputError("Give --site or --each-row, not both.")
+        if not files:
+            raise InputError("Name at least one file, or a federation.toml with --federation.")
+        codes = _assignments("--missing-codes", self.missing_codes)
+        return Federation.from_files(
+            files,
+            EACH_ROW if self.each_row else self.site,
+            missing_codes=codes,
+            policy=Policy() if self.policy else None,
+        )
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class EffectOptions:
+    outcome: str
+    """A column, or an expression such as "I(status <= 2)"."""
+    treatment: str
+    """A binary column or expression."""
+    covariates: str | None = None
+    """The right side of a formula, such as "age + sex"."""
+    treated: str | None = None
+    """The treated level, unless the treatment is 0/1, true/false or yes/no."""
+    where: str | None = None
+    """An eligibility condition. SITE is the site's name."""
+    estimand: str = "ate"
+    """ate, att, atc or overlap."""
+    measure: str = "difference"
+    """difference, ratio or odds-ratio."""
+    estimator: str = "aipw"
+    """aipw, ipw or gformula."""
+    strategy: str = "federated"
+    """federated, meta, meta-ivw or meta-random."""
+    weights: str = "auto"
+    """auto, membership, quadratic, density, mixture, neural or shared."""
+    propensity_model: str = "auto"
+    """auto, logistic or probit."""
+    outcome_model: str = "auto"
+    """auto, linear, logistic, poisson or neural."""
+    propensity_covariates: str | None = None
+    """The propensity models' covariates, if they differ."""
+    outcome_covariates: str | None = None
+    """The outcome models' covariates, if they differ."""
+    site_effects: str = "test"
+    """test, none or adjust."""
+    normalize: Annotated[bool, Parameter(negative="--no-normalize")] = True
+    """Make each arm's weights sum to one over the federation."""
+    propensity: float | str | None = None
+    """The known chance of treatment: a number or a column."""
+    trim: float | None = None
+    """Leave out rows whose propensity is within this of 0 or 1."""
+    quick: Quick = False
+    seed: Seed = None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class RegressionOptions:
+    formula: str
+    """Such as "died ~ age + C(stage)". Add SITE for site fixed effects."""
+    family: str = "gaussian"
+    """gaussian, binomial, poisson or gamma."""
+    link: str | None = None
+    """The link, if not the family's canonical one."""
+    cov: str | None = None
+    """model (the default) or robust."""
+    cluster: str | None = None
+    """The column of clusters, for cluster-robust errors."""
+    offset: str | None = None
+    """A column or an expression, such as "log(days)"."""
+    weights: str | None = None
+    """A column or an expression of prior weights."""
+    where: str | None = None
+    """An eligibility condition. SITE is the site's name."""
+    penalty: float = 0.0
+    """The strength of a ridge penalty."""
+    firth: bool = False
+    """Use Firth's correction."""
+    quick: Quick = False
+    seed: Seed = None
+
+
+@Parameter(name="*", group="Differential privacy")
+@dataclass(frozen=True)
+class PrivacyOptions:
+    epsilon: float | None = None
+    """Make the whole analysis differentially private, with this epsilon."""
+    delta: float | None = None
+    """The guarantee's delta. By default 1e-6."""
+    bounds: tuple[str, ...] = ()
+    """A number's public range, as age=18,100. Repeat it for more columns."""
+    levels: tuple[str, ...] = ()
+    """A category's public levels, as sex=F,M. Repeat it for more columns."""
+    privacy_model: str | None = None
+    """distributed (the default), central or local."""
+    unit: str | None = None
+    """row (the default), a column of patients' identifiers, or SITE."""
+    rows_per_unit: int | None = None
+    """How many rows' weight one unit may have."""
+    honest: int | None = None
+    """The fewest sites whose noise must suffice."""
+
+    def privacy(self) -> "Privacy | None":
+        from unpooled.api.privacy import Privacy
+
+        given: dict[str, Any] = {
+            name.removeprefix("privacy_"): each
+            for name, each in asdict(self).items()
+            if each not in (None, ())
+        }
+        if given and self.epsilon is None:
+            raise InputError(
+                "Privacy's options need --epsilon. Without it, the analysis would run in the clear."
+            )
+        given |= {
+            name: _assignments(f"--{name}", given[name]) for name in ("bounds", "levels") if name in given
+        }
+        return Privacy(**given) if given else None
+
+
+@Parameter(name="*", group="Federated averaging")
+@dataclass(frozen=True)
+class SolverOptions:
+    solver: Literal["fedavg"] | None = None
+    """Train by federated averaging. Any option below implies it."""
+    rounds: int | None = None
+    """The most rounds of training."""
+    participation: float | None = None
+    """The share of sites that take part in a round."""
+    local_steps: int | None = None
+    """Steps of SGD at each site in a round."""
+    batch_size: int | None = None
+    """Rows in each local step."""
+    client_lr: float | None = None
+    """The sites' rate of learning."""
+    server_optimizer: str | None = None
+    """nadam (the default), adam or sgd."""
+    server_lr: float | None = None
+    """The server's rate of learning."""
+    l2: float | None = None
+    """A penalty on the standardised weights."""
+    clip: float | Literal["adaptive"] | None = None
+    """The longest update, or adaptive."""
+    dropout: float | None = None
+    """The simulated chance that a site drops out of a round."""
+
+    def fedavg(self) -> "FedAvg | None":
+        from unpooled.models.fedavg import FedAvg
+
+        given = {name: each for name, each in asdict(self).items() if each is not None}
+        return FedAvg(**{name: given[name] for name in given if name != "solver"}) if given else None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class TrainOptions:
+    formula: str
+    """Such as "died ~ age + bmi"."""
+    family: str = "binomial"
+    """binomial, gaussian or poisson."""
+    hidden: tuple[int, ...] = ()
+    """A hidden layer's width, for a network. Repeat it for more layers."""
+    events: str | None = None
+    """A column of codes in order of time, for a recurrent network."""
+    where: str | None = None
+    """An eligibility condition. SITE is the site's name."""
+    seed: Seed = None
