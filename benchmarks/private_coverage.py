@@ -1,4 +1,4 @@
-"""Coverage and width of private intervals, at epsilon 1 and delta 1e-5, with distributed noise over five sites.
+"""Coverage and width of private intervals: epsilon 1, delta 1e-5, distributed noise, five sites.
 
 python benchmarks/private_coverage.py [RUNS] [glm | ate | other]
 """
@@ -33,7 +33,8 @@ def report(label, results):
     covered, widths = np.array(results).transpose(1, 0, 2)
     coverage, width = covered.mean(axis=0), np.median(widths, axis=0)
     print(
-        f"| {label} | {coverage.mean():.1%} ({coverage.min():.1%}) | {width.mean():.2f} ({width.max():.2f}) |",
+        f"| {label} | {coverage.mean():.1%} ({coverage.min():.1%}) | {width.mean():.2f} ({width.max():.2f}) "
+        f"|",
         flush=True,
     )
 

@@ -125,7 +125,7 @@ def test_no_unit_moves_any_sum_past_its_clip_and_all_is_charged(patients, monkey
 
     without = sums(patients)
     for worst in WORST_ROWS:
-        extra = patients[: 1 if unit == "row" else 50].assign(**worst, ward="new")
+        extra = patients[: 1 if unit == "row" else 50].assign(**worst, ward="new", site="lyon")
         moved = [
             np.linalg.norm(a - b) for a, b in zip(sums(pd.concat([patients, extra])), without, strict=True)
         ]
@@ -133,7 +133,7 @@ def test_no_unit_moves_any_sum_past_its_clip_and_all_is_charged(patients, monkey
 
 
 def empirical_epsilon(without, with_, delta):
-    """A lower bound at 99% confidence, from the best threshold on half of the draws, tried on the other half."""
+    """A lower bound at 99% confidence. Half of the draws choose a threshold, and the rest try it."""
 
     def bounds(a, b, thresholds):
         false, true = ((each[:, None] > thresholds).sum(axis=0) for each in (a, b))
@@ -148,7 +148,7 @@ def empirical_epsilon(without, with_, delta):
     return bounds(without[1::2], with_[1::2], best)[0]
 
 
-@pytest.mark.parametrize("cut", [1, 10])
+@pytest.mark.parametrize("cut", [1, 30])
 @pytest.mark.parametrize("model", ["central", "distributed", "local"])
 @pytest.mark.parametrize("name", ["count", "histogram", "logistic", "effect", "network"])
 def test_an_audit_finds_no_more_than_the_stated_epsilon_unless_the_noise_is_cut(
@@ -165,7 +165,7 @@ def test_an_audit_finds_no_more_than_the_stated_epsilon_unless_the_noise_is_cut(
         real = noise.noised
         with monkeypatch.context() as patch:
             patch.setattr(noise, "discrete_gaussian", lambda sigma, count: sampler(sigma / cut, count))
-            for _, query in sorted(asked, key=lambda pair: -pair[1].mu)[:6]:
+            for _, query in asked:
                 patch.setattr(
                     noise, "noised", lambda total, *rest, real=real: real(np.tile(total, runs), *rest)
                 )

@@ -63,7 +63,7 @@ def test_small_sites_add_to_pooled_sums_and_say_nothing_of_themselves(patients):
     assert "small0" not in str(fit.to_dict()) + str(effect.to_dict())
     with pytest.raises(up.PolicyError, match=r"'small0' refuses"):
         up.glm(guarded, "gaussian ~ age", where="SITE == 'small0'")
-    with pytest.raises(up.PolicyError, match="'small0'.*min_cell"):
+    with pytest.raises(up.PolicyError, match=r"'small0'.*min_cell"):
         up.ate(guarded, "gaussian", "treated", "age", strategy="meta")
 
 

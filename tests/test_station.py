@@ -110,9 +110,9 @@ def test_renames_and_recodes_harmonise_a_site(bench, patients):
         bench.glm()
     bench.edit("oslo", '# recodes = { sex = { 1 = "M"', 'recodes = { sex = { 1 = "m"')
     with pytest.raises(up.DataError, match="letter case"):
-        bench.glm()
+        bench.glm(fresh=True)
     bench.edit("oslo", '1 = "m"', '1 = "M"')
-    assert bench.glm().params.to_dict() == expected(patients)
+    assert bench.glm(fresh=True).params.to_dict() == expected(patients)
 
 
 def test_data_that_change_midway_stop_the_run(bench, patients):

@@ -160,7 +160,8 @@ def run(
     """Drive an analysis over a federation, within its plan's scope. `levels` are those of a fitted model."""
     if not isinstance(federation, Federation):
         raise InputError(
-            f"Expected a Federation, such as Federation.from_frame(df, site=...), not {type(federation).__name__}."
+            f"Expected a Federation, such as Federation.from_frame(df, site=...), not "
+            f"{type(federation).__name__}."
         )
     scope = replace(plan.scope, roster=federation.sites)
     if privacy is not None:

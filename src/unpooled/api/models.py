@@ -13,7 +13,6 @@ from unpooled.api.federation import Place
 from unpooled.api.inference import frame
 from unpooled.api.predicting import predict
 from unpooled.api.privacy import Spent
-from unpooled.design.expressions import Column
 from unpooled.errors import InputError, StorageError
 from unpooled.models.training import Architecture
 from unpooled.queries.glm import Glm
@@ -73,7 +72,7 @@ class GRU:
     @property
     def shape(self) -> Architecture:
         return Architecture(
-            events=Events(Column(self.events), self.vocabulary, self.embedding, self.hidden, self.length)
+            events=Events(self.events, self.vocabulary, self.embedding, self.hidden, self.length)
         )
 
 

@@ -37,9 +37,9 @@ def predict(
     table = SegmentedTable(
         [source], site or Unit.EACH_ROW, {name: codes[name] for name in codes if name in source.header}
     )
-    selection = Selection(table, Sample(used), Workspace(memory=0))
+    texts = (learner.events.column,) if learner.events else ()
+    selection = Selection(table, Sample(used, texts=texts), Workspace(memory=0))
+    predictor = Rows(selection).stack(lambda rows: learner.predictor(rows, theta))
     means = np.full(source.size, np.nan)
-    means[selection.index] = (
-        LINKS[model.link].mean(Rows(selection).stack(lambda rows: learner.predictor(rows, theta))).value
-    )
+    means[selection.index] = LINKS[model.link].mean(predictor).value
     return pd.Series(means, getattr(frame, "index", None))

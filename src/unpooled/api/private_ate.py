@@ -12,8 +12,8 @@ from unpooled.design.expressions import columns_in
 from unpooled.transports.traffic import Traffic
 
 _SIMPLER = (
-    "Under privacy the models are simpler: one propensity model serves all sites, and site effects are assumed "
-    "absent, untested. To adjust for a few large sites, add SITE to the covariates."
+    "Under privacy the models are simpler: one propensity model serves all sites, and site effects are "
+    "assumed absent, untested. To adjust for a few large sites, add SITE to the covariates."
 )
 
 

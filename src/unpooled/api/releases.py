@@ -103,7 +103,7 @@ def histogram(
     bins: int | Sequence[float] = 10,
     where: str | None = None,
 ) -> Release:
-    """Counts in each of a category's levels, or in bins: so many between the bounds, or with the given edges."""
+    """Counts by level, or in bins: so many between the bounds, or with the given edges."""
     edges = bins if isinstance(bins, int) else tuple(map(float, bins))
     if not (
         1 <= edges <= 1000

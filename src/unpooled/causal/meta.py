@@ -85,8 +85,8 @@ def _sites(cohort: Cohort) -> dict[str, Floats]:
             )
     if len(arms) < counts.sites:
         raise PolicyError(
-            f"Site {listing(site for site in cohort.roster if site not in arms)} releases no estimate of its own, under "
-            f"its rule min_cell or max_share, or has no rows. {_CURE}"
+            f"Site {listing(site for site in cohort.roster if site not in arms)} releases no estimate of "
+            f"its own, under its rule min_cell or max_share, or has no rows. {_CURE}"
         )
     return arms
 

@@ -1,4 +1,4 @@
-"""An effect under differential privacy: one propensity model for all sites, and clipped doubly robust scores."""
+"""A private effect: one propensity model for all sites, and clipped doubly robust scores."""
 
 import math
 from dataclasses import dataclass
@@ -124,8 +124,8 @@ def _means(
     for arm in NEEDED_ARMS[estimator.estimand]:
         if unsupported[arm] > 0.1 * target + 3 * budget.sigma(0.02):
             raise OverlapError(
-                f"The data can't support the {estimator.estimand.upper()}: much of its target population has next to "
-                f"no chance of being in the {ARMS[arm]} arm. Change the estimand, where or trim."
+                f"The data can't support the {estimator.estimand.upper()}: much of its target population "
+                f"has next to no chance of being in the {ARMS[arm]} arm. Change the estimand, where or trim."
             )
     low, high = np.clip(outcome.mean + guess / target, outcome.low, outcome.high).tolist()
     scores = ArmScores(estimator, (low, high), "robust")

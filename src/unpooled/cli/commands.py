@@ -164,9 +164,9 @@ def release(
         from unpooled.api import releases
         from unpooled.report.text import release_summary
 
-        options = {"count": {}, "mean": {"column": column}, "histogram": {"column": column, "bins": bins}}[
-            kind
-        ]
+        options = ({} if column is None else {"column": column}) | (
+            {"bins": bins} if kind == "histogram" else {}
+        )
         result = getattr(releases, kind)(data.open(files), where=where, privacy=privacy.privacy(), **options)
     emit(result.to_dict(), release_summary, as_json)
 

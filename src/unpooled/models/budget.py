@@ -28,7 +28,10 @@ MAX_PRIVATE_COLUMNS = 200
 
 @dataclass(frozen=True)
 class Budget:
-    """A `portion` of a run's squared mu. Each release takes a share of that, and the sites hold it to the whole."""
+    """A `portion` of a run's squared mu.
+
+    Each release takes a share of that, and the sites hold it to the whole.
+    """
 
     scope: Scope
     portion: float = 1.0
@@ -67,8 +70,9 @@ class Budget:
         sigma, notes = self.sigma(share), []
         if unusable > 5 * sigma + 0.02 * used:
             raise DataError(
-                f"About {unusable:,.0f} rows can't be used. They have a level that `levels` lacks, text in place of a "
-                "number, or an outcome or a treatment that is not 0/1 and has no bounds. Budget was spent on this count."
+                f"About {unusable:,.0f} rows can't be used. They have a level that `levels` lacks, text in "
+                f"place of a number, or an outcome or a treatment that is not 0/1 and has no bounds. Budget "
+                f"was spent on this count."
             )
         if used < 3 * sigma:
             notes.append("The noise is as large as the number of rows, so this result says next to nothing.")
@@ -102,7 +106,8 @@ def _imagine(guarantee: Guarantee, sample: Sample, terms: Iterable[Expression]) 
         if name not in domains:
             raise InputError(
                 f"Under privacy, {name!r} needs public values that don't come from the rows: "
-                f"bounds={{{name!r}: (low, high)}} for a number, or levels={{{name!r}: [...]}} for a category."
+                f"bounds={{{name!r}: (low, high)}} for a number, or levels={{{name!r}: [...]}} for a "
+                f"category."
             )
     public = Guarantee(1.0, 0.5, "central", None, 1, None, guarantee.domains)
     rows = Rows(GuardedSelection(_Imagined(domains), sample, Workspace(), public, list(terms)))

@@ -17,7 +17,7 @@ _BINS, _PRIVATE_BINS = 4_000, 24
 
 @dataclass(frozen=True)
 class Metrics:
-    """`calibration` has a row for each group by risk: its rows, its mean predicted risk and its share of events."""
+    """`calibration` has a row for each group by risk: its size, mean risk and share of events."""
 
     auc: float
     log_loss: float

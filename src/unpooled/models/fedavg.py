@@ -26,7 +26,7 @@ _FEWEST_SITES = 3
 
 @dataclass(frozen=True)
 class FedAvg:
-    """How to train by federated averaging. docs/training.md explains each option; None leaves it to the model.
+    """How to train by federated averaging. docs/training.md explains each option.
 
     >>> FedAvg(rounds=300, participation=0.02).server_optimizer
     'nadam'
@@ -80,8 +80,8 @@ class FedAvg:
     def check_private(self) -> None:
         if self.local_steps > 1 or self.batch_size or self.masked or len({*self.dropouts}) > 1:
             raise InputError(
-                "Under privacy each row's gradient is clipped, so FedAvg can't take local_steps, batch_size, masked, "
-                "or drop-outs tied to the outcome."
+                "Under privacy each row's gradient is clipped, so FedAvg can't take local_steps, "
+                "batch_size, masked, or drop-outs tied to the outcome."
             )
 
 
@@ -95,7 +95,10 @@ def checked_solver(solver: object, private: bool) -> FedAvg | None:
 
 @dataclass(frozen=True)
 class Setting:
-    """What training knows of the federation. `mean` is the outcome's. With a `budget`, every sum is private."""
+    """What training knows of the federation.
+
+    `mean` is the outcome's. With a `budget`, every sum is private.
+    """
 
     sample: Sample
     roster: tuple[str, ...]
@@ -135,6 +138,7 @@ def average(
     sgd = solver.server_optimizer == "sgd"
     rate = solver.server_lr or (1.0 if sgd else 0.03 if learner.events else 0.1 if network or noisy else 0.2)
     l2 = solver.l2 if solver.l2 is not None else 3 / setting.n * network
+    floor = 1e-12 if network else rate * (0.1 if getattr(learner.target, "link", "logit") == "logit" else 0.5)
     adaptive = solver.clip == "adaptive"
     clip = float(solver.clip) if isinstance(solver.clip, int | float) else 1.0 if adaptive or budget else None
     if budget is not None and solver.clip is None:
@@ -146,7 +150,7 @@ def average(
     keys = draws.keys_of(setting.roster if partial and (budget or setting.min_cell) else ())
     _check_turnout(solver, setting)
 
-    optimiser, history, mean, settled = Optimiser(solver.server_optimizer, len(theta)), [], theta, None
+    optimiser, history, mean, settled = Optimiser(solver.server_optimizer, len(theta), floor), [], theta, None
     for number in range(rounds):
         turnout = Turnout(solver.participation, solver.dropouts, setting.seed, number)
         if budget is not None:
@@ -239,6 +243,6 @@ def _dropout_notes(history: list[dict[str, float]], setting: Setting) -> list[st
         return []
     seen = setting.mean + gaps.sum() / sum(each["rows"] for each in history)
     return [
-        f"Drop-outs depend on the outcome: its mean is {seen:.3g} among those who reported, and {setting.mean:.3g} "
-        "in all. The model is biased toward those who reported."
+        f"Drop-outs depend on the outcome: its mean is {seen:.3g} among those who reported, and "
+        f"{setting.mean:.3g} in all. The model is biased toward those who reported."
     ]

@@ -66,7 +66,7 @@ class TrainPlan:
 
 
 def _with_events(sample: Sample, shape: Architecture | Learner) -> Sample:
-    return structs.replace(sample, texts=(shape.events.column.name,)) if shape.events else sample
+    return structs.replace(sample, texts=(shape.events.column,)) if shape.events else sample
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A GLM under differential privacy: noisy whitening, then noisy Newton steps, with errors that allow for both."""
+"""A private GLM: noisy whitening, then noisy Newton steps, with errors that allow for the noise."""
 
 import math
 from dataclasses import dataclass
@@ -34,7 +34,10 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Whitened:
-    """A design whose columns are roughly uncorrelated, of unit spread. `constant` is the coefficients of 1."""
+    """A design whose columns are roughly uncorrelated, of unit spread.
+
+    `constant` is the coefficients of 1.
+    """
 
     layer: Layer
     constant: Floats
@@ -64,7 +67,7 @@ def prepare(
 
 
 def whiten(budget: Budget, design: Design, n: float) -> Analysis[Whitened]:
-    """Centre, then even out the rows' directions (Tyler's iteration), whose sensitivity no bound can inflate."""
+    """Centre, then even out the rows' directions (Tyler's iteration), which needs no clipping."""
     width = design.width
     if width == 1:
         return Whitened(Layer.of(design, np.eye(1)), np.ones(1))
@@ -114,7 +117,10 @@ class PrivateFit:
 
 
 def overhead(budget: Budget, n: float, width: int) -> float:
-    """What part of its usual share a side job needs. With many rows, a little noise is all that it can feel."""
+    """What part of its usual share a side job needs.
+
+    With many rows, a little noise is all that it can feel.
+    """
     return float(np.clip(12 * budget.sigma() * width**1.5 / n, 0.3, 1))
 
 
@@ -130,7 +136,10 @@ def fit_private(
     predicting: bool = False,
     copies: int = 1,
 ) -> Analysis[PrivateFit]:
-    """The design is `copies` of a whitened one. A model for `predicting` is shrunk where it is mostly noise."""
+    """The design is `copies` of a whitened one.
+
+    A model for `predicting` is shrunk where it is mostly noise.
+    """
     width, binary, linear = model.design.width, model.family == "binomial", model.family == "gaussian"
     columns, small = width / copies, overhead(budget, n, width)
     of_meat, of_spread = 0.0 if predicting else 0.1 if robust else 0.03, 0.08 * (not binary)
@@ -140,8 +149,9 @@ def fit_private(
     cap = 1.0 if linear else min(0.25 if binary else outcome.high, 4 * usual)
     # With rows to spare, cut less: the noise is then small beside the sampling error anyway.
     spare = n / budget.sigma(of_score) ** 2 / columns
-    multiple = float(np.clip(math.sqrt(0.3 * spare), 3, 1e3))
-    radius = math.sqrt(columns * max(0.05 * spare * (usual if binary else multiple**-2), 0.6))
+    multiple = 3 * max(spare / 30, 1) ** 0.25
+    room = 0.05 * spare * (usual if binary else multiple**-2)
+    radius = math.sqrt(columns * max(min(room, room**0.3), 0.6))
     reach = max(radius, 1.8 * math.sqrt(columns))
     full = 1.0 if binary else outcome.high - outcome.low
     limit, dispersion, size = (full if binary else full / 2), 1.0, full / 6 if linear else 1.0
@@ -168,7 +178,8 @@ def fit_private(
         values, vectors = _denoised(curvature, blur, level)
         information = (vectors * values) @ vectors.T + ridge
 
-        # Noisy steps would wander to where the loss is far from quadratic, so a prior holds them near the start.
+        # Noisy steps would wander to where the loss is far from quadratic, so a prior holds them near the
+        # start.
         prior = noise**2 / level / size**2 * (columns if predicting else 0.5)
         pull = score * limit * radius - ridge @ theta
         step = gain * np.linalg.solve(information + prior * np.eye(width), pull - prior * (theta - start))

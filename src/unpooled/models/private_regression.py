@@ -15,7 +15,10 @@ from unpooled.queries.scope import Scope
 
 
 def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
-    """With a solver, FedAvg spends a quarter of the budget on the start. Only Newton's steps give an interval."""
+    """With a solver, FedAvg spends a quarter of the budget on the start.
+
+    Only Newton's steps give an interval.
+    """
     budget = Budget(scope)
     design = public_design(budget.guarantee, plan.terms)
     bounds = (0.0, 1.0) if plan.family == "binomial" else public_range(budget.guarantee, plan.response)

@@ -39,8 +39,8 @@ def check_cells(sample: Sample, design: Design, min_cell: int) -> Analysis[None]
     names, (sites, withholding) = np.array(cells.names), counts[2:]
     if (alone := names[(sites == 1) & (withholding == 1)].tolist()) and sites.max() > 1:
         raise PolicyError(
-            f"The coefficients of {listing(alone)} would describe one site, whose policy allows no output about "
-            "itself alone. Merge levels, drop the term, or leave that site out with where."
+            f"The coefficients of {listing(alone)} would describe one site, whose policy allows no output "
+            f"about itself alone. Merge levels, drop the term, or leave that site out with where."
         )
     if few := names[((counts[:2] > 0) & (counts[:2] < min_cell)).any(axis=0)].tolist():
         raise PolicyError(

@@ -31,7 +31,10 @@ def train_on(
     setting: Setting,
     shape: Architecture = Architecture(),
 ) -> Analysis[tuple[Learner, Trained]]:
-    """The target's design is whitened already. `constant` is its coefficients of 1, and `spread` the outcome's."""
+    """The target's design is whitened already.
+
+    `constant` is its coefficients of 1, and `spread` the outcome's.
+    """
     learner, level = Learner(target, shape.hidden, shape.events, shape.arm), 0.0
     if isinstance(target, Glm):
         with np.errstate(all="ignore"):
@@ -77,7 +80,7 @@ def first_layer(learner: Learner, theta: Floats) -> Floats:
 def unconverged(distance: float, subject: str) -> list[str]:
     """`distance` is the length, in standard errors, of the Newton step that is still to go."""
     note = (
-        f"{subject} has not converged: FedAvg left it {distance:.2g} standard errors from the best fit. Raise rounds "
-        "or participation. Clipping, l2 and local steps all move the point that it settles on."
+        f"{subject} has not converged: FedAvg left it {distance:.2g} standard errors from the best fit. "
+        f"Raise rounds or participation. Clipping, l2 and local steps all move the point that it settles on."
     )
     return [note] * (distance > 0.25)

@@ -1,7 +1,7 @@
 """Dense networks with tanh units. With no hidden layer, one is a linear model.
 
-A row's gradient for a layer is the outer product of two vectors. Keeping those apart gives each row's norm, and
-the sum of clipped gradients, without ever forming a row's gradient.
+A row's gradient for a layer is the outer product of two vectors. Keeping those apart gives each row's norm,
+and the sum of clipped gradients, without ever forming a row's gradient.
 """
 
 from collections.abc import Sequence

@@ -9,8 +9,13 @@ _MOMENTUM, _MEMORY = 0.8, 0.999
 
 
 class Optimiser:
-    def __init__(self, name: str, size: int) -> None:
-        self._name, self._steps = name, 0
+    """Adam divides by the gradient's size.
+
+    `floor` bounds that, or a start near the optimum would never settle.
+    """
+
+    def __init__(self, name: str, size: int, floor: float) -> None:
+        self._name, self._floor, self._steps = name, floor, 0
         self._mean, self._square = np.zeros(size), np.zeros(size)
 
     def direction(self, gradient: Floats) -> Floats:
@@ -23,5 +28,4 @@ class Optimiser:
         if self._name == "nadam":
             mean = _MOMENTUM * mean + (1 - _MOMENTUM) * gradient
         spread = np.sqrt(self._square / (1 - _MEMORY**self._steps))
-        # A weight that starts at its optimum has no gradient to scale by, and would jitter for ever.
-        return np.asarray(mean / (spread + 0.3 * spread.mean() + 1e-12))
+        return np.asarray(mean / (spread + 0.3 * spread.mean() + self._floor))

@@ -1,7 +1,7 @@
 """The terms of a private analysis, and a selection of rows on which nothing can fail.
 
-An error would tell of the row that caused it, and a type guessed from a column would let one row change the rest.
-So here each value is read by public rules alone, and a row that breaks them is quietly left out.
+An error would tell of the row that caused it, and a type guessed from a column would let one row change the
+rest. So here each value is read by public rules alone, and a row that breaks them is quietly left out.
 """
 
 import math
@@ -68,7 +68,10 @@ class Guarantee(Record, frozen=True):
 
 
 class GuardedSelection(Selection):
-    """`weights` give each unit's rows a total of at most 1. `tally` weighs those used, missing and unusable."""
+    """`weights` give each unit's rows a total of at most 1.
+
+    `tally` weighs those used, missing and unusable.
+    """
 
     rows_stand_alone = True
 

@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from msgspec import Meta
 
-from unpooled.design.expressions import Column, Expression, Record
+from unpooled.design.expressions import Expression, Record
 from unpooled.design.matrices import Groups, Matrix
 from unpooled.design.values import Codes, Floats
 from unpooled.numerics import networks, recurrent
@@ -28,9 +28,12 @@ class Membership(Record, frozen=True):
 
 
 class Events(Record, frozen=True):
-    """A column of codes with spaces between them. Codes are hashed, so sites need not share a list of them."""
+    """A column of codes with spaces between them.
 
-    column: Column
+    Codes are hashed, so sites need not share a list of them.
+    """
+
+    column: str
     vocabulary: Annotated[int, Meta(ge=2, le=MAX_VOCABULARY)]
     embedding: Width
     hidden: Width
@@ -40,7 +43,7 @@ class Events(Record, frozen=True):
         """The last `length` events of each row, after zeros that stand for none."""
 
         def by_row() -> Codes:
-            text = rows.selection.text(self.column.name)
+            text = rows.selection.text(self.column)
             table = np.zeros((len(text.levels) + 1, self.length), np.intp)
             for row, level in zip(table, text.levels, strict=False):
                 codes = level.split()[-self.length :]
@@ -60,7 +63,8 @@ class Gradients(NamedTuple):
 class Learner(Record, frozen=True):
     """The linear predictor is `scale` times the output, and the loss is multiplied by `gain`.
 
-    Those two put any outcome on a footing where one rate of learning suits. With `arm`, each arm has an output.
+    Those two put any outcome on a footing where one rate of learning suits. With `arm`, each arm has an
+    output.
     """
 
     target: Glm | Membership

@@ -24,10 +24,10 @@ def cost(queries: Iterable[Query[Any]]) -> float:
 
 
 class Private(Query[Floats], frozen=True):
-    """The sum of a statistic, with each unit's part no longer than `clip`, under noise that makes it `mu`-GDP.
+    """A statistic's sum, with no unit's part longer than `clip`, under noise that makes it `mu`-GDP.
 
-    Without a statistic it counts the units used, missing and unusable. Each site adds one of `shares` equal parts
-    of the noise's variance. With no shares, the coordinator adds it all.
+    Without a statistic it counts the units used, missing and unusable. Each site adds one of `shares` equal
+    parts of the noise's variance. With no shares, the coordinator adds it all.
     """
 
     statistic: Statistic | None

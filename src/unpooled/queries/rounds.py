@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Fold(Record, frozen=True):
-    """One of `count` random parts of the rows, or of the sites, if it is `held`; or else all the other parts."""
+    """One of `count` random parts of the rows or the sites if it is `held`, or else all the others."""
 
     count: int
     place: int

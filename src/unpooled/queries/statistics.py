@@ -111,7 +111,8 @@ class Scored(_AtTheta, frozen=True):
 class ArmScores(Record, frozen=True):
     """Each arm's score less its centre: doubly robust, or from the outcome model alone.
 
-    The other parts are a row's weight in the target population, and that weight where an arm's chance is slight.
+    The other parts are a row's weight in the target population, and that weight where an arm's chance is
+    slight.
     """
 
     estimator: Estimator

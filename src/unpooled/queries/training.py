@@ -188,7 +188,7 @@ def score_bins(predictor: Floats, bins: int) -> Floats:
 
 
 class ScoreSums(Sums, frozen=True):
-    """`counts` has the rows without and with the event in each bin of scores, and `risks` their total risk."""
+    """For each bin of scores: the rows without and with the event, and their total risk."""
 
     counts: Floats
     risks: Floats

@@ -38,8 +38,8 @@ KINDS = {
     "Private": "clipped sums for a private analysis",
 }
 _BY_SUBTRACTION = (
-    "This site withholds some of its own counts of rows. If no other site does, the analyst could still work them "
-    "out from the total."
+    "This site withholds some of its own counts of rows. If no other site does, the analyst could still "
+    "work them out from the total."
 )
 _FIELDS = {
     "listed": "levels",

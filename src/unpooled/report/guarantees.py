@@ -14,11 +14,11 @@ def statement(guarantee: Guarantee, sites: int, mu: float) -> str:
         "central": "against readers of the result, but not the analyst, who sees exact totals",
         "local": "against everyone, since each site adds all of the noise before anything leaves",
         "distributed": (
-            f"against the analyst too, so long as {shares:,} of the {sites:,} sites keep their noise and masks secret "
-            f"(if none did, epsilon would be {epsilon_of(mu * math.sqrt(shares), delta):.3g})"
+            f"against the analyst too, so long as {shares:,} of the {sites:,} sites keep their noise and "
+            f"masks secret (if none did, epsilon would be {epsilon_of(mu * math.sqrt(shares), delta):.3g})"
         ),
     }
     return (
-        f"The whole analysis is differentially private with epsilon {epsilon_of(mu, delta):.3g} and delta {delta:g}, "
-        f"for adding or removing any one {unit}, {against[guarantee.model]}."
+        f"The whole analysis is differentially private with epsilon {epsilon_of(mu, delta):.3g} and delta "
+        f"{delta:g}, for adding or removing any one {unit}, {against[guarantee.model]}."
     )

@@ -103,7 +103,7 @@ class Answerer:
         return sites if sample.only is None else sites & set(sample.only)
 
     def singled_out(self, query: Query[Any]) -> dict[str, int]:
-        """The sites that an answer describes alone, by a label or as the only one left, with how many parameters."""
+        """The sites that an answer describes alone, and with how many parameters."""
         asked = self.adding(query)
         if len(asked) == 1:
             return dict.fromkeys(asked, query.parameters)

@@ -13,7 +13,8 @@ VERSION = 1
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS log (
     kind TEXT, analyst TEXT, scope TEXT, run TEXT, round INTEGER, text TEXT, data TEXT, digest BLOB,
-    request BLOB, sums BLOB, reply BLOB, charged REAL, spent REAL, time TEXT, hash TEXT, number INTEGER PRIMARY KEY
+    request BLOB, sums BLOB, reply BLOB, charged REAL, spent REAL, time TEXT, hash TEXT, number INTEGER
+    PRIMARY KEY
 );
 CREATE INDEX IF NOT EXISTS by_run ON log (kind, run, round);
 CREATE INDEX IF NOT EXISTS by_scope ON log (kind, scope, run);
@@ -26,8 +27,8 @@ class Entry(NamedTuple):
     `reply` is the bytes that left, and `sums` the answers in it before masking. `data` is a fingerprint of
     the rows and rules behind them, or a refusal's cause. `digest` is that of the request's message.
 
-    This is also the ledger of privacy, in squared mu. A run is `charged` its whole scope at its first answer, so
-    that no other run can leave it short, and each answer has `spent` some of that.
+    This is also the ledger of privacy, in squared mu. A run is `charged` its whole scope at its first answer,
+    so that no other run can leave it short, and each answer has `spent` some of that.
     """
 
     kind: str
@@ -62,7 +63,9 @@ class Log(Database):
         self.close()
 
     def append(self, entry: Entry, check: Callable[[Entry], Entry] = lambda entry: entry) -> Entry:
-        """Returns the entry that stands: a round that has an answer keeps it. No write comes between it and `check`."""
+        """Returns the entry that stands: a round that has an answer keeps it. No write comes between it and
+        `check`.
+        """
         with self.transaction():
             if entry.kind == "answered" and (
                 first := self.latest("answered", run=entry.run, round=entry.round)

@@ -73,8 +73,8 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """`charged` is the squared mu of every private run so far, with the one that is asking."""
         if self.epsilon is not None and charged > calibrate(self.epsilon, self.delta) ** 2 * (1 + 1e-9):
             raise PolicyError(
-                f"Site {listing(sites)} refuses, under its rule epsilon: this analysis would take it past its "
-                f"budget of {self.epsilon:g}."
+                f"Site {listing(sites)} refuses, under its rule epsilon: this analysis would take it past "
+                f"its budget of {self.epsilon:g}."
             )
 
     def _check_privacy(self, scope: Scope, sites: Iterable[str]) -> None:

@@ -71,7 +71,7 @@ class Journal:
             raise StorageError("The journal is damaged. Start again with fresh=True.") from None
 
     def record(self, run: Run, number: int, totals: Totals) -> Totals:
-        """The totals that stand are the first, so that noise which the coordinator adds is drawn only once."""
+        """The first totals stand, so that the coordinator's noise is drawn only once."""
         update = "UPDATE rounds SET totals = ? WHERE run = ? AND number = ? AND totals IS NULL RETURNING 1"
         first = self._database.query(update, encode(totals), run.id, number)
         return totals if first else self.round(run, number, b"", b"").totals or totals
