@@ -95,7 +95,10 @@ def test_minibatches_and_masks_change_no_total(patients):
 
 def test_adaptive_clipping_finds_its_quantile(patients):
     history = up.train(
-        each_row(patients), FORMULA, solver=up.FedAvg(clip="adaptive", clip_quantile=0.6, tolerance=0)
+        each_row(patients),
+        "gaussian ~ age",
+        family="gaussian",
+        solver=up.FedAvg(clip="adaptive", clip_quantile=0.6, tolerance=0),
     ).history
     assert history.within[-100:].mean() == pytest.approx(0.6, abs=0.01)
 

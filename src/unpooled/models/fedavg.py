@@ -131,7 +131,7 @@ def average(
     solver: FedAvg, learner: Learner, theta: Floats, setting: Setting, free: Floats
 ) -> Analysis[Trained]:
     """Train from `theta`. The penalty spares the direction `free`, which is the output's constant."""
-    budget, network = setting.budget, bool(learner.hidden or learner.events)
+    budget, network = setting.budget, not learner.is_linear
     partial = not Turnout(solver.participation, solver.dropouts).is_full
     noisy = partial or solver.batch_size is not None or budget is not None
     rounds = solver.rounds or (60 if budget else 600 if noisy else 300)

@@ -7,8 +7,7 @@ when each is chosen in the light of the last. Converting to epsilon is Balle and
 import math
 from collections.abc import Callable
 
-# The noise is discrete and drawn with finite precision. This share of epsilon and delta is kept back for
-# that.
+# The noise is discrete and drawn with finite precision. A little of epsilon and delta pays for that.
 _SLACK = 0.999
 
 

@@ -32,7 +32,7 @@ Positive = Annotated[float, Meta(gt=1e-100, lt=1e100)]
 
 
 class Domain(Record, frozen=True):
-    """A column's public values: a number's `bounds`, or `levels`. With `OTHER` among those, any text has one."""
+    """A column's public `bounds` or `levels`. With `OTHER` among the levels, any text has one."""
 
     name: str
     bounds: tuple[float, float] = (-1e100, 1e100)

@@ -82,6 +82,10 @@ class Learner(Record, frozen=True):
         return self.target.design.width, *self.hidden, outputs
 
     @property
+    def is_linear(self) -> bool:
+        return not (self.hidden or self.events)
+
+    @property
     def size(self) -> int:
         return sum(map(math.prod, self._sizes.shapes if self.events else networks.shapes(self.widths)))
 

@@ -17,6 +17,7 @@ from unpooled.queries.rows import BLOCK, Rows
 from unpooled.queries.sums import Sums
 
 MAX_LOCAL_STEPS = 1_000
+_WHOLE = 1 << 25
 # Scores fall in evenly spaced bins of log-odds, whose ends take all beyond.
 EDGE = 8.0
 
@@ -84,15 +85,15 @@ class Update(Query[UpdateSums], frozen=True):
             rows = rows.subset((called & stays)[rows.site], passing=True)
         one_step = self.steps == 1 and (self.batch is None or self.batch >= selection.largest)
         if one_step and not self.masked and (self.clip is None or selection.largest == 1):
-            return rows.sum(self.on_block, whole=8 * BLOCK * (not self.learner.events))
+            # A linear model does so little a row that cutting the rows into blocks would cost more.
+            return rows.sum(self.on_block, whole=_WHOLE // self.learner.size * self.learner.is_linear)
         return self._by_unit(rows, invited)
 
     def on_block(self, rows: Rows) -> UpdateSums:
         loss, factors = self.learner.gradients(rows, self.theta, each=self.clip is not None)
         scales, within = None, 0
         if self.clip is not None:
-            linear = not (self.learner.hidden or self.learner.events)
-            lengths = rows.lengths(self.learner.target.design) if linear else None
+            lengths = rows.lengths(self.learner.target.design) if self.learner.is_linear else None
             norms = (
                 networks.norms(factors)
                 if lengths is None

@@ -15,7 +15,7 @@ def statement(guarantee: Guarantee, sites: int, mu: float) -> str:
         "local": "against everyone, since each site adds all of the noise before anything leaves",
         "distributed": (
             f"against the analyst too, so long as {shares:,} of the {sites:,} sites keep their noise and "
-            f"masks secret (if none did, epsilon would be {epsilon_of(mu * math.sqrt(shares), delta):.3g})"
+            f"masks secret (one site's noise alone gives {epsilon_of(mu * math.sqrt(shares), delta):.3g})"
         ),
     }
     return (

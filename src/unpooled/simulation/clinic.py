@@ -22,8 +22,7 @@ _MEANS = (62, 0.5, 28, 135, 0.2, 1.25, 0.15, 80, 3.8)
 
 
 def clinic(seed: int, n: int = 2000, covariates: int = 9, risk: float = 0.25, sites: int = 5) -> Simulated:
-    """`event` is logistic in the first few covariates of `BOUNDS`, with `SLOPES`. Some are skewed or
-    correlated.
+    """`event` is logistic in the first few covariates of `BOUNDS`, with `SLOPES`.
 
     `y` is another 0/1 outcome, on which `treated` acts. Both it and the treatment are curved in age.
     """

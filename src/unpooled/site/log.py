@@ -13,8 +13,8 @@ VERSION = 1
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS log (
     kind TEXT, analyst TEXT, scope TEXT, run TEXT, round INTEGER, text TEXT, data TEXT, digest BLOB,
-    request BLOB, sums BLOB, reply BLOB, charged REAL, spent REAL, time TEXT, hash TEXT, number INTEGER
-    PRIMARY KEY
+    request BLOB, sums BLOB, reply BLOB, charged REAL, spent REAL,
+    time TEXT, hash TEXT, number INTEGER PRIMARY KEY
 );
 CREATE INDEX IF NOT EXISTS by_run ON log (kind, run, round);
 CREATE INDEX IF NOT EXISTS by_scope ON log (kind, scope, run);
@@ -63,8 +63,9 @@ class Log(Database):
         self.close()
 
     def append(self, entry: Entry, check: Callable[[Entry], Entry] = lambda entry: entry) -> Entry:
-        """Returns the entry that stands: a round that has an answer keeps it. No write comes between it and
-        `check`.
+        """Returns the entry that stands: a round that has an answer keeps it.
+
+        No other write comes between `check` and this one.
         """
         with self.transaction():
             if entry.kind == "answered" and (
