@@ -143,7 +143,8 @@ class SiteTerms(Record, frozen=True):
         group = rows.group(self.groups)[:, None]
         indicators = group == np.arange(self.indicators * (len(self.groups) - 1))
         effects = (group == self.own_effects) * (1 if self.arm is None else rows.numbers(self.arm)[:, None])
-        return np.hstack([indicators, effects, rows.site_means(self.means) * (group == len(self.groups.own))])
+        means = rows.site_means(self.means) * (group == len(self.groups.own))
+        return np.concatenate([indicators.T, effects.T, means.T]).T
 
 
 class Extended(Record, frozen=True):

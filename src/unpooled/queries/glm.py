@@ -33,8 +33,21 @@ class Glm(Record, frozen=True):
         return np.ones(len(rows)) if self.weights is None else rows.numbers(self.weights)
 
     def residuals(self, rows: Rows, coefficients: Floats) -> Residuals:
-        eta = rows.matrix(self.design) @ coefficients + self.offsets(rows)
+        eta = np.zeros(len(rows)) + self.offsets(rows)
+        for places, columns, x in rows.pieces(self.design):
+            eta[places] += x @ coefficients[columns]
         return residuals(self.family, self.link, eta, rows.numbers(self.outcome))
+
+    def products(self, rows: Rows, values: Floats, weights: Floats) -> tuple[Floats, Floats]:
+        """x' values, and x' diag(weights) x."""
+        first, *rest = rows.pieces(self.design)
+        if not rest:
+            return values @ first[2], gram(first[2], weights)
+        vector, matrix = np.zeros(self.design.width), np.zeros((self.design.width,) * 2)
+        for places, columns, x in (first, *rest):
+            vector[columns] += values[places] @ x
+            matrix[np.ix_(columns, columns)] += gram(x, weights[places])
+        return vector, matrix
 
 
 class GlmQuery(Query[Answer], frozen=True):
@@ -63,16 +76,17 @@ class GlmScore(GlmQuery[Scores], frozen=True):
 
     def on_block(self, rows: Rows) -> Scores:
         model, family = self.model, FAMILIES[self.model.family]
-        x, y, weights = rows.matrix(model.design), rows.numbers(model.outcome), model.prior_weights(rows)
+        y, weights = rows.numbers(model.outcome), model.prior_weights(rows)
         fit = model.residuals(rows, self.coefficients)
         pearson = weights @ (fit.score**2 / fit.expected) if family.has_dispersion else 0.0
+        score, information = model.products(rows, weights * fit.score, weights * fit.observed)
         return Scores(
             deviance=float(weights @ family.deviance(y, fit.mean)),
             pearson=float(pearson),
             weight=float(weights.sum()),
             n=int(np.count_nonzero(weights)),
-            score=(weights * fit.score) @ x,
-            information=gram(x, weights * fit.observed),
+            score=score,
+            information=information,
         )
 
 
@@ -110,9 +124,10 @@ class GlmStart(GlmQuery[Quadratic], frozen=True):
         eta = LINKS[model.link].predictor((y + self.mean) / 2)
         eta = np.where(np.isfinite(eta), eta, LINKS[model.link].predictor(np.array(self.mean)))
         fit = residuals(model.family, model.link, eta, y)
-        x, weights = rows.matrix(model.design), model.prior_weights(rows)
+        weights = model.prior_weights(rows)
         working = fit.expected * (eta - model.offsets(rows)) + fit.score
-        return Quadratic(gram(x, weights * fit.expected), (weights * working) @ x)
+        target, information = model.products(rows, weights * working, weights * fit.expected)
+        return Quadratic(information, target)
 
     def answer(self, rows: Rows) -> Quadratic:
         if (self.model.family, self.model.link) == ("gaussian", "identity"):
@@ -120,7 +135,7 @@ class GlmStart(GlmQuery[Quadratic], frozen=True):
         sizes = np.bincount(rows.site)
         large = sizes >= max(self.large, _ROWS_A_PARAMETER * self.model.design.width * self.stride)
         small = ~large[rows.site]
-        total = (rows if small.all() else rows.subset(small)).sum(self.on_block)
+        total = (rows if small.all() else rows.subset(small, passing=True)).sum(self.on_block)
         for site in np.flatnonzero(large):
             index = np.flatnonzero(rows.site == site)[:: self.stride]
             total = add(total, self._local_fit(rows if len(index) == len(rows) else rows.subset(index)))

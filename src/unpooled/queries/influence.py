@@ -103,12 +103,18 @@ class Influence(Query[Spread], frozen=True):
         return _Part((_along(self.directions.weights, len(scores), x) * scores).sum(axis=1), change)
 
     def _outcomes(self, rows: Rows, model: Outcomes) -> _Part:
-        x, fit = rows.matrix(model.glm.design), model.glm.residuals(rows, model.coefficients)
-        score, reach = fit.score, np.zeros(len(rows))
-        if self.covariances is not None and self.covariances.outcomes is not None:
-            reach = _quadratic(x, self.covariances.outcomes)
-            score = score / (1 - np.minimum(reach * fit.expected, _MOST_LEVERAGE))
-        return _Part(_along(self.directions.outcomes, 1, x)[:, 0] * score, -fit.mean.slope * reach * score)
+        assert self.directions.outcomes is not None
+        fit, reach, along = (
+            model.glm.residuals(rows, model.coefficients),
+            np.zeros(len(rows)),
+            np.zeros((2, len(rows))),
+        )
+        for places, columns, x in rows.pieces(model.glm.design):
+            along[:, places] = self.directions.outcomes[:, columns] @ x.T
+            if self.covariances is not None and self.covariances.outcomes is not None:
+                reach[places] = _quadratic(x, self.covariances.outcomes[np.ix_(columns, columns)])
+        score = fit.score / (1 - np.minimum(reach * fit.expected, _MOST_LEVERAGE))
+        return _Part(along * score, -fit.mean.slope * reach * score)
 
 
 class Equations(Query[Spread], frozen=True):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from unpooled.design.expressions import Expression
 from unpooled.design.factors import Categorical
-from unpooled.design.matrices import Design, Groups, Matrix
+from unpooled.design.matrices import Design, Extended, Groups, Matrix
 from unpooled.design.values import Codes, Floats, Mask, Values
 from unpooled.errors import PolicyError
 from unpooled.numerics.draws import uniform
@@ -34,7 +34,7 @@ class Rows:
         self.selection, self._passing = selection, passing
         self._index = slice(0, len(selection.site)) if index is None else index
         self.site = selection.site[self._index]
-        self._matrices: dict[Matrix, Floats] = {}
+        self._matrices: dict[object, Floats] = {}
         self._lengths: dict[Matrix, Floats] = {}
 
     def __len__(self) -> int:
@@ -81,9 +81,31 @@ class Rows:
 
     def matrix(self, design: Matrix) -> Floats:
         """A design's matrix, kept for later rounds while the workspace has room."""
+        return self._kept(design, lambda: design.fill(self))
+
+    def pieces(self, design: Matrix) -> list[tuple[Any, Any, Floats]]:
+        """Blocks that make up a design's matrix, with their rows and columns.
+
+        A design with a copy for each arm is half zeros, which these leave out.
+        """
+        if not isinstance(design, Extended) or design.arm is None:
+            return [(slice(None), slice(None), self.matrix(design))]
+        width, treated = design.design.width, self.numbers(design.arm) == 1
+        shared = [design.design, *([design.sites] if design.sites else [])]
+
+        def piece(arm: int) -> tuple[Codes, Codes, Floats]:
+            places = np.flatnonzero(treated == arm)
+            x = self._kept(
+                (design, arm), lambda: np.concatenate([self.matrix(each).T[:, places] for each in shared]).T
+            )
+            return places, np.r_[arm * width : (arm + 1) * width, 2 * width : design.width], x
+
+        return [piece(0), piece(1)]
+
+    def _kept(self, design: object, fill: Callable[[], Floats]) -> Floats:
         matrix = self._matrices.get(design)
         if matrix is None:
-            matrix = design.fill(self)
+            matrix = fill()
             if not self._passing and matrix.nbytes <= self.selection.workspace.memory:
                 self.selection.workspace.memory -= matrix.nbytes
                 self._matrices[design] = matrix
@@ -103,13 +125,14 @@ class Rows:
         def by_site() -> Floats:
             totals = np.zeros((len(self.selection.sizes), design.width))
             for block in Rows(self.selection).blocks if design.width else ():
-                np.add.at(totals, block.site, design.fill(block))
+                for total, column in zip(totals.T, design.fill(block).T, strict=True):
+                    np.add.at(total, block.site, column)
             return np.asarray(totals / np.maximum(self.selection.sizes, 1)[:, None])
 
         return self.selection.remember(("means", design), by_site)[self.site]
 
     @cached_property
-    def _pieces(self) -> list["Rows"]:
+    def _blocks(self) -> list["Rows"]:
         index, starts = self._index, range(0, len(self), BLOCK)
         if isinstance(index, slice):
             return [Rows(self.selection, slice(start, start + BLOCK)) for start in starts]
@@ -117,7 +140,7 @@ class Rows:
 
     @property
     def blocks(self) -> list["Rows"]:
-        return [self] if len(self) <= BLOCK else self._pieces
+        return [self] if len(self) <= BLOCK else self._blocks
 
     def sum(self, kernel: Callable[["Rows"], T], whole: int = 0) -> T:
         """Add up a function of each block. Up to `whole` rows are one block, for a kernel that is light."""
