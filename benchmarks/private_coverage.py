@@ -1,6 +1,6 @@
 """Coverage and width of private intervals: epsilon 1, delta 1e-5, distributed noise, five sites.
 
-python benchmarks/private_coverage.py [RUNS] [glm | ate | other]
+python benchmarks/private_coverage.py [RUNS] [glm | ate | other | hard]
 """
 
 import sys
@@ -8,9 +8,10 @@ import warnings
 
 import numpy as np
 import polars as pl
+from scipy.special import expit
 
 import unpooled as up
-from unpooled.simulation import BOUNDS, SLOPES, clinic, design_b
+from unpooled.simulation import BOUNDS, SLOPES, Simulated, clinic, design_b
 
 PRIVACY = up.Privacy(epsilon=1.0, delta=1e-5, bounds=BOUNDS)
 SIZES = (500, 2_000, 10_000)
@@ -73,24 +74,57 @@ def other_families(seeds):
             )
 
 
+def hard_cases(seeds):
+    privacy = up.Privacy(
+        1.0, 1e-5, {"x": (-4, 4), "z": (0, 1), "u": (0, 10), "cost": (0, 365), "visits": (0, 20)}
+    )
+
+    def rows(seed, n, intercept=-1, slope=1, share=0.5):
+        rng = np.random.default_rng(seed)
+        x, z, days = rng.normal(size=n), rng.random(n) < share, rng.uniform(70, 365, n)
+        u, w = z * rng.uniform(0, 4, n), rng.random(n) < expit(x)
+        columns = {"site": rng.integers(5, size=n), "x": x, "z": z, "u": u, "w": w, "days": days}
+        for name, eta in {"y": slope * x + z, "yu": x + u / 2, "yw": x + w / 2}.items():
+            columns[name] = rng.random(n) < expit(intercept + eta)
+        columns["cost"] = (5 + 3 * z) * rng.lognormal(-0.5, 1, n)
+        columns["visits"] = rng.poisson(days / 700 * np.exp(0.4 * x))
+        return pl.DataFrame(columns).with_columns(change=expit(intercept + x + 0.5) - expit(intercept + x))
+
+    cases = [
+        ("a level in 5% of rows", 10_000, {"share": 0.05}, "y ~ x + z", "binomial", (1, 1), {}),
+        ("a level in 2% of rows", 2_000, {"share": 0.02}, "y ~ x + z", "binomial", (1, 1), {}),
+        ("a number that is 0 in 90%", 10_000, {"share": 0.1}, "yu ~ x + u", "binomial", (1, 0.5), {}),
+        ("rare events", 2_000, {"intercept": -4}, "y ~ x + z", "binomial", (1, 1), {}),
+        ("a slope of 3", 10_000, {"slope": 3}, "y ~ x + z", "binomial", (3, 1), {}),
+        ("log-normal costs", 10_000, {}, "cost ~ z", "gaussian", (3,), {"cov": "robust"}),
+        ("Poisson with an offset", 10_000, {}, "visits ~ x", "poisson", (0.4,), {"offset": "log(days)"}),
+    ]
+    for label, n, shape, formula, family, truth, options in cases:
+        results = [
+            slopes(rows(seed, n, **shape), formula, family, np.array(truth), privacy, **options)
+            for seed in seeds
+        ]
+        report(f"{label} | {n:,}", results)
+    for n in (2_000, 10_000):
+        studies = (rows(seed, n, -4.5).rename({"w": "treated"}).with_columns(y="yw") for seed in seeds)
+        report(
+            f"effect, rare events | {n:,}",
+            [effect(Simulated(each, ["x"], each["change"].mean()), privacy) for each in studies],
+        )
+
+
+def effect(study, privacy):
+    options = {"weights": "shared", "site_effects": "none"}
+    private, free = (
+        up.ate(federation(study.rows), "y", "treated", study.covariates, privacy=each, **options)
+        for each in (privacy, None)
+    )
+    low, high = private.conf_int()
+    return [low <= study.effect <= high], [private.std_error / free.std_error]
+
+
 def effects(seeds):
     wide = up.Privacy(1.0, 1e-5, {f"x{j}": (-5, 7) for j in range(1, 11)} | {"y": (-20, 100)})
-
-    def effect(study, privacy):
-        private, free = (
-            up.ate(
-                federation(study.rows),
-                "y",
-                "treated",
-                study.covariates,
-                privacy=each,
-                weights="shared",
-                site_effects="none",
-            )
-            for each in (privacy, None)
-        )
-        low, high = private.conf_int()
-        return [low <= study.effect <= high], [private.std_error / free.std_error]
 
     for n in SIZES:
         for count in (2, 9):
@@ -108,7 +142,7 @@ def main(runs="1000", part=""):
         + "|---" * 4
         + "|"
     )
-    for name, table in (("glm", logistic), ("ate", effects), ("other", other_families)):
+    for name, table in (("glm", logistic), ("ate", effects), ("other", other_families), ("hard", hard_cases)):
         if part in name:
             table(range(int(runs)))
 

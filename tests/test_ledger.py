@@ -35,8 +35,9 @@ def test_of_two_analyses_at_once_only_one_gets_the_last_of_the_budget(bench):
     count(bench)
     analyst = Analyst(bench)
     stations = [Station(bench.homes["lyon"].config) for _ in "ab"]
+    assert not analyst.request(0).queries
     drafts = [
-        each.draft(analyst.seal(replace(analyst.request(0), run=name * 32)))
+        each.draft(analyst.seal(replace(analyst.request(1), run=name * 32, number=1)))
         for each, name in zip(stations, "ab", strict=True)
     ]
     assert [draft.kind for draft in drafts] == ["answered", "answered"]
@@ -64,13 +65,21 @@ def test_a_policy_can_require_the_patient_as_the_unit(bench):
     assert count(bench, unit="ward").estimate == pytest.approx(45, abs=20)
 
 
+def test_one_site_s_refusal_costs_the_others_nothing(bench):
+    bench.edit("rome", "epsilon = 1.6", "epsilon = 0.5")
+    with pytest.raises(up.PolicyError, match="'rome' refuses"):
+        count(bench)
+    with bench.homes["lyon"].log() as log:
+        assert log.charged() == 0
+
+
 def test_a_run_is_held_to_its_scope(bench):
     count(bench)
     analyst = Analyst(bench)
-    request = analyst.request(0)
+    request = replace(analyst.request(1), number=1)
     (query,), other = request.queries, "c" * 32
     for changes, message in [
-        ({"number": 2}, "more privacy than its scope"),
+        ({"number": 3}, "more privacy than its scope"),
         ({"run": other, "queries": (replace(query, mu=9.0),)}, "more privacy than its scope"),
         ({"run": other, "queries": (replace(query, shares=0),)}, "fall short"),
         ({"run": other, "queries": (replace(query, mu=float("nan")),)}, "no site can be asked"),

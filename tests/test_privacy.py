@@ -109,12 +109,12 @@ def asked_by(analysis, rows, privacy, monkeypatch):
 @pytest.mark.parametrize("unit", ["row", "ward"])
 @pytest.mark.parametrize("name", ANALYSES)
 def test_no_unit_moves_any_sum_past_its_clip_and_all_is_charged(patients, monkeypatch, name, unit):
-    privacy = up.Privacy(2.0, **PUBLIC, unit=unit, rows_per_unit=1 if unit == "row" else 20)
+    privacy = up.Privacy(8.0, **PUBLIC, unit=unit, rows_per_unit=1 if unit == "row" else 20)
     result, asked = asked_by(ANALYSES[name], patients, privacy, monkeypatch)
     assert all(isinstance(query, Private) for _, query in asked)
     spent = accounting.epsilon_of(np.sqrt(sum(query.mu**2 for _, query in asked)), privacy.delta)
     assert result.privacy.epsilon == pytest.approx(spent)
-    assert 1.9 < result.privacy.epsilon <= 2
+    assert 7.8 < result.privacy.epsilon <= 8
     assert "differentially private" in result.summary()
 
     monkeypatch.setattr(noise, "discrete_gaussian", lambda sigma, count: np.zeros(count))
@@ -223,9 +223,9 @@ def test_with_a_vast_epsilon_other_figures_are_the_open_ones(patients):
         up.histogram(CLEAN, "sex", privacy=privacy).table.estimate.round().to_dict()
         == patients.sex.value_counts().to_dict()
     )
-    assert up.histogram(CLEAN, "age", bins=[0, 50, 200], privacy=privacy).estimate == pytest.approx(
-        (patients.age < 50).sum(), abs=0.1
-    )
+    assert up.histogram(CLEAN, "age", bins=[0, 50, 200], privacy=privacy).table.estimate[
+        "0 to 50"
+    ] == pytest.approx((patients.age < 50).sum(), abs=0.1)
     assert up.evaluate(model, CLEAN, privacy=privacy).auc == pytest.approx(
         up.evaluate(model, CLEAN).auc, abs=0.03
     )
@@ -251,6 +251,42 @@ def test_intervals_cover(n):
         widths.append(fit.bse / up.glm(sites, fit.formula, "binomial").bse)
     assert np.mean(covered, axis=0).min() >= 0.88
     assert n < 10_000 or np.median(widths, axis=0).max() < 1.3
+
+
+@pytest.mark.parametrize("column", ["rare", "I(rare * dose)", "I(grade == 2)"])
+def test_a_mostly_constant_column_is_estimated_and_adjusted_for(column):
+    rng, n = np.random.default_rng(0), 20_000
+    rows = pd.DataFrame(
+        {"site": rng.integers(5, size=n), "age": rng.normal(60, 10, n), "rare": 1 * (rng.random(n) < 0.05)}
+    )
+    rows = rows.assign(
+        dose=rng.uniform(1, 3, n), grade=1 + rows.rare, w=rng.random(n) < 0.4 + 0.4 * rows.rare
+    )
+    sites = federation(rows.assign(y=rng.random(n) < 0.2 + 0.3 * rows.rare))
+    privacy = up.Privacy(1.0, 1e-5, {"age": (18, 100), "rare": (0, 1), "dose": (0, 5), "grade": (1, 4)})
+    private, free = (
+        up.glm(sites, f"y ~ age + {column}", "binomial", privacy=each) for each in (privacy, None)
+    )
+    assert abs(private.params[column] - free.params[column]) < 3 * private.bse[column] < 6 * free.bse[column]
+    effect = up.ate(sites, "y", "w", f"age + {column}", privacy=privacy)
+    assert abs(effect.estimate) < 3 * effect.std_error < 0.04
+
+
+def test_conditions_and_binary_outcomes_see_values_before_they_are_cut(patients):
+    privacy = up.Privacy(1e5, bounds={"age": (60, 100), "grade": (0, 1)})
+    assert up.count(CLEAN, where="age >= 60", privacy=privacy).n == (patients.age >= 60).sum()
+    with pytest.raises(up.DataError, match="can't be used"):
+        up.glm(CLEAN, "grade ~ age", "binomial", privacy=privacy)
+
+
+@pytest.mark.parametrize("odd", [{"flag": "unknown"}, {"id": "X9"}])
+def test_one_odd_row_changes_how_no_other_is_read(odd):
+    rows = pd.DataFrame(
+        {"flag": [True, False] * 100, "id": [*map(str, range(100)), *(f"0{i}" for i in range(100))]}
+    )
+    privacy = up.Privacy(1e5, levels={"flag": [False, True]}, unit="id")
+    for each in (rows, pd.concat([rows, rows[:1].assign(**odd)])):
+        assert up.count(federation(each, None), where="flag == 'True'", privacy=privacy).n in (50, 51)
 
 
 def test_a_private_model_of_pima_discriminates(data):

@@ -172,4 +172,18 @@ def run(
     # A journal finds its run by these. Options that are off are left out, so that new ones change nothing.
     options = {name: value for name, value in vars(plan).items() if value}
     call = msgspec.json.encode(options, enc_hook=float, order="sorted")
-    return federation._transport.run(analyse(plan, scope), traffic, call), traffic
+    analysis = analyse(plan, scope)
+    return federation._transport.run(
+        _once_all_agree(analysis) if privacy else analysis, traffic, call
+    ), traffic
+
+
+def _once_all_agree(analysis: Analysis[T]) -> Analysis[T]:
+    """An empty round is free, and lets any site refuse before another has charged its budget."""
+    queries = next(analysis)
+    yield []
+    while True:
+        try:
+            queries = analysis.send((yield queries))
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]

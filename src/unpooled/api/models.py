@@ -105,7 +105,10 @@ class Model:
 
     def save(self, path: Place) -> None:
         """Write the model as JSON: numbers and names, and no code."""
-        write_whole(Path(path), msgspec.json.encode(self._saved, enc_hook=float))
+        try:
+            write_whole(Path(path), msgspec.json.encode(self._saved, enc_hook=float))
+        except OSError as error:
+            raise StorageError(f"Can't write {str(path)!r}: {error.strerror}.") from None
 
     @classmethod
     def load(cls, path: Place) -> "Model":

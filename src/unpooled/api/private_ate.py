@@ -32,9 +32,9 @@ def private_ate(
         quick=plan.quick,
         solver=plan.solver,
     )
-    plan = replace(
-        plan, bounded_outcome=all(name in getattr(privacy, "bounds", ()) for name in columns_in(plan.outcome))
-    )
+    bounds = getattr(privacy, "bounds", {})
+    ranges = [tuple(map(float, bounds.get(name, (0, 1)))) for name in columns_in(plan.outcome)]
+    plan = replace(plan, bounded_outcome=(0, 1) not in ranges)
     return PrivateAteResult(plan, *run(federation, plan, private.analyse, privacy), privacy, asked)
 
 

@@ -16,8 +16,9 @@ from unpooled.design.factors import Categorical, Numeric
 from unpooled.design.matrices import Design
 from unpooled.design.parsing import parse_expression, parse_variable
 from unpooled.errors import InputError
-from unpooled.models.budget import Budget, public_range
+from unpooled.models.budget import Budget
 from unpooled.models.flow import Flow, noisy_flow
+from unpooled.models.public_design import public_range
 from unpooled.queries.rounds import Analysis, Sample, together
 from unpooled.queries.scope import Scope
 from unpooled.queries.statistics import Bins, Columns, Outer, Statistic
@@ -104,7 +105,10 @@ def histogram(
     where: str | None = None,
 ) -> Release:
     """Counts by level, or in bins: so many between the bounds, or with the given edges."""
-    edges = bins if isinstance(bins, int) else tuple(map(float, bins))
+    try:
+        edges = int(bins) if isinstance(bins, int | np.integer) else tuple(map(float, bins))
+    except (TypeError, ValueError):
+        edges = 0
     if not (
         1 <= edges <= 1000
         if isinstance(edges, int)
@@ -167,6 +171,11 @@ def _histogram(plan: _Plan, scope: Scope) -> Analysis[_Found]:
             [f"{a:.10g} to {b:.10g}" for a, b in pairwise(edges)],
             Bins(plan.value, edges[1:-1]),
         )
+        if not isinstance(plan.bins, int):
+            names, statistic = (
+                [f"under {edges[0]:.10g}", *names, f"{edges[-1]:.10g} or more"],
+                Bins(plan.value, edges),
+            )
     flow, counts = yield from together(budget.census(0.05), budget.release(statistic, 0.95))
     return {
         name: Estimate(each, budget.sigma(0.95)) for name, each in zip(names, counts.tolist(), strict=True)

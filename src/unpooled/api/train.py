@@ -135,11 +135,14 @@ def cross_validate(
 
 
 class Evaluation(Result):
-    """The area under the ROC curve, the mean log-loss, the Brier score and calibration."""
+    """The area under the ROC curve, the mean log-loss, the Brier score and calibration.
+
+    Under privacy, `auc_noise` is the standard error that the noise adds to the AUC.
+    """
 
     def __init__(self, judged: prediction.Judged, traffic: Traffic, privacy: Privacy | None) -> None:
         super().__init__(judged.flow, traffic, judged.flow.notes, None, arms=False, privacy=privacy)
-        found, self.fold_aucs = judged.metrics, judged.folds
+        found, self.fold_aucs, self.auc_noise = judged.metrics, judged.folds, judged.auc_noise
         self.auc, self.log_loss, self.brier = found.auc, float(found.log_loss), float(found.brier)
         self._groups = [
             {"n": round(n), "predicted": risk, "observed": share}
@@ -154,7 +157,9 @@ class Evaluation(Result):
         return pd.DataFrame(self._groups)
 
     def to_dict(self) -> dict[str, Any]:
-        figures = {name: getattr(self, name) for name in ("auc", "log_loss", "brier", "fold_aucs")}
+        figures = {
+            name: getattr(self, name) for name in ("auc", "auc_noise", "log_loss", "brier", "fold_aucs")
+        }
         return figures | {"calibration": self._groups} | super().to_dict()
 
     def summary(self) -> str:

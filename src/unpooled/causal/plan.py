@@ -94,7 +94,7 @@ class AtePlan:
     def response(self) -> Expression:
         role = {"logistic": "proportion", "poisson": "nonnegative"}.get(self.outcome_model, "number")
         if not self.bounded_outcome:
-            return call("condition", self.outcome)
+            return call("proportion", self.outcome)
         return call("proportion" if self.measure == "odds-ratio" else role, self.outcome)
 
     @property

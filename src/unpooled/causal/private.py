@@ -12,16 +12,18 @@ from unpooled.causal.plan import OUTCOME_MODELS, AtePlan
 from unpooled.design.matrices import Groups
 from unpooled.design.values import Floats
 from unpooled.errors import OverlapError
-from unpooled.models.budget import Budget, public_design, public_range
+from unpooled.models.budget import Budget
 from unpooled.models.flow import Flow
-from unpooled.models.private_glm import Outcome, PrivateFit, Whitened, fit_private, noisy_mean, whiten
+from unpooled.models.private_glm import PrivateFit, fit_private
+from unpooled.models.private_setup import Outcome, Whitened, noisy_mean, whiten
+from unpooled.models.public_design import public_design, public_range
 from unpooled.numerics.families import LINKS
 from unpooled.queries.effects import Estimator
 from unpooled.queries.glm import Glm
 from unpooled.queries.predictions import KnownPropensity, Outcomes, Propensity
 from unpooled.queries.rounds import Analysis, done, gather, together
 from unpooled.queries.scope import Scope
-from unpooled.queries.statistics import ArmScores, Lengths, Outer
+from unpooled.queries.statistics import ArmScores, Outer
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,10 @@ def analyse(plan: AtePlan, scope: Scope) -> Analysis[PrivateFindings]:
         _outcomes(budget.part(0.15), plan, name, found[-1], n, outcome),
     )
     estimator = Estimator(plan.arm, plan.response, plan.estimand, plan.trim, propensity, outcomes)
+    # Rare events are too few to see through the noise, and must not be cut for that.
+    least = 2 / max(min(treatment.mean, 1 - treatment.mean), 0.1) if name == "logistic" else 0.0
     means, covariance = yield from _means(
-        budget.part(0.75 if plan.propensity else 0.6), estimator, n, outcome
+        budget.part(0.75 if plan.propensity else 0.6), estimator, n, outcome, least
     )
     if e_fit is not None:
         slope = (
@@ -111,7 +115,7 @@ def _outcomes(
 
 
 def _means(
-    budget: Budget, estimator: Estimator, n: float, outcome: Outcome
+    budget: Budget, estimator: Estimator, n: float, outcome: Outcome, least: float
 ) -> Analysis[tuple[Floats, Floats]]:
     """Scores are centred on a first guess, and cut where too few lie beyond to be told from noise."""
     span, centres = outcome.high - outcome.low, (outcome.mean, outcome.mean)
@@ -130,10 +134,8 @@ def _means(
     low, high = np.clip(outcome.mean + guess / target, outcome.low, outcome.high).tolist()
     scores = ArmScores(estimator, (low, high), "robust")
 
-    edges = span * 2.0 ** np.arange(-7, 6)
-    counts = yield from budget.release(Lengths(scores, tuple(edges.tolist())), 0.1)
-    filled = np.flatnonzero(counts > 3 * budget.sigma(0.1))
-    clip = 2 * float(edges[min(filled[-1], len(edges) - 1)]) if len(filled) else 4 * span
+    longest = yield from budget.longest(scores, 0.1, span * 2.0 ** np.arange(-7, 6))
+    clip = max(2 * longest or 4 * span, least)
     totals, squares = yield from together(
         budget.release(scores, 0.72, clip), budget.release_square(Outer(scores), 0.08, clip**2)
     )

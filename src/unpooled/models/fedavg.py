@@ -137,7 +137,7 @@ def average(
     rounds = solver.rounds or (60 if budget else 600 if noisy else 300)
     sgd = solver.server_optimizer == "sgd"
     rate = solver.server_lr or (1.0 if sgd else 0.03 if learner.events else 0.1 if network or noisy else 0.2)
-    l2 = solver.l2 if solver.l2 is not None else 3 / setting.n * network
+    l2 = solver.l2 if solver.l2 is not None else min(3 / setting.n, 0.002 if learner.events else 1) * network
     floor = 1e-12 if network else rate * (0.1 if getattr(learner.target, "link", "logit") == "logit" else 0.5)
     adaptive = solver.clip == "adaptive"
     clip = float(solver.clip) if isinstance(solver.clip, int | float) else 1.0 if adaptive or budget else None
@@ -181,6 +181,8 @@ def average(
             settled = len(recent) == _WINDOW and (max(recent) - min(recent)) * setting.n < solver.tolerance
             if settled:
                 break
+    if not budget and not any(each["rows"] for each in history):
+        raise ConvergenceError("No unit reported in any round. Raise FedAvg's participation.")
     return Trained(mean, history, settled, _dropout_notes(history, setting) if partial and not budget else [])
 
 

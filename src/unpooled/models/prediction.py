@@ -11,14 +11,15 @@ from unpooled.design.formulas import Terms, variables_in, written
 from unpooled.design.matrices import Groups
 from unpooled.errors import DataError
 from unpooled.models import evaluation
-from unpooled.models.budget import Budget, public_design, public_range
+from unpooled.models.budget import Budget
 from unpooled.models.fedavg import FedAvg, Setting, Trained
 from unpooled.models.flow import Flow, take_census
-from unpooled.models.private_glm import fit_private, prepare
+from unpooled.models.private_setup import prepare
+from unpooled.models.public_design import public_design, public_range
 from unpooled.models.publishing import check_cells
 from unpooled.models.setup import agree, design_notes, design_of, fit_expression, moments_of, sample_of
 from unpooled.models.training import Architecture, train_on, train_openly
-from unpooled.numerics.families import FAMILIES, LINKS
+from unpooled.numerics.families import FAMILIES
 from unpooled.queries.glm import Glm
 from unpooled.queries.learners import Learner
 from unpooled.queries.rounds import Analysis, Fold, Sample, gather, together
@@ -112,10 +113,6 @@ def _train_privately(plan: TrainPlan, budget: Budget) -> Analysis[Fit]:
     bounds = (0.0, 1.0) if plan.family == "binomial" else public_range(budget.guarantee, plan.response)
     flow, outcome, white, rest = yield from prepare(budget, design, plan.response, bounds)
     model = Glm(white.layer, plan.response, plan.family, link)
-    if plan.solver is None and plan.shape == Architecture():
-        start = white.constant * LINKS[link].predictor(np.array(outcome.mean))
-        fit = yield from fit_private(rest, model, start, flow.n, outcome, predicting=True)
-        return Fit(Learner(model), Trained(fit.coefficients, [], None, []), flow, flow.notes)
     setting = Setting(budget.scope.sample, budget.scope.roster, flow.n, outcome.mean, plan.seed, budget=rest)
     spread = (outcome.high - outcome.low) / 6
     learner, trained = yield from train_on(
@@ -150,16 +147,17 @@ class Judged:
     metrics: evaluation.Metrics
     flow: Flow
     folds: list[float] = field(default_factory=list)
+    auc_noise: float = 0.0
 
 
 def evaluate(plan: EvaluatePlan, scope: Scope) -> Analysis[Judged]:
     theta = np.array(plan.theta)
     if scope.privacy is not None:
         budget = Budget(scope)
-        flow, sums = yield from together(
+        flow, (sums, noise) = yield from together(
             budget.census(0.05), evaluation.score_privately(budget.part(0.95), plan.learner, theta)
         )
-        return Judged(evaluation.metrics(sums, 10 * budget.sigma()), flow)
+        return Judged(evaluation.metrics(sums, 10 * budget.sigma()), flow, auc_noise=noise)
     flow, sums = yield from together(
         take_census(scope.sample), evaluation.score(scope.sample, plan.learner, theta)
     )
@@ -167,7 +165,7 @@ def evaluate(plan: EvaluatePlan, scope: Scope) -> Analysis[Judged]:
 
 
 def cross_validate(plan: TrainPlan, scope: Scope) -> Analysis[Judged]:
-    """All folds train in the same rounds. Figures are for the held-out predictions of all folds together."""
+    """All folds train in the same rounds. Figures are for the held-out predictions."""
     model, moments, setting, flow = yield from _prepare(plan, scope)
     if flow.n < plan.folds * max(2 * flow.counts.min_cell, 1):
         raise DataError(f"There are too few rows for {plan.folds} folds.")
@@ -185,4 +183,8 @@ def cross_validate(plan: TrainPlan, scope: Scope) -> Analysis[Judged]:
 
     folds = yield from gather(map(fold, range(plan.folds)))
     judged = [evaluation.metrics(each).auc for each in folds if each.counts.sum(axis=1).all()]
-    return Judged(evaluation.metrics(reduce(add, folds), 4 * flow.counts.min_cell), flow, judged)
+    found = evaluation.metrics(reduce(add, folds), 4 * flow.counts.min_cell)
+    # Ranking one fold's scores against another's would understate a weak model's AUC.
+    return Judged(
+        replace(found, auc=float(np.mean(judged))) if len(judged) == plan.folds else found, flow, judged
+    )

@@ -3,10 +3,13 @@
 import numpy as np
 
 from unpooled.design.matrices import Design
-from unpooled.models.budget import Budget, public_design, public_range
+from unpooled.errors import listing
+from unpooled.models.budget import Budget
 from unpooled.models.fedavg import Setting
 from unpooled.models.glm import GlmFit, GlmPlan
-from unpooled.models.private_glm import fit_private, prepare
+from unpooled.models.private_glm import fit_private
+from unpooled.models.private_setup import noisy_offset, prepare
+from unpooled.models.public_design import public_design, public_range
 from unpooled.models.training import train_on
 from unpooled.numerics.families import LINKS
 from unpooled.queries.glm import Glm
@@ -20,11 +23,17 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
     Only Newton's steps give an interval.
     """
     budget = Budget(scope)
-    design = public_design(budget.guarantee, plan.terms)
+    public = public_design(budget.guarantee, plan.terms)
+    design = public.design
     bounds = (0.0, 1.0) if plan.family == "binomial" else public_range(budget.guarantee, plan.response)
-    flow, outcome, white, rest = yield from prepare(budget, design, plan.response, bounds)
+    flow, outcome, white, rest = yield from prepare(budget, public, plan.response, bounds)
     model = Glm(white.layer, plan.response, plan.family, plan.link, plan.offset)
     start, history = white.constant * LINKS[plan.link].predictor(np.array(outcome.mean)), []
+    if plan.offset is not None:
+        start -= white.constant * (
+            yield from noisy_offset(rest.part(0.03), plan.offset, plan.family == "poisson")
+        )
+        rest = rest.part(0.97)
     if plan.solver:
         setting = Setting(scope.sample, scope.roster, flow.n, outcome.mean, plan.seed, budget=rest.part(0.25))
         learner, trained = yield from train_on(
@@ -50,6 +59,9 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
         clusters=flow.n if plan.cluster else None,
         last_step=None,
         flow=flow,
-        notes=flow.notes,
+        notes=[
+            *flow.notes,
+            *[f"Dropped {listing(aliased, 20)}: aliased with earlier columns."] * bool(aliased),
+        ],
         history=history,
     )

@@ -1,5 +1,6 @@
 """Training a model by federated averaging: setting its learner up, for a prediction model or for a GLM."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from unpooled.design.expressions import Expression
 from unpooled.design.matrices import Layer
 from unpooled.design.values import Floats
+from unpooled.models.evaluation import recalibration
 from unpooled.models.fedavg import FedAvg, Setting, Trained, average, whitened
 from unpooled.numerics import networks
 from unpooled.numerics.families import LINKS, residuals
@@ -55,7 +57,15 @@ def train_on(
     else:
         networks.layers(learner.widths, free)[-1][:] = constant
     start = learner.initial(setting.seed) + level * free
-    return learner, (yield from average(solver, learner, start, setting, free / (np.linalg.norm(free) or 1)))
+    direction, budget = free / (np.linalg.norm(free) or 1), setting.budget
+    if budget is None or getattr(target, "link", "") != "logit":
+        return learner, (yield from average(solver, learner, start, setting, direction))
+    # Clipped gradients rank patients well, but distort their risks.
+    trained = yield from average(
+        solver, learner, start, dataclasses.replace(setting, budget=budget.part(0.85)), direction
+    )
+    shift, factor = yield from recalibration(budget.part(0.15), learner, trained.theta, setting.n, level)
+    return learner, trained._replace(theta=learner.rescaled(trained.theta, factor) + shift * free)
 
 
 def train_openly(

@@ -5,13 +5,25 @@ rest. So here each value is read by public rules alone, and a row that breaks th
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta
 
-from unpooled.design.expressions import Expression, Record, call, columns_in, evaluate, is_standardiser, walk
+from unpooled.design.expressions import (
+    SITE,
+    Call,
+    Column,
+    Constant,
+    Expression,
+    Record,
+    call,
+    columns_in,
+    evaluate,
+    is_standardiser,
+    walk,
+)
 from unpooled.design.factors import Categorical
 from unpooled.design.values import (
     BadValue,
@@ -24,10 +36,12 @@ from unpooled.design.values import (
     missing,
     read_answer,
 )
+from unpooled.errors import InputError
 from unpooled.queries.rounds import Sample
 from unpooled.queries.selection import Selection, Table, Workspace
 
 OTHER = "(other)"
+_UNCUT = ("<", "<=", ">", ">=", "==", "condition", "treatment", "proportion", "chance")
 Positive = Annotated[float, Meta(gt=1e-100, lt=1e100)]
 
 
@@ -39,11 +53,36 @@ class Domain(Record, frozen=True):
     levels: tuple[str, ...] = ()
 
     def coerce(self, values: Values) -> Values:
-        if self.levels:
-            places = {level_name(level): place for place, level in enumerate(self.levels)}
-            codes = as_labels(values).map(lambda level: places.get(level_name(level), places.get(OTHER, -1)))
-            return Labels(np.nan_to_num(codes, nan=-1).astype(np.intp), self.levels, "ordered")
-        return np.clip(values.map(read_answer) if isinstance(values, Labels) else values, *self.bounds)
+        """Read each cell by its own text, whether or not the others made its column a number."""
+        if not self.levels:
+            return values.map(read_answer) if isinstance(values, Labels) else values
+        places = {
+            spell(level): place
+            for spell in (_as_answer, level_name)
+            for place, level in enumerate(self.levels)
+        }
+        codes = as_labels(values).map(
+            lambda level: places.get(
+                _as_answer(level) if level.lower() in ("true", "false") else level_name(level),
+                places.get(OTHER, -1),
+            )
+        )
+        return Labels(np.nan_to_num(codes, nan=-1).astype(np.intp), self.levels, "ordered")
+
+
+def _as_answer(level: str) -> str:
+    return level_name(level if math.isnan(read_answer(level)) else read_answer(level))
+
+
+def _cut(expression: Expression, domains: Mapping[str, Domain]) -> Expression:
+    """Cut numbers to their bounds, except where one is compared, or must be 0 or 1 as it stands."""
+    match expression:
+        case Column(name) if name in domains and not domains[name].levels:
+            low, high = map(Constant, domains[name].bounds)
+            return call("minimum", call("maximum", expression, low), high)
+        case Call(operation, arguments, fitted) if operation not in _UNCUT:
+            return Call(operation, tuple(_cut(each, domains) for each in arguments), fitted)
+    return expression
 
 
 class Guarantee(Record, frozen=True):
@@ -89,6 +128,12 @@ class GuardedSelection(Selection):
             {each.name: each for each in guarantee.domains},
         )
         raw = dict(zip(names, table.columns(names), strict=True))
+        if guarantee.unit not in (None, SITE) and not table.named:
+            raise InputError(
+                f"A unit is protected within one site, and here each row is a site. Use "
+                f"site={guarantee.unit!r}."
+            )
+        self._domains = domains
         self._columns = {name: domains.get(name, Domain(name)).coerce(values) for name, values in raw.items()}
 
         everyone = slice(None)
@@ -105,7 +150,9 @@ class GuardedSelection(Selection):
         weights = eligible.astype(float)
         if guarantee.unit is not None:
             units = as_labels(table.columns((guarantee.unit,))[0])
-            unit = np.unique(table.site * (len(units.levels) + 1) + units.codes + 1, return_inverse=True)[1]
+            # However the rest of the column is spelt, 7 and 007 are one unit.
+            same = np.unique(["", *map(level_name, units.levels)], return_inverse=True)[1]
+            unit = np.unique(table.site * len(same) + same[units.codes + 1], return_inverse=True)[1]
             weights *= ~missing(units) / np.maximum(np.bincount(unit, weights)[unit], guarantee.rows_per_unit)
         used = (weights > 0) & ~absent & ~unusable
         self.tally = np.array([weights[each].sum() for each in (used, absent, unusable & ~absent)])
@@ -114,7 +161,7 @@ class GuardedSelection(Selection):
 
     def evaluate(self, expression: Expression, index: Codes | slice) -> Values:
         rows = np.arange(len(self.table.site))[index]
-        good = np.ones(len(rows), bool)
+        good, expression = np.ones(len(rows), bool), _cut(expression, self._domains)
         while True:
             try:
                 values = evaluate(expression, lambda name: self._columns[name][rows[good]], int(good.sum()))

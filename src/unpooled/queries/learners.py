@@ -100,6 +100,15 @@ class Learner(Record, frozen=True):
         rng = np.random.default_rng(seed)
         return self._sizes.initial(rng) if self.events else networks.initial(self.widths, rng)
 
+    def rescaled(self, theta: Floats, factor: float) -> Floats:
+        """The weights whose output is `factor` times as large."""
+        scaled = theta.copy()
+        if self.events:
+            scaled[: self.widths[0] + self.events.hidden] *= factor
+        else:
+            networks.layers(self.widths, scaled)[-1] *= factor
+        return scaled
+
     def predictor(self, rows: Rows, theta: Floats) -> Floats:
         assert isinstance(self.target, Glm)
         return self.scale * self._forward(rows, theta)[-1][:, 0] + self.target.offsets(rows)

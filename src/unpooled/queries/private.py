@@ -20,7 +20,7 @@ from unpooled.queries.training import Turnout
 
 def cost(queries: Iterable[Query[Any]]) -> float:
     """The squared mu that some queries spend."""
-    return sum(query.mu**2 for query in queries if isinstance(query, Private))
+    return math.fsum(query.mu**2 for query in queries if isinstance(query, Private))
 
 
 class Private(Query[Floats], frozen=True):

@@ -14,7 +14,8 @@ from unpooled.queries.glm import Glm
 from unpooled.queries.learners import Learner
 from unpooled.queries.predictions import Propensity
 from unpooled.queries.rows import Rows
-from unpooled.queries.training import score_bins
+
+_SLIGHT = 0.02
 
 Edges = Annotated[tuple[float, ...], Meta(max_length=1_000)]
 
@@ -97,15 +98,15 @@ class Scored(_AtTheta, frozen=True):
 
     learner: Learner
     theta: Floats
-    bins: Annotated[int, Meta(ge=1, le=1_000)]
+    edges: Edges
 
     def factors(self, rows: Rows) -> Factors:
         assert isinstance(self.learner.target, Glm)
         y, places = (
             rows.numbers(self.learner.target.outcome),
-            score_bins(self.learner.predictor(rows, self.theta), self.bins),
+            np.searchsorted(self.edges, self.learner.predictor(rows, self.theta)),
         )
-        return [(np.c_[1 - y, y], _one_of(places, self.bins))]
+        return [(np.c_[1 - y, y], _one_of(places, len(self.edges) + 1))]
 
 
 class ArmScores(Record, frozen=True):
@@ -132,29 +133,36 @@ class ArmScores(Record, frozen=True):
         if self.part == "target":
             return _plain(weighting.target[:, None])
         if self.part == "unsupported":
-            return _plain((weighting.target * (weighting.chances < 0.02)).T)
+            return _plain((weighting.target * (weighting.chances < _SLIGHT)).T)
         scores = weighting.target * (predicted - np.array(self.centres)[:, None])
         if self.part == "robust":
-            scores += weighting.weights * (rows.numbers(self.estimator.outcome) - predicted)
+            scores += np.minimum(weighting.weights, 1 / _SLIGHT) * (
+                rows.numbers(self.estimator.outcome) - predicted
+            )
         return _plain(scores.T)
 
 
 class Outer(Record, frozen=True):
-    """A vector's products with itself. With `signs`, the vector is first given length 1."""
+    """A vector's products with itself.
+
+    With `beyond`, only longer ones count, and by their direction alone.
+    """
 
     inner: Columns | ArmScores
-    signs: bool = False
+    beyond: float | None = None
 
     def factors(self, rows: Rows) -> Factors:
         x = formed(self.inner.factors(rows))
-        x = x / np.sqrt(squares(x))[:, None] if self.signs else x
+        if self.beyond is not None:
+            lengths = np.sqrt(squares(x))[:, None]
+            x = x / lengths * (lengths > self.beyond)
         return [(x, x)]
 
 
 class Lengths(Record, frozen=True):
     """Which bin a vector's length is in."""
 
-    inner: ArmScores | Gradient
+    inner: ArmScores | Gradient | Mallows
     edges: Edges
 
     def factors(self, rows: Rows) -> Factors:

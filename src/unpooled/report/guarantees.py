@@ -20,5 +20,7 @@ def statement(guarantee: Guarantee, sites: int, mu: float) -> str:
     }
     return (
         f"The whole analysis is differentially private with epsilon {epsilon_of(mu, delta):.3g} and delta "
-        f"{delta:g}, for adding or removing any one {unit}, {against[guarantee.model]}."
+        f"{delta:g}, for adding or removing any one {unit}, {against[guarantee.model]}. "
+        "The list of sites is public, so where a site is one patient, this hides their data but not their "
+        "presence."
     )

@@ -81,6 +81,8 @@ def evaluation_summary(result: Data) -> str:
     heading = (
         f"AUC {result['auc']:.3f}; log-loss {result['log_loss']:.4f}; Brier score {result['brier']:.4f}."
     )
+    if result["auc_noise"]:
+        heading += f" Noise gives the AUC a standard error of {result['auc_noise']:.3f}."
     if folds := result["fold_aucs"]:
         heading += f" Over {len(folds)} folds, the AUC runs from {min(folds):.3f} to {max(folds):.3f}."
     rows = (

@@ -82,7 +82,7 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if self.require_privacy and (asked is None or asked.model == "central"):
             rule = "require_privacy: give privacy=, with the distributed or the local model"
         elif asked is not None and self.epsilon is not None:
-            if self.unit != "row" and asked.unit not in (self.unit, SITE):
+            if self.unit != "row" and asked.unit != self.unit:
                 rule = f"unit: privacy must be for unit={self.unit!r}"
             elif asked.shares(len(scope.roster)) > (most := max(len(scope.roster) - self.colluders, 1)):
                 rule = f"colluders: honest may be at most {most}"

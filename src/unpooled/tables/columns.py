@@ -125,7 +125,9 @@ def _recode(codes: Codes, old: Sequence[str], new: Sequence[str]) -> Codes:
 def recoded(values: Values, recodes: Mapping[str, object]) -> Labels:
     """Other values stay as they are. If all end up as numerals, the column is a number."""
     labels, new = as_labels(values), {level_name(old): str(each) for old, each in recodes.items()}
-    return _tidy(Labels(labels.codes, tuple(new.get(level, level) for level in labels.levels)), ())
+    return _tidy(
+        Labels(labels.codes, tuple(new.get(level_name(level), level) for level in labels.levels)), ()
+    )
 
 
 def concatenate(parts: Sequence[Values]) -> Values:

@@ -55,7 +55,7 @@ def totals(request: Request, replies: Mapping[str, Reply]) -> list[Split]:
         for site, reply in replies.items():
             places = slice(None) if all(covered[site]) else np.repeat(covered[site], lengths)
             limbs[places] += ring.from_bytes(reply.masked)
-        parts = np.split(ring.to_floats(limbs), np.cumsum(lengths)[:-1])
+        parts = np.split(ring.to_floats(limbs), np.cumsum(lengths, dtype=int))[:-1]
         if any(part[-1] not in range(len(replies) + 1) for part in parts):
             raise ValueError("the masks did not cancel")
     except (ValueError, StopIteration) as error:
