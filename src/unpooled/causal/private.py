@@ -126,7 +126,7 @@ def _means(
     )
     target = max(target, budget.sigma(0.05))
     for arm in NEEDED_ARMS[estimator.estimand]:
-        if unsupported[arm] > 0.1 * target + 3 * budget.sigma(0.02):
+        if unsupported[arm] > 0.1 * target + 4.5 * budget.sigma(0.02):
             raise OverlapError(
                 f"The data can't support the {estimator.estimand.upper()}: much of its target population "
                 f"has next to no chance of being in the {ARMS[arm]} arm. Change the estimand, where or trim."

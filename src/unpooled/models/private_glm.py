@@ -121,7 +121,7 @@ def fit_private(
     stretch = (vectors * np.sqrt(1.05 + doubts / 2)) @ vectors.T
     covariance = stretch @ bread @ (meat + noise**2 * np.eye(width)) @ bread @ stretch
     unseen = (vectors * (0.3 * doubts**2) ** 2 * (dispersion if linear else 1)) @ vectors.T
-    short = (vectors * 0.3 * doubts) @ vectors.T @ (theta - start)
+    short = (vectors * 0.2 * doubts) @ vectors.T @ (theta - start)
     return PrivateFit(theta, covariance + unseen + np.outer(short, short), dispersion, 0.0)
 
 
