@@ -14,6 +14,8 @@ from unpooled.queries.scouting import scouted
 
 def analyse(plan: AtePlan, scope: Scope) -> Analysis[Findings]:
     cohort = yield from assemble(plan, scope)
+    if "neural" in (plan.weights, plan.outcome_model):
+        cohort.notes.append("Networks are not cross-fitted, so the interval may be too narrow.")
     strategy = federated.analyse if plan.strategy == "federated" else meta.analyse
     if not plan.quick:
         return (yield from strategy(cohort))
