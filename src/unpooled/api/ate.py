@@ -19,7 +19,7 @@ from unpooled.causal.overlap import balance
 from unpooled.causal.plan import AtePlan
 from unpooled.design.expressions import Constant, Expression, call
 from unpooled.design.formulas import parse_covariates
-from unpooled.design.parsing import parse_expression, parse_variable
+from unpooled.design.parsing import parse_variable, parse_where
 from unpooled.design.values import level_name
 from unpooled.errors import InputError
 from unpooled.models.fedavg import FedAvg, checked_solver
@@ -74,7 +74,7 @@ def ate(
         else level_name(int(treated) if isinstance(treated, bool) else treated),
         propensity_terms=shared if propensity_covariates is None else parse_covariates(propensity_covariates),
         outcome_terms=shared if outcome_covariates is None else parse_covariates(outcome_covariates),
-        where=None if where is None else parse_expression(where, "where"),
+        where=parse_where(where),
         propensity=None if propensity is None else _known(propensity),
         estimator=estimator,
         strategy=strategy,

@@ -11,7 +11,7 @@ from unpooled.api.predicting import predict
 from unpooled.api.privacy import Privacy, refuse_under_privacy
 from unpooled.design.expressions import call
 from unpooled.design.formulas import parse_formula
-from unpooled.design.parsing import parse_expression, parse_variable
+from unpooled.design.parsing import parse_variable, parse_where
 from unpooled.errors import InputError, check_choice
 from unpooled.models import private_regression
 from unpooled.models.fedavg import FedAvg, checked_solver
@@ -81,7 +81,7 @@ def glm(
         family=family,
         link=link,
         cov=cov if cluster is None else "cluster",
-        where=None if where is None else parse_expression(where, "where"),
+        where=parse_where(where),
         offset=None if offset is None else call("number", parse_variable(offset, "offset")),
         weights=None if weights is None else call("nonnegative", parse_variable(weights, "weights")),
         cluster=None if cluster is None else parse_variable(cluster, "cluster"),

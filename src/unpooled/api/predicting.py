@@ -8,12 +8,12 @@ import numpy as np
 from unpooled.design.expressions import SITE, columns_in
 from unpooled.design.values import Floats
 from unpooled.errors import InputError
-from unpooled.models.prediction import expressions_in
 from unpooled.numerics.families import LINKS
 from unpooled.queries.glm import Glm
 from unpooled.queries.learners import Learner
 from unpooled.queries.rounds import Sample
 from unpooled.queries.rows import Rows
+from unpooled.queries.scope import expressions_in
 from unpooled.queries.selection import Selection, Workspace
 from unpooled.tables import sources
 from unpooled.tables.table import SegmentedTable, Unit

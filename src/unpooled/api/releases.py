@@ -14,7 +14,7 @@ from unpooled.api.privacy import Privacy
 from unpooled.design.expressions import Expression, call, columns_in
 from unpooled.design.factors import Categorical, Numeric
 from unpooled.design.matrices import Design
-from unpooled.design.parsing import parse_expression, parse_variable
+from unpooled.design.parsing import parse_variable, parse_where
 from unpooled.errors import InputError
 from unpooled.models.budget import Budget
 from unpooled.models.flow import Flow, noisy_flow
@@ -128,7 +128,7 @@ def _release(
 ) -> Release:
     if privacy is None:
         raise InputError(f"{kind} releases a noisy figure, and needs privacy=.")
-    plan = _Plan(kind, value, None if where is None else parse_expression(where, "where"), bins)
+    plan = _Plan(kind, value, parse_where(where), bins)
     found, traffic = run(
         federation, plan, {"count": _count, "mean": _mean, "histogram": _histogram}[kind], privacy
     )

@@ -12,7 +12,7 @@ from unpooled.design.expressions import columns_in
 from unpooled.design.factors import RARE, Categorical
 from unpooled.design.formulas import parse_formula
 from unpooled.design.matrices import Design, Layer
-from unpooled.design.parsing import parse_expression
+from unpooled.design.parsing import parse_where
 from unpooled.errors import InputError, check_choice
 from unpooled.models import prediction
 from unpooled.models.fedavg import FedAvg, checked_solver
@@ -79,7 +79,7 @@ def _plan(
     if not isinstance(model, MLP | GRU | None):
         raise InputError(f"model must be an MLP(), a GRU() or None, not {model!r}.")
     outcome, terms = parse_formula(formula)
-    condition = None if where is None else parse_expression(where, "where")
+    condition = parse_where(where)
     shape = model.shape if model else Architecture()
     return prediction.TrainPlan(outcome, terms, family, condition, shape, solver, checked_seed(seed))
 
@@ -99,7 +99,7 @@ def evaluate(
     ):
         raise InputError("evaluate takes a binomial model from train or glm, and then a Federation.")
     refuse_under_privacy(privacy, link=glm.link != "logit")
-    condition = None if where is None else parse_expression(where, "where")
+    condition = parse_where(where)
     plan = prediction.EvaluatePlan(model.learner, tuple(model.theta.tolist()), condition)
     design = glm.design.design if isinstance(glm.design, Layer) else glm.design
     assert isinstance(design, Design)

@@ -44,6 +44,10 @@ def parse_expression(text: str, role: str = "An expression") -> Expression:
     return convert(syntax_tree(check_text(text, role)))
 
 
+def parse_where(where: str | None) -> Expression | None:
+    return None if where is None else parse_expression(where, "where")
+
+
 def parse_variable(text: str, role: str) -> Expression:
     """Read a column's name, which may be any text, or a call such as "I(status <= 2)"."""
     text = check_text(text, role)

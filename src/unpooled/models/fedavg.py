@@ -140,7 +140,7 @@ def average(
     l2 = solver.l2 if solver.l2 is not None else min(3 / setting.n, 0.002 if learner.events else 1) * network
     floor = 1e-12 if network else rate * (0.1 if getattr(learner.target, "link", "logit") == "logit" else 0.5)
     adaptive = solver.clip == "adaptive"
-    clip = float(solver.clip) if isinstance(solver.clip, int | float) else 1.0 if adaptive or budget else None
+    clip = float(solver.clip) if isinstance(solver.clip, int | float) else 1.0 if adaptive else None
     if budget is not None and solver.clip is None:
         # Clipping biases the risks, so with rows to spare there is less of it.
         columns = learner.widths[0]
@@ -158,10 +158,7 @@ def average(
             gradient, record = yield from _private(
                 solver, learner, theta, turnout, clip or 1.0, setting, 1 / rounds
             )
-        elif (
-            len(keys)
-            and (turnout.invited(keys) & turnout.stays(keys, 1.0) & turnout.stays(keys)).sum() < _FEWEST_SITES
-        ):
+        elif len(keys) and turnout.surely_reports(keys).sum() < _FEWEST_SITES:
             continue
         else:
             gradient, record = yield from _open(solver, learner, theta, turnout, clip, setting.sample)

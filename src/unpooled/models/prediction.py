@@ -8,14 +8,13 @@ from msgspec import structs
 
 from unpooled.design.expressions import Expression, call, columns_in
 from unpooled.design.formulas import Terms, variables_in, written
-from unpooled.design.matrices import Groups
 from unpooled.errors import DataError
 from unpooled.models import evaluation
 from unpooled.models.budget import Budget
 from unpooled.models.fedavg import FedAvg, Setting, Trained
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.private_setup import prepare
-from unpooled.models.public_design import public_design, public_range
+from unpooled.models.public_design import public_design
 from unpooled.models.publishing import check_cells
 from unpooled.models.setup import agree, design_notes, design_of, fit_expression, moments_of, sample_of
 from unpooled.models.training import Architecture, train_on, train_openly
@@ -24,7 +23,7 @@ from unpooled.queries.glm import Glm
 from unpooled.queries.learners import Learner
 from unpooled.queries.rounds import Analysis, Fold, Sample, gather, together
 from unpooled.queries.schema import Moments
-from unpooled.queries.scope import EVALUATION, TRAINING, Scope, cap, contents, kinds
+from unpooled.queries.scope import EVALUATION, TRAINING, Scope, cap, expressions_in, kinds
 from unpooled.queries.sums import add
 from unpooled.queries.training import ScoreSums
 
@@ -86,7 +85,7 @@ def train(plan: TrainPlan, scope: Scope) -> Analysis[Fit]:
         plan.solver or FedAvg(), model, moments.sd, setting, plan.shape
     )
     notes = [*flow.notes, *trained.notes]
-    if trained.settled is False and not (plan.shape.hidden or plan.shape.events):
+    if trained.settled is False and learner.is_linear:
         notes.append(
             "The loss had not settled by the last round. Raise FedAvg's rounds, or look for separation."
         )
@@ -110,8 +109,7 @@ def _prepare(plan: TrainPlan, scope: Scope) -> Analysis[tuple[Glm, Moments, Sett
 
 def _train_privately(plan: TrainPlan, budget: Budget) -> Analysis[Fit]:
     design, link = public_design(budget.guarantee, plan.terms), FAMILIES[plan.family].links[0]
-    bounds = (0.0, 1.0) if plan.family == "binomial" else public_range(budget.guarantee, plan.response)
-    flow, outcome, white, rest = yield from prepare(budget, design, plan.response, bounds)
+    flow, outcome, white, rest = yield from prepare(budget, design, plan.response, plan.family)
     model = Glm(white.layer, plan.response, plan.family, link)
     setting = Setting(budget.scope.sample, budget.scope.roster, flow.n, outcome.mean, plan.seed, budget=rest)
     spread = (outcome.high - outcome.low) / 6
@@ -134,10 +132,6 @@ class EvaluatePlan:
         terms = tuple(sorted({*expressions_in(model)}, key=repr))
         sample = _with_events(Sample(columns_in(*terms), self.where, cells=(model.outcome,)), self.learner)
         return Scope(sample, terms, kinds(EVALUATION), f"How well a model predicts {model.outcome}")
-
-
-def expressions_in(model: object) -> list[Expression]:
-    return [part for part in contents(model) if not isinstance(part, Groups)]
 
 
 @dataclass(frozen=True)

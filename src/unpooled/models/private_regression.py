@@ -9,7 +9,7 @@ from unpooled.models.fedavg import Setting
 from unpooled.models.glm import GlmFit, GlmPlan
 from unpooled.models.private_glm import fit_private
 from unpooled.models.private_setup import noisy_offset, prepare
-from unpooled.models.public_design import public_design, public_range
+from unpooled.models.public_design import public_design
 from unpooled.models.training import train_on
 from unpooled.numerics.families import LINKS
 from unpooled.queries.glm import Glm
@@ -25,8 +25,7 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
     budget = Budget(scope)
     public = public_design(budget.guarantee, plan.terms)
     design = public.design
-    bounds = (0.0, 1.0) if plan.family == "binomial" else public_range(budget.guarantee, plan.response)
-    flow, outcome, white, rest = yield from prepare(budget, public, plan.response, bounds)
+    flow, outcome, white, rest = yield from prepare(budget, public, plan.response, plan.family)
     model = Glm(white.layer, plan.response, plan.family, plan.link, plan.offset)
     start, history = white.constant * LINKS[plan.link].predictor(np.array(outcome.mean)), []
     if plan.offset is not None:
@@ -37,7 +36,7 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
     if plan.solver:
         setting = Setting(scope.sample, scope.roster, flow.n, outcome.mean, plan.seed, budget=rest.part(0.25))
         learner, trained = yield from train_on(
-            plan.solver, model, white.constant, (bounds[1] - bounds[0]) / 6, setting
+            plan.solver, model, white.constant, (outcome.high - outcome.low) / 6, setting
         )
         start, history, rest = trained.theta * learner.scale, trained.history, rest.part(0.75)
 

@@ -11,7 +11,7 @@ from unpooled.design.matrices import Design, Layer
 from unpooled.design.values import Floats
 from unpooled.models.budget import Budget
 from unpooled.models.flow import Flow
-from unpooled.models.public_design import PublicDesign
+from unpooled.models.public_design import PublicDesign, public_range
 from unpooled.queries.rounds import Analysis, done, together
 from unpooled.queries.statistics import Bins, Columns, Outer
 
@@ -69,9 +69,10 @@ def reach_of(columns: float) -> float:
 
 
 def prepare(
-    budget: Budget, public: PublicDesign, response: Expression, bounds: tuple[float, float]
+    budget: Budget, public: PublicDesign, response: Expression, family: str
 ) -> Analysis[tuple[Flow, Outcome, Whitened, Budget]]:
     """The count, the outcome, the columns, and the budget that is left for the fit."""
+    bounds = (0.0, 1.0) if family == "binomial" else public_range(budget.guarantee, response)
     flow = yield from budget.census(0.015)
     share = 0.16 * overhead(budget, flow.n, public.design.width)
     outcome, white = yield from together(

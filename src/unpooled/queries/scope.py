@@ -40,11 +40,12 @@ from unpooled.queries.rounds import Query, Sample
 
 MAX_ROUNDS = 100
 
+_SETUP = (schema.Describe, schema.Powers, schema.Histogram, schema.Census, schema.Cells)
 REGRESSION = (
-    *(schema.Describe, schema.Powers, schema.Histogram, schema.Census, schema.Cells),
+    *_SETUP,
     *(glm.GlmStart, glm.GlmScore, glm.GlmInformation, glm.GlmClusters, glm.FirthTerms),
 )
-TRAINING = (*REGRESSION[:5], schema.CrossProducts, training.Update)
+TRAINING = (*_SETUP, schema.CrossProducts, training.Update)
 EVALUATION = (schema.Census, training.Scoring)
 EFFECTS = (
     *REGRESSION,
@@ -99,7 +100,7 @@ class Scope(Record, frozen=True):
             whole_roster = query.sample == self.sample == whole(self.sample)
             if not whole_roster or query.shares != self.privacy.shares(len(self.roster)):
                 raise PolicyError("The query's noise would fall short of the scope's guarantee.")
-        used = {part for part in contents(query) if not isinstance(part, Groups)}
+        used = set(expressions_in(query))
         if outside := used - _allowed(self.terms if query.sample.only is None else self.own_terms):
             raise PolicyError(f"The scope does not allow the term {str(outside.pop())!r}.")
 
@@ -151,6 +152,10 @@ def contents(record: Any) -> Iterator[Expression | Groups]:
         for field in msgspec.structs.astuple(record):
             if isinstance(field, Record):
                 yield from contents(field)
+
+
+def expressions_in(record: Record) -> list[Expression]:
+    return [part for part in contents(record) if not isinstance(part, Groups)]
 
 
 @lru_cache(maxsize=64)

@@ -41,6 +41,10 @@ class Turnout(Record, frozen=True):
         chance = self.dropout[0] + (self.dropout[1] - self.dropout[0]) * events
         return np.asarray(draws.uniform(keys, self.seed, 2 * self.round + 1) >= chance)
 
+    def surely_reports(self, keys: draws.Keys) -> Mask:
+        """Who is invited and stays whatever their outcomes, which every party can work out."""
+        return self.invited(keys) & self.stays(keys) & self.stays(keys, 1.0)
+
 
 class UpdateSums(Sums, frozen=True):
     """Over the units that reported: their updates weighted by rows, and how many were `within` the clip."""

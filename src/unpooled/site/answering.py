@@ -96,10 +96,7 @@ class Answerer:
         sample, sites = query.sample, self._reachable - set(query.sample.without)
         if isinstance(query, Update) and not query.turnout.is_full:
             names = sorted(sites)
-            keys, turnout = keys_of(names), query.turnout
-            sites = set(
-                compress(names, turnout.invited(keys) & turnout.stays(keys) & turnout.stays(keys, 1.0))
-            )
+            sites = set(compress(names, query.turnout.surely_reports(keys_of(names))))
         return sites if sample.only is None else sites & set(sample.only)
 
     def singled_out(self, query: Query[Any]) -> dict[str, int]:

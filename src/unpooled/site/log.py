@@ -48,6 +48,10 @@ class Entry(NamedTuple):
     hash: str = ""
     number: int = 0
 
+    def without_answer(self) -> "Entry":
+        """The same event with no answer in it, and so no charge."""
+        return self._replace(sums=b"", reply=b"", charged=0.0, spent=0.0)
+
     def chained(self, before: str) -> str:
         return hashlib.sha256(encode([before, self._replace(hash="")])).hexdigest()
 

@@ -70,14 +70,14 @@ class Station:
     def release(self, entry: Entry) -> bytes:
         """Log a draft, and only then give its reply. If another process answered first, that stands."""
         if entry.kind == "repeated":
-            self._log.append(entry._replace(request=b"", sums=b"", reply=b"", charged=0.0, spent=0.0))
+            self._log.append(entry.without_answer()._replace(request=b""))
             return entry.reply
         return self._log.append(entry, self._rechecked).reply
 
     def withhold(self, entry: Entry) -> None:
         """Log a request whose reply does not leave."""
         kind = "refused" if entry.kind == "refused" else "declined"
-        self._log.append(entry._replace(kind=kind, sums=b"", reply=b"", charged=0.0, spent=0.0))
+        self._log.append(entry.without_answer()._replace(kind=kind))
 
     def _rechecked(self, entry: Entry) -> Entry:
         """Another analysis may have taken the budget since this answer was drafted."""
@@ -102,8 +102,7 @@ class Station:
         cause = error.__cause__ or (error if refusal.cause == "fault" else None)
         text = refusal.text + (f"\n{type(cause).__name__}: {cause}" if cause else "")
         reply = self._sealed(Reply(entry.digest, refusal=refusal), entry.analyst)
-        nothing = entry._replace(kind="refused", sums=b"", charged=0.0, spent=0.0)
-        return nothing._replace(text=text, data=refusal.cause, reply=reply)
+        return entry.without_answer()._replace(kind="refused", text=text, data=refusal.cause, reply=reply)
 
     def close(self) -> None:
         self._log.close()
