@@ -37,6 +37,13 @@ if TYPE_CHECKING:
 _HOMES = {
     "api.ate": ("AteResult", "ate"),
     "api.federation": ("EACH_ROW", "Federation", "connect", "progress"),
+    "api.cox": ("CoxResult", "cox"),
+    "api.curves": ("cumulative_incidence", "kaplan_meier", "log_rank"),
+    "api.survival_effect": ("SurvivalEffectResult", "survival_effect"),
+    "api.trials": ("TrialResult", "trial_ate"),
+    "api.describe": ("describe",),
+    "api.check": ("check",),
+    "study.running": ("run_study",),
     "api.glm": ("GlmResult", "glm"),
     "api.inference": ("Estimate",),
     "api.models": ("GRU", "MLP", "Model"),

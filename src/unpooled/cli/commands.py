@@ -1,33 +1,25 @@
 """The analysis commands. Each imports what it needs when it runs, which keeps --help quick."""
 
-import os
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from cyclopts import App, Parameter, validators
+from cyclopts import Parameter
 
 from unpooled.cli import network, site
+from unpooled.cli.app import app
+from unpooled.cli.data import Data, Files
 from unpooled.cli.options import (
-    Data,
     EffectOptions,
-    Files,
     Json,
     PrivacyOptions,
     RegressionOptions,
     SolverOptions,
     TrainOptions,
 )
-from unpooled.cli.output import emit, rounds, status
+from unpooled.cli.output import Output, emit, rounds
 from unpooled.errors import InputError
 
-app = App(
-    name="unpooled",
-    help="The pooled-data answer for multi-site health studies, while the rows stay home.",
-    help_format="plaintext",
-    default_parameter=Parameter(negative=()),
-)
 app.command(network.app)
 app.command(site.app)
 
@@ -55,7 +47,7 @@ def ate(
     data: Data = Data(),
     solver: SolverOptions = SolverOptions(),
     privacy: PrivacyOptions = PrivacyOptions(),
-    as_json: Json = False,
+    output: Output = Output(),
 ) -> None:
     """Estimate a treatment's effect as if the sites' rows were pooled."""
     with rounds():
@@ -63,7 +55,7 @@ def ate(
         from unpooled.report.text import ate_summary
 
         result = ate(data.open(files), **asdict(options), solver=solver.fedavg(), privacy=privacy.privacy())
-    emit(result.to_dict(), ate_summary, as_json)
+    output.show(result, ate_summary)
 
 
 @app.command(sort_key=3)
@@ -73,7 +65,7 @@ def glm(
     data: Data = Data(),
     solver: SolverOptions = SolverOptions(),
     privacy: PrivacyOptions = PrivacyOptions(),
-    as_json: Json = False,
+    output: Output = Output(),
 ) -> None:
     """Fit the regression that the pooled rows would give."""
     with rounds():
@@ -81,7 +73,7 @@ def glm(
         from unpooled.report.text import glm_summary
 
         result = glm(data.open(files), **asdict(options), solver=solver.fedavg(), privacy=privacy.privacy())
-    emit(result.to_dict(), glm_summary, as_json)
+    output.show(result, glm_summary)
 
 
 @app.command(sort_key=3.1)
@@ -169,54 +161,3 @@ def release(
         )
         result = getattr(releases, kind)(data.open(files), where=where, privacy=privacy.privacy(), **options)
     emit(result.to_dict(), release_summary, as_json)
-
-
-@app.command(sort_key=4)
-def simulate(
-    *,
-    runs: Annotated[int, Parameter(validator=validators.Number(gte=2))] = 100,
-    design: tuple[Literal["A", "B"], ...] = ("A", "B"),
-    overlap: tuple[Literal["none", "poor", "good"], ...] = ("none", "poor", "good"),
-    out: Path = Path("simulation"),
-    seed: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 0,
-    jobs: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
-    as_json: Json = False,
-) -> None:
-    """Measure five estimators' bias, spread and coverage on the designs of Khellaf, Bellet and Josse.
-
-    Parameters
-    ----------
-    runs
-        Simulated studies for each design and overlap.
-    design
-        The design. Repeat it for both.
-    overlap
-        The second site's overlap. Repeat it for several.
-    out
-        The folder for table.csv and boxplots.png, which replace any already there.
-    seed
-        The first study's seed.
-    jobs
-        Processes to use. By default one for each core, from 20 runs up.
-    """
-    from unpooled.report.simulations import simulation_table, write_box_plots, write_table
-    from unpooled.study.simulate import DESIGNS, ESTIMATORS, repeat, summarise
-
-    out.mkdir(parents=True, exist_ok=True)
-    jobs = jobs or max(min(os.cpu_count() or 1, runs // 10), 1)
-    cells: list[dict[str, Any]] = []
-    with status("Simulating") as show:
-        for name, level in dict.fromkeys((name, level) for name in design for level in overlap):
-            studies = []
-            for study in repeat(partial(DESIGNS[name], level), ESTIMATORS, range(seed, seed + runs), jobs):
-                studies.append(study)
-                show(f"Design {name}, overlap {level}: {len(studies)} of {runs} runs")
-            cells += [{"design": name, "overlap": level} | summarise(studies, each) for each in ESTIMATORS]
-    write_table(cells, out / "table.csv")
-    write_box_plots(cells, out / "boxplots.png")
-    figures = [{key: value for key, value in cell.items() if key != "errors"} for cell in cells]
-    emit(
-        {"cells": figures},
-        lambda _: f"{simulation_table(cells)}\n\nWrote table.csv and boxplots.png in {out}.",
-        as_json,
-    )

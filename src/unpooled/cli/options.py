@@ -1,69 +1,20 @@
 """The commands' options. They are the Python ones, with hyphens."""
 
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from unpooled.cli.data import assignments
 from unpooled.errors import InputError
 
 if TYPE_CHECKING:
-    from unpooled.api.federation import Federation
     from unpooled.api.privacy import Privacy
     from unpooled.models.fedavg import FedAvg
 
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON, and nothing else.")]
 Quick = Annotated[bool, Parameter(help="Stop at three rounds, and say how far from converged that is.")]
 Seed = Annotated[int | None, Parameter(help="The seed of a solver's draws. Privacy's noise takes none.")]
-Files = Annotated[Path, Parameter(help="CSV or Parquet files: a site each, unless --site is given.")]
-
-
-def _assignments(option: str, entries: tuple[str, ...]) -> dict[str, list[str]]:
-    values: dict[str, list[str]] = {}
-    for entry in entries:
-        column, equals, listed = entry.partition("=")
-        if not equals:
-            raise InputError(f"{option} takes COLUMN=VALUE,VALUE, not {entry!r}.")
-        values.setdefault(column.strip(), []).extend(listed.split(","))
-    return values
-
-
-@Parameter(name="*")
-@dataclass(frozen=True)
-class Data:
-    site: str | None = None
-    """The column that names each row's site."""
-    missing_codes: tuple[str, ...] = ()
-    """Values that mean missing, as COLUMN=0,9. Repeat it for more columns."""
-    each_row: bool = False
-    """Make every row a site of its own."""
-    policy: bool = False
-    """Rehearse a deployment: apply the default site policy."""
-    federation: Path | None = None
-    """A federation.toml that names real sites, in place of files."""
-    fresh: bool = False
-    """With --federation: start again, and resume no earlier run."""
-
-    def open(self, files: tuple[Path, ...]) -> "Federation":
-        from unpooled.api.federation import EACH_ROW, Federation, connect
-        from unpooled.site.policy import Policy
-
-        if self.federation is not None:
-            if files or self.site or self.each_row or self.missing_codes or self.policy:
-                raise InputError("With --federation, each site sets its own file, missing codes and policy.")
-            return connect(self.federation, fresh=self.fresh)
-        if self.site and self.each_row:
-            raise InputError("Give --site or --each-row, not both.")
-        if not files:
-            raise InputError("Name at least one file, or a federation.toml with --federation.")
-        codes = _assignments("--missing-codes", self.missing_codes)
-        return Federation.from_files(
-            files,
-            EACH_ROW if self.each_row else self.site,
-            missing_codes=codes,
-            policy=Policy() if self.policy else None,
-        )
 
 
 @Parameter(name="*")
@@ -169,7 +120,7 @@ class PrivacyOptions:
                 "Privacy's options need --epsilon. Without it, the analysis would run in the clear."
             )
         given |= {
-            name: _assignments(f"--{name}", given[name]) for name in ("bounds", "levels") if name in given
+            name: assignments(f"--{name}", given[name]) for name in ("bounds", "levels") if name in given
         }
         return Privacy(**given) if given else None
 

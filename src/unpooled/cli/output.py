@@ -4,8 +4,12 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+from cyclopts import Parameter
+
+from unpooled.cli.options import Json
 from unpooled.errors import InputError
 from unpooled.report.layout import printable
 
@@ -43,3 +47,12 @@ def emit(result: dict[str, Any], summary: Callable[[dict[str, Any]], str], as_js
     print(json.dumps(result, indent=2) if as_json else summary(result | {"warnings": []}), flush=True)
     for note in result.get("warnings", ()):
         print(f"Warning: {printable(note)}", file=sys.stderr)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Output:
+    as_json: Json = False
+
+    def show(self, result: Any, summary: Callable[[dict[str, Any]], str]) -> None:
+        emit(result.to_dict(), summary, self.as_json)

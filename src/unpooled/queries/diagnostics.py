@@ -1,5 +1,7 @@
 """Queries about overlap and balance. They read no outcome."""
 
+from typing import ClassVar
+
 import numpy as np
 
 from unpooled.design.matrices import Design, Groups
@@ -30,6 +32,7 @@ class OverlapSums(Sums, frozen=True):
 
 
 class Overlap(Query[OverlapSums], frozen=True):
+    words: ClassVar[str] = "sums that check overlap and balance"
     estimator: Estimator
     groups: Groups
     local: Propensity | None

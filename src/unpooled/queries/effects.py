@@ -1,6 +1,6 @@
 """Queries for a treatment effect: its estimating equations and their derivatives."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -87,6 +87,7 @@ class EffectSums(Sums, frozen=True):
 
 
 class EffectScores(Query[EffectSums], frozen=True):
+    words: ClassVar[str] = "weighted sums for an effect and its error"
     estimator: Estimator
 
     def on_block(self, rows: Rows) -> EffectSums:

@@ -72,6 +72,7 @@ class Scores(Sums, frozen=True):
 class GlmScore(GlmQuery[Scores], frozen=True):
     """The deviance with its gradient and the observed information."""
 
+    words: ClassVar[str] = "sums that fit a regression"
     coefficients: Floats
 
     def on_block(self, rows: Rows) -> Scores:
@@ -115,6 +116,7 @@ class GlmStart(GlmQuery[Quadratic], frozen=True):
     that fit. The rest approximate theirs at means halfway between each outcome and the overall mean.
     """
 
+    words: ClassVar[str] = "sums that fit a regression"
     mean: float
     large: int
     stride: int
@@ -162,6 +164,7 @@ class GlmStart(GlmQuery[Quadratic], frozen=True):
 class GlmInformation(GlmQuery[Floats], frozen=True):
     """The expected information, or with `robust` the sum of the scores' outer products."""
 
+    words: ClassVar[str] = "sums for a regression's errors"
     coefficients: Floats
     robust: bool
 
@@ -183,6 +186,7 @@ class GlmClusters(GlmQuery[ClusterSums], frozen=True):
     `shared` counts identifiers that recur at another of the sites that are answering together.
     """
 
+    words: ClassVar[str] = "sums for a regression's errors"
     coefficients: Floats
     cluster: Expression
 
@@ -208,6 +212,7 @@ class FirthSums(Sums, frozen=True):
 class FirthTerms(GlmQuery[FirthSums], frozen=True):
     """Derivatives of the information under a canonical link; `covariance` is a recent inverse of it."""
 
+    words: ClassVar[str] = "sums that fit a regression"
     coefficients: Floats
     covariance: Floats
 

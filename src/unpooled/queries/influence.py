@@ -1,6 +1,6 @@
 """Each row's influence on the two arms' means, through its own terms and through every fitted model."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -49,6 +49,7 @@ class Influence(Query[Spread], frozen=True):
     That matters for rows of large weight, which pull the models toward themselves and hide their influence.
     """
 
+    words: ClassVar[str] = "weighted sums for an effect and its error"
     estimator: Estimator
     directions: EffectSums
     covariances: Covariances | None
@@ -123,6 +124,7 @@ class Equations(Query[Spread], frozen=True):
     This is far larger than `Influence`, but needs no directions, and so no round before it.
     """
 
+    words: ClassVar[str] = "weighted sums for an effect and its error"
     estimator: Estimator
 
     def on_block(self, rows: Rows) -> Spread:

@@ -67,6 +67,7 @@ class MembershipSums(Sums, frozen=True):
 class MembershipScore(Query[MembershipSums], frozen=True):
     """The multinomial logistic loss, with the first group as the reference. The score is per-site."""
 
+    words: ClassVar[str] = "sums that model which site has which patients"
     tentative: ClassVar[bool] = True
     groups: Groups
     weights: FederationWeights
@@ -96,6 +97,7 @@ class DensitySums(Sums, frozen=True):
 class Density(Query[DensitySums], frozen=True):
     """One Gaussian for the sample or, at one site, a mixture of up to `components`."""
 
+    words: ClassVar[str] = "means and covariances of the covariates"
     design: Design
     components: Annotated[int, Meta(ge=1, le=MAX_COMPONENTS)] = 1
 
@@ -124,6 +126,7 @@ class Density(Query[DensitySums], frozen=True):
 class DensityLoss(Query[float], frozen=True):
     """The log-loss of the site label under Gaussian weights, with each row left out of its own Gaussian."""
 
+    words: ClassVar[str] = "sums that model which site has which patients"
     groups: Groups
     weights: FederationWeights
     peaks: Floats

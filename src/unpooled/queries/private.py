@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from msgspec import Meta
@@ -30,6 +30,7 @@ class Private(Query[Floats], frozen=True):
     parts of the noise's variance. With no shares, the coordinator adds it all.
     """
 
+    words: ClassVar[str] = "clipped sums for a private analysis"
     statistic: Statistic | None
     clip: Positive
     mu: Positive

@@ -1,6 +1,6 @@
 """Queries that set an analysis up: what the columns hold, and who is counted."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 from msgspec import Meta
@@ -54,6 +54,7 @@ class Description(Sums, frozen=True):
 class Describe(Query[Description], frozen=True):
     """A number's moments, or a category's levels other than the `known` ones."""
 
+    words: ClassVar[str] = "totals and squares of columns, and names of levels"
     expression: Expression
     known: tuple[str, ...] = ()
 
@@ -93,6 +94,7 @@ class Describe(Query[Description], frozen=True):
 class Powers(Query[Floats], frozen=True):
     """Sums of the powers, from 0 to `highest`, of a standardised number."""
 
+    words: ClassVar[str] = "sums of a column's powers"
     expression: Expression
     centre: float
     scale: float
@@ -110,6 +112,7 @@ class Powers(Query[Floats], frozen=True):
 class Histogram(Query[Floats], frozen=True):
     """Counts at the nearest of `bins` evenly spaced points. The end points take all that lies beyond."""
 
+    words: ClassVar[str] = "histograms, for the knots of splines"
     expression: Expression
     start: float
     width: float
@@ -121,6 +124,7 @@ class Histogram(Query[Floats], frozen=True):
 
 
 class CrossProducts(Query[Floats], frozen=True):
+    words: ClassVar[str] = "sums of products of columns"
     design: Matrix
 
     @property
@@ -138,6 +142,7 @@ class Cells(Query[Floats], frozen=True):
     Then the sites at which it is not 0, and those of them that may not release a parameter for each term.
     """
 
+    words: ClassVar[str] = "counts of rows in each level"
     design: Design
 
     def answer(self, rows: Rows) -> Floats:
@@ -178,6 +183,7 @@ class Counts(Sums, frozen=True):
 
 
 class Census(Query[Counts], frozen=True):
+    words: ClassVar[str] = "counts of rows, used and left out"
     treatment: Expression | None = None
 
     @property

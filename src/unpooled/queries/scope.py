@@ -29,11 +29,15 @@ from unpooled.queries import (
     effects,
     glm,
     influence,
+    inspection,
     membership,
     private,
     schema,
     site_effects,
+    summaries,
+    survival,
     training,
+    trials,
 )
 from unpooled.queries.guarantee import Guarantee
 from unpooled.queries.rounds import Query, Sample
@@ -53,7 +57,14 @@ EFFECTS = (
     *(effects.EffectScores, influence.Influence, influence.Equations, diagnostics.Overlap),
     *(site_effects.SiteResiduals, site_effects.ResidualPairs),
 )
-QUERIES = (*EFFECTS, training.Update, training.Scoring, private.Private)
+QUERIES: tuple[type[Query[Any]], ...] = (
+    *EFFECTS,
+    *(training.Update, training.Scoring, private.Private),
+    *survival.QUERIES,
+    *trials.QUERIES,
+    *summaries.QUERIES,
+    *inspection.QUERIES,
+)
 """The closed list. A site answers nothing else."""
 
 

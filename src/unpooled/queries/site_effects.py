@@ -1,5 +1,7 @@
 """Queries that ask whether the site predicts the outcome, given covariates and treatment."""
 
+from typing import ClassVar
+
 import numpy as np
 
 from unpooled.design.expressions import Record
@@ -52,6 +54,7 @@ class SiteSums(Sums, frozen=True):
 
 
 class SiteResiduals(Query[SiteSums], frozen=True):
+    words: ClassVar[str] = "sums that test for site effects"
     models: SiteModels
 
     def on_block(self, rows: Rows) -> SiteSums:
@@ -81,6 +84,7 @@ class ResidualPairs(Query[PairSums], frozen=True):
     Residuals are divided by `scale`, which keeps their fourth powers within the secure sum's range.
     """
 
+    words: ClassVar[str] = "sums that test for site effects"
     outcomes: Outcomes
     scale: float
 

@@ -63,6 +63,7 @@ class Update(Query[UpdateSums], frozen=True):
     With `masked`, the units of this process add theirs up by the protocol that survives drop-outs.
     """
 
+    words: ClassVar[str] = "summed steps of a model's training"
     tentative: ClassVar[bool] = True
     learner: Learner
     theta: Floats
@@ -202,6 +203,7 @@ class ScoreSums(Sums, frozen=True):
 
 
 class Scoring(Query[ScoreSums], frozen=True):
+    words: ClassVar[str] = "counts by predicted risk, and a model's loss"
     learner: Learner
     theta: Floats
     bins: Annotated[int, Meta(ge=1, le=4_000)]

@@ -9,7 +9,7 @@ from unpooled.design.expressions import Call, Expression
 from unpooled.privacy.accounting import epsilon_of
 from unpooled.privacy.masks import few_sites_note
 from unpooled.queries.encoding import decode
-from unpooled.queries.scope import reachable
+from unpooled.queries.scope import QUERIES, reachable
 from unpooled.queries.shapes import Names, Own, Pooled, leaves, size
 from unpooled.report.guarantees import statement
 from unpooled.report.layout import paragraph, table
@@ -19,24 +19,7 @@ from unpooled.site.station import Released
 from unpooled.transports.messages import Request
 from unpooled.transports.roster import Roster
 
-KINDS = {
-    "Census": "counts of rows, used and left out",
-    "Cells": "counts of rows in each level",
-    "Describe": "totals and squares of columns, and names of levels",
-    "Powers": "sums of a column's powers",
-    "Histogram": "histograms, for the knots of splines",
-    "CrossProducts": "sums of products of columns",
-    **dict.fromkeys(("GlmStart", "GlmScore", "FirthTerms"), "sums that fit a regression"),
-    **dict.fromkeys(("GlmInformation", "GlmClusters"), "sums for a regression's errors"),
-    **dict.fromkeys(("MembershipScore", "DensityLoss"), "sums that model which site has which patients"),
-    "Density": "means and covariances of the covariates",
-    **dict.fromkeys(("EffectScores", "Influence", "Equations"), "weighted sums for an effect and its error"),
-    "Overlap": "sums that check overlap and balance",
-    **dict.fromkeys(("SiteResiduals", "ResidualPairs"), "sums that test for site effects"),
-    "Update": "summed steps of a model's training",
-    "Scoring": "counts by predicted risk, and a model's loss",
-    "Private": "clipped sums for a private analysis",
-}
+KINDS = {query.__name__: query.words for query in QUERIES}
 _BY_SUBTRACTION = (
     "This site withholds some of its own counts of rows. If no other site does, the analyst could still "
     "work them out from the total."
@@ -142,10 +125,11 @@ def _exposure(released: Released) -> str:
 
 def _in_the_clear(released: Released) -> Iterator[str]:
     for field, part in leaves(released.answer.shape):
+        name = _FIELDS.get(field, field.replace("_", " "))
         if isinstance(part, Names) and part.names:
-            yield f"{_FIELDS[field]}: {', '.join(map(str, part.names))}"
+            yield f"{name}: {', '.join(map(str, part.names))}"
         elif isinstance(part, Own) and part.sites:
-            yield f"{_FIELDS[field]}: {', '.join(f'{value:g}' for value in part.values.ravel())}"
+            yield f"{name}: {', '.join(f'{value:g}' for value in part.values.ravel())}"
 
 
 def _numbers(released: Released) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""The commands for checking that the sites' columns agree."""
