@@ -1,8 +1,9 @@
 """Normal-theory intervals and p-values, and what every result tells about its run."""
 
+import inspect
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,9 @@ from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from unpooled.api.calls import Call
+    from unpooled.api.federation import Federation
 
 
 def critical_value(level: float) -> float:
@@ -62,12 +66,23 @@ def frame(records: list[dict[str, Any]], index: str) -> "pd.DataFrame":
     return pd.DataFrame(records, columns=None if records else [index]).set_index(index)
 
 
+def _users_depth() -> int:
+    """How far up the stack the user's own code is, so that a warning points at it."""
+    depth, frame = 0, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("unpooled."):
+        depth, frame = depth + 1, frame.f_back
+    return depth
+
+
 class Result:
     """`n` rows were used from `n_sites` sites, in `rounds` trips. `largest_reply` is in bytes.
 
     With quick=True, `last_step` is how far the last step moved the result, in standard errors. Under
     privacy, counts are noisy, and `privacy` says what was spent.
     """
+
+    _call: "Call | None" = None
+    _federation: "Federation | None" = None
 
     def __init__(
         self,
@@ -89,8 +104,8 @@ class Result:
         if traffic.masked and self.n_sites < 3 and not privacy:
             self.warnings.append(few_sites_note(self.n_sites))
         for note in self.warnings:
-            warnings.warn(note, UnpooledWarning, stacklevel=4)
-        self._flow = flow
+            warnings.warn(note, UnpooledWarning, stacklevel=_users_depth())
+        self._flow, self._traffic = flow, traffic
         self._columns = {"n": 0, "missing": 3}
         if arms:
             self._columns = {
@@ -100,6 +115,10 @@ class Result:
                 "missing_treated": 4,
                 "missing_arm": 5,
             }
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A result that is saved or sent on must not take the rows along."""
+        return vars(self) | {"_federation": None, "_traffic": replace(self._traffic, progress=None)}
 
     def _site_records(self) -> list[dict[str, Any]]:
         return [
