@@ -81,29 +81,38 @@ def check(*, config: Config = _HERE) -> None:
 
 @app.command(sort_key=4)
 def approve(scope: str | None = None, /, *, config: Config = _HERE) -> None:
-    """Show the scopes that wait for approval, and approve those that you accept.
+    """Show the scopes that wait for approval, and approve those that you accept. A plan's come together.
 
     Parameters
     ----------
     scope
-        A scope's code, to approve it without being asked.
+        A scope's or a plan's code, to approve it without being asked.
     """
-    from unpooled.report.disclosure import describe_scope
+    from unpooled.report.disclosure import describe_bundle
     from unpooled.site import approvals
     from unpooled.site.settings import Home
 
     with Home(config).log() as log:
-        waiting = [entry for entry in approvals.pending(log) if scope in (None, entry.scope[:8], entry.scope)]
-        if scope is not None and len(waiting) != 1:
-            raise InputError(f"No one scope {scope!r} waits. `unpooled site approve` lists those that do.")
+        entries = approvals.pending(log)
+        waiting = approvals.bundles(entries)
+        if scope is not None:
+            waiting = [each for each in waiting if each.code == scope] or [
+                approvals.Bundle(None, [each]) for each in entries if scope in (each.scope[:8], each.scope)
+            ]
+            if len(waiting) != 1:
+                raise InputError(
+                    f"No one scope {scope!r} waits. `unpooled site approve` lists those that do."
+                )
         if not waiting:
             print("No scope waits for approval.")
-        for entry in waiting:
-            print(describe_scope(entry))
+        for bundle in waiting:
+            print(describe_bundle(bundle))
+            what = f"these {len(bundle.entries)} scopes" if bundle.entries[1:] else "it"
             if scope is None and not sys.stdin.isatty():
-                print(f"To approve it: unpooled site approve {entry.scope[:8]}\n")
-            elif scope is not None or confirm("Approve it?", "its code"):
-                approvals.decide(log, entry, approve=True)
+                print(f"To approve {what}: unpooled site approve {bundle.code}\n")
+            elif scope is not None or confirm(f"Approve {what}?", "its code"):
+                for entry in bundle.entries:
+                    approvals.decide(log, entry, approve=True)
                 print("Approved.\n")
 
 

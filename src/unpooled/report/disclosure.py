@@ -13,6 +13,7 @@ from unpooled.queries.scope import QUERIES, reachable
 from unpooled.queries.shapes import Names, Own, Pooled, leaves, size
 from unpooled.report.guarantees import statement
 from unpooled.report.layout import paragraph, table
+from unpooled.site.approvals import Bundle
 from unpooled.site.log import Entry
 from unpooled.site.policy import Policy
 from unpooled.site.station import Released
@@ -69,6 +70,7 @@ def describe_scope(entry: Entry) -> str:
         ("Outputs", "; ".join(dict.fromkeys(KINDS.get(kind, kind) for kind in scope.kinds))),
         ("Sites", ", ".join(scope.roster)),
         ("Rounds", f"at most {scope.max_rounds} a run"),
+        ("Hash", scope.digest[:16]),
     ]
     if scope.privacy is not None:
         rows.append(("Privacy", statement(scope.privacy, len(scope.roster), scope.privacy.mu)))
@@ -80,6 +82,21 @@ def describe_scope(entry: Entry) -> str:
         if len(sites := reachable(scope)) < 3:
             rows.append(("Warning", few_sites_note(len(sites))))
     return f"Scope {entry.scope[:8]}, for analyst {entry.analyst}\n{_lines(rows)}"
+
+
+def describe_bundle(bundle: Bundle) -> str:
+    scopes = [*map(describe_scope, bundle.entries)]
+    if bundle.plan is None:
+        return "\n\n".join(scopes)
+    columns = (name for entry in bundle.entries for name in decode(entry.request, Request).scope.columns)
+    rows = [
+        ("Title", f"{bundle.plan.title} (this and the hash are as the analyst states them)"),
+        ("Hash", bundle.plan.digest),
+        ("Scopes", f"{len(scopes)} of its {bundle.plan.scopes} wait, and are shown below"),
+        ("Columns", ", ".join(dict.fromkeys(columns))),
+    ]
+    heading = f"Plan {bundle.code}, for analyst {bundle.entries[0].analyst}\n{_lines(rows)}"
+    return "\n\n".join([heading, *scopes])
 
 
 def describe_ledger(charged: float, policy: Policy) -> str:

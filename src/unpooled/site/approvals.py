@@ -1,15 +1,18 @@
 """What a site's operator has agreed to: a roster, and scopes. Both are entries in the log."""
 
 import hashlib
+from typing import NamedTuple
 
 import msgspec
 
 from unpooled.errors import InputError
+from unpooled.queries.encoding import decode
 from unpooled.queries.scope import Scope
 from unpooled.site.log import Entry, Log
 from unpooled.site.settings import Home
 from unpooled.storage import read_settings
 from unpooled.transports.flare import kits
+from unpooled.transports.messages import PlanLabel, Request
 from unpooled.transports.network import ROSTER
 from unpooled.transports.roster import Roster
 
@@ -63,6 +66,27 @@ def pending(log: Log) -> list[Entry]:
         if asked and all(each is None or each.number < asked.number for each in decisions):
             waiting.append(asked)
     return waiting
+
+
+class Bundle(NamedTuple):
+    """Waiting scopes that are decided together: one analyst's plan, or a scope on its own."""
+
+    plan: PlanLabel | None
+    entries: list[Entry]
+
+    @property
+    def code(self) -> str:
+        """It covers these scopes and no other, so one that arrives later can't share in their approval."""
+        scopes = sorted(entry.scope for entry in self.entries)
+        return (hashlib.sha256(" ".join(scopes).encode()).hexdigest() if scopes[1:] else scopes[0])[:8]
+
+
+def bundles(waiting: list[Entry]) -> list[Bundle]:
+    found: dict[object, Bundle] = {}
+    for entry in sorted(waiting, key=lambda entry: entry.number):
+        plan = decode(entry.request, Request).plan
+        found.setdefault((entry.analyst, plan or entry.scope), Bundle(plan, [])).entries.append(entry)
+    return list(found.values())
 
 
 def standing(log: Log) -> list[Entry]:

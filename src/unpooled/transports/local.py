@@ -26,6 +26,7 @@ class InProcess:
         def exchange(queries: Round) -> list[Any]:
             answers = sites.answer_round(traffic.start_round(queries), queries)
             traffic.count(*_sizes(queries, answers, len(self.roster)))
+            traffic.record(queries, answers)
             return [query.finish(answer) for query, answer in zip(queries, answers, strict=True)]
 
         sites = Answerer(self.table, self.policy, traffic.scope)

@@ -21,12 +21,21 @@ from unpooled.transports.carrier import MAX_MESSAGE
 
 VERSION = 1
 MAX_QUERIES = 10_000
+MAX_TITLE = 300
 _HEADER = b"unpooled message %d\n" % VERSION
 
 if TYPE_CHECKING:
     AnyQuery = Query[Any]
 else:
     AnyQuery = Union[QUERIES]  # noqa: UP007
+
+
+class PlanLabel(msgspec.Struct, frozen=True):
+    """The plan that a run is part of, as its analyst states it. It only groups scopes for an operator."""
+
+    title: Annotated[str, msgspec.Meta(max_length=MAX_TITLE)]
+    digest: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+    scopes: int
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -36,6 +45,7 @@ class Request(msgspec.Struct, frozen=True):
     number: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
     scope: Scope
     queries: Annotated[tuple[AnyQuery, ...], msgspec.Meta(max_length=MAX_QUERIES)]
+    plan: PlanLabel | None = None
 
 
 class Refusal(msgspec.Struct, frozen=True):

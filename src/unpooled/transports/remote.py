@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from unpooled.errors import DataError, PolicyError, StorageError, TransportError, UnpooledError
 from unpooled.privacy.keys import PrivateKey
 from unpooled.queries.encoding import alike, decode, encode
@@ -15,12 +17,18 @@ from unpooled.transports import secure_sum
 from unpooled.transports.carrier import Carrier
 from unpooled.transports.folder import FolderCarrier
 from unpooled.transports.journal import Journal, Run, Totals
-from unpooled.transports.messages import Message, Refusal, Reply, Request
+from unpooled.transports.messages import Message, PlanLabel, Refusal, Reply, Request
 from unpooled.transports.roster import Roster
 from unpooled.transports.traffic import Traffic
 
 T = TypeVar("T")
-_ERRORS = {"policy": PolicyError, "approval": PolicyError, "data": DataError, "changed": DataError}
+
+
+class Unapproved(PolicyError):
+    """A site's operator has yet to approve the scope."""
+
+
+_ERRORS = {"policy": PolicyError, "approval": Unapproved, "data": DataError, "changed": DataError}
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,7 @@ class Remote:
     carrier: Carrier
     journal: Path
     fresh: bool = False
+    label: PlanLabel | None = None
 
     def run(self, analysis: Analysis[T], traffic: Traffic, plan: bytes) -> T:
         scope, traffic.masked = traffic.scope, True
@@ -52,11 +61,13 @@ class Remote:
             def exchange(queries: Round) -> list[Any]:
                 nonlocal between_rounds
                 between_rounds = False
-                request = Request(run.id, traffic.start_round(queries), scope, tuple(queries))
+                request = Request(run.id, traffic.start_round(queries), scope, tuple(queries), self.label)
                 totals = self._round(journal, run, request)
                 traffic.count(sum(totals.reply_bytes), max(totals.reply_bytes))
-                between_rounds = True
-                return [join(*answer) for answer in totals.answers]
+                traffic.site_bytes.update(dict(zip(self.roster, totals.reply_bytes, strict=True)))
+                between_rounds, answers = True, [join(*answer) for answer in totals.answers]
+                traffic.record(queries, answers)
+                return answers
 
             try:
                 result = drive(analysis, exchange)
@@ -97,7 +108,7 @@ class Remote:
             kind = _ERRORS.get(next(iter(refusals.values())).cause, TransportError)
             raise kind(" ".join(each.text[:2000] for each in refusals.values()))
         try:
-            totals = Totals(secure_sum.totals(request, replies), [len(raw) for raw in raws.values()])
+            totals = Totals(secure_sum.totals(request, replies), [len(raws[site]) for site in self.roster])
         except UnpooledError:
             journal.end(run, "abandoned")
             raise
@@ -120,6 +131,7 @@ class Remote:
 
 
 def _matches(stored: bytes, request: Request) -> bool:
+    """An edit elsewhere in a plan changes its label, and leaves this run as it was."""
     with suppress(ValueError):
-        return alike(decode(encode(request), Request), decode(stored, Request))
+        return alike(*(replace(decode(each, Request), plan=None) for each in (encode(request), stored)))
     return False

@@ -1,13 +1,18 @@
 """What a transport does for an analysis, and what it tells of the run."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+import msgspec
+
+from unpooled.design.matrices import Groups
 from unpooled.errors import ConvergenceError, PolicyError
 from unpooled.queries.private import cost
 from unpooled.queries.rounds import Analysis, Round
-from unpooled.queries.scope import Scope
+from unpooled.queries.scope import Scope, contents
+from unpooled.queries.sums import PerSite, Sums
 
 T = TypeVar("T")
 
@@ -16,17 +21,21 @@ T = TypeVar("T")
 class Traffic:
     """Round trips, the bytes that left all sites, and the most from one in a round.
 
-    `spent` is privacy, as a squared mu.
+    `spent` is privacy, as a squared mu. `outputs` counts the queries by their words, and `named` has the
+    sites that each kind told apart from the rest. `site_bytes` is known for real sites only.
     """
 
     scope: Scope
-    progress: Callable[[int], None]
+    progress: Callable[[int], None] | None
     rounds: int = 0
     bytes_sent: int = 0
     largest_reply: int = 0
     spent: float = 0.0
     masked: bool = False
     notes: list[str] = field(default_factory=list)
+    outputs: Counter[str] = field(default_factory=Counter)
+    named: dict[str, set[str]] = field(default_factory=dict)
+    site_bytes: Counter[str] = field(default_factory=Counter)
 
     def start_round(self, queries: Round) -> int:
         if self.rounds >= self.scope.max_rounds:
@@ -36,12 +45,28 @@ class Traffic:
             if self.spent > guarantee.mu**2 * (1 + 1e-9):
                 raise PolicyError("The analysis would spend more privacy than it was given.")
         self.rounds += 1
-        self.progress(self.rounds)
+        if self.progress is not None:
+            self.progress(self.rounds)
         return self.rounds
 
     def count(self, total: int, largest: int) -> None:
         self.bytes_sent += total
         self.largest_reply = max(self.largest_reply, largest)
+
+    def record(self, queries: Round, answers: Sequence[Any]) -> None:
+        for query, answer in zip(queries, answers, strict=True):
+            self.outputs[query.words] += 1
+            named, only = self.named.setdefault(query.words, set()), query.sample.only or ()
+            named.update(_own_rows(answer), only if len(only) == 1 else ())
+            named.update(*(part.own for part in contents(query) if isinstance(part, Groups)))
+
+
+def _own_rows(answer: Any) -> Iterator[str]:
+    if isinstance(answer, PerSite):
+        yield from answer.sites
+    elif isinstance(answer, Sums):
+        for part in msgspec.structs.astuple(answer):
+            yield from _own_rows(part)
 
 
 class Transport(Protocol):
