@@ -1,0 +1,139 @@
+"""Table 1 as text, written from its `to_dict()`."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from unpooled.models.table_one import OTHER_SITES, decimals
+from unpooled.report.layout import paragraph, table
+from unpooled.report.text import Data
+
+Table: TypeAlias = tuple[list[str], list[list[str]]]
+HIDDEN, UNDEFINED = "hidden", "-"
+_MOST_SITES = 6
+
+
+def main_table(result: Data) -> Table:
+    """The header and the rows, with a column for all patients and one for each arm."""
+    arms = result["arms"]
+    header = ["Characteristic", "Overall", *(f"{result['by']} = {each['arm']}" for each in arms), "SMD"]
+    rows = [["Patients", *(f"{each['n']:,}" for each in (result, *arms)), ""]]
+    for variable in result["variables"]:
+        columns = [variable["overall"], *variable["arms"]]
+        for label, cells, smd in _lines(variable, columns, result["min_cell"]):
+            rows.append([label, *cells, "" if smd is None else f"{smd:z.3f}"])
+    return (header, rows) if len(arms) > 1 else (header[:-1], [row[:-1] for row in rows])
+
+
+def site_table(result: Data) -> Table:
+    """The header and the rows, with a row for each site."""
+    sites = [each["site"] for each in result["sites"]]
+    counts = {each["site"]: [each["n"], *each["arms"]] for each in result["sites"]}
+    if OTHER_SITES not in counts and any(map(_has_others, result["variables"])):
+        sites.append(OTHER_SITES)
+    header = ["Site", "Patients", *(f"{result['by']} = {each['arm']}" for each in result["arms"])]
+    blank = [UNDEFINED] * (len(header) - 1)
+    rows = [[site, *([f"{n:,}" for n in counts[site]] if site in counts else blank)] for site in sites]
+    for variable in result["variables"]:
+        own = {each["site"]: each for each in variable["sites"]}
+        lines = list(_lines(variable, list(own.values()), result["min_cell"], by_site=True))
+        if any(each["rows"] != counts.get(site, [0])[0] for site, each in own.items()):
+            lines.insert(0, ("  (patients)", [f"{each['rows']:,}" for each in own.values()], None))
+        for label, cells, _ in lines:
+            if label.startswith("  ") or variable["kind"] == "number":
+                header.append(f"{variable['name']}: {label.strip()}" if label.startswith("  ") else label)
+                found = dict(zip(own, cells, strict=True))
+                for row in rows:
+                    row.append(found.get(row[0], HIDDEN))
+    return header, rows
+
+
+def _has_others(variable: Data) -> bool:
+    return any(each["site"] == OTHER_SITES for each in variable["sites"])
+
+
+def _lines(
+    variable: Data, columns: list[Data], min_cell: int, by_site: bool = False
+) -> Iterator[tuple[str, list[str], float | None]]:
+    """Each line's label, its cells and its standardised difference."""
+
+    def absent(column: Data) -> str:
+        return HIDDEN if min_cell and column["n"] != 0 else UNDEFINED
+
+    if variable["kind"] == "number":
+        digits = decimals(variable["overall"]["sd"] or _spread(variable["overall"]))
+
+        def cells(form: str, *names: str) -> list[str]:
+            def cell(column: Data) -> str:
+                values = [absent(column) if column[n] is None else f"{column[n]:z,.{digits}f}" for n in names]
+                return values[0] if column[names[0]] is None else form.format(*values)
+
+            return [*map(cell, columns)]
+
+        yield f"{variable['name']}, mean (SD)", cells("{} ({})", "mean", "sd"), variable["smd"]
+        if not by_site:
+            yield "  median [quartiles]", cells("{} [{}, {}]", "median", "q1", "q3"), None
+    else:
+        title = f"{variable['name']}, n (%{' of all patients' * (variable['shares_of'] == 'rows')})"
+        yield title, [""] * len(columns), variable["smd"]
+        for place, level in enumerate(variable["levels"]):
+            shown = [_share(each["counts"][place], each["shares"][place]) for each in columns]
+            yield f"  {level}", shown, variable["level_smds"][place] if len(variable["levels"]) > 2 else None
+    if variable["overall"]["missing"] != 0:
+        yield "  (missing)", [*map(_missing, columns)], None
+
+
+def _spread(column: Data) -> float | None:
+    return None if column["q1"] is None else float(column["q3"] - column["q1"])
+
+
+def _share(count: int | None, share: float | None) -> str:
+    return HIDDEN if count is None else f"{count:,}" if share is None else f"{count:,} ({100 * share:.1f})"
+
+
+def _missing(column: Data) -> str:
+    if column["missing"] is None and column.get("missing_below"):
+        return f"<{column['missing_below']:,}"
+    return _share(column["missing"], column["missing"] and column["missing"] / column["rows"])
+
+
+def footnotes(result: Data) -> list[str]:
+    notes = []
+    if (arms := len(result["arms"])) > 1:
+        which = "the second arm less the first" if arms == 2 else "the largest between two arms"
+        notes.append(
+            f"SMD is the standardised difference: {which}. Over three or more levels it has no sign."
+        )
+    if any(each["overall"]["missing"] != 0 for each in result["variables"]):
+        notes.append("Shares of levels are among patients with a value, unless the line says otherwise.")
+    if result["n_missing"] != 0:
+        count = "A few" if result["n_missing"] is None else f"{result['n_missing']:,}"
+        notes.append(f"{count} rows are left out, since their arm or their eligibility is unknown.")
+    if result["min_cell"]:
+        notes.append(
+            f"Figures that rest on fewer than {result['min_cell']} patients are hidden, as are those that "
+            f"would reveal them. A site that is hidden for a column counts among {OTHER_SITES} there."
+        )
+    return notes
+
+
+def table_one_summary(result: Data) -> str:
+    where = f", with {result['where']}" if result["where"] else ""
+    sections = [
+        paragraph(
+            f"{result['n']:,} patients at {result['n_sites']:,} site{'s' * (result['n_sites'] > 1)}{where}"
+        ),
+        table(*main_table(result)),
+    ]
+    header, rows = site_table(result)
+    if len(rows) > 1:
+        sizes = {each["site"]: each["n"] for each in result["sites"]}
+        largest = sorted(rows, key=lambda row: -sizes.get(row[0], 0))[:_MOST_SITES]
+        lines = [*zip(header, *(rows if len(rows) <= _MOST_SITES else largest), strict=True)]
+        more = f"\n  ({len(rows) - _MOST_SITES:,} more in the result's by_site)" * (len(rows) > _MOST_SITES)
+        sections.append(table(lines[0], lines[1:]) + more)
+    sections += [
+        "\n".join(map(paragraph, result["notes"])),
+        f"{result['rounds']} rounds; {result['bytes_sent']:,} bytes left the sites.",
+        *(paragraph(f"Warning: {note}") for note in result["warnings"]),
+    ]
+    return "\n\n".join(filter(None, sections))
