@@ -124,8 +124,7 @@ def test_where_can_name_a_site(patients):
 def test_a_text_that_matches_nothing_is_named(patients):
     with pytest.warns(up.UnpooledWarning, match="No row meets.*'V'"):
         fit(patients, "1", where="stage != 'V'")
-    with pytest.raises(up.DataError, match="letter case"):
-        fit(patients, "1", where="stage != 'iv'")
+    assert fit(patients, "1", where="stage != 'iv'").n == (patients.stage != "IV").sum()
 
 
 @pytest.mark.parametrize(

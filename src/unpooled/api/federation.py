@@ -1,6 +1,7 @@
 """Federations: the sites that an analysis runs over."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,7 +17,9 @@ from unpooled.errors import InputError, listing
 from unpooled.queries.rounds import Analysis
 from unpooled.queries.scope import Scope
 from unpooled.site.policy import Policy
-from unpooled.tables import sources
+from unpooled.tables import databases, sources
+from unpooled.tables.files import from_file
+from unpooled.tables.reading import Reading
 from unpooled.tables.table import SegmentedTable, Unit
 from unpooled.transports.local import InProcess
 from unpooled.transports.traffic import Traffic, Transport
@@ -47,8 +50,12 @@ class Federation:
     ('lyon', 'oslo')
     """
 
-    def __init__(self, transport: Transport, missing_codes: Mapping[str, object]) -> None:
-        self._transport, self.missing_codes = transport, dict(missing_codes)
+    def __init__(self, transport: Transport, reading: Reading | None = None) -> None:
+        self._transport, self.reading = transport, reading or Reading()
+
+    @property
+    def missing_codes(self) -> dict[str, Any]:
+        return dict(self.reading.missing_codes)
 
     @classmethod
     def from_frame(
@@ -56,54 +63,94 @@ class Federation:
         frame: Any,
         site: str | Unit | None = None,
         *,
-        missing_codes: Mapping[str, object] | None = None,
         policy: Policy | None = None,
+        reading: Reading | None = None,
+        **options: Any,
     ) -> "Federation":
-        """A site for each value of a pandas or polars frame's `site` column. Without one, a single site."""
-        return cls._in_process([sources.from_frame(frame)], site, ["all"], missing_codes, policy)
+        """A site for each value of a pandas or polars frame's `site` column. Without one, a single site.
+
+        The options are the fields of a `Reading`, such as `missing_codes`, `derive`, `keep` and `sites`.
+        """
+        return cls._in_process(
+            [("all", sources.from_frame(frame))], site, Reading.of(reading, options), policy
+        )
 
     @classmethod
     def from_files(
         cls,
-        paths: Place | Iterable[Place],
+        paths: Place | Iterable[Place] | Mapping[str, Place],
         site: str | Unit | None = None,
         *,
-        missing_codes: Mapping[str, object] | None = None,
         policy: Policy | None = None,
+        reading: Reading | None = None,
+        **options: Any,
     ) -> "Federation":
-        """A site for each CSV or Parquet file, named by its stem, or for each value of the `site` column."""
+        """A site for each file, named by its stem or its key, or for each value of the `site` column.
+
+        Files are delimited text, Parquet, workbooks, or those of Stata, SPSS or SAS. The options are the
+        fields of a `Reading`.
+        """
         try:
-            files = [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+            listed = paths.values() if isinstance(paths, Mapping) else paths
+            files = [Path(path) for path in ([listed] if isinstance(listed, str | os.PathLike) else listed)]
         except TypeError:
             raise InputError("from_files takes a list of paths. For a data frame, use from_frame.") from None
         if not files:
             raise InputError("Name at least one file.")
-        names = [file.stem for file in files]
-        keys = names if site is None else [str(file.resolve()) for file in files]
-        if twice := {key for key in keys if keys.count(key) > 1}:
+        names = [*map(str, paths)] if isinstance(paths, Mapping) else [file.stem for file in files]
+        keys = (
+            names if site is None or isinstance(paths, Mapping) else [str(file.resolve()) for file in files]
+        )
+        if twice := {key for key, count in Counter(keys).items() if count > 1}:
             raise InputError(
                 f"{listing(twice)} is given twice. Give each site one file, with a name of its own."
             )
-        labels = [f"site {file.stem!r} ({file})" if site is None else repr(str(file)) for file in files]
-        return cls._in_process(
-            list(map(sources.from_file, files, labels)), site, names, missing_codes, policy
-        )
+        reading, parts = Reading.of(reading, options), []
+        for name, file in zip(names, files, strict=True):
+            label = f"site {name!r} ({file})" if site is None else repr(str(file))
+            parts.append((name, from_file(file, label, reading.at(name))))
+        return cls._in_process(parts, site, reading, policy)
+
+    @classmethod
+    def from_sql(
+        cls,
+        url: str | Mapping[str, str],
+        query: str | Mapping[str, str],
+        site: str | Unit | None = None,
+        *,
+        password_env: str | None = None,
+        policy: Policy | None = None,
+        reading: Reading | None = None,
+        **options: Any,
+    ) -> "Federation":
+        """The rows of a query, from the database at a SQLAlchemy address. Either may be given by site.
+
+        `password_env` names an environment variable that holds the password.
+        """
+        rosters = [list(each) for each in (url, query) if isinstance(each, Mapping)] or [["all"]]
+        if not rosters[0] or {*rosters[0]} != {*rosters[-1]}:
+            raise InputError("url and query must name the same sites, and at least one.")
+        reading, parts = Reading.of(reading, options), []
+        for name in rosters[0]:
+            address, text = (each[name] if isinstance(each, Mapping) else each for each in (url, query))
+            label = "the query" + f" of site {name!r}" * (name != "all")
+            parts.append((name, databases.read(address, text, label, reading.at(name), password_env)[0]))
+        return cls._in_process(parts, site, reading, policy)
 
     @classmethod
     def _in_process(
         cls,
-        parts: list[sources.Source],
+        parts: list[tuple[str, sources.Source]],
         site: str | Unit | None,
-        names: list[str],
-        missing_codes: Mapping[str, object] | None,
+        reading: Reading,
         policy: Policy | None,
     ) -> "Federation":
         if not isinstance(site, str | Unit | None):
             raise InputError(f"site must be a column's name or EACH_ROW, not {site!r}.")
         if not isinstance(policy, Policy | None):
             raise InputError(f"policy must be a Policy(), not {policy!r}.")
-        table = SegmentedTable(parts, names if site is None else site, missing_codes)
-        return cls(InProcess(table, policy), table.missing_codes)
+        table = SegmentedTable(parts, site, reading, policy.offered(None) if policy else None)
+        return cls(InProcess(table, policy), reading)
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -132,7 +179,7 @@ def connect(path: Place, *, fresh: bool = False) -> Federation:
 
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"connect takes the path of a federation.toml, not {path!r}.")
-    return Federation(open_connection(Path(path), fresh), {})
+    return Federation(open_connection(Path(path), fresh))
 
 
 class Plan(Protocol):

@@ -16,6 +16,8 @@ from unpooled.queries.rows import Rows
 from unpooled.queries.scope import expressions_in
 from unpooled.queries.selection import Selection, Workspace
 from unpooled.tables import sources
+from unpooled.tables.parts import Part
+from unpooled.tables.reading import EVERY_COLUMN, Reading
 from unpooled.tables.table import SegmentedTable, Unit
 
 if TYPE_CHECKING:
@@ -34,8 +36,10 @@ def predict(
         if SITE not in source.header:
             raise InputError("The model has site effects. Name the column of sites: predict(df, site=...).")
         site = SITE
+    stored = Part(source, Reading())
+    known = {name: codes[name] for name in codes if name == EVERY_COLUMN or stored.has(name)}
     table = SegmentedTable(
-        [source], site or Unit.EACH_ROW, {name: codes[name] for name in codes if name in source.header}
+        [("all", source)], site or Unit.EACH_ROW, Reading.of(None, {"missing_codes": known})
     )
     texts = (learner.events.column,) if learner.events else ()
     selection = Selection(table, Sample(used, texts=texts), Workspace(memory=0))

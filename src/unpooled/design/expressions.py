@@ -1,6 +1,7 @@
 """Expressions as trees over a closed list of operations, and their evaluation."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -12,13 +13,17 @@ from unpooled.design.values import (
     Floats,
     Labels,
     Values,
+    as_days,
     as_labels,
     as_numbers,
     folded,
     level_name,
+    meanings,
     missing,
     numeral,
+    read_answer,
     read_number,
+    stacked,
 )
 from unpooled.errors import InputError
 
@@ -53,7 +58,7 @@ class Call(Record, frozen=True):
     def __str__(self) -> str:
         if self.operation in REQUIREMENTS:
             return str(self.arguments[0])
-        if self.operation in FUNCTIONS or len(self.arguments) == 1:
+        if self.operation in (*FUNCTIONS, *_WORDS) or len(self.arguments) == 1:
             return f"{self.operation}({', '.join(map(str, self.arguments))})"
         return "(" + f" {self.operation} ".join(map(str, self.arguments)) + ")"
 
@@ -69,6 +74,8 @@ FUNCTIONS: dict[str, np.ufunc] = {
     "sqrt": np.sqrt,
     "abs": np.abs,
     "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
     "minimum": np.minimum,
     "maximum": np.maximum,
 }
@@ -87,6 +94,8 @@ _ARITHMETIC: dict[str, np.ufunc] = {
     **FUNCTIONS,
 }
 STANDARDISERS = ("center", "scale")
+_WORDS = ("ifelse", "coalesce", "days", "cut", "cut_left")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d.*")
 
 # What a role asks of its values: the test, its wording and the cure.
 REQUIREMENTS: dict[str, tuple[Callable[[Floats], Any], str, str]] = {
@@ -163,8 +172,25 @@ def evaluate(expression: Expression, column: Callable[[str], Values], size: int)
                 return np.where((truths == deciding).any(axis=0), deciding, truths.max(axis=0))
             case Call("center" | "scale", (argument,), (centre, scale)):
                 return (numbers(argument) - centre) / scale
+            case Call("missing", (argument,)):
+                return missing(value(argument)).astype(float)
+            case Call("ifelse", (condition, yes, no)):
+                return _choose(truth(condition), value(yes), value(no))
+            case Call("coalesce", (first, second)):
+                preferred = value(first)
+                return _choose(np.where(missing(preferred), 0.0, 1.0), preferred, value(second))
+            case Call("days", (start, end)):
+                return as_days(value(end), str(end)) - as_days(value(start), str(start))
+            case Call("year", (argument,)):
+                days = np.floor(as_days(value(argument), str(argument)))
+                years = np.nan_to_num(days).astype("datetime64[D]").astype("datetime64[Y]").astype(float)
+                return np.where(np.isnan(days), np.nan, 1970 + years)
+            case Call("cut" | "cut_left" as operation, (argument, *rest)) if _are_bands(rest):
+                return _bands(numbers(argument), rest, operation == "cut")
             case Call(operation, arguments) if operation in _ARITHMETIC:
-                inputs = [numbers(argument) for argument in arguments]
+                given = [value(argument) for argument in arguments]
+                dated = operation[0] in "<>" and any(map(_is_date, arguments, given))
+                inputs = [*map(as_days if dated else as_numbers, given, map(str, arguments))]
                 return np.where(np.isnan(inputs).any(axis=0), np.nan, _ARITHMETIC[operation](*inputs))
         raise InputError(f"{node} is not an operation that a site can evaluate.")
 
@@ -176,6 +202,32 @@ def evaluate(expression: Expression, column: Callable[[str], Values], size: int)
 
     with np.errstate(all="ignore"):
         return value(expression)
+
+
+def _is_date(node: Expression, values: Values) -> bool:
+    written = isinstance(node, Constant) and _ISO_DATE.fullmatch(str(node.value))
+    return bool(written) or (isinstance(values, Labels) and values.origin == "date")
+
+
+def _choose(condition: Floats, yes: Values, no: Values) -> Values:
+    if not isinstance(yes, Labels) and not isinstance(no, Labels):
+        return np.where(np.isnan(condition), np.nan, np.where(condition == 1, yes, no))
+    both = stacked([each if isinstance(each, Labels) else as_labels(each) for each in (yes, no)])
+    codes = np.where(condition == 1, *np.split(both.codes, 2))
+    origin = both.origin if both.origin in ("date", "ordered") else "text"
+    return Labels(np.where(np.isnan(condition), -1, codes), both.levels, origin)
+
+
+def _are_bands(parts: list[Expression]) -> bool:
+    """Edges, and then one name more."""
+    kinds = [type(part.value) if isinstance(part, Constant) else None for part in parts]
+    return kinds == [float] * (len(parts) // 2) + [str] * (len(parts) // 2 + 1)
+
+
+def _bands(numbers: Floats, parts: list[Any], right: bool) -> Labels:
+    values, count = [part.value for part in parts], len(parts) // 2
+    codes = np.searchsorted(values[:count], numbers, "left" if right else "right")
+    return Labels(np.where(np.isnan(numbers), -1, codes), tuple(values[count:]), "ordered")
 
 
 def _require(role: str, values: Values, name: str) -> Floats:
@@ -196,16 +248,18 @@ def _require(role: str, values: Values, name: str) -> Floats:
 def _equals_constant(values: Values, constant: float | str, name: str) -> Floats:
     level = level_name(constant)
     if not isinstance(values, Labels):
-        return np.where(np.isnan(values), np.nan, values == read_number(level))
+        return np.where(np.isnan(values), np.nan, values == read_answer(level))
     if not isinstance(constant, str) and all(math.isnan(read_number(each)) for each in values.levels):
         return _equals_constant(as_numbers(values, name), constant, name)
     if constant in values.levels and not math.isnan(read_number(level)):
         return values.map(lambda each: each == constant)
+    meaning = meanings(values.levels)
+    matches = values.map(lambda each: meaning(each) == meaning(level))
     twins = values.map(lambda each: level_name(each) != level and folded(each) == folded(level)) == 1
-    if twins.any():
+    if twins.any() and not (matches == 1).any():
         problem = f"{name!r} is compared with {level!r}, but has it in another letter case or spacing"
-        raise BadValue(twins, problem, "Spell it one way.", values)
-    return values.map(lambda each: level_name(each) == level)
+        raise BadValue(twins, problem, "Spell it one way, with recodes.", values)
+    return matches
 
 
 def _equals(left: Values, right: Values) -> Floats:

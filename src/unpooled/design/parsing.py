@@ -1,10 +1,21 @@
-"""Text to expression trees, at the coordinator. Python's parser reads the text; nothing runs it."""
+"""Text to expression trees, where it was written. Python's parser reads the text; nothing runs it."""
 
 import ast
 import re
+from functools import reduce
 from itertools import pairwise
 
-from unpooled.design.expressions import FUNCTIONS, STANDARDISERS, Column, Constant, Expression, call
+from unpooled.design.expressions import (
+    FUNCTIONS,
+    STANDARDISERS,
+    Call,
+    Column,
+    Constant,
+    Expression,
+    call,
+    walk,
+)
+from unpooled.design.values import level_name, numeral
 from unpooled.errors import InputError
 
 MAX_CHARACTERS = 20_000
@@ -28,6 +39,10 @@ _OPERATORS: dict[type, str] = {
     ast.GtE: ">=",
     ast.Eq: "==",
 }
+_ARITIES = {"ifelse": 3, "days": 2, "year": 1, "is_missing": 1, **dict.fromkeys(STANDARDISERS, 1)} | {
+    name: function.nin for name, function in FUNCTIONS.items()
+}
+_PAIRWISE = {"max": "maximum", "min": "minimum", "coalesce": "coalesce"}
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`([^`]*)`""")
 
 
@@ -44,8 +59,13 @@ def parse_expression(text: str, role: str = "An expression") -> Expression:
     return convert(syntax_tree(check_text(text, role)))
 
 
+def parse_rule(text: str, role: str) -> Expression:
+    """Read an expression that sees every row, even those with missing values."""
+    return _convert(syntax_tree(check_text(text, role)), 0)
+
+
 def parse_where(where: str | None) -> Expression | None:
-    return None if where is None else parse_expression(where, "where")
+    return None if where is None else parse_rule(where, "where")
 
 
 def parse_variable(text: str, role: str) -> Expression:
@@ -78,13 +98,24 @@ def _dotted(node: ast.expr, depth: int = 0) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
-def convert(node: ast.expr, depth: int = 0) -> Expression:
-    """The expression that a syntax tree means. Anything off the closed list is refused."""
+def convert(node: ast.expr) -> Expression:
+    """The term of a model that a syntax tree means. Anything off the closed list is refused."""
+    expression = _convert(node, 0)
+    for part in walk(expression):
+        if isinstance(part, Call) and part.operation in ("missing", "coalesce"):
+            raise InputError(
+                f"A model never sees the rows that lack one of its columns, so {part} would do nothing. "
+                "Make it a column with derive."
+            )
+    return expression
+
+
+def _convert(node: ast.expr, depth: int) -> Expression:
     if depth > MAX_DEPTH:
         raise InputError(f"An expression is nested deeper than the limit of {MAX_DEPTH}.")
 
     def inner(*nodes: ast.expr) -> list[Expression]:
-        return [convert(each, depth + 1) for each in nodes]
+        return [_convert(each, depth + 1) for each in nodes]
 
     name = function_name(node)
     match node:
@@ -114,15 +145,41 @@ def convert(node: ast.expr, depth: int = 0) -> Expression:
             return Column(text)
         case ast.Call(_, [argument], []) if name == "I":
             return inner(argument)[0]
-        case ast.Call(_, [argument], []) if name in STANDARDISERS:
-            return call(name, *inner(argument))
-        case ast.Call(_, arguments, []) if name in FUNCTIONS and len(arguments) == FUNCTIONS[name].nin:
-            return call(name, *inner(*arguments))
+        case ast.IfExp(condition, yes, no):
+            return call("ifelse", *inner(condition, yes, no))
+        case ast.Call(_, arguments, []) if len(arguments) == _ARITIES.get(name):
+            return call(name.removeprefix("is_"), *inner(*arguments))
+        case ast.Call(_, arguments, []) if name in _PAIRWISE and 1 < len(arguments) <= MAX_DEPTH - depth:
+            parts = [_convert(each, depth + len(arguments)) for each in arguments]
+            return reduce(lambda left, right: call(_PAIRWISE[name], left, right), parts)
+        case ast.Call(_, [argument, *options], keywords) if name == "cut":
+            return _cut(inner(argument)[0], options, keywords)
     raise InputError(
         f"{ast.unparse(node)[:200]!r} is not allowed. Expressions may use arithmetic, comparisons, "
-        f"and, or, not, in, and the functions {', '.join(['I', *STANDARDISERS, *FUNCTIONS])}. "
+        f"and, or, not, in, if-else, and the functions {', '.join(['I', 'cut', *_PAIRWISE, *_ARITIES])}. "
         "C, bs, cr and poly may stand as terms of a formula."
     )
+
+
+def _cut(number: Expression, options: list[ast.expr], keywords: list[ast.keyword]) -> Expression:
+    def bands(edges: list[float], labels: list[str] | None = None, right: bool = True) -> Expression:
+        if labels is None:
+            first, last = ("<=", ">") if right else ("<", ">=")
+            ends = [numeral(edge) for edge in edges]
+            labels = [first + ends[0], *map("-".join, pairwise(ends)), last + ends[-1]]
+        names, rising = [*map(level_name, labels)], sorted({*map(float, edges)})
+        if rising != list(edges) or not len({*names}) == len(names) == len(edges) + 1:
+            raise ValueError
+        return call("cut" if right else "cut_left", number, *map(Constant, rising), *map(Constant, names))
+
+    try:
+        named = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
+        return bands(*map(ast.literal_eval, options), **named)
+    except (ValueError, TypeError, IndexError, OverflowError):
+        raise InputError(
+            "cut takes a number, its rising edges, and perhaps a name for each band, which is one more: "
+            "cut(size, [20, 50], ['small', 'medium', 'large']). With right=False, an edge starts its band."
+        ) from None
 
 
 def _compare(operator: ast.cmpop, left: ast.expr, right: ast.expr, depth: int) -> Expression:
@@ -137,4 +194,4 @@ def _compare(operator: ast.cmpop, left: ast.expr, right: ast.expr, depth: int) -
             return call("or", *(_compare(ast.Eq(), left, item, depth) for item in items))
     if type(operator) not in _OPERATORS:
         raise InputError("Compare with ==, !=, <, <=, > or >=, or with 'in' and a list, as in x in [1, 2].")
-    return call(_OPERATORS[type(operator)], convert(left, depth), convert(right, depth))
+    return call(_OPERATORS[type(operator)], _convert(left, depth), _convert(right, depth))

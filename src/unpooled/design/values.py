@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -18,6 +19,9 @@ Mask: TypeAlias = NDArray[np.bool_]
 EXACT_INTEGERS = 2**53
 _MEASUREMENT = re.compile(r"[-+$£€]?\d[\d.,]*\D{0,12}")
 _ANSWERS = {"yes": 1.0, "y": 1.0, "true": 1.0, "no": 0.0, "n": 0.0, "false": 0.0}
+_INITIALS = {"t": 1.0, "f": 0.0}
+_GENOTYPE = re.compile(r"(?i)(([a-z])\2)+")
+_CODE = re.compile(r"(?!.*[^\W\d_]{3}).*\d.*")
 
 
 @dataclass(frozen=True)
@@ -25,12 +29,14 @@ class Labels:
     """Text values. A code of -1 is missing.
 
     The origin says what to make of numerals: "text" may turn out to be numbers, "quoted" is a typed text
-    column of numerals alone, "category" was declared one, and "ordered" also declares its order.
+    column of numerals alone, "category" was declared one, and "ordered" also declares its order. The levels
+    of a "date" are in ISO 8601. `stored` holds the numbers behind a statistics package's value labels.
     """
 
     codes: Codes
     levels: tuple[str, ...]
-    origin: Literal["text", "quoted", "category", "ordered"] = "text"
+    origin: Literal["text", "quoted", "category", "ordered", "date"] = "text"
+    stored: tuple[float, ...] = ()
 
     def __getitem__(self, index: Any) -> "Labels":
         return replace(self, codes=self.codes[index])
@@ -89,6 +95,28 @@ def folded(level: str) -> str:
     return re.sub(r"[\s\0]+", " ", unicodedata.normalize("NFKC", level).casefold()).rstrip(". ")
 
 
+def meanings(levels: Sequence[str]) -> Callable[[str], str]:
+    """What two spellings of one of these levels share. Case is kept in genotypes and in codes like G30."""
+    genotypes = all(map(_GENOTYPE.fullmatch, levels))
+
+    def meaning(level: str) -> str:
+        if genotypes or _CODE.fullmatch(level):
+            return level_name(level)
+        word = folded(level)
+        return ("no", "yes")[int(_ANSWERS[word])] if word in _ANSWERS else word
+
+    return meaning
+
+
+def answers(levels: Sequence[str]) -> list[float] | None:
+    """Levels as 1 and 0, if each means yes or no. F means false only beside T, since it may be a sex."""
+    words = [level.lower() for level in levels]
+    numbers = [
+        _INITIALS.get(word, read_answer(word)) if "t" in words else read_answer(word) for word in words
+    ]
+    return numbers if {*numbers} <= {0, 1} else None
+
+
 def in_order(levels: Sequence[str]) -> list[str]:
     """Numerals by value, and anything else by spelling."""
     if any(math.isnan(read_number(level)) for level in levels):
@@ -106,23 +134,75 @@ def as_labels(values: Values) -> Labels:
     return Labels(codes, tuple(map(numeral, numbers.tolist())), "category")
 
 
+def stacked(parts: Sequence[Labels]) -> Labels:
+    """Several runs of labels, end to end. An order that one declares holds if it covers all their levels."""
+    levels = tuple(dict.fromkeys(level for part in parts for level in part.levels))
+    whole = [part for part in parts if part.origin == "ordered" and len(part.levels) == len(levels)]
+    levels = whole[0].levels if whole else levels
+    origins = {part.origin for part in whole or parts if part.levels}
+    stored = {pair for part in parts for pair in zip(part.levels, part.stored, strict=False)}
+    agreed = len(stored) == len(dict(stored)) == len(levels)
+    return Labels(
+        np.concatenate([relevelled(part.codes, part.levels, levels) for part in parts]),
+        levels,
+        origins.pop() if len(origins) == 1 else "text",
+        tuple(map(dict(stored).__getitem__, levels)) if agreed else (),
+    )
+
+
+def relevelled(codes: Codes, old: Sequence[str], new: Sequence[str]) -> Codes:
+    """Codes for the same texts among other levels. A text that is not among them goes missing."""
+    places = {level: place for place, level in enumerate(new)}
+    return np.array([*(places.get(level, -1) for level in old), -1])[codes]
+
+
 def as_numbers(values: Values, name: str) -> Floats:
     """Numerals as numbers, and yes and no as 1 and 0. Other text is refused."""
     if not isinstance(values, Labels):
         return values
+    if known := answers(values.levels) or values.stored:
+        return np.array([*known, np.nan])[values.codes]
+    _refuse_dates(values, name)
     only_answers = all(number in (0, 1) or math.isnan(number) for number in map(read_number, values.levels))
     numbers = values.map(read_answer if only_answers else read_number)
     text = np.isnan(numbers) & ~missing(values)
     if text.any():
-        cure = f"Correct it, declare it with missing_codes, or compare it with a level: I({name} == 'level')."
+        cure = (
+            "Give it a number with recodes, declare it with missing_codes, or compare it with a level: "
+            f"I({name} == 'level')."
+        )
         raise BadValue(text, f"{name!r} must be a number, but holds text", cure, values)
     return numbers
+
+
+def as_days(values: Values, name: str) -> Floats:
+    """Dates as days since 1970. A time without a zone counts as UTC, so that every day has 24 hours."""
+
+    def day(level: str) -> float:
+        try:
+            moment = datetime.fromisoformat(level if "-" in level else "")
+        except ValueError:
+            return math.nan
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86_400
+
+    days = as_labels(values).map(day)
+    if (wrong := np.isnan(days) & ~missing(values)).any():
+        cure = f"Say how it is written, as in date_format={{{name!r}: '%d/%m/%y'}}, or use missing_codes."
+        raise BadValue(wrong, f"{name!r} must be a date, but has other values", cure, values)
+    return days
+
+
+def _refuse_dates(labels: Labels, name: str) -> None:
+    if labels.origin == "date" and not missing(labels).all():
+        cure = f"Make a number of it, as in days(start, {name}) or year({name})."
+        raise BadValue(~missing(labels), f"{name!r} holds dates", cure, labels)
 
 
 def as_covariate(values: Values, name: str) -> Values:
     """Decide whether a bare column is a number or a category, and refuse where that would be a guess."""
     if not isinstance(values, Labels) or values.origin in ("category", "ordered"):
         return values
+    _refuse_dates(values, name)
     numbers = values.map(read_number)
     text = np.isnan(numbers) & ~missing(values)
     if values.origin == "quoted":
@@ -132,8 +212,8 @@ def as_covariate(values: Values, name: str) -> Values:
         return numbers
     if not np.isnan(numbers).all():
         cure = (
-            "Give it one type at every site: correct the text, declare it with missing_codes, "
-            f"or write C({name}) if these are categories."
+            "Give it one type at every site: give the text a number with recodes, declare it with "
+            f"missing_codes, or write C({name}) if these are categories."
         )
         raise BadValue(text, f"{name!r} holds numbers elsewhere, but text", cure, values)
     _check_categories(values, name)
@@ -143,10 +223,10 @@ def as_covariate(values: Values, name: str) -> Values:
 def _check_categories(labels: Labels, name: str) -> None:
     levels = labels.present()
     if all(map(_MEASUREMENT.fullmatch, levels)) and (len(levels) > 20 or re.search(r"\d,\d", str(levels))):
-        cure = f"Save it as plain numbers with a decimal point, or write C({name}) if these are categories."
+        cure = f"Set decimal, take the units out of its cells, or write C({name}) if these are categories."
         raise BadValue(~missing(labels), f"{name!r} holds numbers with commas or units", cure, labels)
     spellings = Counter(map(folded, levels))
     if max(spellings.values()) > 1:
         twins = labels.map(lambda level: spellings[folded(level)]) > 1
-        cure = f"Spell each level one way, or write C({name}) if they really differ."
+        cure = f"Spell each level one way with recodes, or write C({name}) if they really differ."
         raise BadValue(twins, f"{name!r} has levels that differ only in letter case or spacing", cure, labels)

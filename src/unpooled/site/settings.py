@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from unpooled.errors import InputError, StorageError
 from unpooled.privacy.keys import PrivateKey
 from unpooled.site.log import Entry, Log
 from unpooled.site.policy import Policy
 from unpooled.storage import Settings, read_settings, toml
+from unpooled.tables.reading import Reading
 from unpooled.transports.roster import check_name
 
 _TEMPLATE = """format = 1
@@ -21,6 +20,8 @@ path = {data}
 # renames = {{ AGE_YEARS = "age" }}
 # missing_codes = {{ age = [-1] }}
 # recodes = {{ sex = {{ 1 = "M", 2 = "F" }} }}
+# derive = {{ stay = "days(admitted, discharged)" }}
+# keep = "consent == 'yes'"
 
 [policy]
 # The columns that analysts may use, by their names in the study.
@@ -28,13 +29,20 @@ columns = {columns}
 """
 
 
-class Data(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Renames come first, so that the rest use the study's names. Then missing codes, then recodes."""
+class Data(Reading, frozen=True, kw_only=True):
+    """A file's `path`, or a database's `url` and a `query`, and how to read the rows."""
 
-    path: str
-    renames: dict[str, str] = {}
-    missing_codes: dict[str, list[str | int | float]] = {}
-    recodes: dict[str, dict[str, str | int | float]] = {}
+    path: str = ""
+    url: str = ""
+    query: str = ""
+    password_env: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.path) == bool(self.url) or bool(self.url) != bool(self.query):
+            raise ValueError("Its [data] must have a path, or else a url and a query")
+        if self.sites:
+            raise ValueError("Its [data] is for one site, and so has no sites")
 
 
 class SiteSettings(Settings, frozen=True):

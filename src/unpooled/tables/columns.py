@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,29 +14,31 @@ from unpooled.design.values import (
     Floats,
     Labels,
     Values,
+    answers,
     as_labels,
+    as_numbers,
     level_name,
+    meanings,
+    numeral,
     read_number,
+    relevelled,
+    stacked,
 )
 from unpooled.errors import DataError
-
-# "None" is left out, since it is often a real level.
-MISSING = ("", "NA", "N/A", "n/a", "na", "NaN", "nan", "NAN", "NULL", "null", "#N/A", "<NA>", ".", "?")
+from unpooled.tables.numerals import DASHES, MISSING
 
 
-def convert(series: Any, name: str, untyped: bool, codes: Collection[str]) -> Values:
-    """`untyped` marks text from a CSV file, whose numerals are numbers. `codes` also mean missing."""
+def convert(series: Any, name: str, untyped: bool) -> Values:
+    """`untyped` marks text from a file, whose numerals are numbers."""
     is_polars = type(series).__module__.startswith("polars")
     values = _from_polars(series, name, untyped) if is_polars else _from_pandas(series, name)
-    if isinstance(values, Labels):
-        return _tidy(values, codes)
-    return np.where(np.isin(values, [*map(read_number, codes)]), np.nan, values) if codes else values
+    return _tidy(values) if isinstance(values, Labels) else values
 
 
 def _from_pandas(series: Any, name: str) -> Values:
     if series.dtype.name == "category":
         return _labels(series.cat.codes.to_numpy(), series.cat.categories, "ordered")
-    if series.dtype.kind in "Mmc":
+    if series.dtype.kind in "mc":
         raise _unusable(name, series.dtype)
     if series.dtype.kind in "biuf":
         numbers: Floats = series.to_numpy(dtype=float, na_value=np.nan)
@@ -54,13 +58,10 @@ def _from_pandas(series: Any, name: str) -> Values:
 def _from_polars(series: Any, name: str, untyped: bool) -> Values:
     import polars as pl
 
-    if series.dtype.is_temporal() or series.dtype.is_nested() or series.dtype in (pl.Binary, pl.Object):
+    if series.dtype.is_nested() or series.dtype in (pl.Binary, pl.Object, pl.Duration):
         raise _unusable(name, series.dtype)
     if untyped or series.dtype.is_numeric() or series.dtype in (pl.Boolean, pl.Null):
         numbers = series.cast(pl.Float64, strict=False)
-        if numbers.null_count() > series.null_count():
-            series = series.str.strip_chars().replace(list(MISSING), None)
-            numbers = series.cast(pl.Float64, strict=False)
         array: Floats = numbers.to_numpy()
         if series.dtype.is_float():
             return _as_typed(array) if series.dtype == pl.Float32 else array
@@ -100,10 +101,10 @@ def _labels(codes: Codes, levels: Iterable[object], origin: Any) -> Labels:
     return Labels(codes.astype(np.intp), tuple(str(level).strip() for level in levels), origin)
 
 
-def _tidy(labels: Labels, codes: Collection[str]) -> Labels:
+def _tidy(labels: Labels) -> Labels:
     """Give each level its one spelling, and drop those that mean missing."""
     names = [level_name(level) for level in labels.levels]
-    absent = {*codes, *(MISSING if labels.origin in ("text", "quoted") else [""])}
+    absent = MISSING if labels.origin in ("text", "quoted") else [""]
     # Codes such as 250.1 and 250.10 are one number, but two levels.
     spellings = Counter(level_name(each) for each in {level.removesuffix(".0") for level in labels.levels})
     names = [
@@ -114,30 +115,78 @@ def _tidy(labels: Labels, codes: Collection[str]) -> Labels:
     origin = labels.origin
     if origin == "quoted" and any(np.isnan(read_number(name)) for name in names):
         origin = "text"
-    return Labels(_recode(labels.codes, names, levels), levels, origin)
+    return Labels(relevelled(labels.codes, names, levels), levels, origin)
 
 
-def _recode(codes: Codes, old: Sequence[str], new: Sequence[str]) -> Codes:
-    places = {level: place for place, level in enumerate(new)}
-    return np.array([*(places.get(level, -1) for level in old), -1])[codes]
+def labelled(values: Values, names: Mapping[Any, str]) -> Values:
+    """Values with their value labels. Where some lack one, labels are text among numbers."""
+    labels, spelled = as_labels(values), {level_name(code): name.strip() for code, name in names.items()}
+    present = labels.present()
+    if not spelled.keys() & {*present}:
+        return values
+    texts = [spelled.get(level, level) for level in labels.levels]
+    if not spelled.keys() >= {*present} or isinstance(values, Labels) or len({*texts}) < len(texts):
+        return _tidy(Labels(labels.codes, tuple(texts)))
+    stored = {name: read_number(code) for code, name in spelled.items() if not np.isnan(read_number(code))}
+    levels = tuple(sorted(stored, key=stored.__getitem__))
+    return Labels(relevelled(labels.codes, texts, levels), levels, "ordered", tuple(sorted(stored.values())))
+
+
+def without(values: Values, codes: Collection[str]) -> Values:
+    """Values in which these codes are missing."""
+    if not codes:
+        return values
+    if not isinstance(values, Labels):
+        return np.where(np.isin(values, [*map(read_number, codes)]), np.nan, values)
+    meaning = meanings(values.levels)
+    absent = {*map(meaning, codes)}
+    kept = [meaning(level) not in absent for level in values.levels]
+    levels = tuple(compress(values.levels, kept))
+    codes_left = relevelled(values.codes, values.levels, levels)
+    return Labels(codes_left, levels, values.origin, tuple(compress(values.stored, kept)))
 
 
 def recoded(values: Values, recodes: Mapping[str, object]) -> Labels:
     """Other values stay as they are. If all end up as numerals, the column is a number."""
-    labels, new = as_labels(values), {level_name(old): str(each) for old, each in recodes.items()}
-    return _tidy(
-        Labels(labels.codes, tuple(new.get(level_name(level), level) for level in labels.levels)), ()
+    labels = as_labels(values)
+    meaning = meanings(labels.levels)
+    exact = {level_name(old): str(new) for old, new in recodes.items()}
+    near = {meaning(old): new for old, new in exact.items()}
+    stored = dict(zip(labels.levels, map(numeral, labels.stored), strict=False))
+    levels = (
+        exact.get(level_name(level), near.get(meaning(level), exact.get(stored.get(level, level), level)))
+        for level in labels.levels
     )
+    return _tidy(Labels(labels.codes, tuple(levels)))
 
 
 def concatenate(parts: Sequence[Values]) -> Values:
     """One column from several files. If any holds text all become labels, and their use decides the rest."""
-    origins = {part.origin for part in parts if isinstance(part, Labels)}
     if len(parts) == 1:
         return parts[0]
-    if not origins:
-        return np.concatenate([part for part in parts if not isinstance(part, Labels)])
-    labels = [as_labels(part) for part in parts]
-    levels = tuple(dict.fromkeys(level for part in labels for level in part.levels))
-    codes = np.concatenate([_recode(part.codes, part.levels, levels) for part in labels])
-    return Labels(codes, levels, origins.pop() if len(origins) == 1 else "text")
+    numbers = [part for part in parts if not isinstance(part, Labels)]
+    texts = [part for part in parts if isinstance(part, Labels)]
+    if not texts or (all(part.stored for part in texts) and not all(np.isnan(x).all() for x in numbers)):
+        return np.concatenate([as_numbers(part, "") for part in parts])
+    origin: Any = "text" if len({part.origin for part in texts}) > 1 else texts[0].origin
+    labels = (part if isinstance(part, Labels) else replace(as_labels(part), origin=origin) for part in parts)
+    return stacked([*labels])
+
+
+def harmonised(values: Values) -> Values:
+    """Each level in its commonest spelling. Yes and no become numbers if they are mixed with 1 and 0."""
+    if not isinstance(values, Labels) or values.origin != "text":
+        return values
+    meaning, counts = meanings(values.levels), np.bincount(values.codes + 1, minlength=len(values.levels) + 1)
+    keys = [*map(meaning, values.levels)]
+    if answers(values.levels) and not {*keys} <= {"yes", "no"} and not {*keys} <= {"t", "f"}:
+        return as_numbers(values, "")
+    commonest = {keys[code]: values.levels[code] for code in np.argsort(-counts[1:], kind="stable")[::-1]}
+    names = [
+        level if key[:1].isdigit() and not np.isnan(read_number(key)) else commonest[key]
+        for level, key in zip(values.levels, keys, strict=True)
+    ]
+    # A dash among words is a gap, unless it stands against a plus.
+    signs = len(commonest) < 3 or any("+" in key or key.startswith("pos") for key in keys)
+    levels = tuple(name for name in dict.fromkeys(names) if signs or name not in DASHES)
+    return Labels(relevelled(values.codes, names, levels), levels)

@@ -1,15 +1,20 @@
 """The rows of all sites as one segmented table, whose columns are converted when first used."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from difflib import get_close_matches
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from enum import Enum
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from unpooled.design.expressions import SITE
 from unpooled.design.values import Codes, Labels, Values, as_labels, in_order, level_name
 from unpooled.errors import DataError, InputError, listing
-from unpooled.tables.columns import concatenate, convert, recoded
+from unpooled.tables.columns import concatenate, harmonised
+from unpooled.tables.parts import Part, name_key
+from unpooled.tables.reading import EVERY_COLUMN, FILE_OPTIONS, Reading
 from unpooled.tables.sources import Source
 
 
@@ -18,86 +23,161 @@ class Unit(Enum):
 
 
 class SegmentedTable:
-    """`site` is a column's name, `EACH_ROW`, or the name of each source."""
+    """`sources` come with their names, which are the sites' unless `site` is a column's name or `EACH_ROW`.
+
+    Only the `offered` columns are listed to an analyst.
+    """
 
     def __init__(
         self,
-        sources: Sequence[Source],
-        site: str | Unit | Sequence[str],
-        missing_codes: Mapping[str, object] | None = None,
-        recodes: Mapping[str, Mapping[str, object]] | None = None,
+        sources: Sequence[tuple[str, Source]],
+        site: str | Unit | None,
+        reading: Reading,
+        offered: Collection[str] | None = None,
     ) -> None:
-        self._recodes = recodes or {}
-        self._sources, self._columns = sources, dict[str, Values]()
-        self.missing_codes = _checked_codes(missing_codes)
+        self._columns, self._offered = dict[str, Values](), offered
         self.site_column = site if isinstance(site, str) else None
         self.named = site is not Unit.EACH_ROW
-        for source in sources:
+        for _, source in sources:
             if not source.size:
                 raise DataError(f"There are no rows in {source.label}.")
-        for name in (*self.missing_codes, *self._recodes):
-            if not any(name in source.header for source in sources):
-                _place(sources[0], name)
+        parts = [
+            Part(source, reading.at(name), name if self.named else None, self.site_column)
+            for name, source in sources
+        ]
+        for (name, _), part in zip(sources, parts, strict=True):
+            _check_columns(reading.sites.get(name, Reading()), [part])
+        own = {name: each for name, each in reading.sites.items() if name not in dict(sources)}
+        if own:
+            parts = [*self._split(parts, own, [name for name, _ in sources])]
+        _check_columns(reading, parts)
+        self._parts = [part.kept() for part in parts]
+        sizes = [part.size for part in self._parts]
+        if not (all(sizes) if site is None else any(sizes)):
+            raise DataError(f"No row of {parts[sizes.index(0)].source.label} meets the condition keep.")
 
-        sizes = [source.size for source in sources]
         self.site: Codes
         if isinstance(site, str):
             self.sites, self.site = self._sites_from(site)
         elif isinstance(site, Unit):
             self.sites, self.site = tuple(map(str, range(1, sum(sizes) + 1))), np.arange(sum(sizes))
         else:
-            self.sites, self.site = tuple(site), np.repeat(np.arange(len(sizes)), sizes)
+            self.sites, self.site = (
+                tuple(name for name, _ in sources),
+                np.repeat(np.arange(len(sizes)), sizes),
+            )
 
-    def columns(self, names: tuple[str, ...]) -> list[Values]:
+    def columns(self, names: tuple[str, ...], may_lack: tuple[str, ...] = ()) -> list[Values]:
+        """A column that a source `may_lack` is missing in its rows."""
         if SITE in names and SITE not in self._columns:
-            if self.site_column != SITE and any(SITE in source.header for source in self._sources):
-                raise DataError(f"{SITE} means the site's name, but is also a column. Rename the column.")
+            is_site = name_key(self.site_column or "") == name_key(SITE)
+            if not is_site and any(SITE in part.names for part in self._parts):
+                raise DataError(f"{SITE} means the site's name, but is also a column. Use renames.")
             self._columns[SITE] = Labels(self.site, self.sites, "category")
-        for name in names:
-            if name not in self._columns:
-                self._columns[name] = self._read(name)
-        return [self._columns[name] for name in names]
+        new = [name for name in dict.fromkeys(names) if name not in self._columns]
+        gapped = {name: self._gapped(name) for name in new if name in may_lack and self._may_lack(name)}
+        new = [name for name in new if name not in gapped]
+        self._columns |= zip(new, self._read(new), strict=True)
+        return [gapped[name] if name in gapped else self._columns[name] for name in names]
 
-    def _read(self, name: str) -> Values:
-        codes = self.missing_codes.get(name, ())
-        series = [source.read(_place(source, name)) for source in self._sources]
-        pairs = zip(series, self._sources, strict=True)
-        values = concatenate([convert(each, name, source.untyped, codes) for each, source in pairs])
-        return recoded(values, self._recodes[name]) if name in self._recodes else values
+    def _may_lack(self, name: str) -> bool:
+        """A name that no source has is a slip of the pen."""
+        return {part.has(name) for part in self._parts} == {True, False}
+
+    def _gapped(self, name: str) -> Values:
+        parts = self._parts
+        return self._joined(
+            [part.columns([name])[0] if part.has(name) else np.full(part.size, np.nan) for part in parts]
+        )
+
+    def locate(self, row: int) -> str:
+        """A row's line and file, for whoever holds the file."""
+        for part in self._parts:
+            if row < part.size:
+                break
+            row -= part.size
+        return part.locate(row)
+
+    @cached_property
+    def by_cell(self) -> Self:
+        """The same rows, with each cell read by the declared options alone, as differential privacy needs."""
+        table = copy(self)
+        table._columns, table._parts = {}, [replace(part, infer=False) for part in self._parts]
+        return table
+
+    def contents(self, wanted: Sequence[str] | None) -> Iterator[tuple[str, list[str], str]]:
+        """Each column on offer, the sites that lack it, and why it can't be read if it can't."""
+        spellings = {name_key(name): name for part in self._parts[::-1] for name in part.names}
+        everywhere = [name for part in self._parts for name in part.names]
+        first = self._parts[0].names
+        listed = [name if name in first else spellings[name_key(name)] for name in everywhere]
+        names = wanted or self._offered or listed
+        sites = np.split(self.site, np.cumsum([part.size for part in self._parts])[:-1])
+        for name in dict.fromkeys(names):
+            if name_key(name) == name_key(self.site_column or "") or name == SITE:
+                continue
+            withheld = self._offered is not None and name not in self._offered
+            pairs = zip(self._parts, sites, strict=True)
+            lacking = {
+                code for part, codes in pairs if withheld or not part.has(name) for code in np.unique(codes)
+            }
+            yield name, [self.sites[code] for code in sorted(lacking)], "" if lacking else self._fault(name)
+
+    def _fault(self, name: str) -> str:
+        try:
+            self.columns((name,))
+        except DataError as error:
+            return str(error)
+        return ""
+
+    def _read(self, names: Sequence[str]) -> list[Values]:
+        return [*map(self._joined, zip(*(part.columns(names) for part in self._parts), strict=True))]
+
+    def _joined(self, pieces: Sequence[Values]) -> Values:
+        values = concatenate(pieces)
+        return harmonised(values) if pieces[1:] and self._parts[0].infer else values
+
+    def _split(self, parts: list[Part], own: Mapping[str, Reading], files: list[str]) -> Iterator[Part]:
+        """The rows of each site that has options of its own, as a part of their own."""
+        column, unmet, seen = self.site_column, dict(own), dict.fromkeys(files)
+        for name, options in own.items():
+            if column is not None and (shared := options.given().keys() & {*FILE_OPTIONS}):
+                raise InputError(
+                    f"{listing(sorted(shared))} is for a whole file, but {name!r} names no file."
+                )
+        for part in parts if column is not None else ():
+            labels, rest = as_labels(part.columns([column or ""])[0]), np.ones(part.size, bool)
+            seen |= dict.fromkeys(labels.levels)
+            for name, options in own.items():
+                if (rows := labels.map(level_name(name).__eq__) == 1).any():
+                    unmet.pop(name, None)
+                    rest &= ~rows
+                    piece = replace(part.only(np.flatnonzero(rows)), reading=part.reading.then(options))
+                    _check_columns(options, [piece])
+                    yield piece
+            if rest.any():
+                yield part.only(np.flatnonzero(rest))
+        if unmet:
+            raise InputError(f"There are options for {listing(unmet)}, but the sites are {listing(seen)}.")
 
     def _sites_from(self, column: str) -> tuple[tuple[str, ...], Codes]:
-        labels = as_labels(self._read(column))
+        labels = as_labels(self._read([column])[0])
         if (unplaced := np.flatnonzero(labels.codes < 0)).size:
             raise DataError(
-                f"The site column {column!r} is missing in {len(unplaced):,} rows, the first being data row "
-                f"{unplaced[0] + 1}. Give each row a site, or remove those rows, as for a line of units "
-                "or totals."
+                f"The site column {column!r} is missing in {len(unplaced):,} rows, the first being "
+                f"{self.locate(unplaced[0])}. Give each row a site, or leave those rows out with skip_lines "
+                f'or with keep="not is_missing({column})".'
             )
         places = {name: place for place, name in enumerate(in_order(labels.present()))}
         return tuple(places), np.array([places.get(level, -1) for level in labels.levels])[labels.codes]
 
 
-def _place(source: Source, name: str) -> int:
-    if source.header.count(name) == 1:
-        return source.header.index(name)
-    if name in source.header:
-        raise DataError(f"Column {name!r} appears twice in {source.label}. Rename one.")
-    spellings = {each.casefold(): each for each in source.header}
-    near = get_close_matches(name.casefold(), spellings, n=1)
-    hint = (
-        f"Did you mean {spellings[near[0]]!r}?" if near else f"Its columns are {listing(source.header, 12)}."
-    )
-    if not near and source.header.count("") > 1:
-        hint = "Its first line does not look like a header. Remove any title lines."
-    raise DataError(f"There is no column {name!r} in {source.label}. {hint}")
-
-
-def _checked_codes(codes: Mapping[str, object] | None) -> dict[str, tuple[str, ...]]:
-    if codes is not None and not isinstance(codes, Mapping):
-        raise InputError(f"missing_codes maps columns to lists of values, as in {{'x': [9]}}, not {codes!r}.")
-    return {
-        name: tuple(
-            map(level_name, each if isinstance(each, Iterable) and not isinstance(each, str) else [each])
-        )
-        for name, each in (codes or {}).items()
-    }
+def _check_columns(reading: Reading, parts: Sequence[Part]) -> None:
+    """A misspelt name must not pass for a step that was taken."""
+    stored = {name_key(name) for part in parts for name in part.source.header} if reading.renames else set()
+    if absent := [name for name in reading.renames if name_key(name) not in stored]:
+        raise DataError(f"There is no column {listing(absent)} to rename in {parts[0].source.label}.")
+    forms = reading.date_format if isinstance(reading.date_format, dict) else {}
+    for name in (*reading.missing_codes, *reading.recodes, *forms):
+        if name != EVERY_COLUMN and not any(part.has(name) for part in parts):
+            parts[0].find(name)

@@ -1,0 +1,88 @@
+"""Dates as they are written in different places, turned into ISO 8601."""
+
+import re
+from collections.abc import Callable
+from datetime import datetime, time
+from typing import Any
+
+import numpy as np
+
+from unpooled.design.values import BadValue, Labels, relevelled
+
+_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+_NUMBERS = {name[:length]: str(at) for at, name in enumerate(_MONTHS, 1) for length in (3, 4, 9)}
+_CLOCK = r"(?:[ T:]+(?P<clock>\d.*))?"
+_FORMS = [
+    re.compile(form + _CLOCK)
+    for form in (
+        r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
+        r"(?P<first>\d\d?)[-/.](?P<second>\d\d?)[-/.](?P<year>\d{4})",
+        r"(?P<day>\d\d?)[-/. ]*(?P<month>[A-Za-z]{3,9})[-/., ]*(?P<year>\d{4})",
+        r"(?P<month>[A-Za-z]{3,9})\.? (?P<day>\d\d?),? (?P<year>\d{4})",
+    )
+]
+
+
+def dated(labels: Labels, name: str, form: str | None, forced: bool, infer: bool) -> Labels:
+    """Labels as dates, if they are `forced` to be or most are. Unless it may `infer`, each is read alone."""
+    levels = labels.levels
+    readers = [_by_format(form)] if form else [_by_shape(True), _by_shape(False)]
+    if not infer:
+        return _labels(labels, [*map(readers[0], levels)], labels.origin) if form else labels
+    head = levels[:: len(levels) // 50 + 1]
+    if not forced and 2 * sum(bool(_shape(each) or readers[0](each)) for each in head) <= len(head):
+        return labels
+    readings = [[*map(reader, levels)] for reader in readers]
+    whole = [each for each in readings if all(each)]
+    if whole and whole[0] == whole[-1]:
+        return _labels(labels, whole[0], "date")
+    if whole:
+        doubtful = [ours != theirs for ours, theirs in zip(*whole, strict=True)]
+        problem = f"{name!r} may have the day or the month first"
+        cure = "Say which, with date_format='%d/%m/%Y' or date_format='%m/%d/%Y'."
+    else:
+        doubtful = min(([each is None for each in reading] for reading in readings), key=sum)
+        problem = f"{name!r} holds dates, but also other values"
+        cure = "Give its date_format, as in '%d/%m/%Y %H:%M', or declare those values with missing_codes."
+    raise BadValue(np.array([*doubtful, False])[labels.codes], problem, cure, labels)
+
+
+def _labels(labels: Labels, moments: list[datetime | None], origin: Any) -> Labels:
+    names = [
+        each.isoformat().removesuffix("T00:00:00") if each else level
+        for each, level in zip(moments, labels.levels, strict=True)
+    ]
+    levels = tuple(dict.fromkeys(names))
+    return Labels(relevelled(labels.codes, names, levels), levels, origin)
+
+
+def _shape(text: str) -> dict[str, str] | None:
+    return next((match.groupdict() for form in _FORMS if (match := form.fullmatch(text))), None)
+
+
+def _by_shape(day_first: bool) -> Callable[[str], datetime | None]:
+    def read(text: str) -> datetime | None:
+        if (parts := _shape(text)) is None:
+            return None
+        if "first" in parts:
+            parts["day"], parts["month"] = (parts["first"], parts["second"])[:: 1 if day_first else -1]
+        month, clock = _NUMBERS.get(parts["month"].lower(), parts["month"]), parts["clock"] or "00"
+        try:
+            day = datetime(int(parts["year"]), int(month), int(parts["day"]))
+            return datetime.combine(day, time.fromisoformat("0" * (clock[1:2] == ":") + clock))
+        except ValueError:
+            return None
+
+    return read
+
+
+def _by_format(form: str) -> Callable[[str], datetime | None]:
+    """Typed dates arrive in ISO 8601, whatever the format of the text beside them."""
+
+    def read(text: str) -> datetime | None:
+        try:
+            return datetime.strptime(text, form)
+        except (ValueError, re.error):
+            return _by_shape(True)(text) if _FORMS[0].fullmatch(text) else None
+
+    return read

@@ -1,0 +1,290 @@
+"""Delimited text. Polars parses a regular file as it stands, and any other once it has been written anew."""
+
+import codecs
+import csv
+import io
+import re
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from decimal import Decimal
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from unpooled.design.values import EXACT_INTEGERS, read_number
+from unpooled.errors import DataError
+from unpooled.tables import layout
+from unpooled.tables.layout import SAMPLE, Header, Line
+from unpooled.tables.numerals import MISSING, decimal_shown
+from unpooled.tables.reading import Reading
+from unpooled.tables.sources import Source, header_of
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_SEPARATORS = "\t;|,"
+_CHUNK = 1 << 18
+
+
+def read(path: Path, label: str, reading: Reading) -> Source:
+    content = _as_utf8(path.read_bytes(), label, reading.encoding)
+    separator = reading.separator or _separator(content)
+    lines = _lines(content, separator, label)
+    sample = [*islice(lines, SAMPLE + (reading.header_line or 0))]
+    if not reading.skip_lines and separator != " ":
+        header = layout.find_header(sample, label, reading)
+        rows = [line for line in sample if line[0] > header.line]
+        if body := _regular(content, separator, header, rows):
+            layout.check_units(rows, label, reading, "line")
+            return _source(body, header.names, label, reading, "line", patients_only=False)
+    count = len(content.rstrip().splitlines()) if min(reading.skip_lines or [0]) < 0 else 0
+    return from_rows(chain(sample, lines), label, reading, count, "line", separator)
+
+
+def from_rows(
+    lines: Iterable[Line], label: str, reading: Reading, count: int, word: str, separator: str = ","
+) -> Source:
+    """The table among any rows of text. `count` is the last row's number, and `word` names a row."""
+    skipped = {number if number > 0 else count + 1 + number for number in reading.skip_lines or ()}
+    lines = (line for line in lines if line[0] not in skipped)
+    sample = [*islice(lines, SAMPLE + (reading.header_line or 0))]
+    header = layout.find_header(sample, label, reading)
+    rows = layout.patients(chain(sample, lines), header, label, reading, word)
+    first = [*islice(rows, SAMPLE)]
+    layout.check_units(first, label, reading, word)
+    return rewritten(header.names, chain(first, rows), label, reading, word, separator, patients_only=False)
+
+
+def rewritten(
+    names: Sequence[str],
+    rows: Iterable[Line],
+    label: str,
+    reading: Reading,
+    word: str,
+    separator: str = ",",
+    patients_only: bool = True,
+) -> Source:
+    """Rows of one width, kept as compact text."""
+    separator, numbers, sample = separator.replace(" ", ","), array("q"), list[list[str]]()
+    text = io.TextIOWrapper(content := io.BytesIO(), "utf-8", "replace", newline="")
+    writer = csv.writer(text, delimiter=separator)
+    writer.writerow(range(len(names)))
+    for number, cells in rows:
+        writer.writerow(cells)
+        numbers.append(number)
+        if len(sample) < SAMPLE:
+            sample.append(cells)
+    text.flush()
+    body = _Body(content.getvalue(), separator, 1, len(names), numbers, sample)
+    return _source(body, header_of(names), label, reading, word, patients_only)
+
+
+def spelled(cell: object, decimal: str | None) -> str:
+    """A typed cell, as a file would hold it."""
+    if isinstance(cell, timedelta):
+        cell = cell / timedelta(days=1)
+    if isinstance(cell, float | Decimal):
+        return str(cell).removesuffix(".0").replace(".", decimal or ".")
+    return "" if cell is None else str(int(cell) if isinstance(cell, bool) else cell)
+
+
+@dataclass(frozen=True)
+class _Body:
+    """Rows that all have the same fields, after `skip` lines. `numbers` are their lines in the file."""
+
+    content: bytes
+    separator: str
+    skip: int
+    width: int
+    numbers: Sequence[int]
+    sample: Sequence[Sequence[str]]
+
+    def parse(self, places: Sequence[int], typed: Iterable[int] = ()) -> "list[pl.Series]":
+        import polars as pl
+
+        schema: dict[str, Any] = dict.fromkeys(map(str, range(self.width)), pl.String)
+        schema |= dict.fromkeys(map(str, typed), pl.Float64)
+        absent = {row[place] for place in typed for row in self.sample} & {*MISSING} - {""}
+        rows = pl.scan_csv(
+            self.content,
+            has_header=False,
+            separator=self.separator,
+            skip_lines=self.skip,
+            schema=schema,
+            null_values=sorted(absent) or None,
+        )
+        return rows.select(map(str, places)).collect().head(len(self.numbers)).get_columns()
+
+    def is_measured(self, place: int) -> bool:
+        """Whether the sample holds many distinct plain numbers, as a column of codes would not."""
+        cells = {row[place] for row in self.sample} - {*MISSING}
+        return len(cells) > SAMPLE // 2 and all(
+            abs(read_number(cell)) < EXACT_INTEGERS / 1e3 for cell in cells
+        )
+
+
+def _source(
+    body: _Body, names: list[str], label: str, reading: Reading, word: str, patients_only: bool
+) -> Source:
+    import polars as pl
+
+    decimal = decimal_shown(chain.from_iterable(body.sample), body.separator)
+
+    def columns(places: Sequence[int]) -> list[pl.Series]:
+        typed = [*filter(body.is_measured, places)] if (reading.decimal or decimal) == "." else []
+        try:
+            series = body.parse(places, typed)
+            if not any((each.abs() >= EXACT_INTEGERS).any() for each in series if each.dtype.is_float()):
+                return series
+        except pl.exceptions.PolarsError:
+            pass  # Text turned up further down.
+        return body.parse(places)
+
+    def place(row: int) -> str:
+        return f"{word} {body.numbers[row]}"
+
+    if body.numbers and not patients_only and reading.skip_lines != []:
+        _check_totals(body, label, word)
+    return Source(label, names, len(body.numbers), columns, place, untyped=True, decimal=decimal)
+
+
+def _check_totals(body: _Body, label: str, word: str) -> None:
+    """A row of totals says so where no other row has such a word, or is last and adds up its column."""
+    tail = body.content[-_CHUNK:].rstrip().rpartition(b"\n")[2].decode(errors="replace")
+    last = next(csv.reader([tail.replace("\r", " ")], delimiter=body.separator), [])[: body.width]
+    named = [place for place, cell in enumerate(last) if re.match(layout.TOTAL, cell)]
+    for cells in body.parse(sorted({0, *named[:1]})):
+        marked = cells.str.contains(layout.TOTAL).fill_null(False)
+        if marked.any():
+            row, others = marked.arg_true()[0], cells.filter(~marked).drop_nulls()
+            bare = cells.filter(marked).str.contains(layout.TOTAL + r"\W*$").all()
+            closing = row >= len(cells) - 3 and len(cells) > 5
+            if (closing and (bare or cells.name == "0")) or (bare and 2 * others.n_unique() > len(others)):
+                number = body.numbers[row]
+                raise layout.not_a_patient(label, f"{word} {number}", number, f"says {cells[row][:40]!r}")
+    for place, cell in enumerate(last):
+        first = np.array([read_number(row[place].replace(",", ".")) for row in body.sample[:-1]])
+        total = read_number(cell.replace(",", "."))
+        if (first > 0).sum() >= 10 and total >= 0.999 * np.nansum(first) and total > 3 * np.nanmax(first):
+            numbers = body.parse([place])[0].str.replace(",", ".").cast(float, strict=False)
+            if abs(float(numbers[:-1].sum()) - total) <= 1e-4 * total:
+                number = body.numbers[-1]
+                raise layout.not_a_patient(label, f"{word} {number}", number, "adds up the rows above it")
+
+
+def _as_utf8(content: bytes, label: str, encoding: str | None) -> bytes:
+    try:
+        if encoding or not content.isascii():
+            content = content.decode(encoding or "utf-8").encode()
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise DataError(
+            f"Can't read {label}: line {line} is not {encoding or 'UTF-8'} text. Name its encoding, as in "
+            "encoding='cp1252' or encoding='utf-16'."
+        ) from None
+    if b"\0" in content[:_CHUNK]:
+        raise DataError(f"Can't read {label}: it is not text, or it needs an encoding such as 'utf-16-le'.")
+    return content.removeprefix(codecs.BOM_UTF8)
+
+
+def _reader(content: bytes, separator: str) -> Any:
+    text = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
+    return csv.reader(text, delimiter=separator, skipinitialspace=True)
+
+
+def _separator(content: bytes) -> str:
+    """The one that gives most lines the same number of fields."""
+
+    def agreeing(separator: str) -> int:
+        try:
+            rows = [*islice(_reader(content, separator), SAMPLE)]
+        except csv.Error:
+            return 0
+        count = layout.usual_width(enumerate(rows))[1]
+        return count * (separator != " " or count == sum(map(any, rows)))
+
+    best = max(_SEPARATORS, key=agreeing)
+    return best if agreeing(best) else " " if agreeing(" ") else ","
+
+
+def _lines(content: bytes, separator: str, label: str) -> Iterator[Line]:
+    reader, number = _reader(content, separator), 1
+    try:
+        for cells in reader:
+            if reader.line_num > number and any(_holds_rows(cell, separator, len(cells)) for cell in cells):
+                break
+            yield number, cells
+            number = reader.line_num + 1
+        else:
+            return
+    except csv.Error:
+        pass
+    raise DataError(
+        f"Can't read {label}: a quotation mark in line {number} swallows later rows, or a cell there is past "
+        f"the limit of {csv.field_size_limit():,} characters. Close the quotation, or double the mark."
+    )
+
+
+def _holds_rows(cell: str, separator: str, width: int) -> bool:
+    return any(line.count(separator) >= max(width - 1, 2) for line in cell.splitlines()[1:])
+
+
+def _regular(content: bytes, separator: str, header: Header, rows: Sequence[Line]) -> _Body | None:
+    """The rows, if each is one line of the header's width, and none is blank, a note or a header."""
+    import polars as pl
+
+    width, start, end = len(header.names), 0, len(content)
+    if width < 2 or not rows or any(len(cells) != width for _, cells in rows):
+        return None
+    for _ in range(rows[0][0] - 1):
+        start = content.find(b"\n", start) + 1
+    while content[end - 1] in b"\r\n":
+        end -= 1
+    quoted = content.find(b'"', start) >= 0
+    if b"\r" in content[:start].replace(b"\r\n", b"") or (not start and rows[0][0] > 1):
+        return None
+    count = _count_lines(np.frombuffer(content, np.uint8)[start:end], ord(separator), width, quoted)
+    if not count:
+        return None
+    first = rows[0][0]
+    body = _Body(content, separator, first - 1, width, range(first, first + count), [row for _, row in rows])
+    try:
+        cells = body.parse([0])[0].str.strip_chars(" \t\ufeff").fill_null("")
+    except pl.exceptions.PolarsError:
+        return None
+    blank = rb'(?m)^[ \t"' + re.escape(separator).encode() + rb"]+\r?$"
+    if (cells == "").any() and re.compile(blank).search(content, start):
+        return None
+    last = next(_reader(content[content.rfind(b"\n", 0, end) + 1 : end], separator))
+    repeated = header.names[0] and (cells == header.names[0]).any()
+    return None if len(cells) != count or repeated or layout.filled(last) < 2 else body
+
+
+def _count_lines(text: "np.ndarray[Any, Any]", separator: int, width: int, quoted: bool) -> int:
+    """The lines, or 0 unless each has `width` fields and quotes only round whole fields within a line."""
+    lines = start = 0
+    while start < len(text):
+        chunk = text[start : start + _CHUNK]
+        ends = np.flatnonzero(chunk == 10)
+        if start + len(chunk) == len(text):
+            ends = np.append(ends, len(chunk))
+        if not len(ends):
+            return 0
+        chunk = chunk[: ends[-1]]
+        marks = chunk == separator
+        if quoted:
+            quotes = chunk == 34
+            inside = np.logical_xor.accumulate(quotes)
+            places, framed = np.flatnonzero(quotes), np.pad(chunk, 1, constant_values=10)
+            beside = np.concatenate([framed[places[::2]], framed[places[1::2] + 2]])
+            if inside[ends - 1].any() or not np.isin(beside, (separator, 10, 13, 34)).all():
+                return 0
+            marks &= ~inside
+        if np.count_nonzero(marks) != len(ends) * (width - 1):
+            return 0
+        lines, start = lines + len(ends), start + len(chunk) + 1
+    return lines

@@ -1,0 +1,134 @@
+"""Finding the table among a sheet's or a file's lines: its header, and the rows that are not patients."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from unpooled.errors import DataError
+from unpooled.tables.numerals import MISSING, is_numeral
+from unpooled.tables.reading import Reading
+from unpooled.tables.sources import check_width, header_of
+
+Line: TypeAlias = tuple[int, list[str]]
+"""A row's number in its file, and its cells."""
+
+SAMPLE = 300
+TOTAL = r"(?i)^\s*((grand |sub-?)?totals?|totaal|totale|sum|summe|gesamt|mean|average|median)\b"
+_UNIT = re.compile(r"[^\d<>≤≥~+-].*|10\W.*")
+
+
+class Header(NamedTuple):
+    """`line` is 0 for a file without a header."""
+
+    names: list[str]
+    line: int
+
+
+def filled(cells: Sequence[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def usual_width(lines: Iterable[Line]) -> tuple[int, int]:
+    """The commonest number of fields above 1, and the lines that have it."""
+    counts = Counter(len(cells) for _, cells in lines if len(cells) > 1 and filled(cells))
+    return max(counts.items(), key=lambda each: each[::-1], default=(1, 0))
+
+
+def find_header(sample: Sequence[Line], label: str, reading: Reading) -> Header:
+    """The first line that fills most of the table's width. Titles above it fill less."""
+    lines = [line for line in sample if filled(line[1])]
+    if not lines:
+        raise DataError(f"Can't read {label}: it is empty.")
+    check_width(max(len(cells) for _, cells in lines), label)
+    if reading.names is not None:
+        if [cell.strip().casefold() for cell in lines[0][1]] == [name.casefold() for name in reading.names]:
+            return Header(reading.names, lines[0][0])
+        return Header(reading.names, 0)
+    if reading.header_line is not None:
+        lines = [line for line in lines if line[0] == reading.header_line]
+        if not lines:
+            raise DataError(f"Can't read {label}: its header_line, {reading.header_line}, is empty.")
+    counts = [filled(cells) for _, cells in lines]
+    most = max(counts)
+    at = next(
+        at for at, count in enumerate(counts) if 2 * count > most or (count and _is_index(lines[at][1]))
+    )
+    while at + 1 < len(lines) and _is_title(lines[at][1], lines[at + 1][1]):
+        at += 1
+    number, cells = lines[at]
+    return Header(header_of(cells), number)
+
+
+def _is_index(cells: Sequence[str]) -> bool:
+    return len(cells) == 2 and not cells[0].strip()
+
+
+def _is_title(cells: Sequence[str], following: Sequence[str]) -> bool:
+    """A header may leave its first cell empty, as pandas does."""
+    words = not any(is_numeral(cell) or cell.strip() in MISSING for cell in following[1:] if cell.strip())
+    return words and filled(following[1:]) > filled(cells[1:])
+
+
+def check_units(rows: Sequence[Line], label: str, reading: Reading, word: str) -> None:
+    """Refuse a first row that has words, and no number, over the columns of numbers."""
+    if len(rows) < 3 or reading.skip_lines == []:
+        return
+    (number, first), rest = rows[0], [cells for _, cells in rows[1:50]]
+    declared = {
+        str(code) for codes in (*reading.missing_codes.values(), *reading.recodes.values()) for code in codes
+    }
+    heads = []
+    for place, head in enumerate(map(str.strip, first)):
+        cells = [row[place].strip() for row in rest if row[place].strip() not in MISSING]
+        if cells and all(map(is_numeral, cells)) and head not in (*MISSING, "-", *declared):
+            heads.append(head)
+    if heads and all(map(_UNIT.fullmatch, heads)) and not any(map(is_numeral, heads)):
+        raise not_a_patient(label, f"{word} {number}", number, f"has words ({heads[0][:40]!r}) over numbers")
+
+
+def not_a_patient(label: str, place: str, number: int | str, sign: str) -> DataError:
+    return DataError(
+        f"In {label}, {place} {sign}, like a row of units or totals. Leave it out with "
+        f"skip_lines=[{number}], or say that every row is a patient with skip_lines=[]."
+    )
+
+
+def patients(
+    lines: Iterable[Line], header: Header, label: str, reading: Reading, word: str
+) -> Iterator[Line]:
+    """The rows under the header, each of its width, without blank rows, repeated headers or closing notes."""
+    width, notes = len(header.names), list[Line]()
+
+    def fitted(number: int, cells: list[str]) -> Line:
+        if len(cells) == width:
+            return number, cells
+        if filled(cells[width:]) or (len(cells) < filled(header.names) and not reading.ragged):
+            cure = (
+                "Put quotes round a value that holds the separator, or give header_line or separator"
+                if len(cells) > width
+                else "If it only lacks empty cells at its end, set ragged"
+            )
+            raise DataError(
+                f"In {label}, {word} {number} has {len(cells)} fields, but the header has {width}. {cure}. "
+                f"If it is no patient, leave it out with skip_lines=[{number}]."
+            )
+        return number, (cells + [""] * width)[:width]
+
+    for number, cells in lines:
+        if number <= header.line or not "".join(cells).strip():
+            continue
+        if cells[0].strip("\ufeff ") == header.names[0] and header_of(cells[1:]) == header.names[1:]:
+            continue
+        if width > 1 and _is_note(cells):
+            notes.append((number, cells))
+            continue
+        yield from (fitted(*note) for note in notes)
+        notes.clear()
+        yield fitted(number, cells)
+
+
+def _is_note(cells: Sequence[str]) -> bool:
+    first = cells[0].strip()
+    alone = not "".join(cells[1:]).strip()
+    return alone and not is_numeral(first) and (len(cells) == 1 or (" " in first and len(cells) > 2))

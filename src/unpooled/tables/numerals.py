@@ -1,0 +1,106 @@
+"""Numbers as they are written in different places, and the spellings of missing."""
+
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from unpooled.design.values import BadValue, Labels
+
+if TYPE_CHECKING:
+    import polars as pl
+
+# "None" and "unknown" are left out, since they are often real levels.
+MISSING = (
+    *(
+        "",
+        "NA",
+        "N/A",
+        "n/a",
+        "N/a",
+        "na",
+        "n.a.",
+        "N.A.",
+        "NaN",
+        "nan",
+        "NAN",
+        "NULL",
+        "null",
+        "Null",
+        "\\N",
+    ),
+    *("<NA>", "NaT", ".", "?", "--", "#N/A", "#NULL!", "#DIV/0!", "#VALUE!", "#NUM!"),
+)
+DASHES = ("-", "\u2013", "\u2014")
+
+_FORM = r"^[+-]?(([1-9]\d{{0,2}}({group}\d{{3}})+|\d+)({mark}\d*)?|{mark}\d+)([eE][+-]?\d+)?$"
+_WRITTEN = {".": _FORM.format(group=",", mark=r"\."), ",": _FORM.format(group=r"\.", mark=",")}
+_GAPS = "[ '\u2019\u00a0\u2009\u202f]"
+_SPACED = rf"^[+-]?[1-9]\d{{0,2}}({_GAPS}\d{{3}})+([.,]\d+)?$"
+_POINT, _COMMA = map(re.compile, _WRITTEN.values())
+
+
+def is_numeral(cell: str) -> bool:
+    return bool(_POINT.match(cell.strip()) or _COMMA.match(cell.strip()))
+
+
+def decimal_shown(cells: Iterable[str], separator: str) -> str | None:
+    """The decimal mark that a file's first cells show. Between commas, 1,2 may well be a list."""
+    marked = {cell.strip() for cell in cells if "," in cell or "." in cell}
+    forms = {(bool(_POINT.match(cell)), bool(_COMMA.match(cell))) for cell in marked}
+    point, comma = (True, False) in forms, (False, True) in forms
+    if separator == ",":
+        return None if comma and not point else "."
+    if comma:
+        return None if point else ","
+    return "." if point or separator != ";" else None
+
+
+def plain(cells: "pl.Series", name: str, declared: str | None, shown: str | None, infer: bool) -> "pl.Series":
+    """Cells with their numerals as Python writes them. Unless it may `infer`, each cell is read alone."""
+    cells = cells.str.strip_chars().replace(list(MISSING), None)
+    text = cells.str.replace("^\u2212", "-")
+    text = text.str.replace_all(_GAPS, "").zip_with(text.str.contains(_SPACED).fill_null(False), text)
+    fits = {mark: text.str.contains(form).fill_null(False) for mark, form in _WRITTEN.items()}
+    numeral, mark = fits["."] | fits[","], declared
+    if infer:
+        words = cells.filter(~numeral).drop_nulls()
+        if 2 * numeral.sum() <= cells.count() - words.is_in(DASHES).sum():
+            return cells
+        if words.str.to_lowercase().is_in([*DASHES, "missing"]).all():
+            cells = cells.set(~numeral, None)
+        mark = _mark(text, name, fits, declared, shown)
+    if mark is None:
+        return cells
+    numbers = text.str.replace_all("," if mark == "." else ".", "", literal=True).str.replace(",", ".")
+    return numbers.zip_with(fits[mark], cells)
+
+
+def _mark(
+    text: "pl.Series", name: str, fits: "dict[str, pl.Series]", declared: str | None, shown: str | None
+) -> str:
+    only_point, only_comma = fits["."] & ~fits[","], fits[","] & ~fits["."]
+    commas, points = (
+        (fits["."] | fits[","]) & text.str.contains(each, literal=True).fill_null(False) for each in ",."
+    )
+
+    def doubt(rows: "pl.Series", problem: str, cure: str) -> BadValue:
+        mask = rows.to_numpy()
+        return BadValue(mask, f"{name!r} {problem}", cure, Labels(mask - 1, (text.filter(rows)[0],)))
+
+    if declared == ".":
+        return "."
+    if only_point.any() and only_comma.any():
+        rarer = min(only_point, only_comma, key=lambda rows: rows.sum())
+        if declared and not (points & fits[","]).any():
+            return ","
+        raise doubt(rarer, "mixes decimal points and commas", "Correct it, or set decimal=','.")
+    if only_point.any() and (not commas.any() or (commas & only_point).any()):
+        return "."
+    if declared:
+        return declared
+    if only_comma.any() and (shown == "," or text.n_unique() > 20):
+        return ","
+    unclear = commas if commas.any() else points
+    if not unclear.any() or (shown == ("," if commas.any() else ".") and not only_point.any()):
+        return shown or "."
+    raise doubt(unclear, "can be read in two ways", "Name the decimal mark, with decimal=',' or decimal='.'.")
