@@ -95,7 +95,7 @@ class Part:
         return [self._known[key] for key in keys]
 
     def find(self, name: str, deriving: str | None = None) -> int | str:
-        """A place in the header, or a derived column. In its own rule, a name means the file's column."""
+        """A place in the header, or a derived column. In its own rule, a name is the file's column."""
         derived = [each for each in self.derived if each != deriving]
         if name in derived:
             return name
