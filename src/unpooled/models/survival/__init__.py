@@ -1,0 +1,1 @@
+"""Analyses of times to an event."""

@@ -1,0 +1,233 @@
+"""The Cox analysis: the fit that the pooled rows would give, and a test of proportional hazards."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from msgspec import structs
+
+from unpooled.design.expressions import Expression, columns_in
+from unpooled.design.factors import Categorical
+from unpooled.design.formulas import Terms, Variable, variables_in, written
+from unpooled.design.matrices import Design
+from unpooled.design.values import Floats, Mask
+from unpooled.errors import DataError, InputError, listing
+from unpooled.models.fitting import check_converged
+from unpooled.models.flow import Flow
+from unpooled.models.publishing import check_cells
+from unpooled.models.setup import design_of
+from unpooled.models.survival.times import Timing, categories, risk_axis, take_survey
+from unpooled.numerics.linalg import independent, inverse, solve
+from unpooled.numerics.newton import Point, Stopping, newton
+from unpooled.queries.cox import CoxScores, CoxSums, SiteCox
+from unpooled.queries.follow_up import Axis, FollowUp
+from unpooled.queries.glm import ClusterSums
+from unpooled.queries.partial_likelihood import Partial, RiskSums, Steps
+from unpooled.queries.rounds import Analysis, Sample, ask, together
+from unpooled.queries.scope import Scope, kinds
+from unpooled.queries.survival import COX, COX_BY_SITE
+
+# One more evaluation follows, a step further on, where the error is about the square of this one's.
+_NEARLY = Stopping(converged=1e-7, separated=1e-4, evaluations=60)
+
+
+@dataclass(frozen=True)
+class CoxPlan:
+    """If it is `by_site`, the site is one more of the `strata`."""
+
+    timing: Timing
+    terms: Terms
+    strata: tuple[Variable, ...]
+    by_site: bool
+    ties: str
+    robust: bool
+    where: Expression | None
+    weights: Expression | None
+    cluster: Expression | None
+
+    def __post_init__(self) -> None:
+        used = set(columns_in(*(each.expression for each in variables_in(self.terms))))
+        for role in ("time", "event"):
+            if (own := set(columns_in(getattr(self.timing, role)))) and own <= used:
+                raise InputError(f"The {role}'s column {listing(own)} is also among the covariates. Take it out.")
+        if not any(self.terms):
+            raise InputError("A Cox model needs a covariate. For a curve alone, use kaplan_meier.")
+
+    @property
+    def scope(self) -> Scope:
+        others = [each for each in (self.weights, self.cluster) if each is not None]
+        sample = self.timing.sample((*self.terms, *((each,) for each in self.strata)), others, self.where)
+        purpose = f"A Cox model of {self.timing.event} by {self.timing.time}: {written(self.terms)}"
+        terms = (*sample.cells, *self.timing.terms, *others)
+        return Scope(sample, terms, kinds(COX_BY_SITE if self.by_site else COX), purpose)
+
+
+@dataclass(frozen=True)
+class CoxFit:
+    """`design` has lost the `aliased` columns. `grid` parts the intervals, unless times are exact.
+
+    `trends` has the chi-square and degrees of freedom of each term's test of proportional hazards, and last
+    those of all terms together.
+    """
+
+    design: Design
+    coefficients: Floats
+    covariance: Floats
+    aliased: list[str]
+    events: int
+    log_likelihood: float
+    trends: list[tuple[str, float, int]]
+    grid: list[float] | None
+    clusters: int | None
+    flow: Flow
+    notes: list[str]
+
+
+def _point(partial: Partial, events: int) -> Point:
+    varies = partial.varies
+    information = partial.information[0] * np.outer(varies, varies)
+    return Point(partial.loss, partial.score[0] * varies, information, partial.weight / events or 1.0)
+
+
+@dataclass
+class AcrossSites:
+    """The likelihood over risk sets that span sites. Each round's hazard is forecast from the best so far."""
+
+    sample: Sample
+    follow_up: FollowUp
+    design: Design
+    axis: Axis
+    steps: Steps
+    best: tuple[float, Floats, RiskSums] | None = None
+
+    def evaluate(self, theta: Floats, last: bool = False) -> Analysis[tuple[Partial, RiskSums]]:
+        steps, best = self.steps, self.best
+        jumps = steps.guess if best is None else steps.forecast(best[2], theta - best[1])
+        hazard = steps.hazard(jumps, last)
+        sums = yield from ask(CoxSums(self.sample, self.follow_up, self.axis, self.design, theta, hazard))
+        with np.errstate(all="ignore"):
+            partial = steps.likelihood(sums, theta, jumps, hazard)
+        if np.isfinite(partial.loss) and (self.best is None or partial.loss < self.best[0]):
+            self.best = partial.loss, theta, sums
+        return partial, sums
+
+    def finish(
+        self, theta: Floats, robust: bool, cluster: Expression | None
+    ) -> Analysis[tuple[Partial, ClusterSums | None]]:
+        partial, sums = yield from self.evaluate(theta, True)
+        if not robust:
+            return partial, None
+        hazard, (event, risk, spared) = self.steps.hazard(self.steps.forecast(sums, 0 * theta), True), self.steps.centres(sums)
+        query = CoxScores(
+            self.sample, self.follow_up, self.axis, self.design, theta, hazard, (event, risk, spared), cluster
+        )
+        return partial, (yield from ask(query))
+
+
+@dataclass(frozen=True)
+class _WithinSites:
+    query: SiteCox
+
+    def evaluate(self, theta: Floats) -> Analysis[tuple[Partial, None]]:
+        return (yield from ask(structs.replace(self.query, coefficients=theta))).partial, None
+
+    def finish(
+        self, theta: Floats, robust: bool, cluster: Expression | None
+    ) -> Analysis[tuple[Partial, ClusterSums | None]]:
+        sums = yield from ask(
+            structs.replace(self.query, coefficients=theta, last=True, robust=robust, cluster=cluster)
+        )
+        return sums.partial, sums.meat
+
+
+def without_intercept(design: Design) -> Design:
+    return Design(design.terms[1:], design.centres[1:])
+
+
+def maximise(
+    likelihood: AcrossSites | _WithinSites, design: Design, events: int, subject: str
+) -> Analysis[tuple[Floats, Mask]]:
+    """The coefficients, and which of them are not aliased."""
+
+    def evaluate(theta: Floats, _: bool) -> Analysis[Point]:
+        partial, _sums = yield from likelihood.evaluate(theta)
+        with np.errstate(all="ignore"):
+            return _point(partial, events)
+
+    fit = yield from newton(evaluate, np.zeros(design.width), _NEARLY)
+    check_converged(fit, design.names, subject, "Merge or drop those terms, as when a level has no events.")
+    return fit.coefficients, fit.active
+
+
+def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
+    sample, timing = scope.sample, plan.timing
+    shared = () if plan.by_site else plan.strata
+    survey, agreed, notes = yield from take_survey(sample, timing, [*variables_in(plan.terms), *shared])
+    whole = design_of(plan.terms, agreed)
+    design, strata, efron = without_intercept(whole), categories(shared, agreed), plan.ties == "efron"
+    if not design.width:
+        raise InputError("The model has no columns: each of its categories has one level.")
+    cells = check_cells(sample, Design((*whole.terms, *strata.terms)), survey.min_cell)
+    follow_up, grid = structs.replace(timing.follow_up, weights=plan.weights, strata=strata), None
+    likelihood: AcrossSites | _WithinSites
+    if plan.by_site or (survey.flow.counts.sites == 1 and timing.grid is None):
+        yield from cells
+        own = Design(tuple((Categorical(each.label, each.expression, ()),) for each in plan.strata))
+        follow_up = structs.replace(follow_up, strata=own)
+        likelihood = _WithinSites(SiteCox(sample, follow_up, design, np.empty(0), efron))
+    else:
+        _, (axis, counts) = yield from together(cells, risk_axis(survey, timing, follow_up))
+        likelihood = AcrossSites(sample, follow_up, design, axis, Steps(axis, counts, efron))
+        grid = None if axis.exact else np.unique(axis.ends)[:-1].tolist()
+    theta, active = yield from maximise(likelihood, design, survey.events, "The Cox model")
+    partial, meat = yield from likelihood.finish(theta, plan.robust, plan.cluster)
+    point = _point(partial, survey.events)
+    active = active & independent(point.information)
+    if not active.any():
+        raise DataError("No column varies among those at risk at the same time in the same stratum.")
+    covariance = inverse(point.information, active)
+    theta = theta + covariance @ point.score
+    if meat is not None:
+        if meat.clusters < 2:
+            raise DataError("Cluster-robust errors need at least two clusters.")
+        covariance = covariance @ meat.products[: design.width, : design.width] @ covariance
+        if meat.shared:
+            notes.append(f"Values of {str(plan.cluster)!r} recur across sites. At each site they are a new cluster.")
+    if aliased := np.array(design.names)[~active].tolist():
+        notes.append(f"Dropped {listing(aliased, 20)}: aliased with earlier columns, or with the strata.")
+    return CoxFit(
+        design=Design(design.terms, kept=tuple(np.flatnonzero(active).tolist())),
+        coefficients=theta[active],
+        covariance=covariance[np.ix_(active, active)],
+        aliased=aliased,
+        events=survey.events,
+        log_likelihood=-partial.loss,
+        trends=_trends(design, active, partial, meat),
+        grid=grid,
+        clusters=meat.clusters if meat is not None and plan.cluster is not None else None,
+        flow=survey.flow,
+        notes=notes,
+    )
+
+
+def _trends(
+    design: Design, active: Mask, partial: Partial, meat: ClusterSums | None
+) -> list[tuple[str, float, int]]:
+    """Score tests that a term's coefficients change with the rank of time (Grambsch and Therneau)."""
+    level, mixed, square = partial.information
+    efficient = np.hstack([-solve(level, mixed, active).T, np.eye(design.width)])
+    score = efficient @ partial.score[:2].ravel()
+    joint = np.block([[level, mixed], [mixed, square]]) if meat is None else meat.products
+    variance = efficient @ joint @ efficient.T
+    labels = np.repeat(
+        [":".join(factor.label for factor in term) for term in design.terms],
+        [Design((term,)).width for term in design.terms],
+    )
+    # Where all events share one time, a trend has nothing to rest on.
+    testable = active & (np.diag(variance) > 1e-9 * np.diag(joint)[: design.width])
+
+    def test(name: str, columns: Mask) -> tuple[str, float, int]:
+        columns = independent(variance * np.outer(columns, columns))
+        return name, float(score @ solve(variance, score, columns)), int(columns.sum())
+
+    terms = dict.fromkeys(labels[active].tolist())
+    return [*(test(term, testable & (labels == term)) for term in terms), test("all terms", testable)]

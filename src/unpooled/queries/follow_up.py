@@ -1,0 +1,192 @@
+"""Follow-up laid on an axis of time, which every query about times to an event starts from."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from unpooled.design.expressions import SITE, Expression, Record, call, columns_in
+from unpooled.design.factors import Categorical
+from unpooled.design.matrices import Design
+from unpooled.design.values import Codes, Floats, Mask, as_labels
+from unpooled.errors import PolicyError
+from unpooled.queries.rounds import Answer, Query
+from unpooled.queries.rows import Rows
+
+MAX_INTERVALS = 200
+# No site's policy allows it this many parameters, so none gives counts over time for itself alone.
+NEVER_ALONE = 2**62
+
+
+class Axis(Record, frozen=True):
+    """Slots of time, by stratum and then by their `ends`.
+
+    An `exact` slot is an instant at which events happen. Any other runs from the end before it, or from 0.
+    """
+
+    ends: Floats
+    strata: Codes
+    exact: bool
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    @classmethod
+    def of_events(cls, times: Floats, strata: Codes) -> tuple["Axis", Floats]:
+        """A slot for each distinct time in each stratum, and how many events share it."""
+        if not strata.any():
+            ends, counts = np.unique(times, return_counts=True)
+            return cls(ends, np.zeros(len(ends), np.intp), True), counts.astype(float)
+        ends, ranks = np.unique(times, return_inverse=True)
+        keys, counts = np.unique(strata * len(ends) + ranks, return_counts=True)
+        return cls(ends[keys % len(ends)], keys // len(ends), True), counts.astype(float)
+
+    @property
+    def starts(self) -> Floats:
+        return np.where(np.diff(self.strata, prepend=-1) > 0, 0.0, np.roll(self.ends, 1))
+
+    def passed(self, times: Floats, strata: Codes) -> Codes:
+        """How many slots lie behind each time, counting those of earlier strata."""
+        side = "right" if self.exact else "left"
+        if not (self.strata.any() or strata.any()):
+            return np.asarray(np.searchsorted(self.ends, times, side))  # type: ignore[call-overload]
+        ends, ranks = np.unique(self.ends, return_inverse=True)
+        own = strata * (len(ends) + 1) + np.searchsorted(ends, times, side)  # type: ignore[call-overload]
+        return np.asarray(np.searchsorted(self.strata * (len(ends) + 1) + ranks, own))
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """The share of each slot for which each row is at risk, as a linear map.
+
+    Each of the `terms` is a boundary between slots and a multiple of all the slots before it. `slot` is where
+    a row leaves, or `size` if that is off the axis.
+    """
+
+    size: int
+    terms: list[tuple[Codes, Floats | float]]
+    slot: Codes
+
+    def at_risk(self, values: Floats) -> Floats:
+        """For each slot, the sum over rows of exposure times value."""
+        total = np.zeros(self.size + 1)
+        for place, share in self.terms:
+            total += np.bincount(place, values * share, self.size + 1)
+        return np.cumsum(total[:0:-1])[::-1]
+
+    def accrued(self, rates: Floats) -> Floats:
+        """For each row, the sum over slots of exposure times rate."""
+        running = np.r_[0.0, np.cumsum(rates)]
+        return np.asarray(sum(running[place] * share for place, share in self.terms))
+
+    def leaving(self, values: Floats | Mask) -> Floats:
+        """For each slot, the sum of the values of the rows that leave in it."""
+        return np.asarray(np.bincount(self.slot, values, self.size + 1)[:-1], float)
+
+    def at_exit(self, values: Floats) -> Floats:
+        return np.r_[values, 0.0][self.slot]  # type: ignore[no-any-return]
+
+
+def factors_of(design: Design) -> list[Categorical]:
+    return [factor for term in design.terms for factor in term if isinstance(factor, Categorical)]
+
+
+def crossed(rows: Rows, design: Design) -> Codes:
+    """Each row's place among the combinations of some categories' agreed levels."""
+    codes = np.zeros(len(rows), np.intp)
+    for factor in factors_of(design):
+        codes = codes * len(factor.levels) + rows.codes(factor).astype(np.intp)
+    return codes
+
+
+class FollowUp(Record, frozen=True):
+    """A row is at risk after its `entry`, and up to its `time`. Each term of `strata` is one category."""
+
+    time: Expression
+    event: Expression
+    entry: Expression | None = None
+    weights: Expression | None = None
+    strata: Design = Design(())
+
+    def row_weights(self, rows: Rows) -> Floats:
+        return np.ones(len(rows)) if self.weights is None else rows.numbers(self.weights)
+
+    def events(self, rows: Rows) -> Mask:
+        return np.asarray(rows.numbers(self.event) * self.row_weights(rows) > 0)
+
+    def exposure(
+        self, rows: Rows, axis: Axis, strata: Codes | None = None, rounded_up: Mask | None = None
+    ) -> Exposure:
+        """Rows that are `rounded_up` stay to the end of the slot in which they leave, as in a life table."""
+        strata = crossed(rows, self.strata) if strata is None else strata
+        size, bounds = len(axis), np.searchsorted(axis.strata, np.arange(strata.max(initial=0) + 2))
+        first, last = bounds[strata], bounds[strata + 1]
+        starts, ends = np.r_[axis.starts, 0.0], np.r_[axis.ends, 1.0]
+
+        def reach(times: Floats, up: Mask | None = None) -> Exposure:
+            place = axis.passed(times, strata)
+            if axis.exact:
+                return Exposure(size, [(place, 1.0)], np.where(place > first, place - 1, size))
+            inside = place < last
+            share = (times - starts[place]) / (ends - starts)[place]
+            share = inside * (share if up is None else np.where(up, 1.0, share))
+            return Exposure(
+                size, [(place, 1 - share), (place + inside, share)], np.where(inside, place, size)
+            )
+
+        whole = reach(rows.numbers(self.time), rounded_up)
+        if self.entry is not None:
+            rows.numbers(call("positive", call("-", self.time, self.entry)))
+            whole.terms.extend((place, -share) for place, share in reach(rows.numbers(self.entry)).terms)
+        elif first.any():
+            whole.terms.append((first, -1.0))
+        return whole
+
+    def within_sites(self, rows: Rows) -> tuple[Axis, Floats, Exposure]:
+        """An exact axis whose strata lie inside sites, with its counts of events. None of it leaves."""
+        strata = rows.site
+        for factor in factors_of(self.strata):
+            labels = as_labels(rows.values(factor.expression))
+            strata = np.unique(strata * len(labels.levels) + labels.codes, return_inverse=True)[1]
+        events = self.events(rows)
+        axis, counts = Axis.of_events(rows.numbers(self.time)[events], strata[events])
+        return axis, counts, self.exposure(rows, axis, strata)
+
+
+def refuse_exact_times(rows: Rows) -> None:
+    if rows.selection.min_cell:
+        raise PolicyError("Under the rule min_cell, no event's time may leave a site. Times go on a grid.")
+
+
+class OnAxis(Query[Answer], frozen=True):
+    """A query whose answer runs along an axis that the sites share."""
+
+    tentative: ClassVar[bool] = True
+    follow_up: FollowUp
+    axis: Axis
+
+    @property
+    def parameters(self) -> int:
+        return NEVER_ALONE
+
+    def answer(self, rows: Rows) -> Answer:
+        if self.axis.exact:
+            refuse_exact_times(rows)
+        if rows.selection.min_cell:
+            if np.bincount(self.axis.strata).max(initial=0) > MAX_INTERVALS:
+                raise PolicyError(f"Under the rule min_cell, a grid has at most {MAX_INTERVALS} intervals.")
+            if SITE in columns_in(*(factor.expression for factor in self.categories)):
+                raise PolicyError("Under the rule min_cell, no site gives counts over time for itself alone.")
+        return self.on_axis(rows)
+
+    @property
+    def categories(self) -> list[Categorical]:
+        return factors_of(self.follow_up.strata)
+
+    def on_axis(self, rows: Rows) -> Answer:
+        raise NotImplementedError
+
+    def exposure(self, rows: Rows) -> Exposure:
+        """The rows' exposure, kept for later rounds."""
+        key = (self.sample, self.follow_up, self.axis.ends.tobytes(), self.axis.strata.tobytes())
+        return rows.selection.remember((*key, self.axis.exact), lambda: self.follow_up.exposure(rows, self.axis))

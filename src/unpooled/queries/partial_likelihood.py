@@ -1,0 +1,159 @@
+"""Cox's partial likelihood, from sums over risk sets. A site and the coordinator share this arithmetic.
+
+The likelihood is a product of steps: one for each slot or, under Efron's rule, one for each event. The first
+term of its information weights each row by its accrued hazard, so no slot needs a matrix of its own. That
+hazard must be given beforehand. A forecast will do: it changes the information, and never the score.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from unpooled.design.expressions import Record
+from unpooled.design.values import Codes, Floats
+from unpooled.queries.follow_up import Axis
+from unpooled.queries.sums import Sums
+
+# A column with less than this share of its sum of squares inside risk sets is constant within them.
+_CONSTANT = 1e-10
+
+
+class Hazard(Record, frozen=True):
+    """Each slot's baseline hazard, and in the `tied` slots the part that the events themselves are `spared`.
+
+    A `trend` is a function of time, for the test of proportional hazards.
+    """
+
+    rates: Floats
+    tied: Codes
+    spared: Floats
+    trend: Floats | None = None
+
+    @property
+    def powers(self) -> Floats:
+        return np.ones((1, len(self.rates))) if self.trend is None else self.trend ** np.arange(3)[:, None]
+
+    def in_slots(self, values: Floats) -> Floats:
+        """Values of the tied slots, with zeros for the rest."""
+        spread = np.zeros(len(self.rates))
+        spread[self.tied] = values
+        return spread
+
+
+class RiskSums(Sums, frozen=True):
+    """By slot: the events' weight, and sums of risk times 1 and each column, over those at risk and the tied.
+
+    For each power of the trend: the events' columns, and their expected products.
+    """
+
+    events: Floats
+    at_risk: Floats
+    tied: Floats
+    observed: Floats
+    products: Floats
+
+
+class Partial(Sums, frozen=True):
+    """The loss, and for each power of the trend its score and information. `squares` are uncentred."""
+
+    loss: float
+    weight: float
+    score: Floats
+    information: Floats
+    squares: Floats
+
+    @property
+    def varies(self) -> Floats:
+        return np.asarray(np.diag(self.information[0]) > _CONSTANT * self.squares, float)
+
+
+class Centres(NamedTuple):
+    """What a row's columns are compared with: at its event, while at risk, and where it is spared."""
+
+    at_event: Floats
+    at_risk: Floats
+    spared: Floats
+
+
+class Steps:
+    """The steps of the likelihood. Each lies in a `slot`, a `share` of whose tied events have gone before."""
+
+    def __init__(self, axis: Axis, counts: Floats, efron: bool) -> None:
+        repeats = counts.astype(np.intp) if efron and axis.exact else np.ones(len(axis), np.intp)
+        self._axis, self._counts = axis, counts
+        self.slot, self.tied = np.repeat(np.arange(len(axis)), repeats), np.flatnonzero(repeats > 1)
+        self._part = 1 / repeats[self.slot]
+        self.share = (np.arange(len(self.slot)) - (np.cumsum(repeats) - repeats)[self.slot]) * self._part
+
+    @property
+    def guess(self) -> Floats:
+        """Jumps that weight every stratum by its size, which is all that a first Newton step needs."""
+        strata = self._axis.strata[self.slot]
+        return np.asarray(1 / np.bincount(strata)[strata])
+
+    @property
+    def trend(self) -> Floats:
+        """Each slot's middle rank among its stratum's events, from -1/2 to 1/2."""
+        strata = self._axis.strata
+        totals = np.bincount(strata, self._counts)
+        ranks = np.cumsum(self._counts) - self._counts / 2 - (np.cumsum(totals) - totals)[strata]
+        return np.asarray(ranks / np.maximum(totals, 1)[strata] - 0.5)
+
+    def _by_slot(self, values: Floats) -> Floats:
+        return np.asarray(np.bincount(self.slot, values, len(self._axis)), float)
+
+    def _remaining(self, at_risk: Floats, tied: Floats) -> Floats:
+        gone = np.zeros(len(at_risk))
+        gone[self.tied] = tied
+        return np.asarray(at_risk[self.slot] - self.share * gone[self.slot])
+
+    def _risks(self, events: Floats, at_risk: Floats, tied: Floats) -> tuple[Floats, Floats]:
+        """Each step's weight of events, and its total risk."""
+        mass, risk = events[self.slot] * self._part, self._remaining(at_risk, tied)
+        return mass, np.where((mass > 0) | (risk > 0), risk, 1.0)
+
+    def jumps(self, events: Floats, at_risk: Floats, tied: Floats) -> Floats:
+        """The baseline hazard of each step."""
+        return np.asarray(np.divide(*self._risks(events, at_risk, tied)))
+
+    def forecast(self, sums: RiskSums, change: Floats) -> Floats:
+        """The jumps after a change in the coefficients, to first order in their logs."""
+        mass, risk = self._risks(sums.events, sums.at_risk[0], sums.tied[0])
+        drift = self._remaining(change @ sums.at_risk[1:], change @ sums.tied[1:]) / risk
+        return np.asarray(mass / risk * np.exp(-np.clip(drift, -100, 100)))
+
+    def hazard(self, jumps: Floats, trend: bool = False) -> Hazard:
+        spared = self._by_slot(jumps * self.share)[self.tied]
+        return Hazard(self._by_slot(jumps), self.tied, spared, self.trend if trend else None)
+
+    def likelihood(self, sums: RiskSums, coefficients: Floats, jumps: Floats, hazard: Hazard) -> Partial:
+        """`jumps` and their `hazard` are those under which the sums were taken."""
+        mass, risk = self._risks(sums.events, sums.at_risk[0], sums.tied[0])
+        actual, powers = self.hazard(mass / risk), hazard.powers
+        at_risk, tied = sums.at_risk[1:], sums.tied[1:]
+        expected = (powers * actual.rates) @ at_risk.T - (powers[:, self.tied] * actual.spared) @ tied.T
+        both, mixed, gone = (self._by_slot(jumps / risk * self.share**power) for power in range(3))
+        information = sums.products.copy()
+        for matrix, power in zip(information, powers, strict=True):
+            cross = (at_risk[:, self.tied] * (power * mixed)[self.tied]) @ tied.T
+            matrix -= (at_risk * (power * both)) @ at_risk.T - cross - cross.T
+            matrix -= (tied * (power * gone)[self.tied]) @ tied.T
+        # Expected events must add up to those observed, which mends most of a forecast's error.
+        scale = mass.sum() / max(float(jumps @ risk), 1e-300)
+        return Partial(
+            loss=float(mass @ np.log(risk) - sums.observed[0] @ coefficients),
+            weight=float(mass.sum()),
+            score=sums.observed - expected,
+            information=scale * information,
+            squares=scale * np.diag(sums.products[0]),
+        )
+
+    def centres(self, sums: RiskSums) -> Centres:
+        mass, risk = self._risks(sums.events, sums.at_risk[0], sums.tied[0])
+
+        def means(weights: Floats) -> Floats:
+            total: Floats = sums.at_risk[1:] * self._by_slot(weights / risk)
+            total[:, self.tied] -= sums.tied[1:] * self._by_slot(weights * self.share / risk)[self.tied]
+            return total
+
+        return Centres(means(self._part), means(mass / risk), means(mass / risk * self.share)[:, self.tied])
