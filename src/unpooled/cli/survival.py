@@ -1,1 +1,113 @@
 """The commands for times to an event."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from unpooled.cli.app import app
+from unpooled.cli.data import Data, Files
+from unpooled.cli.output import Output, rounds
+from unpooled.errors import InputError
+
+By = Annotated[tuple[str, ...], Parameter(help="A column of groups. Repeat it to cross several.")]
+Strata = Annotated[
+    tuple[str, ...], Parameter(help="A column of strata, or SITE, which needs no grid. Repeat it for more.")
+]
+Cluster = Annotated[str | None, Parameter(help="The column of clusters, for cluster-robust errors.")]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class TimeOptions:
+    time: str
+    """The time of the event, or of the end of follow-up."""
+    event: str
+    """A binary column, or a condition such as "I(status == 2)"."""
+    entry: str | None = None
+    """The time at which a row comes under observation, if not 0."""
+    where: str | None = None
+    """An eligibility condition. SITE is the site's name."""
+    grid: str | None = None
+    """The most intervals, as 20, or the times that part them, as 30,90,365. For one time, write 365,"""
+
+    def arguments(self) -> dict[str, Any]:
+        grid: object = self.grid
+        if self.grid is not None:
+            try:
+                grid = [*map(float, self.grid.rstrip(",").split(","))] if "," in self.grid else int(self.grid)
+            except ValueError:
+                raise InputError(f"--grid takes a whole number, or times with commas, not {grid!r}.") from None
+        return vars(self) | {"grid": grid}
+
+
+@app.command(sort_key=3.01)
+def cox(
+    *files: Files,
+    covariates: Annotated[str, Parameter(alias="--formula", help='A formula\'s right side, as "age + sex".')],
+    times: TimeOptions,
+    strata: Strata = (),
+    ties: Annotated[str, Parameter(help="efron or breslow.")] = "efron",
+    weights: Annotated[str | None, Parameter(help="A column or an expression of weights.")] = None,
+    cov: Annotated[str | None, Parameter(help="model or robust, which is the default with weights.")] = None,
+    cluster: Cluster = None,
+    data: Data = Data(),
+    output: Output = Output(),
+) -> None:
+    """Fit the Cox model that the pooled rows would give."""
+    with rounds():
+        from unpooled.api.cox import cox
+        from unpooled.report.survival import cox_summary
+
+        options: dict[str, Any] = {"ties": ties, "weights": weights, "cov": cov, "cluster": cluster}
+        result = cox(data.open(files), covariates, strata=strata, **options, **times.arguments())
+    output.show(result, cox_summary)
+
+
+@app.command(sort_key=3.02)
+def kaplan_meier(
+    *files: Files, times: TimeOptions, by: By = (), data: Data = Data(), output: Output = Output()
+) -> None:
+    """Estimate survival curves."""
+    with rounds():
+        from unpooled.api.curves import kaplan_meier
+        from unpooled.report.survival import curves_summary
+
+        result = kaplan_meier(data.open(files), by=by, **times.arguments())
+    output.show(result, curves_summary)
+
+
+@app.command(sort_key=3.03)
+def cumulative_incidence(
+    *files: Files,
+    times: TimeOptions,
+    competing: Annotated[str, Parameter(help="The event that can forestall it: a column or a condition.")],
+    by: By = (),
+    data: Data = Data(),
+    output: Output = Output(),
+) -> None:
+    """Estimate an event's risk over time, under competing risks."""
+    with rounds():
+        from unpooled.api.curves import cumulative_incidence
+        from unpooled.report.survival import curves_summary
+
+        result = cumulative_incidence(data.open(files), competing=competing, by=by, **times.arguments())
+    output.show(result, curves_summary)
+
+
+@app.command(sort_key=3.04)
+def log_rank(
+    *files: Files,
+    times: TimeOptions,
+    by: By,
+    strata: Strata = (),
+    data: Data = Data(),
+    output: Output = Output(),
+) -> None:
+    """Test whether groups differ in survival."""
+    with rounds():
+        from unpooled.api.curves import log_rank
+        from unpooled.report.survival import log_rank_summary
+
+        result = log_rank(data.open(files), by=by, strata=strata, **times.arguments())
+    output.show(result, log_rank_summary)
