@@ -1,6 +1,7 @@
 """Cox models and curves against statsmodels and plain second implementations."""
 
 import json
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -80,13 +81,21 @@ def test_cox_equals_the_pooled_fit(ties, strata, entry):
 def test_weighted_robust_errors_are_the_infinitesimal_jackknife(ties, site):
     rows = cohort(1, 60, 0).assign(pair=np.arange(60) // 2, site=np.arange(60) // 20)
     fit = up.cox(
-        up.Federation.from_frame(rows, site), "x1 + x2", **TIMES, entry="entry", weights="w", ties=ties, cluster="pair"
+        up.Federation.from_frame(rows, site),
+        "x1 + x2",
+        **TIMES,
+        entry="entry",
+        weights="w",
+        ties=ties,
+        cluster="pair",
     )
     x, weights, beta = rows[["x1", "x2"]].to_numpy(), rows.w.to_numpy(), fit.params.to_numpy()
     score, information = plain_score(rows, lambda _: x, beta, weights, ties == "efron")
     assert np.abs(score).max() < 1e-8
     moved = (weights * (1 + 1e-6 * (rows.pair.to_numpy() == pair)) for pair in range(30))
-    slopes = [(plain_score(rows, lambda _: x, beta, each, ties == "efron")[0] - score) / 1e-6 for each in moved]
+    slopes = [
+        (plain_score(rows, lambda _: x, beta, each, ties == "efron")[0] - score) / 1e-6 for each in moved
+    ]
     influence = np.linalg.solve(information, np.transpose(slopes))
     np.testing.assert_allclose(fit.cov_params(), influence @ influence.T, 1e-4)
 
@@ -95,7 +104,10 @@ def test_the_test_of_proportional_hazards_is_the_score_test_of_a_trend():
     fit = up.cox(OPEN, "x1 + x2", **TIMES, entry="entry")
     x, times = ROWS[["x1", "x2"]].to_numpy(), ROWS.time[ROWS.event == 1]
     score, information = plain_score(
-        ROWS, lambda t: np.c_[x, x * ((times < t).sum() + (times <= t).sum())], np.r_[fit.params, 0, 0], np.ones(len(x))
+        ROWS,
+        lambda t: np.c_[x, x * ((times < t).sum() + (times <= t).sum())],
+        np.r_[fit.params, 0, 0],
+        np.ones(len(x)),
     )
     expected = [
         score[keep] @ np.linalg.solve(information[np.ix_(keep, keep)], score[keep])
@@ -120,10 +132,14 @@ def test_a_grid_gives_the_poisson_fit_on_person_time():
             exposed=ROWS.time.clip(start, end) - ROWS.entry.clip(start, end),
             died=ROWS.event * ROWS.time.between(start, end, "right"),
         )
-        for start, end in zip(cuts, cuts[1:], strict=False)
+        for start, end in pairwise(cuts)
     ).query("exposed > 0")
-    model = sm.GLM.from_formula("died ~ part + x1 + x2", split, family=sm.families.Poisson(), exposure=split.exposed)
-    theirs = model.fit(tol=1e-12, cov_type="cluster", cov_kwds={"groups": split.ward, "use_correction": False})
+    model = sm.GLM.from_formula(
+        "died ~ part + x1 + x2", split, family=sm.families.Poisson(), exposure=split.exposed
+    )
+    theirs = model.fit(
+        tol=1e-12, cov_type="cluster", cov_kwds={"groups": split.ward, "use_correction": False}
+    )
     assert fit.grid == cuts[1:-1]
     np.testing.assert_allclose(fit.params, theirs.params[-2:], 1e-7)
     np.testing.assert_allclose(fit.bse, theirs.bse[-2:], 1e-6)
@@ -195,8 +211,12 @@ def test_a_site_itself_refuses_exact_times():
 def test_real_sites_give_what_a_rehearsal_gives(tmp_path):
     where = "SITE != 's3' or x1 > 99"
     calls = [
-        lambda f: up.cox(f, "x1 + x2", **TIMES, strata="stage", entry="entry", cluster="ward").to_dict()["terms"],
-        lambda f: up.cox(f, "x1 + stage", **TIMES, strata="SITE", weights="w", where=where).to_dict()["terms"],
+        lambda f: up.cox(f, "x1 + x2", **TIMES, strata="stage", entry="entry", cluster="ward").to_dict()[
+            "terms"
+        ],
+        lambda f: up.cox(f, "x1 + stage", **TIMES, strata="SITE", weights="w", where=where).to_dict()[
+            "terms"
+        ],
         lambda f: up.cox(f, "x1", **TIMES, where=where).to_dict()["proportional_hazards"],
         lambda f: up.kaplan_meier(f, **TIMES, by="x2").curves["1"],
         lambda f: up.cumulative_incidence(f, **TIMES, competing="other").curves["all"],
@@ -247,7 +267,16 @@ def test_bad_input_names_its_cause(options, error, words):
 )
 def test_commands(arguments, words, tmp_path, capsys):
     ROWS.to_csv(tmp_path / "rows.csv")
-    arguments = [*arguments, str(tmp_path / "rows.csv"), "--site", "site", "--time", "time", "--event", "event"]
+    arguments = [
+        *arguments,
+        str(tmp_path / "rows.csv"),
+        "--site",
+        "site",
+        "--time",
+        "time",
+        "--event",
+        "event",
+    ]
     assert main([*arguments, "--policy"]) == 0
     assert words in capsys.readouterr().out
     assert main([*arguments, "--json"]) == 0
@@ -259,11 +288,28 @@ def real_study(data, name):
     if name == "ist":
         rows = pd.read_csv(data / "ist" / "IST.csv", encoding="latin-1", low_memory=False).dropna(subset="TD")
         columns = {"age": rows.AGE, "sbp": rows.RSBP, "male": rows.SEX == "M", "aspirin": rows.RXASP == "Y"}
-        columns |= {"drowsy": rows.RCONSC == "D", "unconscious": rows.RCONSC == "U", "total": rows.STYPE == "TACS"}
-        return pd.DataFrame(columns).astype(float).assign(site=rows.COUNTRY, time=rows.TD, event=rows.DIED), [*columns]
+        columns |= {
+            "drowsy": rows.RCONSC == "D",
+            "unconscious": rows.RCONSC == "U",
+            "total": rows.STYPE == "TACS",
+        }
+        return pd.DataFrame(columns).astype(float).assign(site=rows.COUNTRY, time=rows.TD, event=rows.DIED), [
+            *columns
+        ]
     if name == "gbsg":
-        rows = pd.read_csv(data / "rotterdam_gbsg" / "gbsg.csv").rename(columns={"rfstime": "time", "status": "event"})
-        return rows.assign(site=rows.pid % 4), ["hormon", "age", "meno", "size", "grade", "nodes", "pgr", "er"]
+        rows = pd.read_csv(data / "rotterdam_gbsg" / "gbsg.csv").rename(
+            columns={"rfstime": "time", "status": "event"}
+        )
+        return rows.assign(site=rows.pid % 4), [
+            "hormon",
+            "age",
+            "meno",
+            "size",
+            "grade",
+            "nodes",
+            "pgr",
+            "er",
+        ]
     rows = pd.read_csv(next((data / "heart_failure").glob("*.csv")))
     rows = rows.rename(columns={"Time": "time", "Death_Event": "event"})
     return rows.assign(site=rows.index % 3), list(rows.columns[:11])
@@ -275,8 +321,13 @@ def test_real_data(data, name, slack):
     federation, theirs = up.Federation.from_frame(rows, "site"), pooled_cox(rows, columns)
     ours = up.cox(federation, columns, **TIMES)
     np.testing.assert_allclose([ours.params, ours.bse], [theirs.params, theirs.bse], 1e-6)
-    curve, theirs = up.kaplan_meier(federation, **TIMES).curves["all"][1:], sm.SurvfuncRight(rows.time, rows.event)
-    np.testing.assert_allclose([curve.survival, curve.std_error], [theirs.surv_prob, theirs.surv_prob_se], 1e-6)
+    curve, theirs = (
+        up.kaplan_meier(federation, **TIMES).curves["all"][1:],
+        sm.SurvfuncRight(rows.time, rows.event),
+    )
+    np.testing.assert_allclose(
+        [curve.survival, curve.std_error], [theirs.surv_prob, theirs.surv_prob_se], 1e-6
+    )
     if slack:
         gridded = up.cox(up.Federation.from_frame(rows, "site", policy=up.Policy()), columns, **TIMES)
         assert gridded.grid

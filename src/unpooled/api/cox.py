@@ -46,7 +46,7 @@ def cox(
     >>> rows = up.simulation.proportional_hazards(seed=1).rows
     >>> fit = up.cox(up.Federation.from_frame(rows, site="site"), "x1 + x2", time="time", event="event")
     >>> fit.params.round(1).to_dict()
-    {'x1': 0.5, 'x2': -0.4}
+    {'x1': 0.5, 'x2': -0.5}
     """
     check_choice("ties", ties, ("efron", "breslow"))
     cov = ("model" if weights is None else "robust") if cov is None else cov
@@ -79,7 +79,9 @@ class CoxResult(Coefficients):
         self._plan, self._fit, self._asked = plan, fit, asked
 
     def _ratio_records(self) -> list[dict[str, Any]]:
-        ratios = (Estimate(math.exp(min(each.estimate, 700)), each.std_error, True) for each in self._terms.values())
+        ratios = (
+            Estimate(math.exp(min(each.estimate, 700)), each.std_error, True) for each in self._terms.values()
+        )
         return [
             {"name": name, "estimate": ratio.estimate, "ci": list(ratio.conf_int()), "p_value": term.p_value}
             for (name, term), ratio in zip(self._terms.items(), ratios, strict=True)
@@ -95,7 +97,12 @@ class CoxResult(Coefficients):
     def hazard_ratios(self) -> "pd.DataFrame":
         """Each column's hazard ratio, with its 95% interval."""
         records = (
-            {"name": each["name"], "hazard_ratio": each["estimate"], "low": each["ci"][0], "high": each["ci"][1]}
+            {
+                "name": each["name"],
+                "hazard_ratio": each["estimate"],
+                "low": each["ci"][0],
+                "high": each["ci"][1],
+            }
             for each in self._ratio_records()
         )
         return frame(list(records), "name")
@@ -111,7 +118,7 @@ class CoxResult(Coefficients):
             "covariates": written(plan.terms),
             **self._asked,
             "strata": [*[SITE] * plan.by_site, *(each.label for each in plan.strata)],
-            "ties": plan.ties if self.grid is None else None,
+            "ties": plan.ties,
             "grid": self.grid,
             "cov": "cluster" if plan.cluster else "robust" if plan.robust else "model",
             "clusters": self._fit.clusters,

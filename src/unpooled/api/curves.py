@@ -109,7 +109,9 @@ def log_rank(
     timing, groups = timing_of(time, event, entry, grid), categories_named(by, "by")
     if not groups:
         raise InputError("The log-rank test compares groups. Name their column with by.")
-    plan = CurvePlan("A log-rank test", timing, groups, parse_where(where), None, *strata_named(strata, timing))
+    plan = CurvePlan(
+        "A log-rank test", timing, groups, parse_where(where), None, *strata_named(strata, timing)
+    )
     found, traffic = run(federation, plan, analyses.log_rank)
     return LogRankResult(plan, found, traffic, {"time": time, "event": event, "entry": entry, "where": where})
 
@@ -145,7 +147,9 @@ def curve_frames(curves: Mapping[str, Curve], measure: str) -> dict[str, "pd.Dat
 class CurvesResult(Result):
     """A curve for each group. `measure` is "survival" or "incidence", and `exact` is False on a grid."""
 
-    def __init__(self, plan: CurvePlan, found: Curves, traffic: Traffic, asked: dict[str, str | None]) -> None:
+    def __init__(
+        self, plan: CurvePlan, found: Curves, traffic: Traffic, asked: dict[str, str | None]
+    ) -> None:
         super().__init__(found.flow, traffic, found.notes, None, arms=False)
         self.measure, self.exact = "incidence" if plan.competing else "survival", found.exact
         self._curves, self._asked = found.curves, {**asked, "by": [each.label for each in plan.by]}

@@ -58,7 +58,9 @@ def strata_named(names: Names, timing: Timing) -> tuple[tuple[Variable, ...], bo
     strata = categories_named(names, "strata")
     others = tuple(each for each in strata if each.label != SITE)
     if others != strata and timing.grid is not None:
-        raise InputError(f"With {SITE} among the strata, times stay at their sites and need no grid. Drop grid.")
+        raise InputError(
+            f"With {SITE} among the strata, times stay at their sites and need no grid. Drop grid."
+        )
     return others, others != strata
 
 

@@ -37,7 +37,9 @@ class TimeOptions:
             try:
                 grid = [*map(float, self.grid.rstrip(",").split(","))] if "," in self.grid else int(self.grid)
             except ValueError:
-                raise InputError(f"--grid takes a whole number, or times with commas, not {grid!r}.") from None
+                raise InputError(
+                    f"--grid takes a whole number, or times with commas, not {grid!r}."
+                ) from None
         return vars(self) | {"grid": grid}
 
 

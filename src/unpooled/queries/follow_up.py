@@ -22,11 +22,13 @@ class Axis(Record, frozen=True):
     """Slots of time, by stratum and then by their `ends`.
 
     An `exact` slot is an instant at which events happen. Any other runs from the end before it, or from 0.
+    If times are `whole` numbers, an event happens halfway through its last unit, as Efron's rule has it.
     """
 
     ends: Floats
     strata: Codes
     exact: bool
+    whole: bool = False
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -123,24 +125,26 @@ class FollowUp(Record, frozen=True):
         first, last = bounds[strata], bounds[strata + 1]
         starts, ends = np.r_[axis.starts, 0.0], np.r_[axis.ends, 1.0]
 
-        def reach(times: Floats, up: Mask | None = None) -> Exposure:
+        def reach(times: Floats, early: Floats | float = 0.0, up: Mask | None = None) -> Exposure:
             place = axis.passed(times, strata)
             if axis.exact:
                 return Exposure(size, [(place, 1.0)], np.where(place > first, place - 1, size))
             inside = place < last
-            share = (times - starts[place]) / (ends - starts)[place]
+            share: Floats = np.maximum(times - early - starts[place], 0) / (ends - starts)[place]
             share = inside * (share if up is None else np.where(up, 1.0, share))
             return Exposure(
                 size, [(place, 1 - share), (place + inside, share)], np.where(inside, place, size)
             )
 
-        whole = reach(rows.numbers(self.time), rounded_up)
+        found = reach(
+            rows.numbers(self.time), rows.numbers(self.event) / 2 if axis.whole else 0.0, rounded_up
+        )
         if self.entry is not None:
             rows.numbers(call("positive", call("-", self.time, self.entry)))
-            whole.terms.extend((place, -share) for place, share in reach(rows.numbers(self.entry)).terms)
+            found.terms.extend((place, -share) for place, share in reach(rows.numbers(self.entry)).terms)
         elif first.any():
-            whole.terms.append((first, -1.0))
-        return whole
+            found.terms.append((first, -1.0))
+        return found
 
     def within_sites(self, rows: Rows) -> tuple[Axis, Floats, Exposure]:
         """An exact axis whose strata lie inside sites, with its counts of events. None of it leaves."""
@@ -189,4 +193,6 @@ class OnAxis(Query[Answer], frozen=True):
     def exposure(self, rows: Rows) -> Exposure:
         """The rows' exposure, kept for later rounds."""
         key = (self.sample, self.follow_up, self.axis.ends.tobytes(), self.axis.strata.tobytes())
-        return rows.selection.remember((*key, self.axis.exact), lambda: self.follow_up.exposure(rows, self.axis))
+        return rows.selection.remember(
+            (*key, self.axis.exact, self.axis.whole), lambda: self.follow_up.exposure(rows, self.axis)
+        )

@@ -43,11 +43,12 @@ class LifeTable(Sums, frozen=True):
     """For each group and slot: the rows of each kind, and the exposure.
 
     The kinds are events, competing events, censorings and late entries. `counts` ends with one more slot,
-    for all that lies off the axis.
+    for all that lies off the axis. `fractional` is 0 if all times are whole numbers.
     """
 
     counts: Floats
     exposure: Floats
+    fractional: int
 
 
 class Tally(OnAxis[LifeTable], frozen=True):
@@ -68,11 +69,14 @@ class Tally(OnAxis[LifeTable], frozen=True):
         competing = _competing(rows, self.competing) & ~events
         exposure = model.exposure(rows, self.axis, rounded_up=(events | competing) & self.actuarial)
         counts = np.zeros((4, group_count(self.groups), size + 1))
-        np.add.at(counts, (np.select([events, competing], [EVENTS, COMPETING], CENSORED), group, exposure.slot), 1)
+        np.add.at(
+            counts, (np.select([events, competing], [EVENTS, COMPETING], CENSORED), group, exposure.slot), 1
+        )
         if model.entry is not None and not self.axis.exact:
             entries = FollowUp(model.entry, model.event, strata=model.strata).exposure(rows, self.axis)
             np.add.at(counts[ENTERED], (group, entries.slot), rows.numbers(model.entry) > 0)
-        return LifeTable(counts, _by_group(exposure, group, counts.shape[1]))
+        fractional = any((rows.numbers(each) % 1).any() for each in (model.time, model.entry) if each)
+        return LifeTable(counts, _by_group(exposure, group, counts.shape[1]), int(fractional))
 
 
 def _by_group(exposure: Exposure, group: Codes, count: int) -> Floats:
@@ -92,7 +96,9 @@ class RankSums(Sums, frozen=True):
         total, at_risk = events.sum(axis=0), exposure.sum(axis=0)
         shares = exposure / np.where(at_risk > 0, at_risk, 1)
         spread = total * (at_risk - total) / np.maximum(at_risk - 1, 1) if exact else total
-        return cls(events.sum(axis=1), shares @ total, np.diag(shares @ spread) - (shares * spread) @ shares.T)
+        return cls(
+            events.sum(axis=1), shares @ total, np.diag(shares @ spread) - (shares * spread) @ shares.T
+        )
 
 
 class SiteRanks(Query[RankSums], frozen=True):

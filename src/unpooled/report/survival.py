@@ -18,7 +18,12 @@ def cox_summary(result: Data) -> str:
         f"{errors or format(result['clusters'], ',') + ' clusters for the errors'}."
     )
     ratios = (
-        [term["name"], *map(number, (term["estimate"], term["std_error"], ratio["estimate"])), interval(ratio), p_value(term["p_value"])]
+        [
+            term["name"],
+            *map(number, (term["estimate"], term["std_error"], ratio["estimate"])),
+            interval(ratio),
+            p_value(term["p_value"]),
+        ]
         for term, ratio in zip(result["terms"], result["hazard_ratios"], strict=True)
     )
     trends = (
@@ -57,7 +62,12 @@ def curves_summary(result: Data) -> str:
         title = f"Cumulative incidence of {result['event']}, with {result['competing']} competing"
     title += f", by {result['time']}" + ("." if result["exact"] else ", on a grid.")
     groups = (
-        [each["group"], each["n"], each["events"], "not reached" if each["median"] is None else f"{each['median']:.4g}"]
+        [
+            each["group"],
+            each["n"],
+            each["events"],
+            "not reached" if each["median"] is None else f"{each['median']:.4g}",
+        ]
         for each in result["groups"]
     )
     sections = [

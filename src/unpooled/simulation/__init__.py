@@ -3,6 +3,7 @@
 from unpooled.simulation.clinic import BOUNDS, SLOPES, clinic, ordered_events
 from unpooled.simulation.designs import OVERLAPS, Simulated, design_a, design_b
 from unpooled.simulation.hard_cases import confounded, discrete, tiny_sites
+from unpooled.simulation.survival import proportional_hazards, treated_survival
 
 __all__ = [
     "BOUNDS",
@@ -15,5 +16,7 @@ __all__ = [
     "design_b",
     "discrete",
     "ordered_events",
+    "proportional_hazards",
     "tiny_sites",
+    "treated_survival",
 ]

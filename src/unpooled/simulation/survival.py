@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from unpooled.design.values import Codes, Floats
 from unpooled.numerics.families import expit
 from unpooled.numerics.gaussians import softmax
-from unpooled.numerics.linalg import Floats
 
 _SHAPE, _SCALE, _HORIZON, _END = 1.3, 5.0, 3.0, 6.0
 _SLOPES, _OTHER_RATE, _RATIO = np.array([0.5, -0.4]), 0.08, 0.7
@@ -33,7 +33,7 @@ def _survival(ratios: Floats) -> tuple[Floats, Floats]:
     return times, np.exp(-np.outer(ratios, (times / _SCALE) ** _SHAPE))
 
 
-def _draw(rng: np.random.Generator, logits: Floats) -> Floats:
+def _draw(rng: np.random.Generator, logits: Floats) -> Codes:
     return np.asarray((rng.random(logits.shape[1]) > softmax(logits).cumsum(axis=0)[:-1]).sum(axis=0))
 
 
@@ -56,7 +56,12 @@ def proportional_hazards(seed: int, n: int = 1500) -> Followed:
         ]
     )
     first = times.argmin(axis=0)
-    rows = {"time": times.min(axis=0), "event": first == 0, "other": first == 1, "entry": rng.uniform(0, 1.5, n)}
+    rows = {
+        "time": times.min(axis=0),
+        "event": first == 0,
+        "other": first == 1,
+        "entry": rng.uniform(0, 1.5, n),
+    }
     nodes, shares = np.polynomial.hermite_e.hermegauss(40)
     grid, curves = _survival(np.exp(np.r_[_SLOPES[0] * nodes, _SLOPES[0] * nodes + _SLOPES[1]]))
     survival = np.average(curves, 0, np.tile(shares, 2))
@@ -79,18 +84,22 @@ def treated_survival(
 
     rng = np.random.default_rng(seed)
     x, (trait, noise) = rng.standard_normal((2, n)), rng.standard_normal((2, n))
+    site = _draw(rng, np.outer([-1, 0, 1], trait - 0.3 * x[1]) * (not external))
     if external:
-        site = rng.integers(3, size=n)
         x += np.array([[0, -0.5, -0.3], [0, 0.2, -0.4]])[:, site]
         treated = site == 0
     else:
-        site = _draw(rng, np.outer([-1, 0, 1], trait - 0.3 * x[1]))
         treated = rng.random(n) < expit(0.8 * (site - 1) + 0.6 * x[0] - 0.3 * (site - 1) * x[1])
     # Prognosis is standard normal in the target population, so each arm's survival there is known exactly.
     prognosis = 0.55 * x[0] + 0.3 * x[1] + hidden * trait + np.sqrt(1 - 0.55**2 - 0.3**2 - hidden**2) * noise
     time = _time(-log_ndtr(prognosis) / np.where(treated, _RATIO, 1))
     censored = np.minimum(rng.exponential(8, n) / np.exp(dropout * x[0]), _END)
-    rows = {"site": site + 1, "treated": treated, "time": np.minimum(time, censored), "event": time <= censored}
+    rows = {
+        "site": site + 1,
+        "treated": treated,
+        "time": np.minimum(time, censored),
+        "event": time <= censored,
+    }
     grid, (control, active) = _survival(np.array([1, _RATIO]))
     truth = {
         "hazard_ratio": _RATIO,

@@ -1,6 +1,6 @@
 """The Cox analysis: the fit that the pooled rows would give, and a test of proportional hazards."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from msgspec import structs
@@ -48,7 +48,9 @@ class CoxPlan:
         used = set(columns_in(*(each.expression for each in variables_in(self.terms))))
         for role in ("time", "event"):
             if (own := set(columns_in(getattr(self.timing, role)))) and own <= used:
-                raise InputError(f"The {role}'s column {listing(own)} is also among the covariates. Take it out.")
+                raise InputError(
+                    f"The {role}'s column {listing(own)} is also among the covariates. Take it out."
+                )
         if not any(self.terms):
             raise InputError("A Cox model needs a covariate. For a curve alone, use kaplan_meier.")
 
@@ -116,7 +118,10 @@ class AcrossSites:
         partial, sums = yield from self.evaluate(theta, True)
         if not robust:
             return partial, None
-        hazard, (event, risk, spared) = self.steps.hazard(self.steps.forecast(sums, 0 * theta), True), self.steps.centres(sums)
+        hazard, (event, risk, spared) = (
+            self.steps.hazard(self.steps.forecast(sums, 0 * theta), True),
+            self.steps.centres(sums),
+        )
         query = CoxScores(
             self.sample, self.follow_up, self.axis, self.design, theta, hazard, (event, risk, spared), cluster
         )
@@ -175,7 +180,7 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
         follow_up = structs.replace(follow_up, strata=own)
         likelihood = _WithinSites(SiteCox(sample, follow_up, design, np.empty(0), efron))
     else:
-        _, (axis, counts) = yield from together(cells, risk_axis(survey, timing, follow_up))
+        _, (axis, counts) = yield from together(cells, risk_axis(survey, timing, follow_up, efron=efron))
         likelihood = AcrossSites(sample, follow_up, design, axis, Steps(axis, counts, efron))
         grid = None if axis.exact else np.unique(axis.ends)[:-1].tolist()
     theta, active = yield from maximise(likelihood, design, survey.events, "The Cox model")
@@ -191,7 +196,9 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
             raise DataError("Cluster-robust errors need at least two clusters.")
         covariance = covariance @ meat.products[: design.width, : design.width] @ covariance
         if meat.shared:
-            notes.append(f"Values of {str(plan.cluster)!r} recur across sites. At each site they are a new cluster.")
+            notes.append(
+                f"Values of {str(plan.cluster)!r} recur across sites. At each site they are a new cluster."
+            )
     if aliased := np.array(design.names)[~active].tolist():
         notes.append(f"Dropped {listing(aliased, 20)}: aliased with earlier columns, or with the strata.")
     return CoxFit(

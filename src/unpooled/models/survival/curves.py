@@ -119,7 +119,9 @@ def published(counts: Floats, axis: Axis, min_cell: int, every: bool) -> tuple[C
     left = counts[:ENTERED].sum() - counts[ENTERED].sum()
     at_risk = left + np.cumsum(counts[ENTERED] - counts[:ENTERED].sum(axis=0))
     # A kind that is rare in all would block every cut, so the counts that would betray it are hidden instead.
-    kept = [kind for kind, each in enumerate(counts) if kind < CENSORED or not has_small(each.sum(), min_cell)]
+    kept = [
+        kind for kind, each in enumerate(counts) if kind < CENSORED or not has_small(each.sum(), min_cell)
+    ]
     safe = (at_risk == 0) | (at_risk >= min_cell)
     closing = [slot for slot in cuts(counts[kept], min_cell, 0 if every else 1) if safe[slot]]
     slots = np.array([slot for slot in closing if slot < len(axis) - 1], np.intp)
@@ -130,13 +132,15 @@ def _estimate(events: Floats, competing: Floats, at_risk: Floats, incidence: boo
     """A product-limit estimate, with its variance by the delta method."""
     at_risk = np.maximum(np.maximum(at_risk, events + competing), 1e-9)
     leaving = events + competing
-    survival = np.cumprod(1 - leaving / at_risk)
+    survival = np.cumprod(1 - leaving / at_risk, dtype=np.float64)
     greenwood = leaving / at_risk / np.where(at_risk - leaving > 1e-9, at_risk - leaving, np.inf)
     if not incidence:
         return survival, survival**2 * np.cumsum(greenwood)
     before = np.r_[1.0, survival[:-1]]
     risk, cross = np.cumsum(before * events / at_risk), before * events / at_risk**2
-    variance = np.cumsum(before * cross * (at_risk - events) / at_risk + risk * (risk * greenwood + 2 * cross))
+    variance = np.cumsum(
+        before * cross * (at_risk - events) / at_risk + risk * (risk * greenwood + 2 * cross)
+    )
     variance += risk * (risk * np.cumsum(greenwood) - 2 * np.cumsum(risk * greenwood + cross))
     return risk, variance
 
@@ -158,7 +162,7 @@ def curves(plan: CurvePlan, scope: Scope) -> Analysis[Curves]:
             continue
         if has_small(counts[:CENSORED].sum(axis=1), least):
             raise PolicyError(
-                f"The group {name!r} has too few events of a kind for the sites' rule min_cell: {least} rows. "
+                f"The group {name!r} has too few events of a kind for the rule min_cell: {least} rows. "
                 "Merge groups, or leave it out with where."
             )
         value, variance = _estimate(counts[0, :-1], counts[1, :-1], exposure, incidence)
@@ -180,7 +184,9 @@ def curves(plan: CurvePlan, scope: Scope) -> Analysis[Curves]:
             round(counts[EVENTS].sum()) if shown else None,
         )
     if bare := [name for name, curve in found.items() if len(curve.time) == 1 and curve.events != 0]:
-        notes.append(f"No time on the grid can be shown for {listing(bare)}. Merge groups, or change the grid.")
+        notes.append(
+            f"No time on the grid can be shown for {listing(bare)}. Merge groups, or change the grid."
+        )
     return Curves(found, axis.exact, survey.flow, notes)
 
 
@@ -193,14 +199,18 @@ def log_rank(plan: CurvePlan, scope: Scope) -> Analysis[Ranks]:
         sums = yield from ask(SiteRanks(scope.sample, replace(follow_up, strata=own), groups))
     else:
         follow_up = replace(follow_up, strata=strata)
-        _, (axis, _) = yield from together(cells, risk_axis(survey, plan.timing, follow_up, len(names)))
+        _, (axis, _) = yield from together(
+            cells, risk_axis(survey, plan.timing, follow_up, len(names), efron=False)
+        )
         table = yield from ask(Tally(scope.sample, follow_up, axis, groups))
         exact = axis.exact
         sums = RankSums.of(table.counts[EVENTS, :, :-1], table.exposure, exact)
     varies = np.diag(sums.covariance) > 1e-9
     free = independent(sums.covariance * np.outer(varies, varies))
     if not free.any():
-        raise DataError("No two groups are at risk at the same time in the same stratum. Check by and strata.")
+        raise DataError(
+            "No two groups are at risk at the same time in the same stratum. Check by and strata."
+        )
     difference, present = sums.observed - sums.expected, sums.expected > 1e-9
     hidden = np.nan if has_small(sums.observed, survey.min_cell) else 1.0
     return Ranks(

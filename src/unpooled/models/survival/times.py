@@ -19,7 +19,6 @@ from unpooled.queries.life_tables import CENSORED, COMPETING, EVENTS, EventTimes
 from unpooled.queries.rounds import Analysis, Sample, ask, together
 from unpooled.queries.schema import Moments
 
-_INTERVALS = 60
 _MAX_STRATA = 1_000
 # Round numbers about a tenth apart, since events often crowd the start of follow-up.
 _ROUND = (*range(10, 16), *range(16, 30, 2), 30, 33, 36, *range(40, 80, 5), 80, 90)
@@ -85,7 +84,10 @@ def take_survey(
 ) -> Analysis[tuple[Survey, dict[Variable, Agreed], list[str]]]:
     model = timing.follow_up
     flow, times, events, agreed = yield from together(
-        take_census(sample), moments_of(sample, model.time), moments_of(sample, model.event), agree(sample, variables)
+        take_census(sample),
+        moments_of(sample, model.time),
+        moments_of(sample, model.event),
+        agree(sample, variables),
     )
     survey = Survey(sample, flow, times, round(events.total)).checked(timing)
     return survey, agreed, [*flow.notes, *design_notes(agreed)]
@@ -151,18 +153,23 @@ def shared_grid(
         )
     fixed = [] if horizon is None else [horizon]
     fine = grid_of([*_candidates(survey, timing), *fixed])
-    table = yield from ask(Tally(survey.sample, replace(follow_up, strata=Design(())), fine, competing=competing))
+    table = yield from ask(
+        Tally(survey.sample, replace(follow_up, strata=Design(())), fine, competing=competing)
+    )
     counts = table.counts[[EVENTS, COMPETING, *[CENSORED] * by_exits], :, :-1].sum(axis=0)
-    total, enough = counts.sum(), 0.0
+    total, enough, whole = counts.sum(), 0.0, not table.fractional
     if not isinstance(timing.grid, tuple):
-        enough = max(total / (timing.grid or _INTERVALS), survey.min_cell * groups)
+        enough = max(total / (timing.grid or MAX_INTERVALS), survey.min_cell * groups)
+        if whole:
+            kept = np.r_[np.flatnonzero(fine.ends[:-1] % 1 == 0), len(fine) - 1]
+            fine, counts = grid_of(fine.ends[kept]), np.diff(counts.cumsum(axis=1)[:, kept], prepend=0)
     ends = fine.ends[cuts(counts, survey.min_cell, enough)].tolist()
     if enough:
         # What is left after the last full interval makes one more, so that a curve reaches its last events.
         last = fine.ends[np.flatnonzero(counts[0])[-1:]].tolist()
         rest = counts[0, fine.ends > max(ends, default=0)].sum()
         ends = (ends[:-1] if 0 < rest < survey.min_cell else ends) + last
-    return grid_of([*ends, *fixed, fine.ends[-1]])
+    return replace(grid_of([*ends, *fixed, fine.ends[-1]]), whole=whole)
 
 
 def event_axis(
@@ -173,13 +180,15 @@ def event_axis(
 
 
 def risk_axis(
-    survey: Survey, timing: Timing, follow_up: FollowUp, groups: int = 1
+    survey: Survey, timing: Timing, follow_up: FollowUp, groups: int = 1, efron: bool = True
 ) -> Analysis[tuple[Axis, Floats]]:
     """An axis that covers all of follow-up in each stratum, with the events in each slot."""
     if is_exact(survey, timing):
         return (yield from event_axis(survey, follow_up))
     if (count := group_count(follow_up.strata)) > _MAX_STRATA:
-        raise InputError(f"On a grid, the limit is {_MAX_STRATA:,} strata. Add SITE to them, which needs none.")
+        raise InputError(
+            f"On a grid, the limit is {_MAX_STRATA:,} strata. Add SITE to them, which needs none."
+        )
     grid = yield from shared_grid(survey, timing, follow_up, groups=groups)
     whole = replace(follow_up, strata=Design(()))
     table = yield from ask(Tally(survey.sample, whole, grid, follow_up.strata))
@@ -190,4 +199,4 @@ def risk_axis(
         ends.append(grid.ends[closing])
         counts.append(np.diff(events.cumsum()[closing], prepend=0))
     strata = np.repeat(np.arange(count), [len(each) for each in ends])
-    return Axis(np.concatenate(ends), strata, False), np.concatenate(counts)
+    return Axis(np.concatenate(ends), strata, False, grid.whole and efron), np.concatenate(counts)
