@@ -1,6 +1,7 @@
 """The table and the box plots of a set of simulations."""
 
 import csv
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,21 +39,26 @@ def write_table(cells: Sequence[Mapping[str, Any]], path: Path) -> None:
 
 
 def write_box_plots(cells: Sequence[Mapping[str, Any]], path: Path) -> None:
-    """A panel for each design and overlap, with a box of each estimator's errors."""
+    """A panel for each overlap or scenario of a design, with a box of each estimator's errors."""
     from matplotlib.figure import Figure
 
-    designs, overlaps = (list(dict.fromkeys(cell[key] for cell in cells)) for key in ("design", "overlap"))
-    figure = Figure(figsize=(4.6 * len(overlaps), 3.4 * len(designs)), layout="constrained")
-    panels = figure.subplots(len(designs), len(overlaps), sharey="row", squeeze=False)
-    for design, row in zip(designs, panels, strict=True):
+    trials, boxes = "scenario" in cells[0], defaultdict[str, list[Mapping[str, Any]]](list)
+    for cell in cells:
+        setting = f"scenario: {cell['scenario']}" if trials else f"overlap at site 2: {cell['overlap']}"
+        boxes[f"Design {cell['design']}, {setting}"].append(cell)
+    across = min(len(boxes) // len({cell["design"] for cell in cells}), 3)
+    down = -(-len(boxes) // across)
+    figure = Figure(figsize=(4.6 * across, 3.4 * down), layout="constrained")
+    panels = figure.subplots(down, across, sharey="none" if trials else "row", squeeze=False)
+    for panel in panels.flat[len(boxes) :]:
+        panel.remove()
+    for row in panels:
         row[0].set_ylabel("estimate minus true effect")
-        for overlap, panel in zip(overlaps, row, strict=True):
-            boxes = [cell for cell in cells if (cell["design"], cell["overlap"]) == (design, overlap)]
-            labels = [
-                box["estimator"] + f"\n{box['refused']} refused" * bool(box["refused"]) for box in boxes
-            ]
-            panel.axhline(0, color="grey", linewidth=0.8)
-            panel.boxplot([box["errors"] for box in boxes], tick_labels=labels, flierprops={"markersize": 2})
-            panel.set_title(f"Design {design}, overlap at site 2: {overlap}")
-            panel.tick_params(labelsize=8)
+    for (title, own), panel in zip(boxes.items(), panels.flat, strict=False):
+        labels = [box["estimator"] + f"\n{box['refused']} refused" * bool(box["refused"]) for box in own]
+        panel.axhline(0, color="grey", linewidth=0.8)
+        panel.boxplot([box["errors"] for box in own], tick_labels=labels, flierprops={"markersize": 2})
+        panel.set_title(title)
+        panel.tick_params(labelsize=8)
+        panel.tick_params(axis="x", labelrotation=90 * trials)
     figure.savefig(path, dpi=110)

@@ -3,11 +3,13 @@
 from unpooled.simulation.clinic import BOUNDS, SLOPES, clinic, ordered_events
 from unpooled.simulation.designs import OVERLAPS, Simulated, design_a, design_b
 from unpooled.simulation.hard_cases import confounded, discrete, tiny_sites
+from unpooled.simulation.randomised import SCENARIOS, trials
 from unpooled.simulation.survival import proportional_hazards, treated_survival
 
 __all__ = [
     "BOUNDS",
     "OVERLAPS",
+    "SCENARIOS",
     "SLOPES",
     "Simulated",
     "clinic",
@@ -19,4 +21,5 @@ __all__ = [
     "proportional_hazards",
     "tiny_sites",
     "treated_survival",
+    "trials",
 ]

@@ -1,19 +1,21 @@
 """Repeating simulated studies, to measure estimators' bias, spread and coverage."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing import get_context
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unpooled.api.ate import AteResult, ate
 from unpooled.api.federation import Federation
-from unpooled.errors import UnpooledError, UnpooledWarning
-from unpooled.simulation import Simulated, design_a, design_b
+from unpooled.api.trials import trial_ate
+from unpooled.causal.trial_plan import METHODS
+from unpooled.errors import InputError, UnpooledError, UnpooledWarning, check_choice
+from unpooled.simulation import OVERLAPS, SCENARIOS, Simulated, design_a, design_b, trials
 
 DESIGNS = {"A": design_a, "B": design_b}
 ESTIMATORS: dict[str, dict[str, Any]] = {
@@ -23,6 +25,47 @@ ESTIMATORS: dict[str, dict[str, Any]] = {
     "density": {"weights": "density", "site_effects": "none"},
     "default": {},
 }
+TRIAL_ESTIMATORS: dict[str, dict[str, Any]] = {
+    **{method: {"method": method} for method in ("meta-sw", "meta-ivw", "one-shot-sw", "one-shot-ivw", "gd")},
+    **{
+        f"{method} adjusted": {"method": method, "site_effects": "adjust"}
+        for method in ("one-shot-sw", "one-shot-ivw", "gd")
+    },
+    "auto": {"method": "auto"},
+}
+
+
+class Setting(NamedTuple):
+    labels: dict[str, str]
+    draw: Callable[[int], Simulated]
+    estimators: Mapping[str, dict[str, Any]]
+
+
+def settings(
+    designs: Sequence[str], overlaps: Sequence[str], scenarios: Sequence[str], methods: Sequence[str]
+) -> list[Setting]:
+    """What to simulate. An empty choice stands for all."""
+    if "trials" not in designs and not (scenarios or methods):
+        return [
+            Setting({"design": name, "overlap": level}, partial(DESIGNS[name], level), ESTIMATORS)
+            for name in dict.fromkeys(designs)
+            for level in dict.fromkeys(overlaps or OVERLAPS)
+        ]
+    if {*designs} != {"trials"} or overlaps:
+        raise InputError(
+            "Designs A and B take --overlap, and trials takes --scenario and --method. Run them apart."
+        )
+    for name in scenarios:
+        check_choice("scenario", name, tuple(SCENARIOS))
+    for name in methods:
+        check_choice("method", name, tuple(METHODS))
+    estimators = {
+        name: each for name, each in TRIAL_ESTIMATORS.items() if each["method"] in (methods or METHODS)
+    }
+    return [
+        Setting({"design": "trials", "scenario": name}, partial(trials, name), estimators)
+        for name in dict.fromkeys(scenarios or SCENARIOS)
+    ]
 
 
 @dataclass(frozen=True)
@@ -43,9 +86,10 @@ def run_once(design: Callable[[int], Simulated], estimators: Mapping[str, dict[s
     federation = Federation.from_frame(study.rows, site="site")
     runs: Runs = dict.fromkeys(estimators)
     for name, options in estimators.items():
+        analysis: Callable[..., Any] = trial_ate if "method" in options else ate
         try:
             with warnings.catch_warnings(action="ignore", category=UnpooledWarning):
-                result = ate(federation, "y", "treated", **{"covariates": study.covariates, **options})
+                result = analysis(federation, "y", "treated", **{"covariates": study.covariates, **options})
         except UnpooledError:
             continue
         low, high = result.conf_int()
