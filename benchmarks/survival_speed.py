@@ -17,7 +17,10 @@ COLUMNS = [f"x{place}" for place in range(20)]
 def cohort(whole_days, n=500_000):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((n, len(COLUMNS)))
-    event, end = rng.exponential(1000 / np.exp(x @ np.linspace(-0.2, 0.2, len(COLUMNS)))), rng.uniform(0, 3650, n)
+    event, end = (
+        rng.exponential(1000 / np.exp(x @ np.linspace(-0.2, 0.2, len(COLUMNS)))),
+        rng.uniform(0, 3650, n),
+    )
     time = np.minimum(event, end)
     return pd.DataFrame(x, columns=COLUMNS).assign(
         time=np.ceil(time) if whole_days else time, event=1 * (event < end), site=np.arange(n) * 10 // n
@@ -36,7 +39,9 @@ def fits(library):
     import unpooled as up
 
     def ours(rows, policy=None, **options):
-        fit = up.cox(up.Federation.from_frame(rows, "site", policy=policy), COLUMNS, "time", "event", **options)
+        fit = up.cox(
+            up.Federation.from_frame(rows, "site", policy=policy), COLUMNS, "time", "event", **options
+        )
         print(f"{fit.rounds} rounds; ", end="")
         return fit.params
 
@@ -54,7 +59,10 @@ def main(library="unpooled"):
             print(f"{library}, {name}, {'whole days' if whole_days else 'no ties'}: ", end="")
             wall, cpu = perf_counter(), process_time()
             first = np.asarray(fit(rows))[0]
-            print(f"{perf_counter() - wall:.2f} s, {process_time() - cpu:.2f} s of CPU; x0 {first:.8f}", flush=True)
+            print(
+                f"{perf_counter() - wall:.2f} s, {process_time() - cpu:.2f} s of CPU; x0 {first:.8f}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from unpooled.api.timing import timing_of
 from unpooled.cli import main
 from unpooled.models.survival.curves import CurvePlan
 from unpooled.queries.follow_up import Axis
-from unpooled.queries.life_tables import EventTimes, Tally
+from unpooled.queries.life_tables import EventTimes, TimeCounts
 from unpooled.queries.rounds import ask
 from unpooled.simulation import proportional_hazards
 
@@ -198,8 +198,8 @@ def test_a_site_itself_refuses_exact_times():
     model, times = plan.timing.follow_up, np.arange(1.0, 400)
     for query in (
         lambda sample: EventTimes(sample, model),
-        lambda sample: Tally(sample, model, Axis(times[:3], np.zeros(3, int), True)),
-        lambda sample: Tally(sample, model, Axis(times, np.zeros(399, int), False)),
+        lambda sample: TimeCounts(sample, model, Axis(times[:3], np.zeros(3, int), True)),
+        lambda sample: TimeCounts(sample, model, Axis(times, np.zeros(399, int), False)),
     ):
         with pytest.raises(up.PolicyError, match="min_cell"):
             run(GUARDED, plan, lambda _, scope, query=query: ask(query(scope.sample)))

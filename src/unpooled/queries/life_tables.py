@@ -51,7 +51,7 @@ class LifeTable(Sums, frozen=True):
     fractional: int
 
 
-class Tally(OnAxis[LifeTable], frozen=True):
+class TimeCounts(OnAxis[LifeTable], frozen=True):
     """If it is `actuarial`, a row with an event is exposed to the end of its slot."""
 
     words: ClassVar[str] = "counts of events and censorings, and time at risk, in intervals of time"

@@ -28,7 +28,7 @@ from unpooled.models.survival.times import (
 )
 from unpooled.numerics.linalg import independent, solve
 from unpooled.queries.follow_up import Axis, factors_of
-from unpooled.queries.life_tables import CENSORED, ENTERED, EVENTS, RankSums, SiteRanks, Tally
+from unpooled.queries.life_tables import CENSORED, ENTERED, EVENTS, RankSums, SiteRanks, TimeCounts
 from unpooled.queries.rounds import Analysis, ask, together
 from unpooled.queries.scope import Scope, kinds
 from unpooled.queries.survival import CURVES, RANKS_BY_SITE
@@ -155,7 +155,7 @@ def curves(plan: CurvePlan, scope: Scope) -> Analysis[Curves]:
             _check_groups(survey, groups, strata),
             shared_grid(survey, timing, follow_up, plan.competing, len(names)),
         )
-    table = yield from ask(Tally(scope.sample, follow_up, axis, groups, plan.competing, actuarial=True))
+    table = yield from ask(TimeCounts(scope.sample, follow_up, axis, groups, plan.competing, actuarial=True))
     found, incidence = {}, plan.competing is not None
     for name, counts, exposure in zip(names, table.counts.swapaxes(0, 1), table.exposure, strict=True):
         if not counts.any():
@@ -202,7 +202,7 @@ def log_rank(plan: CurvePlan, scope: Scope) -> Analysis[Ranks]:
         _, (axis, _) = yield from together(
             cells, risk_axis(survey, plan.timing, follow_up, len(names), efron=False)
         )
-        table = yield from ask(Tally(scope.sample, follow_up, axis, groups))
+        table = yield from ask(TimeCounts(scope.sample, follow_up, axis, groups))
         exact = axis.exact
         sums = RankSums.of(table.counts[EVENTS, :, :-1], table.exposure, exact)
     varies = np.diag(sums.covariance) > 1e-9

@@ -15,7 +15,7 @@ from unpooled.errors import DataError, InputError, PolicyError
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.setup import Agreed, agree, design_notes, moments_of, sample_of
 from unpooled.queries.follow_up import MAX_INTERVALS, Axis, FollowUp
-from unpooled.queries.life_tables import CENSORED, COMPETING, EVENTS, EventTimes, Tally, group_count
+from unpooled.queries.life_tables import CENSORED, COMPETING, EVENTS, EventTimes, TimeCounts, group_count
 from unpooled.queries.rounds import Analysis, Sample, ask, together
 from unpooled.queries.schema import Moments
 
@@ -154,7 +154,7 @@ def shared_grid(
     fixed = [] if horizon is None else [horizon]
     fine = grid_of([*_candidates(survey, timing), *fixed])
     table = yield from ask(
-        Tally(survey.sample, replace(follow_up, strata=Design(())), fine, competing=competing)
+        TimeCounts(survey.sample, replace(follow_up, strata=Design(())), fine, competing=competing)
     )
     counts = table.counts[[EVENTS, COMPETING, *[CENSORED] * by_exits], :, :-1].sum(axis=0)
     total, enough, whole = counts.sum(), 0.0, not table.fractional
@@ -191,7 +191,7 @@ def risk_axis(
         )
     grid = yield from shared_grid(survey, timing, follow_up, groups=groups)
     whole = replace(follow_up, strata=Design(()))
-    table = yield from ask(Tally(survey.sample, whole, grid, follow_up.strata))
+    table = yield from ask(TimeCounts(survey.sample, whole, grid, follow_up.strata))
     ends, counts = [], []
     for events in table.counts[EVENTS].reshape(count, 1, -1):
         # The last interval with events takes in all later time, so no risk set rests on a few late rows.
