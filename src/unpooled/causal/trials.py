@@ -144,7 +144,7 @@ def _shared(study: Trials) -> Analysis[TrialFindings]:
         ask(trials.TrialProducts(sample, model)),
         ask(trials.TrialCoefficients(sample, model)) if method == "one-shot-sw" else done(None),
     )
-    fit, sizes = trials.least_squares(model, sums.products), trials.arm_sizes(sums)
+    fit, sizes = trials.least_squares(model, sums), trials.arm_sizes(sums)
     _check_room(study, fit)
     coefficients = fit.coefficients
     if local is not None:

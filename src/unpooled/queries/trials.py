@@ -12,11 +12,12 @@ from unpooled.design.matrices import Design, Extended
 from unpooled.design.values import Codes, Floats
 from unpooled.numerics.linalg import independent, inverse
 from unpooled.queries.rounds import Query
-from unpooled.queries.rows import Rows
+from unpooled.queries.rows import BLOCK, Rows
 from unpooled.queries.sums import PerSite, Sums, add
 
 # A row that determines a coefficient alone has no residual, and tells nothing of the variance.
 _LEAST_ROOM = 1e-8
+_ONE_PIECE = 2 * BLOCK
 
 
 class ArmModels(Record, frozen=True):
@@ -38,55 +39,69 @@ class ArmModels(Record, frozen=True):
     def outcomes(self) -> list[int]:
         return [self.design.width - 1, self.width - 1]
 
-    def offsets(self, rows: Rows) -> Floats:
-        """For each arm and row, the columns' means over the rows that would share its intercept."""
-        if self.intercepts == "none":
-            return np.zeros((2, 1, self.width))
-        means = rows.site_means(cast(Design, Extended(self.design, self.arm)))
-        if self.intercepts == "site":
-            return np.broadcast_to(means, (2, *means.shape))
-        offsets, half = np.zeros((2, *means.shape)), self.design.width
-        for arm in (0, 1):
-            own = means[:, arm * half : (arm + 1) * half]
-            offsets[arm, :, arm * half : (arm + 1) * half] = own / np.maximum(own[:, :1], 1e-300)
-        return offsets
+    def cells(self, rows: Rows) -> Codes:
+        """Each row's place among the arms of all sites."""
+        return 2 * rows.site + (rows.numbers(self.arm) == 1)
+
+    def offsets(self, rows: Rows) -> "_Offsets":
+        selection, half = rows.selection, self.design.width
+        sites = len(selection.sizes)
+
+        def on_block(block: Rows) -> Floats:
+            cells = self.cells(block)
+            return np.array([np.bincount(cells, x, 2 * sites) for x in self.design.fill(block).T], float).T
+
+        def compute() -> _Offsets:
+            totals = sum(map(on_block, Rows(selection).blocks), np.zeros((2 * sites, half)))
+            if self.intercepts == "site":
+                totals, sharers = totals.reshape(sites, -1).repeat(2, axis=0), selection.sizes.repeat(2)
+            else:
+                own = np.tile(np.eye(2), (sites, 1)).repeat(half, axis=1)
+                totals, sharers = np.tile(totals, 2) * own, totals[:, 0]
+            return _Offsets(np.array(totals.T / np.maximum(sharers, 1), order="C"), sharers)
+
+        return selection.remember(("offsets", self), compute)
 
     def fill(self, rows: Rows) -> Floats:
-        raw = Extended(self.design, self.arm).fill(rows)
-        if self.intercepts == "none":
-            return raw
-        control, treated = self.offsets(rows)
-        centred = raw - np.where(rows.numbers(self.arm)[:, None] == 1, treated, control)
-        # Rounding would pass for variation in a column that is constant within sites.
-        return np.where(np.abs(centred) > 1e-11 * np.abs(raw), centred, 0.0)
+        z = Extended(self.design, self.arm).fill(rows)
+        return z if self.intercepts == "none" else z - self.offsets(rows).means.take(self.cells(rows), 1).T
 
     def centred(self, rows: Rows) -> Floats:
         return rows.matrix(cast(Design, self))
 
     def predictions(self, rows: Rows, coefficients: Floats) -> Floats:
-        slopes = coefficients.reshape(2, -1)[:, :-1]
-        return slopes @ rows.matrix(self.design)[:, :-1].T - self.offsets(rows) @ coefficients
-
-    def sharers(self, rows: Rows) -> tuple[Floats, Floats]:
-        """One over the rows that share a row's intercept, and its weight in each arm's mean through that."""
+        """Each row's mean under control and under treatment."""
+        shared: Floats = coefficients.reshape(2, -1)[:, :-1] @ rows.matrix(self.design)[:, :-1].T
         if self.intercepts == "none":
-            return np.zeros(len(rows)), np.zeros((2, len(rows)))
-        sizes, w = rows.selection.sizes[rows.site], rows.numbers(self.arm)
+            return shared
+        return np.asarray(shared - (coefficients @ self.offsets(rows).means).reshape(-1, 2)[rows.site].T)
+
+    def through_intercepts(self, rows: Rows) -> tuple[Floats | float, Floats | float]:
+        """A row's leverage on its site's intercept, and its weight in each arm's total through that."""
+        if self.intercepts == "none":
+            return 0.0, 0.0
+        leverage, w = 1 / self.offsets(rows).sharers[self.cells(rows)], rows.numbers(self.arm)
         if self.intercepts == "site":
-            return 1 / sizes, np.ones((2, len(rows)))
-        treated = rows.site_means(cast(Design, Extended(self.design, self.arm)))[:, self.design.width]
-        share = np.where(w == 1, treated, 1 - treated)
-        return 1 / (sizes * share), np.array([1 - w, w]) / share
+            return leverage, 1.0
+        return leverage, np.array([1 - w, w]) * leverage * rows.selection.sizes[rows.site]
+
+
+class _Offsets(NamedTuple):
+    """For each arm of each site: the rows that share its intercept, and the columns' means over them."""
+
+    means: Floats
+    sharers: Any
 
 
 class ArmSums(Sums, frozen=True):
-    """`products` are of the centred columns, and `totals` of the raw ones.
+    """`products` are of the centred columns, and `totals` and `squares` of the raw ones.
 
     `targets` times the coefficients give each arm's total prediction.
     """
 
     products: Floats
     totals: Floats
+    squares: Floats
     targets: Floats
 
 
@@ -98,10 +113,12 @@ class Fit(NamedTuple):
     active: Any
 
 
-def least_squares(model: ArmModels, products: Floats) -> Fit:
-    predictors = np.ones(model.width)
+def least_squares(model: ArmModels, sums: ArmSums) -> Fit:
+    products, predictors = sums.products, np.ones(model.width)
     predictors[model.outcomes] = 0
-    active = independent(products * np.outer(predictors, predictors))
+    # Centring leaves only rounding in a column that is constant within sites.
+    varied = predictors * (np.diag(products) > 1e-20 * sums.squares)
+    active = independent(products * np.outer(varied, varied))
     bread = inverse(products, active)
     return Fit(bread @ products @ (1 - predictors) - (1 - predictors), bread, active)
 
@@ -117,9 +134,14 @@ def extrapolates(sums: ArmSums, fit: Fit, model: ArmModels) -> bool:
 
 def _arm_sums(model: ArmModels, rows: Rows) -> ArmSums:
     z, x, w = model.centred(rows), rows.matrix(model.design), rows.numbers(model.arm)
-    totals = np.array([1 - w, w]) @ x
-    everyone = np.r_[totals.sum(axis=0)[:-1], 0]
-    return ArmSums(z.T @ z, totals.ravel(), np.kron(np.eye(2), everyone) - model.offsets(rows).sum(axis=1))
+    arms = np.array([1 - w, w])
+    totals, targets = arms @ x, np.zeros((2, 2, model.design.width))
+    targets[[0, 1], [0, 1], :-1] = totals.sum(axis=0)[:-1]
+    sums = ArmSums(z.T @ z, totals.ravel(), (arms @ x**2).ravel(), targets.reshape(2, -1))
+    if model.intercepts != "none":
+        sites, sizes = np.unique(rows.site, return_counts=True)
+        sums.targets[:] -= (model.offsets(rows).means.take([2 * sites, 2 * sites + 1], 1) @ sizes).T
+    return sums
 
 
 def _spread(model: ArmModels, rows: Rows, own: Fit, toward: Floats, used: Floats, means: Floats) -> Floats:
@@ -127,7 +149,7 @@ def _spread(model: ArmModels, rows: Rows, own: Fit, toward: Floats, used: Floats
 
     The coefficients in `own` give the residuals, and those that are `used` give the predictions.
     """
-    z, (leverage, weights) = model.centred(rows), model.sharers(rows)
+    z, (leverage, weights) = model.centred(rows), model.through_intercepts(rows)
     room = 1 - leverage - np.einsum("ij,ij->j", own.bread @ z.T, z.T)
     residuals = -(z @ own.coefficients) / np.sqrt(np.where(room > _LEAST_ROOM, room, np.inf))
     influence = (weights + toward @ own.bread @ z.T) * residuals
@@ -142,11 +164,14 @@ class TrialQuery(Query[Any], frozen=True):
     def parameters(self) -> int:
         return self.model.width - 2
 
+    def answer(self, rows: Rows) -> Any:
+        return rows.sum(self.on_block, _ONE_PIECE)
+
     def local_fits(self, rows: Rows) -> list[tuple[int, Rows, ArmSums, Fit]]:
         def fit(index: Codes) -> tuple[int, Rows, ArmSums, Fit]:
             own = rows.subset(index)
             sums = own.sum(lambda block: _arm_sums(self.model, block))
-            return int(own.site[0]), own, sums, least_squares(self.model, sums.products)
+            return int(own.site[0]), own, sums, least_squares(self.model, sums)
 
         def fit_all() -> list[tuple[int, Rows, ArmSums, Fit]]:
             places = np.split(np.argsort(rows.site, kind="stable"), np.cumsum(np.bincount(rows.site)))
@@ -239,7 +264,7 @@ class TrialSpread(TrialQuery, frozen=True):
     def answer(self, rows: Rows) -> Floats:
         def over(part: Rows, fit: Fit, toward: Floats) -> Floats:
             return part.sum(
-                lambda each: _spread(self.model, each, fit, toward, self.coefficients, self.means)
+                lambda each: _spread(self.model, each, fit, toward, self.coefficients, self.means), _ONE_PIECE
             )
 
         if self.bread is not None:
