@@ -73,9 +73,9 @@ class Holdings(SegmentedTable):
     def _may_lack(self, name: str) -> bool:
         return not self._parts[0].has(name)
 
-    def _fault(self, name: str) -> str:
+    def fault(self, name: str) -> str:
         try:
-            return super()._fault(name)
+            return super().fault(name)
         except Unreadable:
             return (
                 f"Site {self.sites[0]!r} can't read {name!r}. Its operator sees why in `unpooled site check`."

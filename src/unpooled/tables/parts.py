@@ -65,8 +65,12 @@ class Part:
     def names(self) -> list[str]:
         return [*filter(None, dict.fromkeys([*self.header, *self.derived]))]
 
+    @cached_property
+    def _keys(self) -> set[str]:
+        return {*map(name_key, self.names)}
+
     def has(self, name: str) -> bool:
-        return bool(_matches(name, self.names))
+        return name_key(name) in self._keys
 
     def locate(self, row: int) -> str:
         return (
@@ -143,8 +147,8 @@ class Part:
     def _derive(self, name: str, chain: tuple[str, ...]) -> Values:
         if name in chain or len(chain) >= MAX_CHAIN:
             raise InputError(
-                f"The derived columns {listing(chain)} go round in a circle, or past the limit of {MAX_CHAIN} "
-                "that rest on one another."
+                f"The derived columns {listing(chain)} go round in a circle, or past the limit of "
+                f"{MAX_CHAIN} that rest on one another."
             )
         values = self._evaluate(self.derived[name], f"the derived column {name!r}", (*chain, name))
         with self._explained():

@@ -105,25 +105,30 @@ class SegmentedTable:
         table._columns, table._parts = {}, [replace(part, infer=False) for part in self._parts]
         return table
 
-    def contents(self, wanted: Sequence[str] | None) -> Iterator[tuple[str, list[str], str]]:
-        """Each column on offer, the sites that lack it, and why it can't be read if it can't."""
+    def offers(self, wanted: Sequence[str]) -> Iterator[tuple[list[str], list[str]]]:
+        """Sites, and the columns on offer that they have: those `wanted`, or else all."""
         spellings = {name_key(name): name for part in self._parts[::-1] for name in part.names}
-        everywhere = [name for part in self._parts for name in part.names]
-        first = self._parts[0].names
-        listed = [name if name in first else spellings[name_key(name)] for name in everywhere]
-        names = wanted or self._offered or listed
-        sites = np.split(self.site, np.cumsum([part.size for part in self._parts])[:-1])
-        for name in dict.fromkeys(names):
-            if name_key(name) == name_key(self.site_column or "") or name == SITE:
-                continue
-            withheld = self._offered is not None and name not in self._offered
-            pairs = zip(self._parts, sites, strict=True)
-            lacking = {
-                code for part, codes in pairs if withheld or not part.has(name) for code in np.unique(codes)
-            }
-            yield name, [self.sites[code] for code in sorted(lacking)], "" if lacking else self._fault(name)
+        first, offered = {*self._parts[0].names}, self._offered
+        stored = (
+            name if name in first else spellings[name_key(name)]
+            for part in self._parts
+            for name in part.names
+        )
+        names = [
+            name
+            for name in dict.fromkeys(wanted or offered or stored)
+            if (offered is None or name in offered)
+            and name != SITE
+            and name_key(name) != name_key(self.site_column or "")
+        ]
+        ends = np.cumsum([part.size for part in self._parts])
+        for part, codes in zip(self._parts, np.split(self.site, ends[:-1]), strict=True):
+            if part.size:
+                sites = [self.sites[code] for code in np.unique(codes)] if self.named else [part.source.label]
+                yield sites, [*filter(part.has, names)]
 
-    def _fault(self, name: str) -> str:
+    def fault(self, name: str) -> str:
+        """Why a column can't be read, if it can't."""
         try:
             self.columns((name,))
         except DataError as error:
