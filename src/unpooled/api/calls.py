@@ -10,7 +10,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 from unpooled.api.federation import Federation
 from unpooled.queries.scope import Scope
 from unpooled.transports.local import InProcess
-from unpooled.transports.traffic import Traffic
+from unpooled.transports.traffic import Traffic, Transport
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,10 +40,8 @@ class Call:
 
     def scope(self, federation: Federation) -> Scope:
         """What the call would ask the sites to approve. Its options are checked, and no site is asked."""
-        idle = copy.copy(federation)
-        idle._transport = _Idle(federation.sites)
         try:
-            self.on(idle)
+            self.on(_over(federation, _Idle(federation.sites)))
         except _Compiled as compiled:
             return compiled.scope
         raise AssertionError(f"{self.kind} finished without its sites.")
@@ -62,14 +60,31 @@ def remembered(function: Callable[P, R]) -> Callable[P, R]:
         result: Any = function(*given.args, **given.kwargs)
         (_, federation), *named = given.arguments.items()
         result._call = Call(analysis, dict(named))
-        result._federation = federation if is_in_process(federation) else None
+        result._federation = federation if isinstance(federation._transport, InProcess) else None
         return result  # type: ignore[no-any-return]
 
     return analysis
 
 
-def is_in_process(federation: Federation) -> bool:
-    return isinstance(federation._transport, InProcess)
+def is_guarded(federation: Federation) -> bool:
+    """Whether sites' policies are in force."""
+    return not isinstance(federation._transport, InProcess) or federation._transport.policy is not None
+
+
+def for_plan(federation: Federation, title: str, digest: str, scopes: int) -> Federation:
+    """The same federation, whose requests tell real sites which plan they belong to."""
+    if isinstance(federation._transport, InProcess):
+        return federation
+    from unpooled.transports.messages import MAX_TITLE, PlanLabel
+
+    label = PlanLabel(title[:MAX_TITLE], digest, scopes)
+    return _over(federation, replace(federation._transport, label=label))  # type: ignore[type-var]
+
+
+def _over(federation: Federation, transport: Transport) -> Federation:
+    other = copy.copy(federation)
+    other._transport = transport
+    return other
 
 
 @dataclass

@@ -3,11 +3,12 @@
 import inspect
 import math
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
 from unpooled.api.privacy import Privacy, Spent
+from unpooled.api.showing import Shown
 from unpooled.errors import InputError, UnpooledWarning
 from unpooled.models.flow import Flow
 from unpooled.privacy.masks import few_sites_note
@@ -15,9 +16,6 @@ from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from unpooled.api.calls import Call
-    from unpooled.api.federation import Federation
 
 
 def critical_value(level: float) -> float:
@@ -74,15 +72,12 @@ def _users_depth() -> int:
     return depth
 
 
-class Result:
+class Result(Shown):
     """`n` rows were used from `n_sites` sites, in `rounds` trips. `largest_reply` is in bytes.
 
     With quick=True, `last_step` is how far the last step moved the result, in standard errors. Under
     privacy, counts are noisy, and `privacy` says what was spent.
     """
-
-    _call: "Call | None" = None
-    _federation: "Federation | None" = None
 
     def __init__(
         self,
@@ -115,10 +110,6 @@ class Result:
                 "missing_treated": 4,
                 "missing_arm": 5,
             }
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A result that is saved or sent on must not take the rows along."""
-        return vars(self) | {"_federation": None, "_traffic": replace(self._traffic, progress=None)}
 
     def _site_records(self) -> list[dict[str, Any]]:
         return [

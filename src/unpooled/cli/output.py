@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -53,6 +54,28 @@ def emit(result: dict[str, Any], summary: Callable[[dict[str, Any]], str], as_js
 @dataclass(frozen=True)
 class Output:
     as_json: Json = False
+    report: Annotated[Path | None, Parameter(help="Write the report to this HTML file.")] = None
+    export: Annotated[
+        Path | None, Parameter(help="Write the report's tables as CSV and figures as SVG, in this folder.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        """A bad path is refused before any site is asked."""
+        if self.report or self.export:
+            from unpooled.report.document import check_folder, check_page
+
+            if self.report:
+                check_page(self.report)
+            if self.export:
+                check_folder(self.export)
 
     def show(self, result: Any, summary: Callable[[dict[str, Any]], str]) -> None:
         emit(result.to_dict(), summary, self.as_json)
+        if not (self.report or self.export):
+            return
+        with status("Writing the report"):
+            report = result.report(self.report)
+            if self.export:
+                report.export(self.export)
+        for path in filter(None, (self.report, self.export)):
+            print(f"Wrote {printable(str(path))}", file=sys.stderr)

@@ -1,7 +1,7 @@
 """Scopes and replies in plain words, for the people who decide what may leave a site."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from unpooled.design.expressions import Call, Expression
 from unpooled.privacy.accounting import epsilon_of
 from unpooled.privacy.masks import few_sites_note
 from unpooled.queries.encoding import decode
-from unpooled.queries.scope import QUERIES, reachable
+from unpooled.queries.scope import QUERIES, Scope, reachable
 from unpooled.queries.shapes import Names, Own, Pooled, leaves, size
 from unpooled.report.guarantees import statement
 from unpooled.report.layout import paragraph, table
@@ -61,6 +61,16 @@ def _term(expression: Expression) -> str:
 
 def describe_scope(entry: Entry) -> str:
     scope = decode(entry.request, Request).scope
+    return f"Scope {entry.scope[:8]}, for analyst {entry.analyst}\n{_contents(scope)}"
+
+
+def describe_plan(title: str, digest: str, scopes: Mapping[str, Scope]) -> str:
+    """For the analyst, before any site is asked."""
+    heading = f"The plan is valid.\n{_lines([('Title', title), ('Hash', digest)])}"
+    return "\n\n".join([heading, *(f"{paragraph(name)}\n{_contents(each)}" for name, each in scopes.items())])
+
+
+def _contents(scope: Scope) -> str:
     sample = scope.sample
     rows = [
         ("Purpose", f"{scope.purpose} (as the analyst states it; the site enforces the lines below)"),
@@ -81,7 +91,7 @@ def describe_scope(entry: Entry) -> str:
         )
         if len(sites := reachable(scope)) < 3:
             rows.append(("Warning", few_sites_note(len(sites))))
-    return f"Scope {entry.scope[:8]}, for analyst {entry.analyst}\n{_lines(rows)}"
+    return _lines(rows)
 
 
 def describe_bundle(bundle: Bundle) -> str:

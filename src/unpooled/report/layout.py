@@ -30,13 +30,13 @@ def interval(estimate: Mapping[str, Any]) -> str:
     return " to ".join(map(number, estimate["ci"]))
 
 
-def _cell(value: object) -> str:
+def cell(value: object) -> str:
     return "hidden" if value is None else f"{value:,}" if isinstance(value, int) else printable(str(value))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """The first column is flush left and the rest flush right."""
-    cells = [[_cell(cell) for cell in row] for row in (header, *rows)]
+    cells = [[cell(each) for each in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)
     return "\n".join("  " + "   ".join(line).rstrip() for line in lines)

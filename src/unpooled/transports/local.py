@@ -29,6 +29,7 @@ class InProcess:
             traffic.record(queries, answers)
             return [query.finish(answer) for query, answer in zip(queries, answers, strict=True)]
 
+        traffic.guarded = self.policy is not None
         sites = Answerer(self.table, self.policy, traffic.scope)
         with one_blas_thread():
             return drive(analysis, exchange)

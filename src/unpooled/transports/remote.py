@@ -45,7 +45,7 @@ class Remote:
     label: PlanLabel | None = None
 
     def run(self, analysis: Analysis[T], traffic: Traffic, plan: bytes) -> T:
-        scope, traffic.masked = traffic.scope, True
+        scope, traffic.masked, traffic.guarded = traffic.scope, True, True
         call = hashlib.sha256(encode([self.name, self.network.fingerprint, scope.digest, plan])).hexdigest()
         # A script that waits on people runs many times, and must get past the analyses that it has finished.
         resumable = ("open", "finished") if isinstance(self.carrier, FolderCarrier) else ("open",)

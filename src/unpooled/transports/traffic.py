@@ -21,8 +21,9 @@ T = TypeVar("T")
 class Traffic:
     """Round trips, the bytes that left all sites, and the most from one in a round.
 
-    `spent` is privacy, as a squared mu. `outputs` counts the queries by their words, and `named` has the
-    sites that each kind told apart from the rest. `site_bytes` is known for real sites only.
+    `spent` is privacy, as a squared mu, and `guarded` says that a site policy was in force. `outputs` counts
+    the queries by their words, and `named` has the sites that each kind told apart from the rest.
+    `site_bytes` is known for real sites only.
     """
 
     scope: Scope
@@ -32,6 +33,7 @@ class Traffic:
     largest_reply: int = 0
     spent: float = 0.0
     masked: bool = False
+    guarded: bool = False
     notes: list[str] = field(default_factory=list)
     outputs: Counter[str] = field(default_factory=Counter)
     named: dict[str, set[str]] = field(default_factory=dict)

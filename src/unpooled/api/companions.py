@@ -1,0 +1,103 @@
+"""The analyses that go with a result in its report. Each follows from the call alone, before any answer."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from keyword import iskeyword
+
+from unpooled.api.calls import Call, is_guarded
+from unpooled.api.describe import describe
+from unpooled.api.federation import Federation
+from unpooled.design.expressions import SITE, Column, columns_in
+from unpooled.design.expressions import Call as Operation
+from unpooled.design.formulas import parse_covariates, parse_formula, variables_in
+from unpooled.design.parsing import parse_variable
+from unpooled.design.values import level_name
+from unpooled.errors import UnpooledError, UnpooledWarning
+from unpooled.report.material import COMPANIONS, Part
+
+EXTRAS = ("sensitivity", "subgroups", "modifiers")
+"""Options that add to an effect's result, and leave its estimate as it is."""
+
+_LOCAL = {"ate": {"strategy": "meta-able"}, "trial_ate": {"method": "meta-sw"}}
+_UNASKED = (
+    "This report asked the sites for nothing more than the analysis did. Run it from a plan file, and they "
+    "can approve this with the rest."
+)
+
+
+def companions(call: Call, federation: Federation) -> dict[str, Call]:
+    """By role. A private analysis has none, since they would run in the clear."""
+    found, where, guarded = {}, call.options.get("where"), is_guarded(federation)
+    roles = _roles(call)
+    if "baseline" in roles:
+        columns = list(_covariates(call))
+        # Beside the count of complete cases, one of all eligible rows could give a small count away.
+        complete = (f"not is_missing({_quoted(name)})" for name in call.scope(federation).sample.columns)
+        rows = all_of([where, *complete] if guarded else [where])
+        found["baseline"] = Call(describe, {"columns": columns, "by": _arm(call), "where": rows})
+        if where and not guarded:
+            found["screened"] = Call(describe, {"columns": columns[:1]})
+    if "local" in roles and len(federation.sites) > 1:
+        found["local"] = call.changed(*EXTRAS, "weights", "site_effects", **_LOCAL[call.kind])
+    return found
+
+
+def _roles(call: Call) -> list[str]:
+    options = call.options
+    if options.get("privacy") or call.kind == "describe":
+        return []
+    is_meta = str(options.get("strategy") or options.get("method")).startswith("meta")
+    local = call.kind in _LOCAL and not is_meta and not options.get("target")
+    return ["baseline"] * bool(_covariates(call)) + ["local"] * local
+
+
+def accompany(call: Call, federation: Federation | None) -> Iterator[Part]:
+    if federation is None:
+        yield from (Part(COMPANIONS[role], role, absence=_UNASKED) for role in _roles(call))
+        return
+    for role, companion in companions(call, federation).items():
+        try:
+            with warnings.catch_warnings(action="ignore", category=UnpooledWarning):
+                result = companion.on(federation)
+            yield result.as_part(COMPANIONS[role], role)
+        except UnpooledError as error:
+            yield refused(COMPANIONS[role], role, error)
+
+
+def refused(name: str, role: str, error: Exception) -> Part:
+    return Part(name, role, absence=f"Not available. {error}")
+
+
+def all_of(conditions: Iterable[str | None]) -> str | None:
+    given = [each for each in conditions if each]
+    return " and ".join(f"({each})" for each in given) if given[1:] else next(iter(given), None)
+
+
+def _quoted(column: str) -> str:
+    return column if column.isidentifier() and not iskeyword(column) else f"Q({column!r})"
+
+
+def _covariates(call: Call) -> list[str]:
+    """The columns behind the call's terms. One that a term takes as a category stays one."""
+    options = call.options
+    formulas = [parse_covariates(each) for name, each in options.items() if name.endswith("covariates")]
+    if "formula" in options:
+        formulas.append(parse_formula(options["formula"])[1])
+    columns: dict[str, str] = {}
+    for variable in variables_in(*formulas):
+        for name in columns_in(variable.expression):
+            if variable.expression == Operation("C", (Column(name),)):
+                columns[name] = f"C({_quoted(name)})"
+            else:
+                columns.setdefault(name, _quoted(name))
+    return [term for name, term in columns.items() if name != SITE]
+
+
+def _arm(call: Call) -> str | None:
+    treatment, treated = call.options.get("treatment"), call.options.get("treated")
+    if treatment is None or treated is None:
+        return treatment
+    level = level_name(int(treated) if isinstance(treated, bool) else treated)
+    name = treatment.strip()
+    side = _quoted(name) if parse_variable(name, "treatment") == Column(name) else f"({name})"
+    return f"I({side} == {level!r})"

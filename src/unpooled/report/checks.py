@@ -1,0 +1,162 @@
+"""An analysis's assumptions, and what its checks found. What can't be checked is never said to pass."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from unpooled.report.blocks import Block, Marked, Table, Text
+from unpooled.report.comparability import BALANCED
+from unpooled.report.material import Material, Part
+from unpooled.report.scales import counted, effect_scale, mean_scale, tested
+
+_FEW_EFFECTIVE_ROWS = 30
+_MUCH_MISSING = 0.05
+_LEVEL = 0.05
+
+
+class Check(NamedTuple):
+    """`verdict` is Passed, Caution or Assumed."""
+
+    topic: str
+    verdict: str
+    finding: str
+
+
+def _verdict(passed: bool) -> str:
+    return "Passed" if passed else "Caution"
+
+
+def largest_imbalance(material: Material, part: Part) -> str:
+    if not (records := part.data["balance"]):
+        return "There are no covariates to balance."
+    worst = max(records, key=lambda each: abs(each["after"]))
+    over = sum(abs(each["after"]) > BALANCED for each in records)
+    return (
+        f"After weighting, the largest standardised difference between the arms is {abs(worst['after']):.3f} "
+        f"({material.label(worst['covariate'])}); {over or 'none'} of {len(records):,} "
+        f"{'is' if over < 2 else 'are'} above {BALANCED}."
+    )
+
+
+def checks(material: Material) -> list[Check]:
+    part = material.primary
+    found = [*_causal(material, part)] if "treatment" in part.data else []
+    if part.is_regression:
+        form = "The terms enter as the formula has them. No check of fit was made."
+        found.append(Check("The model's form", "Assumed", form))
+    if part.is_survival or part.kind in ("cox", "kaplan_meier", "cumulative_incidence", "log_rank"):
+        found += _times(part)
+    if part.data.get("n_missing") is not None and part.kind != "describe":
+        found.append(_missing(part))
+    if part.is_effect or part.is_regression:
+        cluster = part.options.get("cluster")
+        within = f"Patients may be alike within each {cluster}, but clusters are independent."
+        found.append(
+            Check("Independence", "Assumed", within if cluster else "Each row is an independent patient.")
+        )
+    if (step := part.data.get("last_step")) is not None:
+        moved = f"The analysis stopped at three rounds. Its last step was {step:.2g} standard errors."
+        found.append(Check("Convergence", _verdict(step <= 1), moved))
+    return found
+
+
+def _causal(material: Material, part: Part) -> Iterator[Check]:
+    data = part.data
+    if part.is_randomised:
+        yield Check("Confounding", "Assumed", "The analyst declared that treatment was randomised.")
+    elif data.get("balance") == []:
+        yield Check(
+            "Confounding", "Caution", "No covariate was adjusted for, and treatment was not randomised."
+        )
+    else:
+        unmeasured = "Given the covariates, the arms would have fared alike. No data can show this."
+        yield Check("Confounding", "Assumed", unmeasured)
+    if sizes := data.get("effective_n"):
+        weighted = (
+            f"The weights leave effective sizes of {sizes['treated']:,.0f} treated and "
+            f"{sizes['control']:,.0f} controls."
+        )
+        trimmed = (
+            f" Trimming set aside {counted(data['n_trimmed'], 'patient')}." if data.get("n_trimmed") else ""
+        )
+        yield Check("Overlap", _verdict(min(sizes.values()) >= _FEW_EFFECTIVE_ROWS), weighted + trimmed)
+    elif not part.is_randomised:
+        yield Check(
+            "Overlap", "Assumed", "Every patient could have been in either arm. This was not checked."
+        )
+    if data.get("balance"):
+        balanced = all(abs(each["after"]) <= BALANCED for each in data["balance"])
+        yield Check("Balance", _verdict(balanced), largest_imbalance(material, part))
+    if isinstance(data.get("site_effects"), dict) and data["n_sites"] > 1:
+        yield from _sites(part)
+    if part.is_effect:
+        yield Check(
+            "Consistency",
+            "Assumed",
+            "Treatment means the same at every site, starts at time zero, and acts on no other patient.",
+        )
+
+
+def _sites(part: Part) -> Iterator[Check]:
+    found = part.data["site_effects"]
+    test = "" if found["p_value"] is None else f" The test gave {tested(found['p_value'])}."
+    verdict = {"passed": "Passed", "not tested": "Assumed"}.get(found["status"], "Caution")
+    yield Check("Site effects", verdict, found["reason"] + test)
+    if external := found.get("external_controls"):
+        scale = mean_scale(part)
+        gap = scale.phrase(external).replace(" %", " percentage points")
+        finding = f"External controls differ from like internal ones by {gap}."
+        yield Check("External controls", _verdict(scale.includes_null(external)), finding)
+
+
+def _times(part: Part) -> Iterator[Check]:
+    yield Check("Censoring", "Assumed", "Loss to follow-up says nothing about the event to come.")
+    if trends := part.data.get("proportional_hazards"):
+        p = trends[-1]["p_value"]
+        finding = f"The test for hazard ratios that change with time gives {tested(p)}."
+        yield Check("Proportional hazards", _verdict(p >= _LEVEL), finding)
+    elif part.is_survival:
+        yield Check(
+            "Proportional hazards",
+            "Assumed",
+            f"If the {effect_scale(part).name.lower()} changes with time, it is an average. The curves need "
+            "no such assumption.",
+        )
+
+
+def _missing(part: Part) -> Check:
+    lost = part.data["n_missing"]
+    if part.options.get("missing") or part.options.get("missing_outcomes"):
+        return Check(
+            "Missing values", "Assumed", f"Values are missing at random. {lost:,} rows were left out."
+        )
+    if not lost and not part.data.get("privacy"):
+        return Check("Missing values", "Passed", "No eligible patient lacks a value.")
+    share = max(lost, 0) / max(lost + part.data["n"], 1)
+    return Check(
+        "Missing values",
+        "Caution" if share > _MUCH_MISSING else "Assumed",
+        f"The analysis leaves out {counted(lost, 'patient')} ({share:.1%}) for a missing value, and assumes "
+        "that this brings no bias.",
+    )
+
+
+def assumptions(material: Material) -> Iterator[Block]:
+    if found := checks(material):
+        yield Table(
+            "checks",
+            "Assumptions of the primary analysis, and what the checks found",
+            ["Topic", "Status", "Finding"],
+            [
+                [Marked(name, "heading"), Marked(verdict, verdict.lower()), text]
+                for name, verdict, text in found
+            ],
+            "A check that passes found no fault. It does not prove its assumption.",
+            words=3,
+        )
+    seen = set(material.primary.data.get("warnings", ()))
+    for part in material.parts[1:]:
+        if part.role != "local" and (
+            notes := [each for each in part.data.get("warnings", ()) if each not in seen]
+        ):
+            seen.update(notes)
+            yield Text(" ".join(notes), "caution", part.name)

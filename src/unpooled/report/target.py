@@ -1,0 +1,178 @@
+"""The trial that a study emulates, and where a report meets each item of the TARGET statement.
+
+The items are those of Cashin et al., JAMA 2025 (doi:10.1001/jama.2025.13350), in this project's words.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from unpooled.report.blocks import Block, Marked, Table, Text
+from unpooled.report.material import Material
+from unpooled.report.methods import covariates, estimand
+from unpooled.report.scales import effect_scale, joined
+
+PROTOCOL = {
+    "eligibility": ("Eligibility", "Who could have entered the trial."),
+    "strategies": ("Treatment strategies", "What each arm receives, at what dose, and for how long."),
+    "assignment": ("Assignment", "How the trial would assign patients, and who would know their arm."),
+    "time_zero": ("Time zero", "When eligibility is met, treatment is assigned and follow-up starts."),
+    "follow_up": ("End of follow-up", "When follow-up ends."),
+    "outcomes": ("Outcomes", "How each outcome is defined and measured."),
+    "contrast": ("Causal contrast", "Whether this is the effect of assignment, or of keeping to a strategy."),
+}
+STATEMENTS = {
+    "question": ("Causal question", "The question, in a sentence."),
+    "background": ("Background", "What is known, and what is not."),
+    "rationale": ("Rationale", "Why a trial is emulated with these data."),
+    "data_sources": ("Data sources", "Where, when and why each site's data were collected."),
+    "interpretation": ("Interpretation", "What the findings mean."),
+    "limitations": (
+        "Limitations",
+        "Where the data fall short of the trial, and how plausible the assumptions are.",
+    ),
+    "ethics": ("Ethics", "Who approved the study."),
+    "registration": ("Registration", "Whether, where and when the plan's hash was registered."),
+    "sharing": ("Sharing", "How others can get the data and the plan."),
+    "funding": ("Funding", "Who paid, and what part they took."),
+    "conflicts": ("Conflicts of interest", "Those of every author."),
+}
+_AUTHORS = "For the authors: "
+
+
+def protocol(material: Material) -> Iterator[Block]:
+    part = material.primary
+    if "treatment" not in part.data:
+        return
+    where, effect = part.options.get("where"), part.is_effect
+    treatment = part.data["treatment"] + (f" = {part.data['treated']}" if part.data.get("treated") else "")
+    adjusted = covariates(material, part, "propensity") or "no covariate"
+    emulated = {
+        "eligibility": f"Rows with {where}." if where else "Every row that the sites provided.",
+        "strategies": f"Treated: {treatment}. Controls: the rest.",
+        "assignment": "Randomised, as declared."
+        if part.is_randomised
+        else f"Taken as random, given {adjusted}.",
+        "time_zero": "Set by each site in its export. No analysis can check it.",
+        "follow_up": f"Given by {part.data['time']}."
+        if part.is_survival
+        else "Set by each site in its export.",
+        "outcomes": f"{part.data.get('outcome') or part.data.get('event')}." if effect else "None was read.",
+        "contrast": f"{estimand(material, part).capitalize()}, by the arm as recorded."
+        if effect
+        else "None was estimated.",
+    }
+    rows = [
+        [
+            Marked(name, "heading"),
+            material.words.get(key) or Marked(_AUTHORS + prompt, "prompt"),
+            emulated[key],
+        ]
+        for key, (name, prompt) in PROTOCOL.items()
+    ]
+    yield Table(
+        "protocol",
+        "The trial's protocol, and how the data follow it"
+        if part.is_randomised
+        else "The target trial, and its emulation",
+        ["Component", "Protocol, in the authors' words", "In the data"],
+        rows,
+        words=3,
+    )
+
+
+def statements(material: Material) -> Iterator[Block]:
+    for key, (name, _) in STATEMENTS.items():
+        if key != "question" and key in material.words:
+            yield Text(material.words[key], title=name)
+
+
+def checklist(material: Material, places: Mapping[str, int]) -> Iterator[Block]:
+    """`places` numbers the section that holds each of the report's tables and figures, and each section."""
+    part = material.primary
+    if not part.is_effect:
+        return
+
+    def found(*names: str, lacking: str = "", further: str = "") -> tuple[str, str]:
+        numbers = sorted({places[name] for name in names if name in places})
+        return (
+            (f"Section{'s' * (len(numbers) > 1)} {joined(map(str, numbers))}", further)
+            if numbers
+            else ("", lacking)
+        )
+
+    def given(key: str) -> tuple[str, str]:
+        place = "answer" if key == "question" else "methods"
+        return found(*[place] * (key in material.words), lacking=f"{STATEMENTS[key][1]} (Key: {key})")
+
+    outcome = (part.data.get("outcome"), part.data["population"])
+    scales = {
+        effect_scale(each).ratio
+        for each in material.parts
+        if each.is_effect and (each.data.get("outcome"), each.data["population"]) == outcome
+    }
+    unwritten = [name.lower() for key, (name, _) in PROTOCOL.items() if key not in material.words]
+    counted_all = "screened" in {each.role for each in material.parts if each.data}
+    items = [
+        ("Abstract", found("answer", further="The abstract itself.")),
+        ("Background", given("background")),
+        ("Causal question", given("question")),
+        ("Rationale", given("rationale")),
+        ("Data sources", given("data_sources")),
+        (
+            "The target trial",
+            found("protocol", "checks", further=f"In words: {joined(unwritten)}." * bool(unwritten)),
+        ),
+        (
+            "Its emulation",
+            found("protocol", "checks", further="How each variable was measured at each site."),
+        ),
+        (
+            "Selection of patients",
+            found(
+                "flow",
+                further="Records left out before " + ("the export." if counted_all else "these counts."),
+            ),
+        ),
+        ("Baseline data", found("baseline", lacking="A table of characteristics by arm.")),
+        (
+            "Follow-up",
+            found(
+                "curves", lacking="Its length in each arm, and why it ended.", further="Why follow-up ended."
+            ),
+        ),
+        (
+            "Missing data",
+            found(
+                "flow",
+                "baseline",
+                further="Counts by variable." * bool(material.guarded and part.data["n_missing"]),
+            ),
+        ),
+        ("Outcomes by arm", found("effect", further="Crude counts, if wanted beside the adjusted figures.")),
+        (
+            "Effect estimates",
+            found(
+                "effect",
+                further="Both a difference and a ratio: add an analysis with the other measure."
+                * (len(scales) < 2 and not part.is_survival),
+            ),
+        ),
+        ("Further analyses", found("sensitivity-section", lacking="Sensitivity analyses. None was run.")),
+        *((STATEMENTS[key][0], given(key)) for key in list(STATEMENTS)[4:]),
+    ]
+    if part.is_randomised:
+        yield Text(
+            "TARGET is meant for observational studies. A randomised trial is reported under CONSORT.",
+            "absent",
+        )
+    yield Table(
+        "target",
+        "The items of the TARGET statement",
+        ["Item", "In this report", "Only the authors can supply"],
+        [
+            [Marked(f"{number}. {name}", "item"), Marked(where, "item"), Marked(needed, "prompt")]
+            for number, (name, (where, needed)) in enumerate(items, 1)
+        ],
+        "The items are paraphrased. Submit the checklist of Cashin et al., JAMA 2025, "
+        "doi:10.1001/jama.2025.13350. A key is one under [protocol] in a plan file.",
+        words=3,
+    )
