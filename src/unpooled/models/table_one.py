@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from unpooled.design.factors import RARE, Categorical
-from unpooled.design.values import Floats
+from unpooled.design.values import Floats, in_order
 from unpooled.models.description import Gathered, Summed
 from unpooled.models.hiding import hidden_levels, shown_sites, small, totals_are_safe
 from unpooled.numerics.linalg import inverse
@@ -58,8 +58,8 @@ def _by_site(
 ) -> tuple[list[str], Floats, Floats]:
     """The names, counts and powers of the sites that keep their line, and then of the rest."""
     names, total = tallies.counts_by_arm_and_level.sites, tallies.counts
-    known = set(names if listed is None else listed)
-    places = sorted((place for place, name in enumerate(names) if name in known), key=names.__getitem__)
+    known = {name: place for place, name in enumerate(names)}
+    places = [known[name] for name in (in_order(names) if listed is None else listed) if name in known]
     own = tallies.counts_by_arm_and_level.values[places].reshape(len(places), *total.shape)
     powers = tallies.centred_sum_and_squares.values[places]
 

@@ -41,7 +41,7 @@ class ArmModels(Record, frozen=True):
 
     def cells(self, rows: Rows) -> Codes:
         """Each row's place among the arms of all sites."""
-        return 2 * rows.site + (rows.numbers(self.arm) == 1)
+        return 2 * rows.site + rows.numbers(self.arm).astype(np.intp)
 
     def offsets(self, rows: Rows) -> "_Offsets":
         selection, half = rows.selection, self.design.width
@@ -54,7 +54,7 @@ class ArmModels(Record, frozen=True):
         def compute() -> _Offsets:
             totals = sum(map(on_block, Rows(selection).blocks), np.zeros((2 * sites, half)))
             if self.intercepts == "site":
-                totals, sharers = totals.reshape(sites, -1).repeat(2, axis=0), selection.sizes.repeat(2)
+                totals, sharers = totals.reshape(sites, -1).repeat(2, axis=0), selection.sizes.repeat(2) * 1.0
             else:
                 own = np.tile(np.eye(2), (sites, 1)).repeat(half, axis=1)
                 totals, sharers = np.tile(totals, 2) * own, totals[:, 0]
@@ -90,7 +90,7 @@ class _Offsets(NamedTuple):
     """For each arm of each site: the rows that share its intercept, and the columns' means over them."""
 
     means: Floats
-    sharers: Any
+    sharers: Floats
 
 
 class ArmSums(Sums, frozen=True):
