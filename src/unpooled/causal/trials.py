@@ -104,6 +104,13 @@ def _check_arms(plan: TrialPlan, flow: Flow, allocation: Allocation) -> None:
     if not counts.used[:2].all():
         absent = ARMS[int(counts.used[:2].argmin())]
         raise OverlapError(f"The rows used have no {absent} arm. Check {str(plan.treatment)!r} and where.")
+    if allocation.thin and (
+        plan.method == "one-shot-sw" or (plan.adjusts and plan.method not in ("auto", "gd"))
+    ):
+        raise OverlapError(
+            f"Each site needs two rows in each arm for method={plan.method!r}, and {allocation.thin:,} of "
+            f"{counts.sites:,} lack them. {_CURE}"
+        )
     if plan.adjusts and not allocation.comparing:
         raise OverlapError(
             "No site has both arms, so the treatment can't be told from the site. If patients were "
@@ -113,13 +120,6 @@ def _check_arms(plan: TrialPlan, flow: Flow, allocation: Allocation) -> None:
     if plan.adjusts and counts.min_cell and (alone or allocation.rows.min() < counts.min_cell):
         raise PolicyError(
             "The sites with both arms are too small for the rule min_cell, and the effect would rest on them."
-        )
-    if allocation.thin and (
-        plan.method == "one-shot-sw" or (plan.adjusts and plan.method not in ("auto", "gd"))
-    ):
-        raise OverlapError(
-            f"Each site needs two rows in each arm for method={plan.method!r}, and {allocation.thin:,} of "
-            f"{counts.sites:,} lack them. {_CURE}"
         )
 
 

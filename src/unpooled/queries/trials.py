@@ -90,7 +90,7 @@ class _Offsets(NamedTuple):
     """For each arm of each site: the rows that share its intercept, and the columns' means over them."""
 
     means: Floats
-    sharers: Floats
+    sharers: Any
 
 
 class ArmSums(Sums, frozen=True):

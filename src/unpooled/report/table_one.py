@@ -41,7 +41,7 @@ def site_table(result: Data) -> Table:
         for label, cells, _ in lines:
             if label.startswith("  ") or variable["kind"] == "number":
                 header.append(f"{variable['name']}: {label.strip()}" if label.startswith("  ") else label)
-                found = dict(zip(own, cells, strict=True))
+                found = {OTHER_SITES: UNDEFINED} | dict(zip(own, cells, strict=True))
                 for row in rows:
                     row.append(found.get(row[0], HIDDEN))
     return header, rows
