@@ -20,41 +20,55 @@ from unpooled.errors import (
 if TYPE_CHECKING:
     from unpooled import simulation
     from unpooled.api.ate import AteResult, ate
+    from unpooled.api.check import check
+    from unpooled.api.cox import CoxResult, cox
+    from unpooled.api.curves import CurvesResult, LogRankResult, cumulative_incidence, kaplan_meier, log_rank
+    from unpooled.api.describe import describe
     from unpooled.api.federation import EACH_ROW, Federation, connect, progress
     from unpooled.api.glm import GlmResult, glm
     from unpooled.api.inference import Estimate
     from unpooled.api.models import GRU, MLP, Model
+    from unpooled.api.overlap import OverlapResult, overlap
     from unpooled.api.privacy import Privacy
     from unpooled.api.private_ate import PrivateAteResult
     from unpooled.api.releases import count, histogram, mean
+    from unpooled.api.sensitivity import Sensitivity
     from unpooled.api.sequences import sequences
     from unpooled.api.train import Evaluation, cross_validate, evaluate, train
+    from unpooled.api.trials import TrialResult, trial_ate
     from unpooled.design.expressions import SITE
     from unpooled.models.fedavg import FedAvg
+    from unpooled.report.document import Report
     from unpooled.site.policy import Policy
+    from unpooled.study.running import StudyResult, run_study
+    from unpooled.tables.reading import Reading
 
 # These load on first use, so that `unpooled --help` waits for no numerical library.
 _HOMES = {
     "api.ate": ("AteResult", "ate"),
-    "api.federation": ("EACH_ROW", "Federation", "connect", "progress"),
-    "api.cox": ("CoxResult", "cox"),
-    "api.curves": ("cumulative_incidence", "kaplan_meier", "log_rank"),
-    "api.survival_effect": ("SurvivalEffectResult", "survival_effect"),
-    "api.trials": ("TrialResult", "trial_ate"),
-    "api.describe": ("describe",),
     "api.check": ("check",),
-    "study.running": ("run_study",),
+    "api.cox": ("CoxResult", "cox"),
+    "api.curves": ("CurvesResult", "LogRankResult", "cumulative_incidence", "kaplan_meier", "log_rank"),
+    "api.describe": ("describe",),
+    "api.federation": ("EACH_ROW", "Federation", "connect", "progress"),
     "api.glm": ("GlmResult", "glm"),
     "api.inference": ("Estimate",),
     "api.models": ("GRU", "MLP", "Model"),
+    "api.overlap": ("OverlapResult", "overlap"),
     "api.privacy": ("Privacy",),
     "api.private_ate": ("PrivateAteResult",),
     "api.releases": ("count", "histogram", "mean"),
+    "api.sensitivity": ("Sensitivity",),
     "api.sequences": ("sequences",),
+    "api.survival_effect": ("SurvivalEffectResult", "survival_effect"),
     "api.train": ("Evaluation", "cross_validate", "evaluate", "train"),
-    "models.fedavg": ("FedAvg",),
+    "api.trials": ("TrialResult", "trial_ate"),
     "design.expressions": ("SITE",),
+    "models.fedavg": ("FedAvg",),
+    "report.document": ("Report",),
     "site.policy": ("Policy",),
+    "study.running": ("StudyResult", "run_study"),
+    "tables.reading": ("Reading",),
 }
 
 __all__ = [
@@ -64,6 +78,8 @@ __all__ = [
     "SITE",
     "AteResult",
     "ConvergenceError",
+    "CoxResult",
+    "CurvesResult",
     "DataError",
     "Estimate",
     "Evaluation",
@@ -71,30 +87,46 @@ __all__ = [
     "Federation",
     "GlmResult",
     "InputError",
+    "LogRankResult",
     "Model",
     "OverlapError",
+    "OverlapResult",
     "Policy",
     "PolicyError",
     "Privacy",
     "PrivateAteResult",
+    "Reading",
+    "Report",
+    "Sensitivity",
     "SeparationError",
     "StorageError",
+    "StudyResult",
     "TransportError",
+    "TrialResult",
     "UnpooledError",
     "UnpooledWarning",
     "Waiting",
     "ate",
+    "check",
     "connect",
     "count",
+    "cox",
     "cross_validate",
+    "cumulative_incidence",
+    "describe",
     "evaluate",
     "glm",
     "histogram",
+    "kaplan_meier",
+    "log_rank",
     "mean",
+    "overlap",
     "progress",
+    "run_study",
     "sequences",
     "simulation",
     "train",
+    "trial_ate",
 ]
 
 

@@ -1,47 +1,50 @@
 """Treatment effects: `ate` and its result."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import asdict
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from unpooled.api.calls import remembered
 from unpooled.api.effect import EffectResult
-from unpooled.api.federation import Federation, checked_seed, run
+from unpooled.api.federation import Federation, run
+from unpooled.api.imputing import announced, details_of, imputations_of
 from unpooled.api.inference import Estimate, frame
+from unpooled.api.planning import Covariates, plan_of
 from unpooled.api.privacy import Privacy
 from unpooled.api.private_ate import PrivateAteResult, private_ate
+from unpooled.api.sensitivity import Sensitivity, e_value, probes_of, sensitivity_records
+from unpooled.api.student import estimate_of
+from unpooled.api.support import Supported
 from unpooled.causal.ate import analyse
-from unpooled.causal.cohort import ARMS
-from unpooled.causal.findings import Findings
+from unpooled.causal.findings import Contrasts, Findings
 from unpooled.causal.nuisance import outcome_model
-from unpooled.causal.overlap import balance
-from unpooled.causal.plan import AtePlan
-from unpooled.design.expressions import Constant, Expression, call
-from unpooled.design.formulas import parse_covariates
-from unpooled.design.parsing import parse_variable, parse_where
-from unpooled.design.values import level_name
-from unpooled.errors import InputError
+from unpooled.causal.pooling import analyse_imputed
+from unpooled.design.parsing import check_text
 from unpooled.models.fedavg import FedAvg, checked_solver
+from unpooled.numerics.linalg import solve
 from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
+@remembered
 def ate(
     federation: Federation,
     outcome: str,
     treatment: str,
-    covariates: str | Iterable[str] | None = None,
+    covariates: Covariates = None,
     *,
     estimator: str = "aipw",
     strategy: str = "federated",
     weights: str = "auto",
     propensity_model: str = "auto",
     outcome_model: str = "auto",
-    propensity_covariates: str | Iterable[str] | None = None,
-    outcome_covariates: str | Iterable[str] | None = None,
+    propensity_covariates: Covariates = None,
+    outcome_covariates: Covariates = None,
     site_effects: str = "test",
     estimand: str = "ate",
     measure: str = "difference",
@@ -50,6 +53,15 @@ def ate(
     where: str | None = None,
     propensity: float | str | None = None,
     trim: float | None = None,
+    cluster: str | None = None,
+    folds: int | None = None,
+    missing: str = "drop",
+    imputations: int | None = None,
+    missing_outcomes: str = "drop",
+    subgroups: Covariates = None,
+    modifiers: Covariates = None,
+    target: str | None = None,
+    sensitivity: Sensitivity | Mapping[str, Any] | bool = False,
     quick: bool = False,
     solver: FedAvg | None = None,
     privacy: Privacy | None = None,
@@ -65,17 +77,22 @@ def ate(
     >>> low < study.effect < high
     True
     """
-    shared = parse_covariates(covariates)
-    plan = AtePlan(
-        outcome=parse_variable(outcome, "outcome"),
-        treatment=parse_variable(treatment, "treatment"),
-        treated=None
-        if treated is None
-        else level_name(int(treated) if isinstance(treated, bool) else treated),
-        propensity_terms=shared if propensity_covariates is None else parse_covariates(propensity_covariates),
-        outcome_terms=shared if outcome_covariates is None else parse_covariates(outcome_covariates),
-        where=parse_where(where),
-        propensity=None if propensity is None else _known(propensity),
+    plan = plan_of(
+        check_text(outcome, "outcome"),
+        treatment,
+        covariates,
+        propensity_covariates=propensity_covariates,
+        outcome_covariates=outcome_covariates,
+        subgroups=subgroups,
+        modifiers=modifiers,
+        treated=treated,
+        target=target,
+        where=where,
+        cluster=cluster,
+        propensity=propensity,
+        trim=trim,
+        folds=folds,
+        seed=seed,
         estimator=estimator,
         strategy=strategy,
         weights=weights,
@@ -85,39 +102,48 @@ def ate(
         estimand=estimand,
         measure=measure,
         normalize=normalize,
-        trim=0.0 if trim is None else trim,
+        imputations=imputations_of(missing, imputations),
+        missing_outcomes=missing_outcomes,
+        probes=probes_of(sensitivity),
         quick=bool(quick),
         solver=checked_solver(solver, False),
-        seed=checked_seed(seed),
     )
     asked = {"outcome": outcome, "treatment": treatment, "where": where}
     if privacy is not None:
         return private_ate(federation, plan, privacy, asked)
-    findings, traffic = run(federation, plan, analyse)
-    return AteResult(findings, traffic, asked)
+    if plan.imputations:
+        (findings, imputed), traffic = run(federation, plan, announced(analyse_imputed))
+        return AteResult(findings, traffic, asked, details_of(imputed))
+    return AteResult(*run(federation, plan, announced(analyse)), asked)
 
 
-def _known(propensity: float | str) -> Expression:
-    if isinstance(propensity, str):
-        return call("chance", parse_variable(propensity, "propensity"))
-    if not isinstance(propensity, Real) or not 0 < propensity < 1:
-        raise InputError(f"propensity must be a column, or a number between 0 and 1, not {propensity!r}.")
-    return Constant(float(propensity))
+def _interaction(found: Contrasts) -> float | None:
+    """The p-value of Wald's test that all subgroups share one effect."""
+    from scipy.special import chdtrc, fdtrc
+
+    if (free := len(found.effects) - 1) < 1:
+        return None
+    differences = np.diff(np.eye(free + 1), axis=0)
+    gaps = differences @ [each.value for each in found.effects.values()]
+    statistic = float(gaps @ solve(differences @ found.covariance @ differences.T, gaps))
+    df = float(np.mean([min(each.df, 1e9) for each in found.effects.values()]))
+    return float(chdtrc(free, statistic) if df >= 1e9 else fdtrc(free, df, statistic / free))
 
 
-class AteResult(EffectResult):
-    """The effect, each arm's mean, and the checks behind them.
+class AteResult(EffectResult, Supported):
+    """The effect, each arm's mean, and the checks behind them."""
 
-    `overlap` is the mean of 1 / (e (1 - e)): 4 in a balanced trial, and larger as overlap worsens.
-    """
-
-    def __init__(self, findings: Findings, traffic: Traffic, asked: dict[str, str | None]) -> None:
+    def __init__(
+        self,
+        findings: Findings,
+        traffic: Traffic,
+        asked: dict[str, str | None],
+        imputation: dict[str, Any] | None = None,
+    ) -> None:
         super().__init__(findings.cohort.flow, traffic, findings.notes, findings.effect.last_step, arms=True)
         self._set_effect(findings.cohort.plan, findings.effect, findings.weights, asked)
-        self._findings, support = findings, findings.support
-        self.overlap = support.sums.inverse_variance / self.n
-        self.effective_n = dict(zip(ARMS, support.effective_sizes.tolist(), strict=True))
-        self.n_trimmed = self.n - support.sums.kept
+        self._set_support(findings.cohort, findings.support)
+        self._findings, self.imputation, self.clusters = findings, imputation, findings.effect.clusters
         self.heterogeneity = asdict(findings.heterogeneity) if findings.heterogeneity else None
 
     @property
@@ -134,59 +160,77 @@ class AteResult(EffectResult):
             "external_controls": found.external and Estimate(*found.external).to_dict(),
         }
 
-    def _overlap_records(self) -> list[dict[str, Any]]:
-        support, flow = self._findings.support, self._flow
-        # Sizes that the table of rows hides could be recovered from these by subtraction.
-        shown = set(flow.sites) - {"other sites"} if flow.counts.min_cell else set(support.groups)
-        rows = zip(support.groups, support.sizes.tolist(), support.local.tolist(), strict=True)
-        return [
-            {"site": site, "n": round(n) if site in shown else None, "overlap": overlap}
-            for site, n, overlap in rows
-        ]
-
-    def _balance_records(self) -> list[dict[str, Any]]:
-        cohort = self._findings.cohort
-        rows = zip(cohort.balance.names, balance(cohort, self._findings.support.sums).tolist(), strict=True)
-        return [{"covariate": name, "before": before, "after": after} for name, (before, after) in rows]
-
     def _local_records(self) -> list[dict[str, Any]]:
         local = self._findings.local_effects or {}
         return [{"site": site} | self._on_scale(effect).to_dict() for site, effect in local.items()]
-
-    @property
-    def site_overlap(self) -> "pd.DataFrame":
-        """Each site's overlap under its own model. It is infinite at a site with one arm."""
-        return frame(self._overlap_records(), "site")
-
-    @property
-    def balance(self) -> "pd.DataFrame":
-        """Standardised differences between the arms, before and after weighting."""
-        return frame(self._balance_records(), "covariate")
 
     @property
     def site_estimates(self) -> "pd.DataFrame":
         """The local estimates of a meta-analysis."""
         return frame(self._local_records(), "site")
 
+    def _subgroup_records(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "variable": variable,
+                "p_value": _interaction(found),
+                "levels": [
+                    {"level": level, "n": found.sizes.get(level)} | self._on_scale(effect).to_dict()
+                    for level, effect in found.effects.items()
+                ],
+            }
+            for variable, found in self._findings.subgroups.items()
+        ]
+
+    def _projection_records(self) -> list[dict[str, Any]]:
+        effects = self._findings.projection.effects if self._findings.projection else {}
+        return [
+            {"name": name} | estimate_of(each.value, math.sqrt(each.variance), each.df).to_dict()
+            for name, each in effects.items()
+        ]
+
+    @property
+    def subgroups(self) -> "pd.DataFrame":
+        """The effect in each level, with the p-value of its variable's test of interaction."""
+        records = [
+            {"variable": each["variable"], **level, "interaction": each["p_value"]}
+            for each in self._subgroup_records()
+            for level in each["levels"]
+        ]
+        return frame(records, "variable")
+
+    @property
+    def projection(self) -> "pd.DataFrame":
+        """The coefficients of the line in the `modifiers` that lies nearest to patients' differences."""
+        return frame(self._projection_records(), "name")
+
+    @property
+    def e_value(self) -> dict[str, float] | None:
+        """The risk ratios of a hidden confounder that could explain away the estimate, and its interval's
+        limit.
+        """
+        return e_value(self._findings)
+
+    @property
+    def sensitivity(self) -> dict[str, Any] | None:
+        return sensitivity_records(self._findings, self._on_scale)
+
     def to_dict(self) -> dict[str, Any]:
         cohort, plan = self._findings.cohort, self._findings.cohort.plan
-        overlaps = [
-            each | {"overlap": None} if math.isinf(each["overlap"]) else each
-            for each in self._overlap_records()
-        ]
+        model = plan.outcome_model if plan.outcome_model != "auto" else outcome_model(cohort)
+        lacking = self._findings.cohort.n - cohort.moments.n
         return {
             **super().to_dict(),
-            "outcome_model": None
-            if plan.estimator == "ipw"
-            else "neural"
-            if plan.outcome_model == "neural"
-            else outcome_model(cohort),
+            "binary": cohort.binary,
+            "outcome_model": None if plan.estimator == "ipw" else model,
             "site_effects": self.site_effects,
-            "overlap": self.overlap,
-            "site_overlap": overlaps,
-            "effective_n": self.effective_n,
-            "n_trimmed": self.n_trimmed,
-            "balance": self._balance_records(),
             "heterogeneity": self.heterogeneity,
             "site_estimates": self._local_records(),
+            "folds": plan.folds or None,
+            "clusters": self.clusters,
+            "imputation": self.imputation,
+            "weighted_for_missing": None if 0 < lacking < cohort.flow.counts.min_cell else lacking,
+            "subgroups": self._subgroup_records(),
+            "projection": self._projection_records(),
+            "sensitivity": self.sensitivity,
         }

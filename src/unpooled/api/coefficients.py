@@ -4,7 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unpooled.api.inference import Estimate, Result
+from unpooled.api.imputing import Pooling
+from unpooled.api.inference import Result
+from unpooled.api.student import estimate_of
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
 
@@ -15,12 +17,16 @@ if TYPE_CHECKING:
 class Coefficients(Result):
     """Coefficients and errors, named and typed as in statsmodels."""
 
-    def _set_terms(self, design: Design, coefficients: Floats, covariance: Floats) -> None:
-        self._design, self._covariance = design, covariance
-        errors = np.sqrt(np.maximum(np.diag(covariance), 0))
-        self._terms = dict(
-            zip(design.names, map(Estimate, coefficients.tolist(), errors.tolist()), strict=True)
+    def _set_terms(
+        self, design: Design, coefficients: Floats, covariance: Floats, pooling: Pooling | None = None
+    ) -> None:
+        self._design, self._covariance, self.imputation = design, covariance, pooling and pooling.details
+        errors, df = (
+            np.sqrt(np.maximum(np.diag(covariance), 0)),
+            pooling.df if pooling else np.full(design.width, np.inf),
         )
+        estimates = map(estimate_of, coefficients.tolist(), errors.tolist(), df.tolist())
+        self._terms = dict(zip(design.names, estimates, strict=True))
 
     def _series(self, field: str) -> "pd.Series[float]":
         import pandas as pd
@@ -59,5 +65,6 @@ class Coefficients(Result):
     def to_dict(self) -> dict[str, Any]:
         return {
             "terms": [{"name": name} | term.to_dict() for name, term in self._terms.items()],
+            "imputation": self.imputation,
             "knots": {label: list(knots) for label, knots in self.knots.items()},
         } | super().to_dict()

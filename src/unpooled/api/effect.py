@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from unpooled.api.inference import Estimate, Result
+from unpooled.api.student import estimate_of
 from unpooled.causal.cohort import ARMS
 from unpooled.causal.effects import Effect
 from unpooled.causal.plan import AtePlan
@@ -41,16 +42,25 @@ class EffectResult(Result):
             self._effect.p_value,
         )
         errors = np.sqrt(np.maximum(np.diag(effect.covariance), 0))
-        self.means = dict(zip(ARMS, map(Estimate, effect.means.tolist(), errors.tolist()), strict=True))
-        self.population = _POPULATIONS[plan.estimand] + (f" with {asked['where']}" if asked["where"] else "")
+        self.means = dict(
+            zip(ARMS, map(estimate_of, effect.means.tolist(), errors.tolist(), effect.arm_df), strict=True)
+        )
+        self.population = (
+            _POPULATIONS[plan.estimand]
+            + (f" at site {plan.target!r}" if plan.target else "")
+            + (f" with {asked['where']}" if asked["where"] else "")
+        )
         if plan.trim:
             self.population += f", at a propensity from {plan.trim:g} to {1 - plan.trim:g}"
+        if plan.strategy == "meta-able":
+            self.population += ", at the sites that can stand alone"
         if plan.strategy in ("meta-ivw", "meta-random"):
             self.population += ", with sites weighted by precision"
 
     def _on_scale(self, effect: Effect) -> Estimate:
-        ratio = self._plan.measure != "difference"
-        return Estimate(math.exp(effect.value) if ratio else effect.value, math.sqrt(effect.variance), ratio)
+        return estimate_of(
+            effect.value, math.sqrt(effect.variance), effect.df, self._plan.measure != "difference"
+        )
 
     def conf_int(self, level: float = 0.95) -> tuple[float, float]:
         return self._effect.conf_int(level)

@@ -3,10 +3,11 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from unpooled.api.calls import remembered
+from unpooled.api.coefficients import Coefficients
 from unpooled.api.federation import Federation, checked_seed, run
-from unpooled.api.inference import Estimate, Result, frame
+from unpooled.api.imputing import Pooling, imputations_of, run_imputed
+from unpooled.api.inference import frame
 from unpooled.api.predicting import predict
 from unpooled.api.privacy import Privacy, refuse_under_privacy
 from unpooled.design.expressions import call
@@ -20,12 +21,14 @@ from unpooled.numerics.families import FAMILIES
 from unpooled.queries.glm import Glm
 from unpooled.queries.learners import Learner
 from unpooled.report.text import glm_summary
+from unpooled.tables.reading import Reading
 from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
+@remembered
 def glm(
     federation: Federation,
     formula: str,
@@ -39,6 +42,8 @@ def glm(
     where: str | None = None,
     penalty: float = 0.0,
     firth: bool = False,
+    missing: str = "drop",
+    imputations: int | None = None,
     quick: bool = False,
     solver: FedAvg | None = None,
     privacy: Privacy | None = None,
@@ -49,6 +54,7 @@ def glm(
     `cov` is "model" or "robust", and `cluster` makes it cluster-robust. `offset` and `weights` are columns or
     expressions. `penalty` adds penalty / 2 times the squared slopes to the mean loss. Put `SITE` in the
     formula for site fixed effects. `quick` stops at three rounds, and sets the result's `last_step`.
+    docs/missing-data.md explains `missing`.
     docs/training.md explains `solver` and `seed`, and docs/differential-privacy.md explains `privacy`.
 
     >>> import unpooled as up
@@ -90,6 +96,7 @@ def glm(
         quick=bool(quick),
         solver=checked_solver(solver, privacy is not None),
         seed=checked_seed(seed),
+        imputations=imputations_of(missing, imputations),
     )
     refuse_under_privacy(
         privacy,
@@ -99,12 +106,16 @@ def glm(
         weights=weights,
         firth=firth,
         quick=quick,
+        missing=plan.imputations,
     )
+    if plan.imputations:
+        fit, traffic, pooling = run_imputed(federation, plan, analyse)
+        return GlmResult(formula, plan, fit, traffic, federation.reading, None, pooling)
     fit, traffic = run(federation, plan, analyse if privacy is None else private_regression.analyse, privacy)
-    return GlmResult(formula, plan, fit, traffic, federation.missing_codes, privacy)
+    return GlmResult(formula, plan, fit, traffic, federation.reading, privacy)
 
 
-class GlmResult(Result):
+class GlmResult(Coefficients):
     """Coefficients and errors, named and typed as in statsmodels. `aliased` columns were dropped."""
 
     def __init__(
@@ -113,62 +124,26 @@ class GlmResult(Result):
         plan: GlmPlan,
         fit: GlmFit,
         traffic: Traffic,
-        codes: dict[str, Any],
+        reading: Reading,
         privacy: Privacy | None,
+        pooling: Pooling | None = None,
     ) -> None:
         super().__init__(fit.flow, traffic, fit.notes, fit.last_step, arms=False, privacy=privacy)
         model = Glm(fit.design, fit.model.outcome, plan.family, plan.link, fit.model.offset)
         self.learner, self.theta = Learner(model), fit.coefficients
         self.formula, self.family, self.link = formula, plan.family, plan.link
         self.aliased, self.deviance, self.scale = fit.aliased, fit.deviance, fit.dispersion
-        self._plan, self._fit, self._missing_codes = plan, fit, codes
-        errors = np.sqrt(np.maximum(np.diag(fit.covariance), 0))
-        self._terms = dict(
-            zip(fit.design.names, map(Estimate, fit.coefficients.tolist(), errors.tolist()), strict=True)
-        )
-
-    def _series(self, field: str) -> "pd.Series[float]":
-        import pandas as pd
-
-        return pd.Series([getattr(term, field) for term in self._terms.values()], list(self._terms), float)
-
-    @property
-    def params(self) -> "pd.Series[float]":
-        return self._series("estimate")
-
-    @property
-    def bse(self) -> "pd.Series[float]":
-        return self._series("std_error")
-
-    @property
-    def pvalues(self) -> "pd.Series[float]":
-        return self._series("p_value")
-
-    @property
-    def knots(self) -> dict[str, tuple[float, ...]]:
-        """Each spline's knots, from its lower bound to its upper."""
-        factors = (factor for term in self._fit.design.terms for factor in term)
-        return {factor.label: factor.knots for factor in factors if hasattr(factor, "knots")}
+        self._plan, self._fit, self._reading = plan, fit, reading
+        self._set_terms(fit.design, fit.coefficients, fit.covariance, pooling)
 
     @property
     def history(self) -> "pd.DataFrame":
         """A row for each round of a solver's training."""
         return frame(self._fit.history, "round")
 
-    def conf_int(self, level: float = 0.95) -> "pd.DataFrame":
-        """Lower limits in column 0, and upper ones in column 1."""
-        import pandas as pd
-
-        return pd.DataFrame([term.conf_int(level) for term in self._terms.values()], list(self._terms))
-
-    def cov_params(self) -> "pd.DataFrame":
-        import pandas as pd
-
-        return pd.DataFrame(self._fit.covariance, list(self._terms), list(self._terms), copy=True)
-
     def predict(self, frame: Any, site: str | None = None) -> "pd.Series[float]":
         """Each row's mean outcome, or NaN if it lacks a value. `site` is the column for `SITE` terms."""
-        return predict(self.learner, self.theta, frame, site, self._missing_codes)
+        return predict(self.learner, self.theta, frame, site, self._reading)
 
     def to_dict(self) -> dict[str, Any]:
         plan = self._plan
@@ -180,9 +155,7 @@ class GlmResult(Result):
             "clusters": self._fit.clusters,
             "penalty": plan.penalty,
             "firth": plan.firth,
-            "terms": [{"name": name} | term.to_dict() for name, term in self._terms.items()],
             "aliased": self.aliased,
-            "knots": {label: list(knots) for label, knots in self.knots.items()},
             "deviance": self.deviance,
             "scale": float(self.scale),
         } | super().to_dict()

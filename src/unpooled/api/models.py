@@ -19,6 +19,7 @@ from unpooled.queries.glm import Glm
 from unpooled.queries.learners import MAX_VOCABULARY, MAX_WIDTH, Events, Learner
 from unpooled.report.text import model_summary
 from unpooled.storage import write_whole
+from unpooled.tables.reading import Reading
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -80,7 +81,7 @@ class Saved(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     learner: Learner
     theta: tuple[float, ...]
-    missing_codes: dict[str, Any]
+    reading: Reading
     history: list[dict[str, float]]
     details: dict[str, Any]
 
@@ -101,7 +102,7 @@ class Model:
 
     def predict(self, frame: Any, site: str | None = None) -> "pd.Series[float]":
         """Each row's risk or mean, or NaN if it lacks a value."""
-        return predict(self.learner, self.theta, frame, site, self._saved.missing_codes)
+        return predict(self.learner, self.theta, frame, site, self._saved.reading)
 
     def save(self, path: Place) -> None:
         """Write the model as JSON: numbers and names, and no code."""

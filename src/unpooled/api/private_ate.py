@@ -31,6 +31,7 @@ def private_ate(
         normalize=not plan.normalize,
         quick=plan.quick,
         solver=plan.solver,
+        **dict.fromkeys(plan.extras, True),
     )
     bounds = getattr(privacy, "bounds", {})
     ranges = [tuple(map(float, bounds.get(name, (0, 1)))) for name in columns_in(plan.outcome)]

@@ -55,12 +55,12 @@ def train(
         "parameters": fit.learner.size,
     }
     details |= Result(fit.flow, traffic, fit.notes, None, arms=False, privacy=privacy).to_dict()
-    theta, codes = tuple(fit.trained.theta.tolist()), federation.missing_codes
+    theta = tuple(fit.trained.theta.tolist())
     return Model(
         Saved(
             learner=fit.learner,
             theta=theta,
-            missing_codes=codes,
+            reading=federation.reading,
             history=fit.trained.history,
             details=details,
         )

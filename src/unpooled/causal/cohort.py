@@ -1,5 +1,6 @@
 """The set-up rounds of an effect: who is in it, and the designs of its models."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,18 +8,18 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.causal.plan import AtePlan
+from unpooled.causal.plan import AtePlan, filled, present
 from unpooled.design.expressions import Expression, call
 from unpooled.design.factors import RARE, Categorical, Numeric
-from unpooled.design.formulas import Variable
+from unpooled.design.formulas import Variable, variables_in
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats, Mask
-from unpooled.errors import DataError, OverlapError, listing
+from unpooled.errors import DataError, InputError, OverlapError, listing
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.setup import Agreed, agree, design_notes, design_of, fit_expression, moments_of
 from unpooled.numerics.linalg import independent
 from unpooled.numerics.newton import CHECKED, GUESSED, Stopping
-from unpooled.queries.rounds import Analysis, Sample, ask, gather, together
+from unpooled.queries.rounds import Analysis, Fold, Sample, ask, gather, together
 from unpooled.queries.schema import CrossProducts, Moments
 from unpooled.queries.scope import Scope
 
@@ -31,7 +32,8 @@ class Cohort:
     """The models' designs are standardised and of full rank. `balance` has every level of each category.
 
     `moments` are the outcome's, and `arms` counts the controls and the treated. A quick analysis sends scouts
-    ahead, each with one `candidate` for the weights.
+    ahead, each with one `candidate` for the weights. If some rows lack the outcome, the rest are `observed`.
+    `lenses` are the designs of the subgroups, and then of the modifiers.
     """
 
     plan: AtePlan
@@ -47,6 +49,8 @@ class Cohort:
     flow: Flow
     notes: list[str]
     candidate: str | None = None
+    observed: Expression | None = None
+    lenses: tuple[Design, ...] = ()
 
     @property
     def n(self) -> int:
@@ -56,6 +60,22 @@ class Cohort:
     def binary(self) -> bool:
         return not self.moments.varied
 
+    @property
+    def has_bystander(self) -> bool:
+        return bool(self.flow.counts.used[2])
+
+    def training(self, fold: Fold | None) -> "Cohort":
+        """The rows that fit the models which score a fold."""
+        if fold is None:
+            return self
+        sample = replace(self.sample, fold=replace(fold, held=False))
+        return dataclasses.replace(self, sample=sample, arms=self.arms * (1 - 1 / fold.count))
+
+    def with_outcome(self, outcome: Expression, moments: Moments) -> "Cohort":
+        observed = present(outcome) if moments.n < self.flow.n else None
+        outcome = outcome if observed is None else filled(outcome)
+        return dataclasses.replace(self, outcome=outcome, moments=moments, observed=observed)
+
     def stopping(self, usual: Stopping) -> Stopping:
         return GUESSED if self.candidate else CHECKED if self.plan.quick else usual
 
@@ -64,9 +84,12 @@ def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
     sample = scope.sample
     outcome = yield from fit_expression(sample, plan.response)
     levels = [Variable(str(plan.treatment), call("C", plan.treatment))] if plan.treated is not None else []
-    flow, agreed, moments, treatment = yield from together(
-        take_census(sample, plan.arm),
+    if plan.target is not None and plan.target not in scope.roster:
+        raise InputError(f"There is no site {plan.target!r} to be the target, only {listing(scope.roster)}.")
+    flow, agreed, described, moments, treatment = yield from together(
+        take_census(sample, plan.recorded_arm),
         agree(sample, plan.variables, plan.quick),
+        agree(sample, dict.fromkeys([*plan.subgroups, *variables_in(plan.modifiers)])),
         moments_of(sample, outcome),
         agree(sample, levels, plan.quick),
     )
@@ -77,7 +100,7 @@ def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
             raise OverlapError(
                 f"No {arm} rows are left, at any site. Check {str(plan.treatment)!r} and where."
             )
-    if not moments.sd:
+    if not moments.sd and not plan.is_blind:
         raise DataError(
             f"The outcome {str(plan.outcome)!r} is the same in every row used. {' '.join(flow.notes)}"
         )
@@ -89,6 +112,8 @@ def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
     else:
         designs = yield from gather(_standardise(sample, design) for design in designs)
     discrete = any(_is_discrete(agreed[variable]) for term in plan.propensity_terms for variable in term)
+    lenses = [design_of(((each,),), described) for each in plan.subgroups]
+    lenses += [design_of(plan.modifiers, described)] if plan.modifiers else []
     return Cohort(
         plan=plan,
         sample=sample,
@@ -102,7 +127,8 @@ def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
         discrete=discrete,
         flow=flow,
         notes=[*flow.notes, *design_notes(agreed)],
-    )
+        lenses=tuple(lenses),
+    ).with_outcome(outcome, moments)
 
 
 def _check_levels(factor: Categorical, treated: str | None, quick: bool) -> None:

@@ -10,13 +10,16 @@ from unpooled.causal.learning import HIDDEN
 from unpooled.design.factors import Numeric
 from unpooled.design.matrices import Design, Groups, Products, SiteTerms
 from unpooled.design.values import Floats
-from unpooled.queries.rounds import Sample
+from unpooled.errors import DataError
+from unpooled.queries.rounds import Fold, Sample
 
 # The membership model's information is square in its parameters: 250 of them make half a megabyte.
 AUTO_PARAMETERS = 250
 MAX_PARAMETERS = 1_000
 _FEWEST_ROWS = 3
 _FEW_SITES = 10
+# Rows with no arm are a target site's, and pass for controls.
+_AS_ARMS = np.array([[1, 0], [0, 1], [1, 0]])
 # Under a policy, sums of fewer sites' means could be solved for each site's.
 _SITES_THAT_HIDE_MEANS = 5
 
@@ -35,6 +38,14 @@ class Roster:
     def sizes(self) -> Floats:
         return np.asarray(self.arms.sum(axis=1))
 
+    def training(self, fold: Fold | None) -> "Roster":
+        if fold is None:
+            return self
+        samples = [replace(sample, fold=replace(fold, held=False)) for sample in self.samples]
+        return Roster(
+            self.groups, self.arms * (1 - 1 / fold.count), self.allowance, self.other_sites, samples
+        )
+
 
 def choose_groups(cohort: Cohort) -> Roster:
     """The largest sites keep their own label, if they have the rows for it and their policy allows it."""
@@ -49,20 +60,18 @@ def choose_groups(cohort: Cohort) -> Roster:
     else:
         rows, most = _FEWEST_ROWS * width, MAX_PARAMETERS // features + 1
 
-    names, arms, allowance = (
-        counts.used_by_site.sites,
-        counts.used_by_site.values[:, :2],
-        counts.allowance.values,
-    )
+    names, allowance = counts.used_by_site.sites, counts.allowance.values / max(plan.folds, 1)
+    arms, everyone = counts.used_by_site.values @ _AS_ARMS, counts.used @ _AS_ARMS
     sizes = arms.sum(axis=1)
     able = (allowance >= max(released, cohort.outcome_design.width)) & (sizes >= _FEWEST_ROWS * width)
     ranked = [site for site in np.argsort(-sizes, kind="stable").tolist() if able[site]]
-    own = [site for site in ranked if sizes[site] >= rows][: most - 1]
+    ranked.sort(key=lambda site: names[site] != plan.target)
+    own = [site for site in ranked if sizes[site] >= rows or names[site] == plan.target][: most - 1]
     if len(own) + 1 == len(ranked) == counts.sites:
         own = ranked
 
     def rest_is_exposed() -> bool:
-        rest = cohort.arms - arms[own].sum(axis=0)
+        rest = everyone - arms[own].sum(axis=0)
         small = ((rest > 0) & (rest < counts.min_cell)).any() or 0 < rest.sum() < _FEWEST_ROWS * width
         return bool(small or (counts.min_cell and counts.sites - len(own) == 1))
 
@@ -70,13 +79,19 @@ def choose_groups(cohort: Cohort) -> Roster:
         own.pop()
     own.sort()
     groups = Groups(tuple(names[site] for site in own), counts.sites > len(own))
+    if plan.target is not None and plan.target not in groups.own:
+        raise DataError(
+            f"Site {plan.target!r} can't be the target: it or the other sites have too few rows for a "
+            "model of "
+            "their own, or its policy allows no output about itself alone. Use fewer covariates."
+        )
     samples = [replace(cohort.sample, only=(name,)) for name in groups.own]
     return Roster(
         groups,
-        np.vstack([arms[own], cohort.arms - arms[own].sum(axis=0)])[: len(groups)],
+        np.vstack([arms[own], everyone - arms[own].sum(axis=0)])[: len(groups)],
         np.r_[allowance[own], np.inf][: len(groups)],
         counts.sites - len(own),
-        [*samples, replace(cohort.sample, without=groups.own)][: len(groups)],
+        [*samples, replace(cohort.sample, without=(*cohort.sample.without, *groups.own))][: len(groups)],
     )
 
 

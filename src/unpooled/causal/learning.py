@@ -1,7 +1,7 @@
 """Federated averaging for an effect's models.
 
 A network is trained, and then its hidden units become columns beside the covariates. Newton's method refits
-the last layer, so the sandwich allows for that layer as for any other model.
+the last layer.
 """
 
 from unpooled.causal.cohort import Cohort

@@ -8,32 +8,33 @@ from msgspec import structs
 from scipy.special import chdtrc
 
 from unpooled.causal.cohort import ARMS, Cohort
-from unpooled.causal.effects import Effect, Models, estimate
+from unpooled.causal.effects import Effect, estimate
 from unpooled.causal.findings import Findings, Heterogeneity, SiteEffects
+from unpooled.causal.fits import Models
 from unpooled.causal.groups import one_group
 from unpooled.causal.nuisance import fit_local, fit_outcomes, local_models
 from unpooled.causal.overlap import Support, check_overlap
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError, OverlapError, PolicyError, listing
 from unpooled.queries.predictions import KnownPropensity
-from unpooled.queries.rounds import Analysis, done, gather, together
+from unpooled.queries.rounds import Analysis, attempt, done, gather, together
 from unpooled.queries.sums import add
 
 _CURE = "strategy='federated' needs no site to stand alone."
+_ROWS_A_COLUMN = 3
+_FEWEST_IN_AN_ARM = 20
+_Local = dict[str, tuple[Effect, Support]]
 
 
 def analyse(cohort: Cohort) -> Analysis[Findings]:
-    arms = _sites(cohort)
-    sites = list(arms)
-    effects, supports = zip(
-        *(yield from gather(_at_site(cohort, *site) for site in arms.items())), strict=True
-    )
+    found = yield from (_able_sites if cohort.plan.strategy == "meta-able" else _every_site)(cohort)
+    sites, (effects, supports) = list(found), zip(*found.values(), strict=True)
     values, variances = np.array([(effect.value, effect.variance) for effect in effects]).T
     if not variances.all():
         site = sites[int(variances.argmin())]
         raise DataError(f"The estimate at site {site!r} has no variance. {_CURE}")
     heterogeneity = _heterogeneity(values, variances)
-    if cohort.plan.strategy == "meta":
+    if cohort.plan.strategy in ("meta", "meta-able"):
         shares = np.array([support.sums.target for support in supports])
     else:
         variances = variances + heterogeneity.tau_squared * (cohort.plan.strategy == "meta-random")
@@ -49,6 +50,10 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
         ]
         covariance = covariance + np.diag(between) * (shares @ shares)
     effect = Effect(float(shares @ values), float(shares**2 @ variances), shares @ means, covariance)
+    if cohort.plan.cluster is not None:
+        parts = shares**2 * variances
+        df = parts.sum() ** 2 / (parts**2 / [each.df for each in effects]).sum()
+        effect = replace(effect, df=float(df), clusters=sum(each.clusters or 0 for each in effects))
     if cohort.plan.quick:
         effect = replace(effect, last_step=max(each.last_step or 0.0 for each in effects))
     support = Support(
@@ -69,6 +74,37 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
     return Findings(
         cohort, effect, support, "local", verdict, [*cohort.notes, *support.notes], local, heterogeneity
     )
+
+
+def _every_site(cohort: Cohort) -> Analysis[_Local]:
+    arms = _sites(cohort)
+    found = yield from gather(_at_site(cohort, *site) for site in arms.items())
+    return dict(zip(arms, found, strict=True))
+
+
+def _able_sites(cohort: Cohort) -> Analysis[_Local]:
+    """Only the sites that have the rows for models of their own, and whose policy and overlap allow them."""
+    counts, width = cohort.flow.counts, max(cohort.propensity_design.width, cohort.outcome_design.width)
+    sizes = zip(counts.used_by_site.sites, counts.used_by_site.values, counts.allowance.values, strict=True)
+    arms = {
+        site: rows[:2]
+        for site, rows, allowance in sizes
+        if rows[:2].min() >= max(_ROWS_A_COLUMN * width, _FEWEST_IN_AN_ARM) and allowance >= 2 * width
+    }
+    failures = (OverlapError, ConvergenceError, DataError)
+    tried = yield from gather(attempt(_at_site(cohort, *site), *failures) for site in arms.items())
+    found = {site: each for site, each in zip(arms, tried, strict=True) if isinstance(each, tuple)}
+    if not (able := {site: each for site, each in found.items() if each[0].variance}):
+        raise OverlapError(
+            "No site can give an estimate of its own: each has too few patients in an arm, poor overlap, or "
+            "a policy that forbids it."
+        )
+    if len(able) < counts.sites:
+        cohort.notes.append(
+            f"Only {len(able):,} of the {counts.sites:,} sites can stand alone. The estimate is for their "
+            "patients, though the counts of rows are for all."
+        )
+    return able
 
 
 def _sites(cohort: Cohort) -> dict[str, Floats]:
@@ -97,11 +133,11 @@ def _at_site(whole: Cohort, site: str, arms: Floats) -> Analysis[tuple[Effect, S
     roster = one_group(cohort)
     try:
         fit, outcomes = yield from together(
-            done(None) if plan.propensity else fit_local(cohort, roster, 0, plan.propensity_model != "auto"),
+            done(None) if plan.propensity else fit_local(cohort, roster, 0, plan.is_plain),
             done(None) if plan.estimator == "ipw" else fit_outcomes(cohort),
         )
         local = KnownPropensity(plan.propensity) if plan.propensity else local_models(cohort, roster, [fit])
-        models = Models(local, None, outcomes)
+        models = [Models(local, None, outcomes)]
         support, effect = yield from together(check_overlap(cohort, models, roster), estimate(cohort, models))
     except (OverlapError, ConvergenceError, DataError) as error:
         failure = "Local overlap fails" if isinstance(error, OverlapError) else "The local analysis fails"

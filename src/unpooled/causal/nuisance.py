@@ -11,16 +11,18 @@ from msgspec.structs import replace
 from unpooled.causal import learning
 from unpooled.causal.cohort import ARMS, Cohort, indicators
 from unpooled.causal.groups import Roster
-from unpooled.causal.plan import OUTCOME_MODELS
+from unpooled.causal.plan import OUTCOME_MODELS, present
 from unpooled.design.matrices import Design, Extended, Layer, SiteTerms
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError
 from unpooled.models.fitting import check_converged, fit_glm
 from unpooled.numerics.linalg import solve
 from unpooled.numerics.newton import CHECKED, NUISANCE, Solution, Stopping
+from unpooled.queries.ensembles import Trees
 from unpooled.queries.glm import Glm
 from unpooled.queries.predictions import Outcomes, Propensity
-from unpooled.queries.rounds import Analysis
+from unpooled.queries.rounds import Analysis, ask
+from unpooled.queries.trees import LocalTrees, boost
 
 Model = TypeVar("Model", covariant=True)
 Bread: TypeAlias = Callable[[Floats], Floats]
@@ -35,10 +37,13 @@ _PLAIN = Stopping(NUISANCE.converged, separated=1e-6, evaluations=NUISANCE.evalu
 
 @dataclass(frozen=True)
 class Fitted(Generic[Model]):
-    """A model, and the inverse of its information as a function of columns of derivatives."""
+    """A model, and the inverse of its information as a function of columns of derivatives.
+
+    A flexible model has no bread, since cross-fitting takes its place.
+    """
 
     model: Model
-    bread: Bread
+    bread: Bread | None
 
 
 def bread_of(fit: Solution) -> Bread:
@@ -57,9 +62,17 @@ def _link(cohort: Cohort) -> str:
     return "probit" if cohort.plan.propensity_model == "probit" else "logit"
 
 
+@dataclass(frozen=True)
+class Local:
+    """A group's propensity model: a linear one, and any trees that add to it."""
+
+    linear: Solution
+    trees: Trees | None = None
+
+
 def fit_local(
     cohort: Cohort, roster: Roster, group: int, plain: bool, sites: SiteTerms | None = None
-) -> Analysis[Solution | None]:
+) -> Analysis[Local | None]:
     """One group's propensity model, or None if the group has one arm."""
     control, treated = roster.arms[group]
     if not control or not treated:
@@ -77,11 +90,20 @@ def fit_local(
     cure = "Use propensity_model='auto', which stays finite, or fewer terms." if plain else "Use fewer terms."
     if plain or fit.status == "stalled":
         check_converged(fit, cohort.propensity_design.names, f"The propensity model{place}", cure)
-    return fit
+    if not cohort.plan.grows_local:
+        return Local(fit)
+    sample, columns = roster.samples[group], cohort.propensity_design
+    if sample.only is None:
+        return Local(
+            fit, (yield from boost(sample, model, fit.coefficients, columns, cohort.flow.counts.min_cell))
+        )
+    forest = cohort.plan.propensity_model == "forest"
+    query = LocalTrees(sample, model, fit.coefficients, columns, cohort.plan.seed % 2**32 if forest else None)
+    return Local(fit, query.trees((yield from ask(query))))
 
 
 def local_models(
-    cohort: Cohort, roster: Roster, fits: Sequence[Solution | None], sites: SiteTerms | None = None
+    cohort: Cohort, roster: Roster, fits: Sequence[Local | None], sites: SiteTerms | None = None
 ) -> Fitted[Propensity]:
     """The groups' fits as one model, in which each row takes its own group's propensity."""
     design: Design | Extended = cohort.propensity_design
@@ -90,16 +112,20 @@ def local_models(
     coefficients = np.zeros((len(fits), design.width))
     for row, fit in zip(coefficients, fits, strict=True):
         if fit is not None:
-            row[: len(fit.coefficients)] = fit.coefficients
+            row[: len(fit.linear.coefficients)] = fit.linear.coefficients
 
-    def bread(fit: Solution | None, right: Floats) -> Floats:
+    def bread(fit: Local | None, right: Floats) -> Floats:
         solved = np.zeros_like(right)
         if fit is not None:
-            solved[: len(fit.active)] = bread_of(fit)(right[: len(fit.active)])
+            width = len(fit.linear.active)
+            solved[:width] = bread_of(fit.linear)(right[:width])
         return solved
 
     one_arm = np.where(roster.arms.all(axis=1), np.nan, roster.arms[:, 1] > 0)
     model = Propensity(roster.groups, design, _link(cohort), coefficients, one_arm)
+    if cohort.plan.grows_local:
+        trees = Trees.side_by_side(cohort.propensity_design, [fit.trees if fit else None for fit in fits])
+        return Fitted(replace(model, trees=trees), None)
     return Fitted(model, stacked([partial(bread, fit) for fit in fits], [design.width] * len(fits)))
 
 
@@ -119,8 +145,12 @@ def fit_outcomes(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fit
     family, link = OUTCOME_MODELS[outcome_model(cohort)]
     neural, stopping, start = cohort.plan.outcome_model == "neural", cohort.stopping(NUISANCE), None
     if neural:
-        design = yield from learning.features(cohort, Glm(design, cohort.outcome, family, link))
-    model = Outcomes(design, cohort.plan.arm, cohort.outcome, family, link, sites, np.empty(0))
+        design = yield from learning.features(
+            cohort, Glm(design, cohort.outcome, family, link, None, cohort.observed)
+        )
+    model = Outcomes(
+        design, cohort.plan.arm, cohort.outcome, family, link, sites, np.empty(0), cohort.observed
+    )
     # Hidden units nearly repeat each other, so their coefficients need a prior.
     hidden = np.tile(np.arange(design.width) >= cohort.outcome_design.width, 2)
     ridge = np.diag(WEAK_RIDGE * np.r_[hidden, np.zeros(sites.width if sites else 0)]) if neural else None
@@ -136,5 +166,33 @@ def fit_outcomes(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fit
     if fit.status == "separated" and fit.point.loss < 0.1:
         check_converged(
             fit, cohort.outcome_design.names * 2, "The outcome model", "Use fewer outcome_covariates."
+        )
+    model = replace(model, coefficients=fit.coefficients)
+    if cohort.plan.outcome_model != "boosting":
+        return Fitted(model, None if neural else bread_of(fit))
+    trees = yield from boost(
+        cohort.sample, model.glm, fit.coefficients, cohort.outcome_design, cohort.flow.counts.min_cell
+    )
+    return Fitted(replace(model, trees=trees), None)
+
+
+def fit_recorded(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fitted[Outcomes] | None]:
+    """In each arm, the chance that a row has its outcome. It is None if all have."""
+    plan, studied = cohort.plan, cohort.flow.counts.used[:2].sum()
+    if cohort.observed is None or cohort.moments.n >= studied:
+        return None
+    counted = present(plan.recorded_arm) if cohort.has_bystander else None
+    model = Outcomes(
+        cohort.outcome_design, plan.arm, cohort.observed, "binomial", "logit", sites, np.empty(0), counted
+    )
+    slopes = np.r_[
+        np.tile(np.arange(cohort.outcome_design.width) > 0, 2), np.ones(sites.width if sites else 0)
+    ]
+    fit = yield from fit_glm(
+        cohort.sample, model.glm, cohort.n, cohort.moments.n / studied, NUISANCE, np.diag(WEAK_RIDGE * slopes)
+    )
+    if fit.status == "stalled":
+        raise ConvergenceError(
+            "The model of missing outcomes did not converge. Use fewer outcome_covariates."
         )
     return Fitted(replace(model, coefficients=fit.coefficients), bread_of(fit))

@@ -1,17 +1,20 @@
 """Whether the data can support an estimand, and how well the weights balance the arms."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
 from unpooled.causal.cohort import ARMS, Cohort
-from unpooled.causal.effects import Models
+from unpooled.causal.fits import Crossed
 from unpooled.causal.groups import Roster
 from unpooled.design.values import Floats
 from unpooled.errors import OverlapError
-from unpooled.queries.diagnostics import Overlap, OverlapSums
+from unpooled.queries.diagnostics import Overlap, OverlapSums, Propensities, PropensityCounts
 from unpooled.queries.predictions import Propensity
-from unpooled.queries.rounds import Analysis, ask
+from unpooled.queries.rounds import Analysis
+from unpooled.queries.sums import add
 
 _FLOOR = 0.01
 _MOST_UNSUPPORTED = 0.10
@@ -29,6 +32,8 @@ class Support:
     sizes: Floats
     local: Floats
     notes: list[str]
+    propensities: PropensityCounts | None = None
+    failures: tuple[str, ...] = ()
 
     @property
     def effective_sizes(self) -> Floats:
@@ -36,33 +41,53 @@ class Support:
 
 
 def check_overlap(
-    cohort: Cohort, models: Models, roster: Roster, local: Propensity | None = None
+    cohort: Cohort,
+    folds: Crossed,
+    roster: Roster,
+    local: Sequence[Propensity | None] = (),
+    refuse: bool = True,
 ) -> Analysis[Support]:
     """Refuse if much of the target population, or a whole category, lacks an arm that it needs."""
     plan, shares = cohort.plan, cohort.arms / cohort.n
     # With a rare arm most chances are small, and that alone is no failure of overlap.
     floors = np.minimum(_FLOOR, shares / 10)
-    query = Overlap(
-        cohort.sample, models.estimator(cohort), roster.groups, local, tuple(floors), cohort.balance
-    )
-    sums = yield from ask(query)
+    queries = [
+        Overlap(
+            models.scored(cohort.sample),
+            models.weigher(cohort),
+            roster.groups,
+            own,
+            tuple(floors),
+            cohort.balance,
+        )
+        for models, own in zip(folds, local or [None] * len(folds), strict=True)
+    ]
+    *found, counts = yield [*queries, Propensities(cohort.sample, folds[0].weigher(cohort), roster.groups)]
+    sums = reduce(add, found)
     if sums.target <= 0:
         raise OverlapError("No rows carry any weight. Lower trim, or check the propensity.")
-    notes = []
+    notes, failures = [], []
     for arm in NEEDED_ARMS[plan.estimand]:
         cure = f"Change the target population with {_CURES[arm]}, with where, or with trim."
+        if plan.target is not None:
+            cure = "The target site has patients unlike any in that arm. Narrow it with where."
         if (unsupported := sums.unsupported[arm] / sums.target) > _MOST_UNSUPPORTED:
-            raise OverlapError(
+            failures.append(
                 f"The data can't support the {plan.estimand.upper()}: {unsupported:.0%} of its target "
                 f"population has a chance below {floors[arm]:.2g} of being in the {ARMS[arm]} arm. {cure}"
             )
         for category, size in (
-            _categories_without(cohort, sums, arm) if not (plan.trim or plan.propensity) else ()
+            _categories_without(cohort, sums, arm)
+            if not (plan.trim or plan.propensity or plan.target)
+            else ()
         ):
             lack = f"No row with {category} is in the {ARMS[arm]} arm"
             if (1 - shares[arm]) ** size < _FLOOR:
-                raise OverlapError(f"The data can't support the {plan.estimand.upper()}. {lack}. {cure}")
-            notes.append(f"{lack}. The category is small, and the models extrapolate to it.")
+                failures.append(f"The data can't support the {plan.estimand.upper()}. {lack}. {cure}")
+            else:
+                notes.append(f"{lack}. The category is small, and the models extrapolate to it.")
+    if failures and refuse:
+        raise OverlapError(failures[0])
 
     support = Support(
         sums,
@@ -70,6 +95,8 @@ def check_overlap(
         roster.sizes,
         np.where(roster.arms.all(axis=1), sums.local / roster.sizes, np.inf),
         notes,
+        counts,
+        tuple(failures),
     )
     for name, size, effective in zip(ARMS, cohort.arms, support.effective_sizes, strict=True):
         if effective < min(_FEW_EFFECTIVE_ROWS, size / 2):

@@ -24,6 +24,7 @@ from unpooled.queries.predictions import KnownPropensity, Outcomes, Propensity
 from unpooled.queries.rounds import Analysis, done, gather, together
 from unpooled.queries.scope import Scope
 from unpooled.queries.statistics import ArmScores, Outer
+from unpooled.queries.weighting import Weigher
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def analyse(plan: AtePlan, scope: Scope) -> Analysis[PrivateFindings]:
         else _propensity(budget.part(0.15), plan, found[0], n, treatment),
         _outcomes(budget.part(0.15), plan, name, found[-1], n, outcome),
     )
-    estimator = Estimator(plan.arm, plan.response, plan.estimand, plan.trim, propensity, outcomes)
+    estimator = Estimator(Weigher(plan.arm, plan.estimand, plan.trim, propensity), plan.response, outcomes)
     # Rare events are too few to see through the noise, and must not be cut for that.
     least = 2 / max(min(treatment.mean, 1 - treatment.mean), 0.1) if name == "logistic" else 0.0
     means, covariance = yield from _means(
@@ -125,10 +126,11 @@ def _means(
         budget.release(ArmScores(estimator, centres, "unsupported"), 0.02),
     )
     target = max(target, budget.sigma(0.05))
-    for arm in NEEDED_ARMS[estimator.estimand]:
+    for arm in NEEDED_ARMS[estimator.weigher.estimand]:
         if unsupported[arm] > 0.1 * target + 4.5 * budget.sigma(0.02):
             raise OverlapError(
-                f"The data can't support the {estimator.estimand.upper()}: much of its target population "
+                f"The data can't support the {estimator.weigher.estimand.upper()}: much of its target "
+                "population "
                 f"has next to no chance of being in the {ARMS[arm]} arm. Change the estimand, where or trim."
             )
     low, high = np.clip(outcome.mean + guess / target, outcome.low, outcome.high).tolist()

@@ -1,16 +1,20 @@
 """The test that the site says nothing more about the outcome, given covariates and treatment."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from scipy.special import chdtrc
 
 from unpooled.causal.cohort import Cohort
+from unpooled.causal.fits import Fits
 from unpooled.causal.groups import Roster
 from unpooled.causal.nuisance import Fitted
 from unpooled.design.values import Floats
-from unpooled.queries.rounds import Analysis, ask, done, together
+from unpooled.queries.rounds import Analysis, ask, gather, together
 from unpooled.queries.site_effects import PairSums, ResidualPairs, Shifts, SiteModels, SiteResiduals, SiteSums
+from unpooled.queries.sums import add
 
 LEVEL = 0.05
 
@@ -21,18 +25,22 @@ class SiteTest:
 
     p_value: float
     external: tuple[float, float] | None
-    shifts: Fitted[Shifts] | None
+    shifts: list[Fitted[Shifts]]
     small_sites_differ: bool
 
 
-def run_site_test(cohort: Cohort, roster: Roster, models: SiteModels) -> Analysis[SiteTest | None]:
+def run_site_test(cohort: Cohort, roster: Roster, folds: Sequence[Fits]) -> Analysis[SiteTest | None]:
     """Three parts share the level: shifts between groups, shifts that differ by arm, and small sites."""
-    sums, pairs = yield from together(
-        ask(SiteResiduals(cohort.sample, models)),
-        ask(ResidualPairs(roster.samples[-1], models.outcomes, cohort.moments.sd))
-        if roster.other_sites > 1
-        else done(None),
+    tested = [(each.main, each.test) for each in folds if each.test]
+    by_fold, paired = yield from together(
+        gather(ask(SiteResiduals(main.scored(cohort.sample), test)) for main, test in tested),
+        gather(
+            ask(ResidualPairs(main.scored(roster.samples[-1]), test.outcomes, cohort.moments.sd))
+            for main, test in tested
+            if roster.other_sites > 1
+        ),
     )
+    sums, pairs = reduce(add, by_fold), reduce(add, paired) if paired else None
     common, common_df = _chi_square(sums.score.sum(axis=0), sums.covariance.sum(axis=0))
     by_arm, by_arm_df = np.sum(
         [_chi_square(*arm) for arm in zip(sums.score, sums.covariance, strict=True)], axis=0
@@ -47,7 +55,7 @@ def run_site_test(cohort: Cohort, roster: Roster, models: SiteModels) -> Analysi
     return SiteTest(
         p_value,
         _external(roster, sums),
-        _shifts(models, sums),
+        _shifts([test for _, test in tested], sums),
         bool(chdtrc(among_df, among) < LEVEL and among_df),
     )
 
@@ -81,10 +89,14 @@ def _external(roster: Roster, sums: SiteSums) -> tuple[float, float] | None:
     )
 
 
-def _shifts(models: SiteModels, sums: SiteSums) -> Fitted[Shifts] | None:
+def _shifts(folds: list[SiteModels], sums: SiteSums) -> list[Fitted[Shifts]]:
     """The shifts that zero the test's scores, if every group has patients like some other's."""
     response = sums.response.sum(axis=0)
-    if len(response) < 2 or np.linalg.matrix_rank(response, tol=1.0) < len(response) - 1:
-        return None
+    free = len(response) - 1 - (folds[0].bystander is not None)
+    if free < 1 or np.linalg.matrix_rank(response, tol=1.0) < free:
+        return []
     solver = np.linalg.pinv(response, rcond=1e-9)
-    return Fitted(Shifts(models, solver @ sums.score.sum(axis=0)), lambda right: solver.T @ right)
+    return [
+        Fitted(Shifts(each, solver @ sums.score.sum(axis=0)), lambda right: solver.T @ right)
+        for each in folds
+    ]

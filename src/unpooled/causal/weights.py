@@ -111,9 +111,8 @@ def _membership(
     loss = point.loss - float(theta @ penalty @ theta + fit.step @ point.score) / 2
     loss += np.trace(bread(point.information - penalty))
     method = {Products: "quadratic", Layer: "neural"}.get(type(design), "membership")
-    return Weights(
-        model(fit.coefficients), stacked([np.zeros_like, bread], [width, start.size]), method, loss
-    )
+    whole = None if method == "neural" else stacked([np.zeros_like, bread], [width, start.size])
+    return Weights(model(fit.coefficients), whole, method, loss)
 
 
 def _discriminants(cohort: Cohort, roster: Roster) -> Analysis[Floats]:
@@ -157,7 +156,7 @@ def _densities(cohort: Cohort, roster: Roster, mixture: bool) -> Analysis[Weight
     if cohort.plan.weights in ("auto", "shared") and not cohort.candidate:
         peaks = np.array([gaussians.peak(each) for each in moments])
         loss = yield from ask(
-            DensityLoss(cohort.sample, groups, model, peaks, roster.sizes, design.width - 1)
+            DensityLoss(cohort.sample, groups, model, peaks, moments[:, 0, 0], design.width - 1)
         )
     return Weights(model, bread, "mixture" if mixture else "density", loss)
 

@@ -14,6 +14,7 @@ from unpooled.cli.options import (
     Json,
     PrivacyOptions,
     RegressionOptions,
+    SensitivityOptions,
     SolverOptions,
     TrainOptions,
 )
@@ -44,6 +45,7 @@ def demo(*, transport: Literal["local", "folder", "nvflare"] = "local", as_json:
 def ate(
     *files: Files,
     options: EffectOptions,
+    probes: SensitivityOptions = SensitivityOptions(),
     data: Data = Data(),
     solver: SolverOptions = SolverOptions(),
     privacy: PrivacyOptions = PrivacyOptions(),
@@ -54,7 +56,13 @@ def ate(
         from unpooled.api.ate import ate
         from unpooled.report.text import ate_summary
 
-        result = ate(data.open(files), **asdict(options), solver=solver.fedavg(), privacy=privacy.privacy())
+        result = ate(
+            data.open(files),
+            **asdict(options),
+            sensitivity=probes.asked(),
+            solver=solver.fedavg(),
+            privacy=privacy.privacy(),
+        )
     output.show(result, ate_summary)
 
 

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON, and nothing else.")]
 Quick = Annotated[bool, Parameter(help="Stop at three rounds, and say how far from converged that is.")]
-Seed = Annotated[int | None, Parameter(help="The seed of a solver's draws. Privacy's noise takes none.")]
+Missing = Annotated[str, Parameter(help="drop rows that lack a covariate, or impute.")]
+Imputations = Annotated[int | None, Parameter(help="How many times to impute. By default 20.")]
+Seed = Annotated[int | None, Parameter(help="The seed of folds, imputations and solvers, but not of noise.")]
 
 
 @Parameter(name="*")
@@ -41,9 +43,9 @@ class EffectOptions:
     weights: str = "auto"
     """auto, membership, quadratic, density, mixture, neural or shared."""
     propensity_model: str = "auto"
-    """auto, logistic or probit."""
+    """auto, logistic, probit, forest or boosting."""
     outcome_model: str = "auto"
-    """auto, linear, logistic, poisson or neural."""
+    """auto, linear, logistic, poisson, neural or boosting."""
     propensity_covariates: str | None = None
     """The propensity models' covariates, if they differ."""
     outcome_covariates: str | None = None
@@ -56,8 +58,49 @@ class EffectOptions:
     """The known chance of treatment: a number or a column."""
     trim: float | None = None
     """Leave out rows whose propensity is within this of 0 or 1."""
+    cluster: str | None = None
+    """The column of clusters: repeated patients, wards, or SITE."""
+    folds: int | None = None
+    """Cross-fit the models in this many folds. Flexible ones take 5."""
+    missing: Missing = "drop"
+    imputations: Imputations = None
+    missing_outcomes: str = "drop"
+    """drop, or weight: rows with an outcome stand in for like rows without."""
+    subgroups: str | None = None
+    """Also give the effect by these, such as "sex + I(age >= 65)"."""
+    modifiers: str | None = None
+    """Also project the effect on these covariates."""
+    target: str | None = None
+    """The site whose patients the effect is for. It may have covariates only."""
     quick: Quick = False
     seed: Seed = None
+
+
+@Parameter(name="*", group="Sensitivity")
+@dataclass(frozen=True)
+class SensitivityOptions:
+    sensitivity: bool = False
+    """Run the sensitivity analyses. Any option below implies it."""
+    leave_out: tuple[str, ...] = ()
+    """A site to leave out. Repeat it for more. By default the ten largest, in turn."""
+    trims: tuple[float, ...] = ()
+    """A threshold for trimming. Repeat it for more."""
+    negative_controls: tuple[str, ...] = ()
+    """An outcome that the treatment can't affect. Repeat it for more."""
+    outcome_range: tuple[float, float] | None = None
+    """The lowest and highest that a missing outcome could be."""
+    external_bias: float | None = None
+    """How far external controls' outcomes may be off."""
+
+    def asked(self) -> dict[str, Any] | bool:
+        given = {
+            name: each
+            for name, each in asdict(self).items()
+            if name != "sensitivity" and each not in (None, ())
+        }
+        return {
+            "sites" if name == "leave_out" else name: each for name, each in given.items()
+        } or self.sensitivity
 
 
 @Parameter(name="*")
@@ -83,6 +126,8 @@ class RegressionOptions:
     """The strength of a ridge penalty."""
     firth: bool = False
     """Use Firth's correction."""
+    missing: Missing = "drop"
+    imputations: Imputations = None
     quick: Quick = False
     seed: Seed = None
 

@@ -46,6 +46,10 @@ def take_census(sample: Sample, treatment: Expression | None = None) -> Analysis
     check_sample(counts)
     if counts.lost:
         notes.append(f"Every row has a missing value at site {listing(counts.lost, 50)}, which adds nothing.")
+    if counts.unrecorded:
+        notes.append(
+            f"There is no value of {', '.join(sorted(counts.unrecorded)[:20])}. Other sites' rows stand in."
+        )
     return Flow(counts, *_publishable(counts, treatment is not None), notes)
 
 

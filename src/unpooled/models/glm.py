@@ -10,9 +10,11 @@ from unpooled.design.formulas import Terms, variables_in, written
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, listing
+from unpooled.models.chains import Imputing
 from unpooled.models.fedavg import FedAvg, Setting
 from unpooled.models.fitting import check_converged, fit_glm, quick_note
 from unpooled.models.flow import Flow, take_census
+from unpooled.models.imputation import with_imputation
 from unpooled.models.publishing import check_cells, may_be_sparse
 from unpooled.models.setup import (
     agree,
@@ -62,6 +64,7 @@ class GlmPlan:
     quick: bool
     solver: FedAvg | None
     seed: int
+    imputations: int = 0
 
     def __post_init__(self) -> None:
         if self.quick:
@@ -70,8 +73,8 @@ class GlmPlan:
             raise InputError(
                 "A solver can't go with quick, firth or penalty. For a ridge, give FedAvg its l2."
             )
-        if self.quick and self.firth:
-            raise InputError("Firth's correction needs more rounds than quick=True allows.")
+        if self.quick and (self.firth or self.imputations):
+            raise InputError("Firth's correction and imputation need more rounds than quick=True allows.")
 
     @property
     def response(self) -> Expression:
@@ -80,15 +83,21 @@ class GlmPlan:
     @property
     def scope(self) -> Scope:
         others = [each for each in (self.offset, self.weights, self.cluster) if each is not None]
-        sample = sample_of([self.terms], self.response, others, self.where)
+        sample = sample_of([self.terms], self.response, others, self.where, impute=bool(self.imputations))
         purpose = f"A {self.family} regression: {self.outcome} ~ {written(self.terms)}"
-        return Scope(
+        scope = Scope(
             sample,
             (*sample.cells, *others),
             kinds((*REGRESSION, *(TRAINING if self.solver else ()))),
             purpose,
             max_rounds=cap(self.quick, self.solver.most_rounds if self.solver else 0),
         )
+        return with_imputation(scope, self.imputations)
+
+    @property
+    def imputing(self) -> Imputing:
+        outcomes = (self.response, *(each for each in (self.offset, self.weights) if each is not None))
+        return Imputing(self.imputations, self.seed, self.terms, outcomes)
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,14 @@ class _Imagined:
     site_column: str | None = None
     named: bool = True
 
-    def columns(self, names: tuple[str, ...]) -> list[Values]:
+    @property
+    def by_cell(self) -> "_Imagined":
+        return self
+
+    def locate(self, row: int) -> str:
+        return "an imagined row"
+
+    def columns(self, names: tuple[str, ...], may_lack: tuple[str, ...] = ()) -> list[Values]:
         rng = np.random.default_rng(0)
         return [self._column(self.domains[name], rng) for name in names]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import Call, Column, Expression, columns_in, is_standardiser, walk
+from unpooled.design.expressions import SITE, Call, Column, Expression, columns_in, is_standardiser, walk
 from unpooled.design.factors import RARE, Categorical, Factor, Numeric, Polynomial, Spline
 from unpooled.design.formulas import Terms, Variable, variables_in
 from unpooled.design.matrices import MAX_COLUMNS, Design, full_rank
@@ -31,11 +31,20 @@ def sample_of(
     others: Iterable[Expression | None],
     where: Expression | None,
     arm: Expression | None = None,
+    impute: bool = False,
 ) -> Sample:
-    """The complete cases of a model. Its variables and its outcome may be discrete, and so count as cells."""
+    """The complete cases of a model. Its variables and its outcome may be discrete, and so count as cells.
+
+    With `impute`, rows that lack a covariate stay in.
+    """
+    others = list(others)
     cells = tuple(dict.fromkeys([*(variable.expression for variable in variables_in(*formulas)), outcome]))
     products = (tuple(each.expression for each in term) for terms in formulas for term in terms if term[1:])
-    return Sample(columns_in(*cells, *others, arm), where, arm, cells, tuple(dict.fromkeys(products)))
+    needed = columns_in(outcome, *others, arm)
+    optional = tuple(name for name in columns_in(*cells) if impute and name not in (SITE, *needed))
+    return Sample(
+        columns_in(*cells, *others, arm), where, arm, cells, tuple(dict.fromkeys(products)), optional=optional
+    )
 
 
 def agree(

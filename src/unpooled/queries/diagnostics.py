@@ -6,11 +6,13 @@ import numpy as np
 
 from unpooled.design.matrices import Design, Groups
 from unpooled.design.values import Floats
-from unpooled.queries.effects import Estimator
 from unpooled.queries.predictions import Propensity
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
-from unpooled.queries.sums import Sums
+from unpooled.queries.sums import PerSite, Sums
+from unpooled.queries.weighting import Weigher
+
+PROPENSITY_BINS = 20
 
 
 class OverlapSums(Sums, frozen=True):
@@ -18,7 +20,7 @@ class OverlapSums(Sums, frozen=True):
 
     `unsupported` is the target's weight where an arm's chance is below its floor. `inverse_variance` sums
     1 / (e (1 - e)), and `local` does so for each group under its own model. `moments` sums each column, raw
-    and weighted, and its square, by arm.
+    and weighted, and its square, by arm. `control_weights` are each group's.
     """
 
     kept: int
@@ -29,28 +31,64 @@ class OverlapSums(Sums, frozen=True):
     inverse_variance: float
     local: Floats
     moments: Floats
+    control_weights: Floats
 
 
 class Overlap(Query[OverlapSums], frozen=True):
     words: ClassVar[str] = "sums that check overlap and balance"
-    estimator: Estimator
+    weigher: Weigher
     groups: Groups
     local: Propensity | None
     floors: tuple[float, float]
     balance: Design
 
     def on_block(self, rows: Rows) -> OverlapSums:
-        weighting, groups, trim = self.estimator.weighting(rows), self.groups, self.estimator.trim
+        weighting, groups, trim = self.weigher.weighting(rows), self.groups, self.weigher.trim
         group, x = rows.group(groups), rows.matrix(self.balance)
-        own = weighting.chances[1] if self.local is None else self.local.predict(rows).propensity
-        arms, weights = weighting.arms, weighting.weights
+        own = weighting.propensity if self.local is None else self.local.predict(rows).propensity
+        arms, weights, e = weighting.arms, weighting.weights, np.clip(weighting.propensity, 0, 1)
         return OverlapSums(
-            kept=int((weighting.chances.min(axis=0) >= trim).sum()),
+            kept=int((np.minimum(e, 1 - e) >= trim).sum()),
             target=float(weighting.target.sum()),
             unsupported=(weighting.chances < np.array(self.floors)[:, None]) @ weighting.target,
             weights=weights.sum(axis=1),
             squared_weights=(weights**2).sum(axis=1),
-            inverse_variance=float((1 / weighting.chances.prod(axis=0)).sum()),
+            inverse_variance=float((1 / np.maximum(e * (1 - e), 1e-12)).sum()),
             local=np.asarray(np.bincount(group, 1 / np.maximum(own * (1 - own), 1e-12), len(groups)), float),
             moments=np.array([arms @ x, weights @ x, arms @ x**2]),
+            control_weights=np.asarray(np.bincount(group, weights[0], len(groups)), float),
         )
+
+
+class PropensityCounts(Sums, frozen=True):
+    """Rows by arm and bin of the propensity.
+
+    A site rounds its own counts down to multiples of its min_cell.
+    """
+
+    overall: Floats
+    propensities_by_site: PerSite
+
+
+class Propensities(Query[PropensityCounts], frozen=True):
+    words: ClassVar[str] = "counts by arm and propensity, its own rounded down to multiples of min_cell"
+    weigher: Weigher
+    groups: Groups
+
+    def answer(self, rows: Rows) -> PropensityCounts:
+        def counts(block: Rows) -> Floats:
+            found, size = self.weigher.weighting(block), len(self.groups) * PROPENSITY_BINS
+            # The nudge keeps a propensity of exactly a half, say, in one bin whatever the rounding.
+            bins = np.minimum(
+                (found.propensity * PROPENSITY_BINS + 1e-7).astype(np.intp), PROPENSITY_BINS - 1
+            )
+            cells = block.group(self.groups) * PROPENSITY_BINS + bins
+            by_arm = [np.bincount(cells, arm, size).reshape(len(self.groups), -1) for arm in found.arms]
+            return np.stack(by_arm, axis=1).astype(float)
+
+        total, step, here = rows.sum(counts), max(rows.selection.min_cell, 1), rows.selection.table.sites
+        places = [
+            place for place, site in enumerate(self.groups.own) if site in here and self.sample.covers(site)
+        ]
+        own = PerSite(tuple(self.groups.own[place] for place in places), total[places] // step * step)
+        return PropensityCounts(total.sum(axis=0), own)

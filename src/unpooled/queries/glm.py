@@ -6,10 +6,11 @@ import numpy as np
 
 from unpooled.design.expressions import Expression, Record
 from unpooled.design.matrices import Extended, Matrix
-from unpooled.design.values import Floats, as_labels
+from unpooled.design.values import Codes, Floats
 from unpooled.numerics.families import FAMILIES, LINKS, Residuals, residuals
 from unpooled.numerics.linalg import gram, solve
 from unpooled.numerics.newton import Point, Stopping, newton
+from unpooled.queries.ensembles import Trees
 from unpooled.queries.rounds import Analysis, Answer, Query, Sample, ask, drive
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import Sums, add
@@ -25,9 +26,18 @@ class Glm(Record, frozen=True):
     link: str
     offset: Expression | None = None
     weights: Expression | None = None
+    trees: Trees | None = None
 
     def offsets(self, rows: Rows) -> Floats | float:
-        return 0.0 if self.offset is None else rows.numbers(self.offset)
+        offset = 0.0 if self.offset is None else rows.numbers(self.offset)
+        if self.trees is None:
+            return offset
+        return np.asarray(offset + self.trees.predict(rows)[self.lanes(rows), np.arange(len(rows))])
+
+    def lanes(self, rows: Rows) -> Codes:
+        """Each row's arm, if the design has a copy for each."""
+        arm = self.design.arm if isinstance(self.design, Extended) else None
+        return np.zeros(len(rows), np.intp) if arm is None else rows.numbers(arm).astype(np.intp)
 
     def prior_weights(self, rows: Rows) -> Floats:
         return np.ones(len(rows)) if self.weights is None else rows.numbers(self.weights)
@@ -191,17 +201,12 @@ class GlmClusters(GlmQuery[ClusterSums], frozen=True):
     cluster: Expression
 
     def answer(self, rows: Rows) -> ClusterSums:
-        from scipy.sparse import csr_array
-
         def scores(block: Rows) -> Floats:
             score = self.model.prior_weights(block) * self.model.residuals(block, self.coefficients).score
             return np.asarray(block.matrix(self.model.design) * score[:, None])
 
-        labels = as_labels(rows.selection.evaluate(self.cluster, rows.selection.index))
-        keys, cluster = np.unique(rows.site * len(labels.levels) + labels.codes, return_inverse=True)
-        members = csr_array((np.ones(len(rows)), (cluster, np.arange(len(rows)))), (len(keys), len(rows)))
-        totals = members @ rows.stack(scores)
-        return ClusterSums(np.asarray(totals.T @ totals), len(keys), len(keys) - len(labels.present()))
+        totals, shared = rows.cluster_sums(scores, self.cluster)
+        return ClusterSums(np.asarray(totals.T @ totals), len(totals), shared)
 
 
 class FirthSums(Sums, frozen=True):

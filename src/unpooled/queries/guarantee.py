@@ -122,6 +122,7 @@ class GuardedSelection(Selection):
         guarantee: Guarantee,
         terms: Sequence[Expression],
     ) -> None:
+        table = table.by_cell
         self._start(table, sample, workspace, 0)
         names, domains = (
             (*sample.columns, *columns_in(sample.where)),
@@ -176,4 +177,4 @@ class GuardedSelection(Selection):
         return self.remember(expression, lambda: self.evaluate(expression, self.index))
 
     def codes(self, factor: Categorical) -> Floats:
-        return self.remember(("codes", factor.expression, factor.levels), lambda: self._places(factor)[1])
+        return self.remember(("codes", factor.expression, factor.levels), lambda: self.places(factor)[1])

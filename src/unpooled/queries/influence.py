@@ -1,17 +1,19 @@
-"""Each row's influence on the two arms' means, through its own terms and through every fitted model."""
+"""Each row's influence on an estimate, through its own terms and through every fitted model."""
 
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from unpooled.design.expressions import Record
+from unpooled.design.expressions import Expression, Record
+from unpooled.design.matrices import Groups
 from unpooled.design.values import Floats
-from unpooled.queries.effects import EffectSums, Estimator, Weighting, terms
-from unpooled.queries.membership import by_class
+from unpooled.queries.effects import EffectSums, Estimator
+from unpooled.queries.membership import FederationWeights, by_class
 from unpooled.queries.predictions import Aggregate, Outcomes, Propensity
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import Sums
+from unpooled.queries.weighting import Slopes, Weigher, Weighting
 
 # One Newton step says little about a row that all but determines a coefficient.
 _MOST_LEVERAGE = 0.75
@@ -20,121 +22,177 @@ _MOST_LEVERAGE = 0.75
 class Covariances(Record, frozen=True):
     """The inverse information of each group's local model, of the weights and of the outcome model.
 
-    `shares` does the same job for normalising: it is one over each arm's total weight.
+    If the weights are `normalized`, each row also has leverage on their total.
     """
 
-    local: Floats
-    weights: Floats | None
-    outcomes: Floats | None
-    shares: Floats
+    local: Floats | None = None
+    weights: Floats | None = None
+    outcomes: Floats | None = None
+    normalized: bool = True
 
 
-class Spread(Sums, frozen=True):
-    total: Floats
-    products: Floats
-
-
-class _Part(NamedTuple):
-    """A row's influence through one model, and how the model's prediction for it would move without it."""
+class Part(NamedTuple):
+    """A row's influence through a model, and how the model's prediction for it would move without it."""
 
     influence: Floats
     change: Floats
 
 
-class Influence(Query[Spread], frozen=True):
-    """The sums and products of the influences: the meat of the stacked sandwich.
+def through_weights(
+    rows: Rows, weigher: Weigher, found: Weighting, toward: Slopes, inverses: Covariances
+) -> Part:
+    """The influence through every model behind the weights. `toward` is derivatives times breads."""
+    parts = [Part(np.zeros((1, len(rows))), np.zeros(len(rows)))]
+    if isinstance(model := weigher.propensity, Propensity) and found.aggregate and toward.local is not None:
+        parts.append(
+            _local(
+                rows, model, found.aggregate, rows.numbers(weigher.treatment), toward.local, inverses.local
+            )
+        )
+    if weigher.membership is not None and toward.weights is not None:
+        pulls = isinstance(model, Propensity) and model.weights is not None and found.aggregate
+        pull = found.aggregate.pull(weigher.membership[1]) if pulls and found.aggregate else None
+        parts.append(_membership(rows, *weigher.membership, pull, toward.weights, inverses.weights))
+    if weigher.recorded is not None and toward.recorded is not None:
+        parts.append(_outcomes(rows, weigher.recorded, toward.recorded, None))
+    return Part(*(np.asarray(sum(each)) for each in zip(*parts, strict=True)))
 
-    `directions` holds, for each mean, what multiplies a row's seven terms and each model's scores.
-    With `covariances` it is a one-step jackknife: each row is scored under models that have left it out.
-    That matters for rows of large weight, which pull the models toward themselves and hide their influence.
+
+def _local(
+    rows: Rows, model: Propensity, fit: Aggregate, w: Floats, toward: Floats, inverses: Floats | None
+) -> Part:
+    x, group = rows.matrix(model.design), rows.group(model.groups)
+    own = group, np.arange(len(rows))
+    score, reach = fit.local_scores(w)[own], np.zeros(len(rows))
+    if inverses is not None:
+        for each in np.unique(group):
+            reach[group == each] = _quadratic(x[group == each], inverses[each])
+        score /= 1 - np.minimum(reach * fit.local_gain[own] * fit.local_slope[own], _MOST_LEVERAGE)
+    influence = _along(toward, x)[:, group, own[1]] * score
+    return Part(influence, -fit.federation_weights[own] * fit.local_slope[own] * reach * score)
+
+
+def _membership(
+    rows: Rows,
+    groups: Groups,
+    model: FederationWeights,
+    pull: Floats | None,
+    toward: Floats,
+    inverse: Floats | None,
+) -> Part:
+    x, scores, change = rows.matrix(model.design), model.scores(rows, rows.group(groups)), np.zeros(len(rows))
+    if inverse is not None and pull is not None:
+        moved = inverse @ by_class(scores, x)
+        change = -(pull * (moved.reshape(len(scores), *x.T.shape) * x.T).sum(axis=1)).sum(axis=0)
+    return Part((_along(toward, x) * scores).sum(axis=1), change)
+
+
+def _outcomes(rows: Rows, model: Outcomes, toward: Floats, inverse: Floats | None) -> Part:
+    fit = model.glm.residuals(rows, model.coefficients)
+    reach, along = np.zeros(len(rows)), np.zeros((len(toward), len(rows)))
+    for places, columns, x in rows.pieces(model.glm.design):
+        along[:, places] = toward[:, columns] @ x.T
+        if inverse is not None:
+            reach[places] = _quadratic(x, inverse[np.ix_(columns, columns)])
+    score = model.glm.prior_weights(rows) * fit.score / (1 - np.minimum(reach * fit.expected, _MOST_LEVERAGE))
+    return Part(along * score, -fit.mean.slope * reach * score)
+
+
+class Clustered(Sums, frozen=True):
+    """The products of clusters' influences, and for each mean the sums of their leverages and its squares."""
+
+    products: Floats
+    leverages: Floats
+    clusters: int
+    shared: int
+
+
+class Spread(Sums, frozen=True):
+    total: Floats
+    products: Floats
+    clustered: Clustered | None = None
+
+
+class Influence(Query[Spread], frozen=True):
+    """The sums and products of the influences on each arm's means: the meat of the stacked sandwich.
+
+    `directions` holds, for each mean, what multiplies a row's terms and each model's scores. A row's weight
+    times `shares`, by arm and column of the lens, is its leverage. `members` says which means a row is in.
+    With `inverses` it is a one-step jackknife: each row is scored under models that have left it out. That
+    matters for rows of large weight, which pull the models toward themselves and hide their influence.
     """
 
     words: ClassVar[str] = "weighted sums for an effect and its error"
     estimator: Estimator
     directions: EffectSums
-    covariances: Covariances | None
+    shares: Floats
+    members: Floats
+    inverses: Covariances | None
+    cluster: Expression | None = None
 
     def on_block(self, rows: Rows) -> Spread:
-        model, toward = self.estimator, self.directions
-        weighting, (predicted, _) = model.weighting(rows), model.predictions(rows)
-        influence, e_change = np.zeros((2, len(rows))), np.zeros(len(rows))
-        if isinstance(model.propensity, Propensity) and weighting.aggregate is not None:
-            for part in (self._local, self._weights):
-                through, change = part(rows, model.propensity, weighting.aggregate)
-                influence, e_change = influence + through, e_change + change
-        if model.outcomes is not None:
-            through, change = self._outcomes(rows, model.outcomes)
-            influence, predicted = influence + through, predicted + weighting.arms * change
-        if model.shifts is not None and toward.shifts is not None:
-            influence += toward.shifts @ model.shifts.scores(rows)
-        influence += toward.totals @ self._terms(rows, weighting, predicted, e_change)
+        influence = self._influence(rows)[0]
         return Spread(influence.sum(axis=1), influence @ influence.T)
 
-    def _terms(self, rows: Rows, weighting: Weighting, predicted: Floats, e_change: Floats) -> Floats:
-        weights = weighting.weights
-        if self.covariances is not None:
-            # A weight is near exponential in the models' coefficients, so it moves on the log scale.
-            growth = weighting.weights_slope * e_change / np.where(weights > 0, weights, 1)
-            leverage = np.minimum(weights * self.covariances.shares[:, None], _MOST_LEVERAGE)
-            weights = weights * np.exp(np.clip(growth, -1, 1)) / (1 - leverage)
-        target = weighting.target + weighting.target_slope * e_change
-        return terms(target, weights, predicted, rows.numbers(self.estimator.outcome))
+    def answer(self, rows: Rows) -> Spread:
+        spread = rows.sum(self.on_block)
+        if self.cluster is None:
+            return spread
 
-    def _local(self, rows: Rows, model: Propensity, fit: Aggregate) -> _Part:
-        x, group = rows.matrix(model.design), rows.group(model.groups)
-        own = group, np.arange(len(rows))
-        score = fit.local_scores(rows.numbers(self.estimator.treatment))[own]
-        reach = np.zeros(len(rows))
-        if self.covariances is not None:
-            for each in np.unique(group):
-                reach[group == each] = _quadratic(x[group == each], self.covariances.local[each])
-            score /= 1 - np.minimum(reach * fit.local_gain[own] * fit.local_slope[own], _MOST_LEVERAGE)
-        influence = _along(self.directions.local, len(model.groups), x)[:, group, own[1]] * score
-        return _Part(influence, -fit.federation_weights[own] * fit.local_slope[own] * reach * score)
+        def with_leverage(block: Rows) -> Floats:
+            influence, leverage = self._influence(block)
+            return np.vstack([influence, by_class(leverage, (self.members @ self._lens(block)).T)]).T
 
-    def _weights(self, rows: Rows, model: Propensity, fit: Aggregate) -> _Part:
-        change = np.zeros(len(rows))
-        if model.weights is None:
-            return _Part(change, change)
-        x, scores = rows.matrix(model.weights.design), model.weights.scores(rows, rows.group(model.groups))
-        if self.covariances is not None and self.covariances.weights is not None:
-            moved = self.covariances.weights @ by_class(scores, x)
-            logits = (moved.reshape(len(scores), *x.T.shape) * x.T).sum(axis=1)
-            change = -(fit.pull(model.weights) * logits).sum(axis=0)
-        return _Part((_along(self.directions.weights, len(scores), x) * scores).sum(axis=1), change)
-
-    def _outcomes(self, rows: Rows, model: Outcomes) -> _Part:
-        assert self.directions.outcomes is not None
-        fit, reach, along = (
-            model.glm.residuals(rows, model.coefficients),
-            np.zeros(len(rows)),
-            np.zeros((2, len(rows))),
+        totals, shared = rows.cluster_sums(with_leverage, self.cluster)
+        influence, leverage = np.split(totals, 2, axis=1)
+        influence = influence / (1 - np.minimum(leverage, _MOST_LEVERAGE))
+        sums = np.array([leverage.sum(axis=0), (leverage**2).sum(axis=0)])
+        return Spread(
+            spread.total, spread.products, Clustered(influence.T @ influence, sums, len(totals), shared)
         )
-        for places, columns, x in rows.pieces(model.glm.design):
-            along[:, places] = self.directions.outcomes[:, columns] @ x.T
-            if self.covariances is not None and self.covariances.outcomes is not None:
-                reach[places] = _quadratic(x, self.covariances.outcomes[np.ix_(columns, columns)])
-        score = fit.score / (1 - np.minimum(reach * fit.expected, _MOST_LEVERAGE))
-        return _Part(along * score, -fit.mean.slope * reach * score)
+
+    def _lens(self, rows: Rows) -> Floats:
+        return self.estimator.through_lens(rows, np.ones((1, len(rows))))
+
+    def _influence(self, rows: Rows) -> tuple[Floats, Floats]:
+        model, toward, inverses = self.estimator, self.directions, self.inverses or Covariances()
+        found, (predicted, _) = model.weigher.weighting(rows), model.predictions(rows)
+        influence, e_change = through_weights(rows, model.weigher, found, toward.weighting, inverses)
+        if model.outcomes is not None and toward.outcomes is not None:
+            through, change = _outcomes(rows, model.outcomes, toward.outcomes, inverses.outcomes)
+            influence, predicted = influence + through, predicted + found.arms * change
+        if model.shifts is not None and toward.shifts is not None:
+            influence = influence + toward.shifts @ model.shifts.scores(rows)
+        weights, leverage = found.weights, found.weights * (self.shares @ self._lens(rows))
+        if self.inverses is not None:
+            # A weight is near exponential in the models' coefficients, so it moves on the log scale.
+            growth = found.weights_slope * e_change / np.where(weights > 0, weights, 1)
+            weights = (
+                weights
+                * np.exp(np.clip(growth, -1, 1))
+                / (1 - inverses.normalized * np.minimum(leverage, _MOST_LEVERAGE))
+            )
+        terms = model.terms(rows, predicted, found.target + found.target_slope * e_change, weights)
+        return influence + toward.totals @ terms, leverage
 
 
 class Equations(Query[Spread], frozen=True):
-    """The sums and products of all the estimating equations, in the order of `EffectSums`.
+    """The sums and products of the estimating equations: the seven, the local models', the weights' and the
+    outcomes'.
 
     This is far larger than `Influence`, but needs no directions, and so no round before it.
     """
 
-    words: ClassVar[str] = "weighted sums for an effect and its error"
+    words: ClassVar[str] = Influence.words
     estimator: Estimator
 
     def on_block(self, rows: Rows) -> Spread:
-        model, weighting = self.estimator, self.estimator.weighting(rows)
-        y, w = rows.numbers(model.outcome), rows.numbers(model.treatment)
-        parts = [terms(weighting.target, weighting.weights, model.predictions(rows)[0], y)]
-        if isinstance(propensity := model.propensity, Propensity) and weighting.aggregate is not None:
-            group = rows.group(propensity.groups)
+        model, found = self.estimator, self.estimator.weigher.weighting(rows)
+        parts = [model.terms(rows, model.predictions(rows)[0], found.target, found.weights)]
+        if isinstance(propensity := model.weigher.propensity, Propensity) and found.aggregate is not None:
+            group, w = rows.group(propensity.groups), rows.numbers(model.weigher.treatment)
             own = np.arange(len(propensity.groups))[:, None] == group
-            parts.append(by_class(own * weighting.aggregate.local_scores(w), rows.matrix(propensity.design)))
+            parts.append(by_class(own * found.aggregate.local_scores(w), rows.matrix(propensity.design)))
             if (weights := propensity.weights) is not None:
                 parts.append(by_class(weights.scores(rows, group), rows.matrix(weights.design)))
         if (outcomes := model.outcomes) is not None:
@@ -144,9 +202,8 @@ class Equations(Query[Spread], frozen=True):
         return Spread(stack.sum(axis=1), stack @ stack.T)
 
 
-def _along(direction: Floats | None, classes: int, x: Floats) -> Floats:
-    assert direction is not None
-    return direction.reshape(2, classes, -1) @ x.T
+def _along(direction: Floats, x: Floats) -> Floats:
+    return direction.reshape(len(direction), -1, x.shape[1]) @ x.T
 
 
 def _quadratic(x: Floats, matrix: Floats) -> Floats:

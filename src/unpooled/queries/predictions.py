@@ -9,6 +9,7 @@ from unpooled.design.matrices import Design, Extended, Groups, Layer, SiteTerms
 from unpooled.design.values import Floats
 from unpooled.numerics.families import LINKS, Mean
 from unpooled.numerics.gaussians import softmax
+from unpooled.queries.ensembles import Trees
 from unpooled.queries.glm import Glm
 from unpooled.queries.membership import FederationWeights
 from unpooled.queries.rows import Rows
@@ -45,9 +46,11 @@ class Propensity(Record, frozen=True):
     coefficients: Floats
     one_arm: Floats
     weights: FederationWeights | None = None
+    trees: Trees | None = None
 
     def predict(self, rows: Rows) -> Aggregate:
-        mu = LINKS[self.link].mean(self.coefficients @ rows.matrix(self.design).T)
+        eta = self.coefficients @ rows.matrix(self.design).T
+        mu = LINKS[self.link].mean(eta if self.trees is None else eta + self.trees.predict(rows))
         fitted = np.isnan(self.one_arm)[:, None]
         local, slope = np.where(fitted, mu.value, self.one_arm[:, None]), fitted * mu.slope
         labels = np.arange(len(self.groups))[:, None]
@@ -56,7 +59,7 @@ class Propensity(Record, frozen=True):
         else:
             classes = softmax(self.weights.logits(rows))
             weights = classes if len(classes) == len(labels) else (labels == self.weights.owner) @ classes
-        gain = slope / (mu.value * mu.complement)
+        gain = slope / np.maximum(mu.value * mu.complement, 1e-300)
         return Aggregate((weights * local).sum(axis=0), local, slope, gain, weights, classes)
 
 
@@ -65,7 +68,10 @@ class KnownPropensity(Record, frozen=True):
 
 
 class Outcomes(Record, frozen=True):
-    """A model for each arm, fitted as one GLM: the controls' columns, the treated's, then site terms."""
+    """A model for each arm, fitted as one GLM: the controls' columns, the treated's, then site terms.
+
+    Only rows that are `observed` count.
+    """
 
     design: Design | Layer
     treatment: Expression
@@ -74,10 +80,13 @@ class Outcomes(Record, frozen=True):
     link: str
     sites: SiteTerms | None
     coefficients: Floats
+    observed: Expression | None = None
+    trees: Trees | None = None
 
     @property
     def glm(self) -> Glm:
-        return Glm(Extended(self.design, self.treatment, self.sites), self.outcome, self.family, self.link)
+        design = Extended(self.design, self.treatment, self.sites)
+        return Glm(design, self.outcome, self.family, self.link, None, self.observed, self.trees)
 
     def predict(self, rows: Rows) -> Mean:
         """Each row's mean under control and under treatment."""
@@ -85,9 +94,16 @@ class Outcomes(Record, frozen=True):
         eta = self.coefficients[:split].reshape(2, -1) @ rows.matrix(self.design).T
         if self.sites is not None:
             eta += [rows.matrix(self.sites.under(arm)) @ self.coefficients[split:] for arm in (0, 1)]
-        return LINKS[self.link].mean(eta)
+        return LINKS[self.link].mean(eta if self.trees is None else eta + self.trees.predict(rows))
 
     def errors(self, rows: Rows) -> Floats:
         control, treated = self.predict(rows).value
         own: Floats = np.where(rows.numbers(self.treatment) == 1, treated, control)
-        return rows.numbers(self.outcome) - own
+        return (rows.numbers(self.outcome) - own) * self.glm.prior_weights(rows)
+
+    def derivatives(self, rows: Rows, in_eta: Floats) -> Floats:
+        """Those of some sums in the coefficients, from each row's in each arm's linear predictor."""
+        parts = list(in_eta @ rows.matrix(self.design))
+        if self.sites is not None:
+            parts.append(sum(in_eta[arm] @ rows.matrix(self.sites.under(arm)) for arm in (0, 1)))
+        return np.hstack(parts)

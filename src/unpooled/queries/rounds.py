@@ -14,20 +14,30 @@ T = TypeVar("T")
 
 
 class Fold(Record, frozen=True):
-    """One of `count` random parts of the rows or the sites if it is `held`, or else all the others."""
+    """One of `count` random parts of the rows, clusters or sites if it is `held`, or else all the others."""
 
     count: int
     place: int
     seed: int
     by_site: bool
     held: bool
+    cluster: Expression | None = None
+
+
+class Bystander(Record, frozen=True):
+    """A site that takes part with its other columns alone, if it has no value of one of these."""
+
+    site: str
+    columns: tuple[str, ...]
 
 
 class Sample(Record, frozen=True):
     """The rows that meet `where` and have all of `columns`, at some or all sites.
 
     Before a site releases anything about itself, it counts its rows by `arm` in each level of the `cells`,
-    and in each combination of the `crossings`. `texts` are more columns, which may be empty.
+    and in each combination of the `crossings`, within each of the folds that `parts` is one of. `texts` are
+    more columns, which may be empty. A row may lack the `optional` columns, unless an `imputation` fills
+    them.
     """
 
     columns: tuple[str, ...]
@@ -39,10 +49,20 @@ class Sample(Record, frozen=True):
     fold: Fold | None = None
     only: tuple[str, ...] | None = None
     without: tuple[str, ...] = ()
+    parts: Fold | None = None
+    optional: tuple[str, ...] = ()
+    bystander: Bystander | None = None
+    imputation: int | None = None
 
     @property
     def every_column(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys([*self.columns, *columns_in(self.where), *self.texts]))
+
+    def may_lack(self, sites: Sequence[str]) -> tuple[str, ...]:
+        """The columns that one of these sites need not have."""
+        return self.optional + (
+            self.bystander.columns if self.bystander and self.bystander.site in sites else ()
+        )
 
     def covers(self, site: str) -> bool:
         return site not in self.without and (self.only is None or site in self.only)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from unpooled.design.expressions import Expression
 from unpooled.design.factors import Categorical
 from unpooled.design.matrices import Design, Extended, Groups, Matrix
-from unpooled.design.values import Codes, Floats, Mask, Values
+from unpooled.design.values import Codes, Floats, Mask, Values, as_labels, missing
 from unpooled.errors import PolicyError
 from unpooled.numerics.draws import uniform
 from unpooled.queries.rounds import Fold
@@ -36,6 +36,7 @@ class Rows:
         self.site = selection.site[self._index]
         self._matrices: dict[object, Floats] = {}
         self._lengths: dict[Matrix, Floats] = {}
+        self.notes: dict[object, Any] = {}
 
     def __len__(self) -> int:
         return len(self.site)
@@ -56,13 +57,16 @@ class Rows:
         return uniform(self.of(self.selection.row_keys), seed)
 
     def in_fold(self, fold: Fold) -> Mask:
-        chances = (
-            uniform(self.selection.keys, fold.seed)[self.site] if fold.by_site else self.draws(fold.seed)
-        )
-        return np.asarray((np.floor(chances * fold.count) == fold.place) == fold.held)
+        return np.asarray((self.of(self.selection.folds(fold)) == fold.place) == fold.held)
 
     def values(self, expression: Expression) -> Values:
         return self.selection.values(expression)[self._index]
+
+    def recorded(self, expression: Expression) -> "Rows":
+        """Those of these rows that have a value."""
+        if not self.selection.sample.may_lack(self.selection.table.sites):
+            return self
+        return self.subset(~missing(self.values(expression)), passing=True)
 
     def numbers(self, expression: Expression) -> Floats:
         return self.selection.numbers(expression)[self._index]
@@ -156,6 +160,18 @@ class Rows:
         return reduce(
             add, threads.map(task, tasks) if threads and len(tasks) > 1 else map(task, tasks), total
         )
+
+    def cluster_sums(self, kernel: Callable[["Rows"], Floats], cluster: Expression) -> tuple[Floats, int]:
+        """A function's values added up by cluster. A cluster lies within one site.
+
+        Also, how many identifiers recur at another of the sites that are answering together.
+        """
+        from scipy.sparse import csr_array
+
+        labels = as_labels(self.selection.evaluate(cluster, self.selection.index))[self._index]
+        keys, places = np.unique(self.site * len(labels.levels) + labels.codes, return_inverse=True)
+        members = csr_array((np.ones(len(self)), (places, np.arange(len(self)))), (len(keys), len(self)))
+        return np.asarray(members @ self.stack(kernel)), len(keys) - len(labels.present())
 
     def stack(self, kernel: Callable[["Rows"], Floats]) -> Floats:
         """A function's values for all rows, for a query that then adds them up by site or by cluster."""

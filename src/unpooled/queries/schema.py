@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 import numpy as np
 from msgspec import Meta
 
-from unpooled.design.expressions import Call, Constant, Expression, walk
+from unpooled.design.expressions import Call, Column, Constant, Expression, walk
 from unpooled.design.matrices import Design, Matrix
 from unpooled.design.values import Floats, Labels, as_labels, as_numbers
 from unpooled.errors import DataError
@@ -14,6 +14,8 @@ from unpooled.queries.rows import Rows
 from unpooled.queries.sums import PerSite, Sums
 
 MAX_LEVELS = 1_000
+# A site with fewer rows than this may have no value of a column by chance.
+_UNLUCKY = 20
 
 
 class Moments(Sums, frozen=True):
@@ -59,7 +61,7 @@ class Describe(Query[Description], frozen=True):
     known: tuple[str, ...] = ()
 
     def answer(self, rows: Rows) -> Description:
-        selection = rows.selection
+        selection, rows = rows.selection, rows.recorded(self.expression)
         values = rows.values(self.expression)
         example = tuple(selection.table.sites[code] for code in rows.site[:1] if selection.allowance[code])
         if not isinstance(values, Labels):
@@ -105,7 +107,7 @@ class Powers(Query[Floats], frozen=True):
         return self.highest + 1
 
     def on_block(self, rows: Rows) -> Floats:
-        x = (rows.numbers(self.expression) - self.centre) / self.scale
+        x = (rows.recorded(self.expression).numbers(self.expression) - self.centre) / self.scale
         return np.asarray(np.vander(x, self.highest + 1, increasing=True).sum(axis=0))
 
 
@@ -119,7 +121,8 @@ class Histogram(Query[Floats], frozen=True):
     bins: Annotated[int, Meta(ge=1, le=1_000)]
 
     def on_block(self, rows: Rows) -> Floats:
-        places = np.clip(np.rint((rows.numbers(self.expression) - self.start) / self.width), 0, self.bins - 1)
+        x = rows.recorded(self.expression).numbers(self.expression)
+        places = np.clip(np.rint((x - self.start) / self.width), 0, self.bins - 1)
         return np.bincount(places.astype(int), minlength=self.bins).astype(float)
 
 
@@ -134,6 +137,14 @@ class CrossProducts(Query[Floats], frozen=True):
     def on_block(self, rows: Rows) -> Floats:
         x = self.design.fill(rows)
         return x.T @ x
+
+
+class ColumnSums(Query[Floats], frozen=True):
+    words: ClassVar[str] = "sums of products of columns"
+    design: Design
+
+    def on_block(self, rows: Rows) -> Floats:
+        return np.asarray(self.design.fill(rows).sum(axis=0))
 
 
 class Cells(Query[Floats], frozen=True):
@@ -162,7 +173,8 @@ class Counts(Sums, frozen=True):
     """Rows used and rows left out for missing values. Columns are control, treated and arm unknown.
 
     Without a treatment every row counts as a control. `within` sums the treatment's variance inside sites,
-    and `matches` tells whether any row equals each text that a condition compares with.
+    and `matches` tells whether any row equals each text that a condition compares with. `unrecorded` names
+    the optional columns of which a site has no value, and `gaps` counts the rows used that lack each.
     """
 
     used: Floats
@@ -175,6 +187,8 @@ class Counts(Sums, frozen=True):
     used_by_site: PerSite
     missing_by_site: PerSite
     allowance: PerSite
+    unrecorded: tuple[str, ...] = ()
+    gaps: Floats | None = None
 
     @property
     def min_cell(self) -> int:
@@ -234,4 +248,13 @@ class Census(Query[Counts], frozen=True):
             used_by_site=released(used, allowed),
             missing_by_site=released(missing, allowed & ~small),
             allowance=released(selection.allowance, allowed),
+            gaps=np.array([selection.gaps(Column(name)).sum() for name in self.sample.optional], float),
+            unrecorded=tuple(
+                f"{name!r} at site {table.sites[code]!r}"
+                for name in self.sample.optional
+                for code in np.flatnonzero(
+                    (np.bincount(rows.site, ~selection.gaps(Column(name)), len(table.sites)) == 0)
+                    & (selection.sizes >= max(selection.min_cell, _UNLUCKY))
+                )
+            ),
         )

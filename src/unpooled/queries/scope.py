@@ -28,6 +28,7 @@ from unpooled.queries import (
     diagnostics,
     effects,
     glm,
+    imputation,
     influence,
     inspection,
     membership,
@@ -37,6 +38,7 @@ from unpooled.queries import (
     summaries,
     survival,
     training,
+    trees,
     trials,
 )
 from unpooled.queries.guarantee import Guarantee
@@ -53,12 +55,27 @@ TRAINING = (*_SETUP, schema.CrossProducts, training.Update)
 EVALUATION = (schema.Census, training.Scoring)
 EFFECTS = (
     *REGRESSION,
-    *(schema.CrossProducts, membership.MembershipScore, membership.Density, membership.DensityLoss),
-    *(effects.EffectScores, influence.Influence, influence.Equations, diagnostics.Overlap),
+    *(
+        schema.CrossProducts,
+        schema.ColumnSums,
+        membership.MembershipScore,
+        membership.Density,
+        membership.DensityLoss,
+    ),
+    *(
+        effects.EffectScores,
+        influence.Influence,
+        influence.Equations,
+        diagnostics.Overlap,
+        diagnostics.Propensities,
+    ),
     *(site_effects.SiteResiduals, site_effects.ResidualPairs),
 )
+TREES = (trees.LocalTrees, trees.TreeHistograms)
 QUERIES: tuple[type[Query[Any]], ...] = (
     *EFFECTS,
+    *TREES,
+    imputation.Impute,
     *(training.Update, training.Scoring, private.Private),
     *survival.QUERIES,
     *trials.QUERIES,
@@ -78,7 +95,8 @@ class Scope(Record, frozen=True):
     """The sample names the columns and the `where`; `terms` are the expressions that models may use.
 
     `purpose` is the analyst's own account of the model. A site can check all but that. Only `own_terms` may
-    be summed over one named site. Under `privacy`, only private queries are answered.
+    be summed over one named site. Under `privacy`, only private queries are answered. An analysis that
+    will take many rounds says so in `planned_rounds`, so that a site can refuse before the first.
     """
 
     sample: Sample
@@ -89,6 +107,7 @@ class Scope(Record, frozen=True):
     max_rounds: int = MAX_ROUNDS
     own_terms: tuple[Expression, ...] = ()
     privacy: Guarantee | None = None
+    planned_rounds: int = 0
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -105,6 +124,12 @@ class Scope(Record, frozen=True):
             raise PolicyError(f"The scope does not allow {kind} queries.")
         if query.sample is not self.sample and whole(query.sample) != self.sample:
             raise PolicyError("The query's columns or its where differ from the scope's.")
+        if (fold := query.sample.fold) and (self.sample.parts or fold.cluster or query.sample.only):
+            agreed = self.sample.parts
+            if agreed is None or agreed != msgspec.structs.replace(
+                fold, place=agreed.place, held=agreed.held
+            ):
+                raise PolicyError("The query's folds differ from the scope's.")
         if isinstance(query, private.Private) != (self.privacy is not None):
             raise PolicyError("A private scope allows private queries alone, and no other scope allows them.")
         if isinstance(query, private.Private) and self.privacy is not None:
@@ -125,7 +150,7 @@ def kinds(queries: tuple[type, ...]) -> tuple[str, ...]:
 
 
 def whole(sample: Sample) -> Sample:
-    return msgspec.structs.replace(sample, only=None, without=(), fold=None)
+    return msgspec.structs.replace(sample, only=None, without=(), fold=None, imputation=None)
 
 
 def by_name(expression: Expression, sites: Sequence[str], alias: str | None = None) -> dict[str, float]:
@@ -160,8 +185,10 @@ def contents(record: Any) -> Iterator[Expression | Groups]:
     elif isinstance(record, Design):
         yield from _design_contents(record)
     elif isinstance(record, Record) and not isinstance(record, Sample):
-        for field in msgspec.structs.astuple(record):
-            if isinstance(field, Record):
+        yield from contents(msgspec.structs.astuple(record))
+    elif isinstance(record, tuple):
+        for field in record:
+            if isinstance(field, Record | tuple):
                 yield from contents(field)
 
 

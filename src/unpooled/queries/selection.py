@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
@@ -25,7 +25,7 @@ from unpooled.design.values import (
 )
 from unpooled.errors import DataError, listing
 from unpooled.numerics import draws
-from unpooled.queries.rounds import Sample
+from unpooled.queries.rounds import Fold, Sample
 
 T = TypeVar("T")
 
@@ -44,7 +44,10 @@ class Table(Protocol):
     def site_column(self) -> str | None: ...
     @property
     def named(self) -> bool: ...
-    def columns(self, names: tuple[str, ...]) -> list[Values]: ...
+    def columns(self, names: tuple[str, ...], may_lack: tuple[str, ...] = ()) -> list[Values]: ...
+    @property
+    def by_cell(self) -> "Table": ...
+    def locate(self, row: int) -> str: ...
 
 
 @dataclass
@@ -56,31 +59,59 @@ class Workspace:
 
 
 class Selection:
-    """`min_cell` and `allowance` (the parameters that each site may release) are for its policy to set."""
+    """`min_cell` and `allowance` (the parameters that each site may release) are for its policy to set.
+
+    So are `judge`, which gives the allowance for another selection of the same table, and `alone`, which says
+    that the scope reaches one site.
+    """
 
     rows_stand_alone = False
 
     def __init__(self, table: Table, sample: Sample, workspace: Workspace, min_cell: int = 0) -> None:
         self._start(table, sample, workspace, min_cell)
         names = (*sample.columns, *columns_in(sample.where))
-        self._columns = dict(zip(names, table.columns(names), strict=True))
+        self._columns = dict(zip(names, table.columns(names, sample.may_lack(table.sites)), strict=True))
 
         eligible = complete = np.ones(len(table.site), bool)
         if sample.where is not None:
             verdict = as_numbers(self.evaluate(call("condition", sample.where), slice(None)), "where")
             eligible, complete = verdict != 0, verdict == 1
-        for name in sample.columns:
+        excused = self._excuse_bystander(eligible)
+        for name in (name for name in sample.columns if name not in sample.optional):
             absent = missing(self._columns[name])
+            if name in excused:
+                absent &= ~excused[name]
             if absent.any():
                 self._check_recorded(name, eligible, absent)
                 complete = complete & ~absent
         self._select(complete, eligible)
+
+    def _excuse_bystander(self, eligible: Mask) -> dict[str, Mask]:
+        """Blank the columns of a site that lacks one of them, and give the rows that then need none."""
+        bystander, sites = self.sample.bystander, self.table.sites
+        if bystander is None or bystander.site not in sites:
+            return {}
+        there = self.table.site == sites.index(bystander.site)
+        if not any(missing(self._columns[name])[there & eligible].all() for name in bystander.columns):
+            return {}
+        for name in bystander.columns:
+            values = self._columns[name]
+            self._columns[name] = (
+                replace(values, codes=np.where(there, -1, values.codes))
+                if isinstance(values, Labels)
+                else np.where(there, np.nan, values)
+            )
+        return dict.fromkeys(bystander.columns, there)
 
     def _start(self, table: Table, sample: Sample, workspace: Workspace, min_cell: int) -> None:
         self.table, self.sample, self.workspace, self.min_cell = table, sample, workspace, min_cell
         self.allowance = np.full(len(table.sites), np.inf if table.named else 0.0)
         self._cache: dict[Any, Any] = {}
         self._texts = dict(zip(sample.texts, table.columns(sample.texts), strict=True))
+        self.alone = False
+        self.imputed: dict[int, Selection] = {}
+        self.parts: dict[Sample, Any] = {}
+        self.judge: Callable[[Selection], Floats] = lambda part: part.allowance
 
     def _select(self, complete: Mask, eligible: Mask) -> None:
         table = self.table
@@ -105,6 +136,25 @@ class Selection:
         places[order] = np.arange(len(order)) - (np.cumsum(self.sizes) - self.sizes)[self.site[order]]
         return draws.mixed(self.keys[self.site], places)
 
+    def folds(self, fold: Fold) -> Codes:
+        """Each row's fold."""
+
+        def compute() -> Codes:
+            keys = self.keys[self.site] if fold.by_site or fold.cluster else self.row_keys
+            if fold.cluster is not None:
+                labels = as_labels(self.evaluate(fold.cluster, self.index))
+                keys = draws.mixed(keys, draws.keys_of(labels.levels)[labels.codes])
+            return (draws.uniform(keys, fold.seed) * fold.count).astype(np.intp)
+
+        return self.remember(("folds", fold.count, fold.seed, fold.by_site, fold.cluster), compute)
+
+    def gaps(self, expression: Expression) -> Mask:
+        """The selected rows that lack a column which the expression reads, and which they may lack."""
+        gaps = np.zeros(len(self.site), bool)
+        for name in {*columns_in(expression)} & {*self.sample.may_lack(self.table.sites)}:
+            gaps |= missing(self._columns[name])[self.index]
+        return gaps
+
     def text(self, name: str) -> Labels:
         return as_labels(self._texts[name])[self.index]
 
@@ -115,20 +165,23 @@ class Selection:
 
     def evaluate(self, expression: Expression, index: Codes | slice) -> Values:
         """An expression's values in any rows of the table."""
-        site = self.table.site[index]
         try:
-            return evaluate(expression, lambda name: self._columns[name][index], len(site))
+            return evaluate(expression, lambda name: self._columns[name][index], len(self.table.site[index]))
         except BadValue as bad:
-            raise self._error(bad, site) from None
+            raise self._error(bad, index) from None
 
     def values(self, expression: Expression) -> Values:
         """An expression as a number or as a category, in the selected rows."""
 
         def compute() -> Values:
             try:
-                return _finite(as_covariate(self.evaluate(expression, self.index), name), name)
+                return _finite(
+                    as_covariate(self.evaluate(expression, self.index), name),
+                    name,
+                    lambda: self.gaps(expression),
+                )
             except BadValue as bad:
-                raise self._error(bad, self.site) from None
+                raise self._error(bad, self.index) from None
 
         if expression not in self._cache:
             name = str(expression)
@@ -143,16 +196,16 @@ class Selection:
         """Each row's place among the agreed levels. An unknown level is never taken for the reference."""
 
         def compute() -> Floats:
-            labels, codes = self._places(factor)
+            labels, codes = self.places(factor)
             if np.isnan(codes).any():
                 problem = f"{factor.label!r} has a level that is not among {listing(factor.levels)}"
                 bad = BadValue(np.isnan(codes), problem, "List it, or leave those rows out.", labels)
-                raise self._error(bad, self.site)
+                raise self._error(bad, self.index)
             return codes
 
         return self.remember(("codes", factor.expression, factor.levels), compute)
 
-    def _places(self, factor: Categorical) -> tuple[Labels, Floats]:
+    def places(self, factor: Categorical) -> tuple[Labels, Floats]:
         labels = as_labels(self.evaluate(factor.expression, self.index))
         places = {level: float(place) for place, level in enumerate(factor.levels)}
         return labels, labels.map(lambda level: places.get(level, places.get(RARE, np.nan)))
@@ -163,9 +216,10 @@ class Selection:
         lacking = (np.bincount(site[eligible & ~absent], minlength=count) == 0) & (sizes >= _LACKING)
         if lacking.any():
             cure = f"Leave the column out, or the site, as in where=\"{SITE} != 'name'\"."
-            raise self._error(BadValue(lacking[site], f"Column {name!r} has no values", cure), site)
+            raise self._error(BadValue(lacking[site], f"Column {name!r} has no values", cure), slice(None))
 
-    def _error(self, bad: BadValue, site: Codes) -> DataError:
+    def _error(self, bad: BadValue, index: Codes | slice) -> DataError:
+        site = self.table.site[index]
         sites = [self.table.sites[code] for code in np.unique(site[bad.rows])]
         example = ""
         if bad.values is not None and not self.min_cell:  # Under a policy no value leaves, even in an error.
@@ -174,19 +228,20 @@ class Selection:
             text = (
                 values.levels[values.codes[first]] if isinstance(values, Labels) else numeral(values[first])
             )
-            example = f" (such as {text[:40]!r})"
+            line = self.table.locate(int(np.arange(len(self.table.site))[index][first]))
+            example = f" (such as {text[:40]!r}, in {line})"
         place = ("site" if self.table.named else "row") + "s" * (len(sites) > 1)
         return DataError(f"{bad.problem}{example} at {place} {listing(sites)}. {bad.cure}")
 
 
-def _finite(values: Values, name: str) -> Values:
+def _finite(values: Values, name: str, gaps: Callable[[], Mask]) -> Values:
     if isinstance(values, Labels):
         wrong = missing(values)
     elif np.isfinite(values @ values):
         return values
     else:
         wrong = ~(np.abs(values) < 1e100)
-    if wrong.any():
+    if wrong.any() and (wrong := wrong & ~(gaps() & missing(values))).any():
         cure = "Look for an infinity, a log of zero or a division by zero. Leave those rows out with where."
         raise BadValue(wrong, f"{name!r} is not a finite number in some rows", cure)
     return values

@@ -13,20 +13,29 @@ from unpooled.queries.sums import Sums
 
 
 class SiteModels(Record, frozen=True):
-    """The models that give P(site | x, treatment) and the outcome's residual."""
+    """The models that give P(site | x, treatment) and the outcome's residual.
+
+    The `bystander` is a group that has neither.
+    """
 
     propensity: Propensity
     outcomes: Outcomes
+    bystander: int | None = None
 
     def labels(self, rows: Rows) -> Floats:
         groups = self.propensity.groups
-        return np.asarray(np.arange(len(groups))[:, None] == rows.group(groups), float)
+        own = np.arange(len(groups))[:, None] == rows.group(groups)
+        return np.asarray(own * self.outcomes.glm.prior_weights(rows))
 
     def chances(self, rows: Rows) -> Floats:
         fit = self.propensity.predict(rows)
         treated = rows.numbers(self.outcomes.treatment) == 1
         joint = fit.federation_weights * np.where(treated, fit.local, 1 - fit.local)
-        return np.asarray(joint / np.maximum(joint.sum(axis=0), 1e-300))
+        if self.bystander is not None:
+            joint[self.bystander] = 0
+        return np.asarray(
+            joint / np.maximum(joint.sum(axis=0), 1e-300) * self.outcomes.glm.prior_weights(rows)
+        )
 
 
 class Shifts(Record, frozen=True):
@@ -37,6 +46,9 @@ class Shifts(Record, frozen=True):
 
     def of(self, rows: Rows) -> Floats:
         return self.values[rows.group(self.test.propensity.groups)]
+
+    def labels(self, rows: Rows) -> Floats:
+        return np.eye(len(self.values))[:, rows.group(self.test.propensity.groups)]
 
     def scores(self, rows: Rows) -> Floats:
         surprise = self.test.labels(rows) - self.test.chances(rows)

@@ -121,15 +121,16 @@ class ArmScores(Record, frozen=True):
     part: Literal["robust", "predicted", "target", "unsupported"]
 
     def __post_init__(self) -> None:
-        model, propensity = self.estimator, self.estimator.propensity
+        model, propensity = self.estimator, self.estimator.weigher.propensity
         plain = not isinstance(propensity, Propensity) or (
             propensity.weights is None and (propensity.coefficients.ndim, propensity.one_arm.ndim) == (2, 1)
         )
-        if not plain or model.shifts or model.outcomes is None or model.outcomes.coefficients.ndim != 1:
+        extras = model.shifts or model.lens or model.weigher.target or model.weigher.recorded
+        if not plain or extras or model.outcomes is None or model.outcomes.coefficients.ndim != 1:
             raise ValueError("a private effect takes one plain propensity model and one outcome model")
 
     def factors(self, rows: Rows) -> Factors:
-        weighting, (predicted, _) = self.estimator.weighting(rows), self.estimator.predictions(rows)
+        weighting, (predicted, _) = self.estimator.weigher.weighting(rows), self.estimator.predictions(rows)
         if self.part == "target":
             return _plain(weighting.target[:, None])
         if self.part == "unsupported":

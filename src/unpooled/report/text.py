@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from unpooled.report.closer import for_whom, fragility
 from unpooled.report.layout import estimates, interval, number, p_value, paragraph, table
 
 Data: TypeAlias = Mapping[str, Any]
@@ -11,6 +12,7 @@ _MOST_LINES = 15
 _ESTIMATORS = {"aipw": "AIPW", "ipw": "IPW", "gformula": "the G-formula"}
 _STRATEGIES = {
     "meta": "meta-analysis weighted by size",
+    "meta-able": "meta-analysis, by size, of the sites that can stand alone",
     "meta-ivw": "meta-analysis weighted by inverse variance",
     "meta-random": "random-effects meta-analysis",
 }
@@ -43,6 +45,14 @@ def ate_summary(result: Data) -> str:
     method = f"{_ESTIMATORS[result['estimator']]}, with {_STRATEGIES.get(result['strategy'], weights)}"
     if result["outcome_model"]:
         method += f"; {result['outcome_model']} outcome models"
+    if result["propensity_model"] in ("forest", "boosting"):
+        method += f"; {result['propensity_model']} for propensities"
+    if result.get("folds"):
+        method += f"; cross-fitted in {result['folds']} folds"
+    if result.get("clusters"):
+        method += f"; errors by {result['clusters']:,} clusters"
+    if result.get("weighted_for_missing", 0) != 0:
+        method += "; weighted for missing outcomes"
     treatment = result["treatment"] + (f" = {result['treated']}" if result["treated"] else "")
     scale = "" if result["measure"] == "difference" else " on the log scale"
     headline = [
@@ -63,7 +73,23 @@ def ate_summary(result: Data) -> str:
             _overlap(result),
         ]
         sections += [_balance(result)] if result["balance"] else []
+        sections += [*for_whom(result), *(fragility(result["sensitivity"]) if result["sensitivity"] else ())]
     return "\n\n".join([*sections, *_closing(result)])
+
+
+def overlap_summary(result: Data) -> str:
+    verdict = "support" if result["supported"] else "do not support"
+    heading = (
+        f"The data {verdict} the {result['estimand'].upper()} of {result['treatment']}. No outcome was read."
+    )
+    return "\n\n".join(
+        [
+            paragraph(heading),
+            _overlap(result),
+            *[_balance(result)] * bool(result["balance"]),
+            *_closing(result),
+        ]
+    )
 
 
 def model_summary(result: Data) -> str:
@@ -138,7 +164,7 @@ def _balance(result: Data) -> str:
 
 def _closing(result: Data) -> list[str]:
     sites = result["sites"]
-    used = [name for name in ("n", "control", "treated") if name in sites[0]]
+    used = [name for name in ("n", "control", "treated", "covariates_only") if name in sites[0]]
     lost = [
         name for name in sites[0] if name.startswith("missing") and any(each[name] != 0 for each in sites)
     ]
@@ -155,6 +181,17 @@ def _closing(result: Data) -> list[str]:
         f"{result['n_missing']:,} left out for missing values."
     )
     flow = f"{heading}\n{table(['site', *(name.replace('_', ' ') for name in columns)], rows)}{more}"
+    if imputation := result.get("imputation"):
+        gaps = ", ".join(
+            f"{name} {'a few' if size is None else f'{size:,}'}"
+            for name, size in imputation["imputed"].items()
+        )
+        told = (
+            f"Values imputed {imputation['imputations']} times: {gaps}."
+            if gaps
+            else "No value needed imputing."
+        )
+        flow += f"\n{paragraph(told)}"
     if result["privacy"]:
         flow = (
             f"{paragraph(heading + ' Both counts are noisy.')}\n\n{paragraph(result['privacy']['statement'])}"

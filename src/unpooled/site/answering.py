@@ -5,13 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cache, cached_property
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
+from msgspec.structs import replace
 from threadpoolctl import ThreadpoolController
 
 from unpooled.design.expressions import SITE, Call, Expression, columns_in, walk
 from unpooled.design.matrices import Groups
+from unpooled.design.values import Values
 from unpooled.errors import PolicyError, listing
 from unpooled.numerics.draws import keys_of
 from unpooled.queries.guarantee import GuardedSelection
@@ -21,6 +23,7 @@ from unpooled.queries.schema import Histogram
 from unpooled.queries.scope import Scope, SiteLabels, by_name, contents, reachable
 from unpooled.queries.selection import Selection, Table, Workspace
 from unpooled.queries.training import Update
+from unpooled.queries.trees import TreeHistograms
 from unpooled.site.policy import Policy
 
 T = TypeVar("T")
@@ -48,6 +51,24 @@ def _compares_sites(expression: Expression) -> bool:
     return logical and columns_in(expression) == (SITE,)
 
 
+class _Without:
+    """A table in which the optional columns that a site does not offer are empty."""
+
+    def __init__(self, table: Table, withheld: set[str]) -> None:
+        self._table, self._withheld = table, withheld
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._table, name)
+
+    def columns(self, names: tuple[str, ...], may_lack: tuple[str, ...] = ()) -> list[Values]:
+        read = iter(
+            self._table.columns(tuple(name for name in names if name not in self._withheld), may_lack)
+        )
+        return [
+            np.full(len(self._table.site), np.nan) if name in self._withheld else next(read) for name in names
+        ]
+
+
 class Answerer:
     """Answers for the sites in a table, be they one or the whole roster. It keeps caches, and no state."""
 
@@ -57,14 +78,18 @@ class Answerer:
         # Rules on cells would make a refusal depend on the rows, and noise does their job.
         self._policy, self._scope, self._sites = None if scope.privacy else policy, scope, table.sites
         self._capping, space = policy, Workspace(_threads(os.getpid()))
+        offered = policy.offered(analyst) if policy else None
+        if offered is not None and (withheld := {*scope.columns} - {SITE, *offered}):
+            table = cast(Table, _Without(table, withheld))
         self._selection = (
             GuardedSelection(table, scope.sample, space, scope.privacy, scope.terms)
             if scope.privacy
             else Selection(table, scope.sample, space, policy.min_cell if policy else 0)
         )
-        self._rows = {scope.sample: Rows(self._selection)}
-        if self._policy is not None:
-            self._selection.allowance, self._rules = self._policy.allowance(self._selection)
+        if (rules := self._policy) is not None:
+            self._selection.allowance, self._rules = rules.allowance(self._selection)
+            self._selection.judge = lambda part: rules.allowance(part)[0]
+            self._selection.alone = len(self._reachable) == 1
 
     @cached_property
     def _reachable(self) -> set[str]:
@@ -79,13 +104,24 @@ class Answerer:
         self._scope.check(query)
         if self._policy is not None:
             self._check_per_site(query, self._policy)
-        if query.sample not in self._rows:
-            self._rows[query.sample] = self._part(query.sample)
         with np.errstate(all="ignore"):
-            return query.answer(self._rows[query.sample])
+            return query.answer(self._rows(query.sample))
 
-    def _part(self, sample: Sample) -> Rows:
-        whole = self._rows[self._scope.sample]
+    def _rows(self, sample: Sample) -> Rows:
+        selection = (
+            self._selection if sample.imputation is None else self._selection.imputed.get(sample.imputation)
+        )
+        if selection is None:
+            raise PolicyError("The query asks for an imputation that its round does not define.")
+        if sample not in selection.parts:
+            whole = replace(self._scope.sample, imputation=sample.imputation)
+            selection.parts[sample] = (
+                Rows(selection) if sample == whole else self._part(self._rows(whole), sample)
+            )
+        rows: Rows = selection.parts[sample]
+        return rows
+
+    def _part(self, whole: Rows, sample: Sample) -> Rows:
         keep = np.ones(len(whole), bool) if sample.fold is None else whole.in_fold(sample.fold)
         if sample.only is not None or sample.without:
             keep &= np.array([*map(sample.covers, self._sites)])[whole.site]
@@ -121,13 +157,14 @@ class Answerer:
         if not (singled := self.singled_out(query)):
             return
         codes = [code for code, site in enumerate(self._sites) if site in singled]
-        if codes and isinstance(query, Histogram):
+        if codes and isinstance(query, Histogram | TreeHistograms):
             raise PolicyError(
                 f"Site {self._sites[codes[0]]!r} refuses a histogram of itself alone, under its rule "
-                "min_cell. Give the spline its knots, lower_bound and upper_bound."
+                "min_cell. Give a spline its knots, lower_bound and upper_bound. Boosting needs more sites."
             )
+        copies = query.sample.fold.count if query.sample.fold and query.sample.parts else 1
         if refused := [
-            code for code in codes if self._selection.allowance[code] < singled[self._sites[code]]
+            code for code in codes if self._selection.allowance[code] < copies * singled[self._sites[code]]
         ]:
             raise PolicyError(
                 f"Site {listing(self._sites[code] for code in refused)} refuses an output about itself "

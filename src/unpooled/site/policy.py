@@ -61,7 +61,10 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def check_round(self, number: int, sites: Iterable[str]) -> None:
         if number > self.max_rounds:
-            raise PolicyError(f"Site {listing(sites)} refuses, under its rule max_rounds: {self.max_rounds}.")
+            raise PolicyError(
+                f"Site {listing(sites)} refuses, under its rule max_rounds: {self.max_rounds}. The analysis "
+                f"needs {number} rounds or more."
+            )
 
     def offered(self, analyst: str | None) -> Sequence[str] | None:
         """The columns for one analyst, or for any. None stands for all."""
@@ -90,11 +93,12 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if rule:
             raise PolicyError(f"Site {listing(sites)} refuses, under its rule {rule}.")
 
-    def check_scope(self, scope: Scope, analyst: str | None, sites: Iterable[str]) -> None:
+    def check_scope(self, scope: Scope, analyst: str | None, sites: Sequence[str]) -> None:
         self._check_privacy(scope, sites)
-        allowed = self.offered(analyst)
+        self.check_round(scope.planned_rounds, sites)
+        allowed, spared = self.offered(analyst), () if scope.privacy else scope.sample.may_lack(sites)
         for name in scope.columns:
-            if allowed is not None and name not in (SITE, *allowed):
+            if allowed is not None and name not in (SITE, *allowed, *spared):
                 near = "".join(f" Did you mean {each!r}?" for each in get_close_matches(name, allowed, n=1))
                 raise PolicyError(
                     f"Site {listing(sites)} does not offer {name!r}, under its rule columns.{near}"
@@ -106,10 +110,13 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         arms = 2 * selection.site
         if sample.arm is not None:
             arms = arms + (selection.numbers(sample.arm) == 1)
+        if sample.parts is not None:
+            arms = arms * sample.parts.count + selection.folds(sample.parts)
         codes = {cell: _discrete_codes(selection, cell) for cell in filter(_is_fixed, sample.cells)}
         for cell in codes:
             if not isinstance(values := selection.values(cell), Labels):
-                rules[arms[_shares(values, arms) > self.max_share] // 2] = "max_share"
+                shares = _shares(np.nan_to_num(values), 2 * arms + np.isnan(values))
+                rules[selection.site[shares > self.max_share]] = "max_share"
         for crossing in ((), *((cell,) for cell in codes), *sample.crossings):
             cells = arms
             for levels in (codes[cell] for cell in crossing if cell in codes):
@@ -133,13 +140,18 @@ def _shares(values: Floats, groups: Codes) -> Floats:
 
 
 def _discrete_codes(selection: Selection, expression: Expression) -> Codes:
-    """Codes for a category, or for a number at the sites where it has two values. Elsewhere, one code."""
+    """Codes for a category, or for a number at the sites where it has two values. Elsewhere, one code.
+
+    A missing value has a code of its own.
+    """
     values = selection.values(expression)
     if isinstance(values, Labels):
-        return values.codes
+        return values.codes + 1
     low, high = np.full((2, len(selection.sizes)), [[np.inf], [-np.inf]])
-    np.minimum.at(low, selection.site, values)
-    np.maximum.at(high, selection.site, values)
+    np.fmin.at(low, selection.site, values)
+    np.fmax.at(high, selection.site, values)
     top = values == high[selection.site]
-    between = np.bincount(selection.site, ~top & (values != low[selection.site]), len(low))
-    return np.asarray(top & (between[selection.site] == 0), np.intp)
+    between = np.bincount(
+        selection.site, (values < high[selection.site]) & (values > low[selection.site]), len(low)
+    )
+    return np.asarray((top & (between[selection.site] == 0)) + 2 * np.isnan(values), np.intp)

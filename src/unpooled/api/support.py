@@ -1,0 +1,89 @@
+"""What a result tells of overlap and balance."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from unpooled.api.inference import Result, frame
+from unpooled.causal.cohort import ARMS, Cohort
+from unpooled.causal.overlap import Support, balance
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Supported(Result):
+    """`overlap` is the mean of 1 / (e (1 - e)): 4 in a balanced trial, and larger as overlap worsens."""
+
+    def _set_support(self, cohort: Cohort, support: Support) -> None:
+        self._cohort, self._support = cohort, support
+        self.overlap = support.sums.inverse_variance / self.n
+        self.effective_n = dict(zip(ARMS, support.effective_sizes.tolist(), strict=True))
+        self.n_trimmed = self.n - support.sums.kept
+        if cohort.has_bystander:
+            self._columns = self._columns | {"covariates_only": 2}
+
+    def _overlap_records(self) -> list[dict[str, Any]]:
+        support, flow = self._support, self._flow
+        # Sizes that the table of rows hides could be recovered from these by subtraction.
+        shown = set(flow.sites) - {"other sites"} if flow.counts.min_cell else set(support.groups)
+        rows = zip(support.groups, support.sizes.tolist(), support.local.tolist(), strict=True)
+        return [
+            {"site": site, "n": round(n) if site in shown else None, "overlap": overlap}
+            for site, n, overlap in rows
+        ]
+
+    def _balance_records(self) -> list[dict[str, Any]]:
+        cohort = self._cohort
+        rows = zip(cohort.balance.names, balance(cohort, self._support.sums).tolist(), strict=True)
+        return [{"covariate": name, "before": before, "after": after} for name, (before, after) in rows]
+
+    @property
+    def site_overlap(self) -> "pd.DataFrame":
+        """Each site's overlap under its own model. It is infinite at a site with one arm."""
+        return frame(self._overlap_records(), "site")
+
+    @property
+    def balance(self) -> "pd.DataFrame":
+        """Standardised differences between the arms, before and after weighting."""
+        return frame(self._balance_records(), "covariate")
+
+    @property
+    def propensities(self) -> dict[str, Any] | None:
+        """Rows by arm between the `edges`, overall and by site, rounded down to multiples of `rounded_to`."""
+        if (found := self._support.propensities) is None:
+            return None
+        step, own = max(self._flow.counts.min_cell, 1), found.propensities_by_site
+        overall = np.round(found.overall) // step * step
+        sites = dict(
+            sorted(
+                zip(own.sites, own.values, strict=True), key=lambda each: self._support.groups.index(each[0])
+            )
+        )
+        if len(sites) < len(self._support.groups):
+            sites["other sites"] = np.maximum(overall - own.values.sum(axis=0), 0)
+
+        def by_arm(counts: np.ndarray) -> dict[str, list[int]]:
+            return dict(zip(ARMS, counts.astype(int).tolist(), strict=True))
+
+        return {
+            "edges": np.linspace(0, 1, overall.shape[1] + 1).round(6).tolist(),
+            "rounded_to": step,
+            **by_arm(overall),
+            "sites": [{"site": site} | by_arm(counts) for site, counts in sites.items()],
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        overlaps = [
+            each | {"overlap": None} if math.isinf(each["overlap"]) else each
+            for each in self._overlap_records()
+        ]
+        return super().to_dict() | {
+            "overlap": self.overlap,
+            "site_overlap": overlaps,
+            "effective_n": self.effective_n,
+            "n_trimmed": self.n_trimmed,
+            "balance": self._balance_records(),
+            "propensities": self.propensities,
+        }

@@ -1,0 +1,201 @@
+"""How fragile an effect is: without each site, under trimming, on other outcomes, and to what is missing."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+from msgspec import structs
+
+from unpooled.causal import federated
+from unpooled.causal.cohort import Cohort
+from unpooled.causal.effects import Effect, estimate
+from unpooled.causal.findings import Chosen, Findings, Fragility
+from unpooled.causal.fits import Models
+from unpooled.causal.groups import outcome_site_terms
+from unpooled.causal.nuisance import fit_outcomes, fit_recorded
+from unpooled.causal.overlap import check_overlap
+from unpooled.causal.plan import Probes, present
+from unpooled.design.expressions import Expression
+from unpooled.errors import ConvergenceError, DataError, InputError, OverlapError, listing
+from unpooled.models.setup import fit_expression, moments_of
+from unpooled.queries.rounds import Analysis, attempt, done, gather, together
+from unpooled.queries.sums import PerSite
+
+T = TypeVar("T")
+
+_MOST_LEFT_OUT = 10
+
+
+def _or_reason(analysis: Analysis[T]) -> Analysis[T | str]:
+    found = yield from attempt(analysis, OverlapError, ConvergenceError, DataError)
+    return str(found) if isinstance(found, Exception) else found
+
+
+def leave_out(cohort: Cohort, probes: Probes) -> Analysis[dict[str, Effect | str]]:
+    """The whole analysis again without each site.
+
+    The difference describes that site, so it must allow that.
+    """
+    counts = cohort.flow.counts
+    sizes = dict(zip(counts.used_by_site.sites, counts.used_by_site.values.sum(axis=1), strict=True))
+    width = 2 * max(cohort.propensity_design.width, cohort.outcome_design.width)
+    able = [
+        site
+        for site, most in zip(counts.allowance.sites, counts.allowance.values, strict=True)
+        if most >= width and sizes[site]
+    ]
+    able = [site for site in able if site != cohort.plan.target and counts.sites - cohort.has_bystander > 1]
+    if isinstance(probes.sites, tuple):
+        if unknown := [site for site in probes.sites if site not in cohort.roster]:
+            raise InputError(f"There is no site {listing(unknown)} to leave out.")
+        sites = list(probes.sites)
+    else:
+        largest = sorted(able, key=lambda site: -sizes[site])[: _MOST_LEFT_OUT * probes.sites]
+        sites = [site for site in able if site in largest]
+
+    def effect(site: str) -> Analysis[Effect]:
+        if site not in able:
+            raise DataError("It is the target, has no rows, or allows no output about itself alone.")
+        rest = _without(cohort, site)
+        if not rest.arms.all():
+            raise OverlapError("Without it, one arm has no rows.")
+        if counts.min_cell and (
+            rest.arms.min() < counts.min_cell or (rest.flow.counts.sites == 1 and len(able) < 2)
+        ):
+            raise DataError(
+                "Without it, the estimate would describe a few patients, or one site that allows none."
+            )
+        return (yield from federated.analyse(rest)).effect
+
+    return dict(zip(sites, (yield from gather(_or_reason(effect(site)) for site in sites)), strict=True))
+
+
+def _without(cohort: Cohort, site: str) -> Cohort:
+    counts = cohort.flow.counts
+    others = np.array(counts.used_by_site.sites) != site
+    own = counts.used_by_site.values[~others][0]
+    names = tuple(name for name in counts.used_by_site.sites if name != site)
+    within = counts.within - own[0] * own[1] / own.sum()
+    counts = structs.replace(
+        counts,
+        used=counts.used - own,
+        sites=counts.sites - 1,
+        within=within if within > 1e-6 else 0.0,
+        used_by_site=PerSite(names, counts.used_by_site.values[others]),
+        allowance=PerSite(names, counts.allowance.values[others]),
+    )
+    share = counts.used[:2].sum() / cohort.n
+    return replace(
+        cohort,
+        sample=structs.replace(cohort.sample, without=(site,)),
+        arms=counts.used[:2],
+        moments=structs.replace(
+            cohort.moments,
+            n=int(cohort.moments.n * share + 1e-6),
+            total=cohort.moments.total * share,
+            squares=cohort.moments.squares * share,
+        ),
+        flow=replace(cohort.flow, counts=counts),
+        notes=[],
+    )
+
+
+def probe(findings: Findings, probes: Probes) -> Analysis[Fragility]:
+    """The analyses that keep the headline's propensity models."""
+    cohort, chosen = findings.cohort, findings.chosen
+    assert chosen is not None
+    plan = cohort.plan
+    lacking = chosen.models[0].recorded is not None
+    bounded = lacking and (cohort.binary or probes.outcome_range is not None)
+    trimmed, controls, recorded, bounds = yield from together(
+        gather(_or_reason(_trimmed(cohort, chosen, trim)) for trim in probes.trims),
+        gather(
+            _or_reason(_on_outcome(cohort, chosen, each, plan.measure)) for each in probes.negative_controls
+        ),
+        _or_reason(_on_outcome(cohort, chosen, present(plan.response), "difference", True))
+        if lacking
+        else done(None),
+        gather(
+            _or_reason(_on_outcome(cohort, chosen, each, plan.measure, True))
+            for each in plan.extremes * bounded
+        ),
+    )
+    return Fragility(
+        trimmed=_apart(findings, dict(zip(probes.trims, trimmed, strict=True))),
+        controls=dict(zip(map(str, probes.negative_controls), controls, strict=True)),
+        recorded=recorded,
+        bounds=tuple(bounds),
+        external_share=_external_share(findings, chosen),
+    )
+
+
+def _estimate(cohort: Cohort, chosen: Chosen) -> Analysis[Effect]:
+    effect, rival = yield from together(
+        estimate(cohort, chosen.models),
+        attempt(estimate(cohort, chosen.rival), OverlapError, DataError) if chosen.rival else done(None),
+    )
+    assert isinstance(effect, Effect)
+    return effect.widened(rival) if isinstance(rival, Effect) else effect
+
+
+def _trimmed(whole: Cohort, chosen: Chosen, trim: float) -> Analysis[tuple[Effect, int]]:
+    cohort = replace(whole, plan=replace(whole.plan, trim=trim))
+    # Each variant trims by its own propensity, so a rival would be for other patients.
+    support, effect = yield from together(
+        check_overlap(cohort, chosen.models, chosen.roster), estimate(cohort, chosen.models)
+    )
+    return effect, support.sums.kept
+
+
+def _apart(
+    findings: Findings, trimmed: dict[float, tuple[Effect, int] | str]
+) -> dict[float, tuple[Effect, int] | str]:
+    """Two estimates that differ by a few rows would give those rows away."""
+    shown, min_cell = [findings.support.sums.kept], findings.cohort.flow.counts.min_cell
+    for trim, found in trimmed.items():
+        if isinstance(found, tuple) and any(0 < abs(found[1] - kept) < min_cell for kept in shown):
+            trimmed[trim] = "It differs from another threshold by too few rows to be shown."
+        elif isinstance(found, tuple):
+            shown.append(found[1])
+    return trimmed
+
+
+def _on_outcome(
+    whole: Cohort, chosen: Chosen, outcome: Expression, measure: str, complete: bool = False
+) -> Analysis[Effect]:
+    """The effect on another outcome. If that is `complete`, every row of an arm has it."""
+    outcome = yield from fit_expression(whole.sample, outcome)
+    moments = yield from moments_of(whole.sample, outcome)
+    if not moments.sd:
+        raise DataError(f"{str(outcome)!r} is the same in every row that has it.")
+    kind = whole.plan.outcome_model if whole.plan.outcome_model in ("neural", "boosting") else "auto"
+    plan = replace(whole.plan, measure=measure, outcome_model=kind)
+    cohort = replace(whole, plan=plan, notes=[]).with_outcome(outcome, moments)
+    if complete and whole.has_bystander:
+        cohort = replace(cohort, observed=present(plan.recorded_arm))
+
+    def refit(models: Models, adjusted: bool) -> Analysis[Models]:
+        rows, sites = (
+            cohort.training(models.fold),
+            outcome_site_terms(cohort, chosen.roster) if adjusted else None,
+        )
+        outcomes, recorded = yield from together(
+            done(None) if plan.estimator == "ipw" else fit_outcomes(rows, sites), fit_recorded(rows, sites)
+        )
+        return replace(models, outcomes=outcomes, recorded=recorded, shifts=None)
+
+    models, rival = yield from together(
+        gather(refit(each, chosen.adjusted) for each in chosen.models),
+        gather(refit(each, True) for each in chosen.rival),
+    )
+    return (yield from _estimate(cohort, replace(chosen, models=models, rival=rival)))
+
+
+def _external_share(findings: Findings, chosen: Chosen) -> float | None:
+    """The share of the controls' weight at sites with no treated patient.
+
+    Adjusting for site absorbs their bias.
+    """
+    weights = findings.support.sums.control_weights
+    external = float(weights @ (chosen.roster.arms[:, 1] == 0) / weights.sum())
+    return external if external > 0 and not chosen.adjusted else None

@@ -1,0 +1,72 @@
+"""Trees over binned columns, grown a level at a time from histograms, which add across sites.
+
+A tree is complete, with its nodes in level order. A node that does not split sends every row left.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unpooled.numerics.linalg import Floats
+
+Places = NDArray[np.intp]
+
+BINS = 31
+# The sums in each bin. The last counts the ones of a binary outcome, where a cell rule needs them.
+SCORE, CURVATURE, ROWS, ONES = range(4)
+
+
+def binned(x: Floats) -> Places:
+    """Standardised columns in fixed bins, which widen toward the tails. So no cut is a patient's value."""
+    return np.ascontiguousarray(np.clip(np.rint(8 * np.arcsinh(x.T)) + BINS // 2, 0, BINS - 1), np.intp)
+
+
+def descend(bins: Places, columns: Places, cuts: Places, depth: int, tree: Places) -> Places:
+    """The node that each row reaches at a depth, counted along that level. `tree` picks a tree for each."""
+    rows, first = np.arange(bins.shape[1]), tree * columns.shape[-1]
+    node = np.zeros(np.broadcast_shapes(tree.shape, rows.shape), np.intp)
+    for level in range(depth):
+        place = first + (2**level - 1) + node
+        node = 2 * node + (bins[columns.ravel()[place], rows] > cuts.ravel()[place])
+    return node
+
+
+def histograms(bins: Places, node: Places, nodes: int, values: Floats) -> Floats:
+    """Each of the `values`, summed by node, column and bin. Nodes from `nodes` up are left out.
+
+    `node` has a row for each tree, and `bins` may have its own columns for each.
+    """
+    width = bins.shape[-2]
+    cells = (node[:, None] * width + np.arange(width)[:, None]) * BINS + bins
+    size = nodes * width * BINS
+    sums = [
+        np.bincount(cells.ravel(), np.broadcast_to(each, cells.shape).ravel(), size)[:size] for each in values
+    ]
+    return np.array(sums, float).reshape(len(values), nodes, width, BINS)
+
+
+class Splits(NamedTuple):
+    """`sums` are the children's, left and right in turn."""
+
+    columns: Places
+    cuts: Places
+    sums: Floats
+
+
+def best_splits(sums: Floats, least_rows: int, min_cell: int, ridge: float) -> Splits:
+    """A child needs `least_rows`, and `min_cell` or none of each value of a binary outcome."""
+    left = sums.cumsum(axis=-1)
+    sides = np.stack([left, left[..., -1:] - left], axis=1)
+    allowed = (sides[ROWS] >= least_rows).all(axis=0)
+    if len(sums) > ONES:
+        for cell in (sides[ONES], sides[ROWS] - sides[ONES]):
+            allowed &= ((cell == 0) | (cell >= min_cell)).all(axis=0)
+    gains = (sides[SCORE] ** 2 / (sides[CURVATURE] + ridge)).sum(axis=0)
+    gains = np.where(allowed, gains, -1).reshape(len(allowed), -1)
+    best = gains.max(axis=1, keepdims=True)
+    # Of splits that tie but for rounding, the first is taken, so that every transport grows the same tree.
+    columns, cuts = np.divmod((gains >= best - 1e-9 * np.abs(best)).argmax(axis=1), BINS)
+    cuts[best[:, 0] < 0] = BINS - 1
+    children = sides[:, :, np.arange(len(cuts)), columns, cuts].transpose(0, 2, 1)
+    return Splits(columns, cuts, children.reshape(len(sums), -1))

@@ -1,0 +1,196 @@
+"""Chained imputation at a site. Imputed values follow from the models drawn so far, and never leave."""
+
+import copy
+from collections.abc import Iterator
+from typing import Annotated, ClassVar
+
+import numpy as np
+from msgspec import Meta
+
+from unpooled.design.expressions import Call, Column, Expression, Record
+from unpooled.design.factors import Categorical, Numeric
+from unpooled.design.matrices import Design, Groups
+from unpooled.design.values import Codes, Floats, Labels, Values
+from unpooled.numerics.draws import uniform
+from unpooled.numerics.gaussians import softmax
+from unpooled.queries.membership import softmax_information
+from unpooled.queries.rounds import Query
+from unpooled.queries.rows import Rows
+from unpooled.queries.selection import Selection
+
+MAX_IMPUTATIONS = 100
+
+
+class Unknown(Record, frozen=True):
+    """A variable with gaps. A number that is `binary` is modelled as a category, and any other as normal.
+
+    Each of its model's columns is the product of a pair of the chain's.
+    """
+
+    factor: Numeric | Categorical
+    binary: bool
+    centre: float
+    scale: float
+    pairs: Codes
+
+    @property
+    def is_normal(self) -> bool:
+        return isinstance(self.factor, Numeric) and not self.binary
+
+    @property
+    def width(self) -> int:
+        """Its columns in the chain, and its model's linear predictors."""
+        return len(self.factor.names)
+
+    @property
+    def size(self) -> int:
+        """Its model's coefficients."""
+        return self.width * len(self.pairs[0])
+
+    def recorded(self, selection: Selection) -> Floats:
+        """Standardised numbers or codes, with NaN in the gaps."""
+        if isinstance(self.factor, Categorical):
+            return selection.places(self.factor)[1]
+        return (selection.numbers(self.factor.expression) - self.centre) / self.scale
+
+    def columns(self, values: Floats) -> Floats:
+        return np.nan_to_num(self.factor.basis(values).T)
+
+    def predictors(self, x: Floats) -> Floats:
+        return np.asarray(x[self.pairs[0]] * x[self.pairs[1]])
+
+    def draw(self, x: Floats, model: Floats, chances: Floats) -> Floats:
+        """`model` ends with the residual deviation."""
+        from scipy.special import ndtri
+
+        eta = model[:-1].reshape(self.width, -1) @ self.predictors(x)
+        if self.is_normal:
+            return np.asarray(eta[0] + model[-1] * ndtri(np.maximum(chances, 1e-16)))
+        return np.asarray((chances > _chances(eta).cumsum(axis=0)[:-1]).sum(axis=0), float)
+
+    def sums(self, x: Floats, values: Floats, mode: Floats) -> Floats:
+        """Over rows with a value: the count, the sum of squares, the score and half the information."""
+        z, y = self.predictors(x), self.columns(values)
+        if self.is_normal:
+            score, information = y @ z.T, z @ z.T
+        else:
+            fitted = _chances(mode.reshape(self.width, -1) @ z)[1:]
+            score, information = (y - fitted) @ z.T, softmax_information(z.T, fitted)
+        return np.r_[len(values), values @ values, score.ravel(), information[np.triu_indices(self.size)]]  # type: ignore[no-any-return]
+
+    def values(self, completed: Floats, selection: Selection) -> Values:
+        """As a column of the whole table."""
+        column = np.full(len(selection.table.site), np.nan)
+        column[selection.index] = completed
+        if isinstance(self.factor, Categorical):
+            return Labels(np.nan_to_num(column, nan=-1).astype(np.intp), self.factor.levels, "category")
+        recorded = selection.numbers(self.factor.expression)
+        column[selection.index] = np.where(np.isnan(recorded), completed * self.scale + self.centre, recorded)
+        return column
+
+
+def _chances(eta: Floats) -> Floats:
+    return softmax(np.vstack([np.zeros(eta.shape[1]), eta]))
+
+
+class Chain(Record, frozen=True):
+    """Its columns are the `known` ones, which start with an intercept, the groups', and the unknowns'."""
+
+    known: Design
+    groups: Groups
+    unknowns: tuple[Unknown, ...]
+
+    @property
+    def starts(self) -> list[int]:
+        widths = [self.known.width + len(self.groups), *(each.width for each in self.unknowns)]
+        return np.cumsum(widths).tolist()  # type: ignore[no-any-return]
+
+    def matrix(self, rows: Rows, values: list[Floats]) -> Floats:
+        known = rows.selection.remember(("known", self.known), lambda: self.known.fill(rows).T)
+        labels = np.arange(len(self.groups))[:, None] == rows.group(self.groups)
+        return np.vstack([known, labels, *map(Unknown.columns, self.unknowns, values)])
+
+    def split(self, flat: Floats, extra: int = 0) -> Iterator[tuple[Unknown, Floats]]:
+        edges = np.cumsum([each.size + extra for each in self.unknowns])[:-1]
+        return zip(self.unknowns, np.split(flat, edges), strict=True)
+
+
+class Imputed(Selection):
+    """A selection in which some expressions have their gaps filled. `history` is what filled them."""
+
+    history: tuple[object, ...]
+    completed: list[Floats]
+    _source: Selection
+    _filled: dict[Expression, Column]
+
+    @classmethod
+    def of(
+        cls, source: Selection, chain: Chain, completed: list[Floats], history: tuple[object, ...]
+    ) -> "Imputed":
+        new = cls.__new__(cls)
+        vars(new).update(vars(source), _cache={}, parts={}, imputed={}, _columns=copy.copy(source._columns))
+        new._source, new.completed, new.history, new._filled = source, completed, history, {}
+        for place, (unknown, values) in enumerate(zip(chain.unknowns, completed, strict=True)):
+            new._filled[unknown.factor.expression] = Column(f"\0{place}")
+            new._columns[f"\0{place}"] = unknown.values(values, source)
+        return new
+
+    def _rewritten(self, node: Expression) -> Expression:
+        if node in self._filled or not isinstance(node, Call):
+            return self._filled.get(node, node)
+        return Call(node.operation, tuple(map(self._rewritten, node.arguments)), node.fitted)
+
+    def evaluate(self, expression: Expression, index: Codes | slice) -> Values:
+        return super().evaluate(self._rewritten(expression), index)
+
+    def values(self, expression: Expression) -> Values:
+        if expression not in self._cache and self._rewritten(expression) == expression:
+            self._cache[expression] = self._source.values(expression)
+        return super().values(expression)
+
+
+class Impute(Query[Floats], frozen=True):
+    """Defines an imputation for the later queries of its round, by the models that each sweep drew from.
+
+    With `modes`, the answer holds the sums that refit each unknown's model there. Without, it is empty.
+    """
+
+    words: ClassVar[str] = "sums that fit models of the covariates that have missing values"
+    number: Annotated[int, Meta(ge=0, lt=MAX_IMPUTATIONS)]
+    seed: Annotated[int, Meta(ge=0)]
+    chain: Chain
+    sweeps: Floats
+    modes: Floats | None = None
+
+    @property
+    def parameters(self) -> int:
+        return self.chain.starts[-1] - len(self.chain.groups)
+
+    def answer(self, rows: Rows) -> Floats:
+        source, chain = rows.selection, self.chain
+        layout = [(each.factor, each.centre, each.scale, each.pairs.tobytes()) for each in chain.unknowns]
+        history = (self.seed, chain.known, chain.groups, layout, *(sweep.tobytes() for sweep in self.sweeps))
+        before = source.imputed.get(self.number)
+        if not isinstance(before, Imputed) or before.history != history[: len(before.history)]:
+            before = None
+        if before is not None and before.history == history and self.modes is None:
+            return np.empty(0)
+        recorded = [each.recorded(source) for each in chain.unknowns]
+        values = [each.copy() for each in (before.completed if before else recorded)]
+        x, swept = (
+            chain.matrix(Rows(source), values),
+            len(self.sweeps) - len(history) + len(before.history) if before else 0,
+        )
+        for sweep in range(swept, len(self.sweeps)):
+            for place, (unknown, model) in enumerate(chain.split(self.sweeps[sweep], 1)):
+                gaps, columns = np.isnan(recorded[place]), slice(*chain.starts[place : place + 2])
+                chances = uniform(source.row_keys[gaps], self.seed, self.number, sweep, place)
+                values[place][gaps] = unknown.draw(x[:, gaps], model, chances)
+                x[columns, gaps] = unknown.columns(values[place][gaps])
+        source.imputed[self.number] = Imputed.of(source, chain, values, history)
+        if self.modes is None:
+            return np.empty(0)
+        models = zip(chain.split(self.modes), recorded, strict=True)
+        return np.concatenate(
+            [each.sums(x[:, ~np.isnan(y)], y[~np.isnan(y)], mode) for (each, mode), y in models]
+        )
