@@ -11,6 +11,7 @@ from test_contract import assert_same
 
 import unpooled as up
 from unpooled.cli import main
+from unpooled.queries.summaries import ArmHistogram
 
 COLUMNS = "age + dose + sex + stage + binomial + C(grade)"
 
@@ -137,6 +138,14 @@ def recoverable(rows, table, variable):
         np.array(each, float) for each in zip(*(k for k in known if k[1] is not None), strict=True)
     )
     assert (sums @ truth == totals).all()
+    # The reader also knows that an arm's bound on its missing values is the least multiple of 5 above them.
+    limits = [(everyone, table["n"])]
+    for name, line in zip(axes[1], variable["arms"], strict=True):
+        if below := line.get("missing_below"):
+            lacking = 1 * ((arm == name) & (level == "missing"))
+            limits += [(lacking, below - 1), (-lacking, 5 - below)]
+    bounded, bounds = (np.array(each, float) for each in zip(*limits, strict=True))
+    assert (bounded @ truth <= bounds).all()
 
     areas = [
         everyone,
@@ -153,10 +162,8 @@ def recoverable(rows, table, variable):
     small = [target for target in np.array(list(targets), float) if 0 < target @ truth < 5]
     fixed = 0
     for target in small:
-        most = -linprog(-target, A_eq=sums, b_eq=totals).fun
-        fixed += (
-            most < target @ truth + 1 and linprog(target, A_eq=sums, b_eq=totals).fun > target @ truth - 1
-        )
+        least, most = (side * linprog(side * target, bounded, bounds, sums, totals).fun for side in (1, -1))
+        fixed += target @ truth - 0.999 < least and most < target @ truth + 0.999
     return fixed, len(small)
 
 
@@ -208,6 +215,15 @@ def test_no_extreme_or_rare_value_shows(patients):
     assert found["few"]["overall"]["q1"] is None
     assert found["few"]["overall"]["median"] == pytest.approx(rows.few.median(), abs=0.1)
     assert [each["site"] for each in found["dose"]["sites"]] == ["lyon", "other sites"]
+
+
+def test_no_histogram_tells_where_the_extremes_lie(patients, monkeypatch):
+    seen, answer = [], ArmHistogram.answer
+    monkeypatch.setattr(ArmHistogram, "answer", lambda query, rows: seen.append(query) or answer(query, rows))
+    described(patients, ["age"], "treated", up.Policy())
+    (query,) = seen
+    assert (patients.age < query.start).sum() >= 5
+    assert (patients.age > query.start + query.width * query.bins).sum() >= 5
 
 
 def test_one_site_releases_only_what_its_rules_allow(gappy):
