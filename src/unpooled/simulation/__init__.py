@@ -4,6 +4,7 @@ from unpooled.simulation.clinic import BOUNDS, SLOPES, clinic, ordered_events
 from unpooled.simulation.designs import OVERLAPS, Simulated, design_a, design_b
 from unpooled.simulation.hard_cases import confounded, discrete, tiny_sites
 from unpooled.simulation.randomised import SCENARIOS, trials
+from unpooled.simulation.studies import clustered, curved, gappy, varied
 from unpooled.simulation.survival import proportional_hazards, treated_survival
 
 __all__ = [
@@ -13,13 +14,17 @@ __all__ = [
     "SLOPES",
     "Simulated",
     "clinic",
+    "clustered",
     "confounded",
+    "curved",
     "design_a",
     "design_b",
     "discrete",
+    "gappy",
     "ordered_events",
     "proportional_hazards",
     "tiny_sites",
     "treated_survival",
     "trials",
+    "varied",
 ]
