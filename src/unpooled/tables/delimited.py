@@ -163,7 +163,8 @@ def _check_totals(body: _Body, label: str, word: str) -> None:
             row, others = marked.arg_true()[0], cells.filter(~marked).drop_nulls()
             bare = cells.filter(marked).str.contains(layout.TOTAL + r"\W*$").all()
             closing = row >= len(cells) - 3 and len(cells) > 5
-            if (closing and (bare or cells.name == "0")) or (bare and 2 * others.n_unique() > len(others)):
+            among_names = bare and 2 * others.n_unique() > len(others)
+            if (closing or among_names) if cells.name == "0" else (closing and bare):
                 number = body.numbers[row]
                 raise layout.not_a_patient(label, f"{word} {number}", number, f"says {cells[row][:40]!r}")
     for place, cell in enumerate(last):
@@ -204,11 +205,10 @@ def _separator(content: bytes) -> str:
             rows = [*islice(_reader(content, separator), SAMPLE)]
         except csv.Error:
             return 0
-        count = layout.usual_width(enumerate(rows))[1]
-        return count * (separator != " " or count == sum(map(any, rows)))
+        return layout.agreeing(rows)
 
     best = max(_SEPARATORS, key=agreeing)
-    return best if agreeing(best) else " " if agreeing(" ") else ","
+    return best if agreeing(best) else ","
 
 
 def _lines(content: bytes, separator: str, label: str) -> Iterator[Line]:

@@ -29,10 +29,9 @@ def filled(cells: Sequence[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
-def usual_width(lines: Iterable[Line]) -> tuple[int, int]:
-    """The commonest number of fields above 1, and the lines that have it."""
-    counts = Counter(len(cells) for _, cells in lines if len(cells) > 1 and filled(cells))
-    return max(counts.items(), key=lambda each: each[::-1], default=(1, 0))
+def agreeing(rows: Iterable[Sequence[str]]) -> int:
+    """How many rows have the commonest number of fields, which is above 1."""
+    return max(Counter(len(cells) for cells in rows if len(cells) > 1 and filled(cells)).values(), default=0)
 
 
 def find_header(sample: Sequence[Line], label: str, reading: Reading) -> Header:
