@@ -116,6 +116,13 @@ def test_a_bad_option_names_its_cause(patients, options, message):
         up.glm(up.Federation.from_frame(patients, "site", **options), "gaussian ~ age")
 
 
+def test_a_misspelt_level_in_a_rule_is_named(patients):
+    federation = up.Federation.from_frame(patients, "site", keep="stage != 'V' and stage != 'IV'")
+    assert up.glm(federation, "gaussian ~ age").warnings == [
+        "No row meets (stage == 'V'), in derive or keep. Is it misspelt?"
+    ]
+
+
 def test_a_formula_cannot_fill_the_gaps_that_it_never_sees(patients):
     with pytest.raises(up.InputError, match="derive"):
         up.glm(up.Federation.from_frame(patients), "gaussian ~ coalesce(age, 0)")

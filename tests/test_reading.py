@@ -139,6 +139,11 @@ DOUBTS = {
     "bare totals": (totals(""), "line 402 adds up", {"skip_lines": [402]}),
     "subtotals": (with_line(350, "Subtotal,Lyon,1,Male,1,no,,,1"), "line 350 says", {"skip_lines": [350]}),
     "a long row": (with_line(390, "1," * 10), "line 390 has 11 fields", {"skip_lines": [390]}),
+    "a short row and a long": (
+        with_line(380, "1," * 7, with_line(390, "1," * 9)),
+        "line 380 has 8",
+        {"skip_lines": [380, 391]},
+    ),
     "short rows": (
         text(ROWS[[*ROWS.drop(columns="bmi"), "bmi"]]).replace(",\n", "\n"),
         r"line \d+ has 8.*ragged",
@@ -234,7 +239,7 @@ def test_workbooks(clean, tmp_path):
     with pd.ExcelWriter(path := tmp_path / "all.xlsx", engine="xlsxwriter") as book:
         ROWS.to_excel(book, sheet_name="patients", index=False, startrow=3, startcol=1)
         book.sheets["patients"].write("A1", "Stroke audit")
-        book.book.add_worksheet("empty")
+        book.book.add_worksheet("Read me").write_column("A1", ["Exported in May", "by ward 4"])
     assert read(path) == clean
     with pd.ExcelWriter(path, engine="xlsxwriter") as book:
         ROWS.to_excel(book, sheet_name="patients", index=False)

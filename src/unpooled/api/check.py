@@ -55,4 +55,4 @@ def check(federation: Federation, columns: Iterable[str] | None = None) -> Check
             f"{len(sites) - compared:,} of {len(sites):,} sites are too small to describe themselves."
         )
     rounds, sent = first.rounds + second.rounds, first.bytes_sent + second.bytes_sent
-    return CheckResult(sites, n, kinds, findings + more, rounds, sent, notes + second.notes)
+    return CheckResult(sites, n, kinds, findings + more, rounds, sent, [*dict.fromkeys(notes + second.notes)])

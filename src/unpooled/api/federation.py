@@ -50,8 +50,10 @@ class Federation:
     ('lyon', 'oslo')
     """
 
-    def __init__(self, transport: Transport, reading: Reading | None = None) -> None:
-        self._transport, self.reading = transport, reading or Reading()
+    def __init__(
+        self, transport: Transport, reading: Reading | None = None, notes: Sequence[str] = ()
+    ) -> None:
+        self._transport, self.reading, self._notes = transport, reading or Reading(), notes
 
     @property
     def missing_codes(self) -> dict[str, Any]:
@@ -150,7 +152,7 @@ class Federation:
         if not isinstance(policy, Policy | None):
             raise InputError(f"policy must be a Policy(), not {policy!r}.")
         table = SegmentedTable(parts, site, reading, policy.offered(None) if policy else None)
-        return cls(InProcess(table, policy), reading)
+        return cls(InProcess(table, policy), reading, table.notes)
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -215,7 +217,7 @@ def run(
         if not isinstance(privacy, Privacy):
             raise InputError(f"privacy must be a Privacy(), not {privacy!r}.")
         scope = replace(scope, kinds=("Private",), own_terms=(), privacy=privacy.guarantee(scope, levels))
-    traffic = Traffic(scope, _progress.get())
+    traffic = Traffic(scope, _progress.get(), notes=[] if privacy else [*federation._notes])
     # A journal finds its run by these. Options that are off are left out, so that new ones change nothing.
     options = {name: value for name, value in vars(plan).items() if value}
     call = msgspec.json.encode(options, enc_hook=float, order="sorted")

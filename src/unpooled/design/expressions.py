@@ -138,6 +138,17 @@ def columns_in(*expressions: Expression | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(part.name for part in parts if isinstance(part, Column)))
 
 
+def text_comparisons(*expressions: Expression | None) -> list[Call]:
+    """Comparisons with a text, which match nothing if the text is misspelt."""
+    parts = (part for each in expressions if each is not None for part in walk(each))
+    return [
+        part
+        for part in dict.fromkeys(parts)
+        if isinstance(part, Call) and part.operation == "=="
+        if any(isinstance(side, Constant) and isinstance(side.value, str) for side in part.arguments)
+    ]
+
+
 def as_written(expression: Expression) -> Expression:
     """An expression without the centres and scales that were fitted for it."""
     if isinstance(expression, Call):

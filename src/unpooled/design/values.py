@@ -187,7 +187,10 @@ def as_days(values: Values, name: str) -> Floats:
 
     days = as_labels(values).map(day)
     if (wrong := np.isnan(days) & ~missing(values)).any():
-        cure = f"Say how it is written, as in date_format={{{name!r}: '%d/%m/%y'}}, or use missing_codes."
+        cure = (
+            f"Say how it is written, as in date_format={{{name!r}: '%d/%m/%y'}}, or use missing_codes. "
+            "If it counts days already, subtract it."
+        )
         raise BadValue(wrong, f"{name!r} must be a date, but has other values", cure, values)
     return days
 

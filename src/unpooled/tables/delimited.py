@@ -6,25 +6,22 @@ import io
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from unpooled.design.values import EXACT_INTEGERS, read_number
+from unpooled.design.values import read_number
 from unpooled.errors import DataError
 from unpooled.tables import layout
-from unpooled.tables.layout import SAMPLE, Header, Line
-from unpooled.tables.numerals import MISSING, decimal_shown
+from unpooled.tables.bodies import Body, regular
+from unpooled.tables.layout import SAMPLE, Line
+from unpooled.tables.numerals import decimal_shown
 from unpooled.tables.reading import Reading
 from unpooled.tables.sources import Source, header_of
-
-if TYPE_CHECKING:
-    import polars as pl
 
 _SEPARATORS = "\t;|,"
 _CHUNK = 1 << 18
@@ -38,7 +35,7 @@ def read(path: Path, label: str, reading: Reading) -> Source:
     if not reading.skip_lines and separator != " ":
         header = layout.find_header(sample, label, reading)
         rows = [line for line in sample if line[0] > header.line]
-        if body := _regular(content, separator, header, rows):
+        if body := regular(content, separator, header, rows):
             layout.check_units(rows, label, reading, "line")
             return _source(body, header.names, label, reading, "line", patients_only=False)
     count = len(content.rstrip().splitlines()) if min(reading.skip_lines or [0]) < 0 else 0
@@ -79,7 +76,7 @@ def rewritten(
         if len(sample) < SAMPLE:
             sample.append(cells)
     text.flush()
-    body = _Body(content.getvalue(), separator, 1, len(names), numbers, sample)
+    body = Body(content.getvalue(), separator, 1, len(names), numbers, sample)
     return _source(body, header_of(names), label, reading, word, patients_only)
 
 
@@ -92,57 +89,13 @@ def spelled(cell: object, decimal: str | None) -> str:
     return "" if cell is None else str(int(cell) if isinstance(cell, bool) else cell)
 
 
-@dataclass(frozen=True)
-class _Body:
-    """Rows that all have the same fields, after `skip` lines. `numbers` are their lines in the file."""
-
-    content: bytes
-    separator: str
-    skip: int
-    width: int
-    numbers: Sequence[int]
-    sample: Sequence[Sequence[str]]
-
-    def parse(self, places: Sequence[int], typed: Iterable[int] = ()) -> "list[pl.Series]":
-        import polars as pl
-
-        schema: dict[str, Any] = dict.fromkeys(map(str, range(self.width)), pl.String)
-        schema |= dict.fromkeys(map(str, typed), pl.Float64)
-        absent = {row[place] for place in typed for row in self.sample} & {*MISSING} - {""}
-        rows = pl.scan_csv(
-            self.content,
-            has_header=False,
-            separator=self.separator,
-            skip_lines=self.skip,
-            schema=schema,
-            null_values=sorted(absent) or None,
-        )
-        return rows.select(map(str, places)).collect().head(len(self.numbers)).get_columns()
-
-    def is_measured(self, place: int) -> bool:
-        """Whether the sample holds many distinct plain numbers, as a column of codes would not."""
-        cells = {row[place] for row in self.sample} - {*MISSING}
-        return len(cells) > SAMPLE // 2 and all(
-            abs(read_number(cell)) < EXACT_INTEGERS / 1e3 for cell in cells
-        )
-
-
 def _source(
-    body: _Body, names: list[str], label: str, reading: Reading, word: str, patients_only: bool
+    body: Body, names: list[str], label: str, reading: Reading, word: str, patients_only: bool
 ) -> Source:
-    import polars as pl
-
     decimal = decimal_shown(chain.from_iterable(body.sample), body.separator)
 
-    def columns(places: Sequence[int]) -> list[pl.Series]:
-        typed = [*filter(body.is_measured, places)] if (reading.decimal or decimal) == "." else []
-        try:
-            series = body.parse(places, typed)
-            if not any((each.abs() >= EXACT_INTEGERS).any() for each in series if each.dtype.is_float()):
-                return series
-        except pl.exceptions.PolarsError:
-            pass  # Text turned up further down.
-        return body.parse(places)
+    def columns(places: Sequence[int]) -> Sequence[Any]:
+        return body.columns(places, typed=(reading.decimal or decimal) == ".")
 
     def place(row: int) -> str:
         return f"{word} {body.numbers[row]}"
@@ -152,12 +105,12 @@ def _source(
     return Source(label, names, len(body.numbers), columns, place, untyped=True, decimal=decimal)
 
 
-def _check_totals(body: _Body, label: str, word: str) -> None:
+def _check_totals(body: Body, label: str, word: str) -> None:
     """A row of totals says so where no other row has such a word, or is last and adds up its column."""
     tail = body.content[-_CHUNK:].rstrip().rpartition(b"\n")[2].decode(errors="replace")
     last = next(csv.reader([tail.replace("\r", " ")], delimiter=body.separator), [])[: body.width]
     named = [place for place, cell in enumerate(last) if re.match(layout.TOTAL, cell)]
-    for cells in body.parse(sorted({0, *named[:1]})):
+    for cells in body.texts(sorted({*named[:1], *[0] * (not body.numbered)})):
         marked = cells.str.contains(layout.TOTAL).fill_null(False)
         if marked.any():
             row, others = marked.arg_true()[0], cells.filter(~marked).drop_nulls()
@@ -171,7 +124,7 @@ def _check_totals(body: _Body, label: str, word: str) -> None:
         first = np.array([read_number(row[place].replace(",", ".")) for row in body.sample[:-1]])
         total = read_number(cell.replace(",", "."))
         if (first > 0).sum() >= 10 and total >= 0.999 * np.nansum(first) and total > 3 * np.nanmax(first):
-            numbers = body.parse([place])[0].str.replace(",", ".").cast(float, strict=False)
+            numbers = body.texts([place])[0].str.replace(",", ".").cast(float, strict=False)
             if abs(float(numbers[:-1].sum()) - total) <= 1e-4 * total:
                 number = body.numbers[-1]
                 raise layout.not_a_patient(label, f"{word} {number}", number, "adds up the rows above it")
@@ -187,8 +140,12 @@ def _as_utf8(content: bytes, label: str, encoding: str | None) -> bytes:
             f"Can't read {label}: line {line} is not {encoding or 'UTF-8'} text. Name its encoding, as in "
             "encoding='cp1252' or encoding='utf-16'."
         ) from None
-    if b"\0" in content[:_CHUNK]:
-        raise DataError(f"Can't read {label}: it is not text, or it needs an encoding such as 'utf-16-le'.")
+    if (at := content.find(b"\0", 0, _CHUNK)) >= 0:
+        line = content.count(b"\n", 0, at) + 1
+        raise DataError(
+            f"Can't read {label}: line {line} holds a NUL, which text never does. Remove it, or name an "
+            "encoding such as 'utf-16-le'."
+        )
     return content.removeprefix(codecs.BOM_UTF8)
 
 
@@ -231,60 +188,3 @@ def _lines(content: bytes, separator: str, label: str) -> Iterator[Line]:
 
 def _holds_rows(cell: str, separator: str, width: int) -> bool:
     return any(line.count(separator) >= max(width - 1, 2) for line in cell.splitlines()[1:])
-
-
-def _regular(content: bytes, separator: str, header: Header, rows: Sequence[Line]) -> _Body | None:
-    """The rows, if each is one line of the header's width, and none is blank, a note or a header."""
-    import polars as pl
-
-    width, start, end = len(header.names), 0, len(content)
-    if width < 2 or not rows or any(len(cells) != width for _, cells in rows):
-        return None
-    for _ in range(rows[0][0] - 1):
-        start = content.find(b"\n", start) + 1
-    while content[end - 1] in b"\r\n":
-        end -= 1
-    quoted = content.find(b'"', start) >= 0
-    if b"\r" in content[:start].replace(b"\r\n", b"") or (not start and rows[0][0] > 1):
-        return None
-    count = _count_lines(np.frombuffer(content, np.uint8)[start:end], ord(separator), width, quoted)
-    if not count:
-        return None
-    first = rows[0][0]
-    body = _Body(content, separator, first - 1, width, range(first, first + count), [row for _, row in rows])
-    try:
-        cells = body.parse([0])[0].str.strip_chars(" \t\ufeff").fill_null("")
-    except pl.exceptions.PolarsError:
-        return None
-    blank = rb'(?m)^[ \t"' + re.escape(separator).encode() + rb"]+\r?$"
-    if (cells == "").any() and re.compile(blank).search(content, start):
-        return None
-    last = next(_reader(content[content.rfind(b"\n", 0, end) + 1 : end], separator))
-    repeated = header.names[0] and (cells == header.names[0]).any()
-    return None if len(cells) != count or repeated or layout.filled(last) < 2 else body
-
-
-def _count_lines(text: "np.ndarray[Any, Any]", separator: int, width: int, quoted: bool) -> int:
-    """The lines, or 0 unless each has `width` fields and quotes only round whole fields within a line."""
-    lines = start = 0
-    while start < len(text):
-        chunk = text[start : start + _CHUNK]
-        ends = np.flatnonzero(chunk == 10)
-        if start + len(chunk) == len(text):
-            ends = np.append(ends, len(chunk))
-        if not len(ends):
-            return 0
-        chunk = chunk[: ends[-1]]
-        marks = chunk == separator
-        if quoted:
-            quotes = chunk == 34
-            inside = np.logical_xor.accumulate(quotes)
-            places, framed = np.flatnonzero(quotes), np.pad(chunk, 1, constant_values=10)
-            beside = np.concatenate([framed[places[::2]], framed[places[1::2] + 2]])
-            if inside[ends - 1].any() or not np.isin(beside, (separator, 10, 13, 34)).all():
-                return 0
-            marks &= ~inside
-        if np.count_nonzero(marks) != len(ends) * (width - 1):
-            return 0
-        lines, start = lines + len(ends), start + len(chunk) + 1
-    return lines

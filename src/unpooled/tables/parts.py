@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
@@ -10,7 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from unpooled.design.expressions import SITE, Constant, Expression, call, columns_in, evaluate
+from unpooled.design.expressions import (
+    SITE,
+    Constant,
+    Expression,
+    call,
+    columns_in,
+    evaluate,
+    text_comparisons,
+)
 from unpooled.design.values import BadValue, Codes, Labels, Values, as_labels, folded, level_name, numeral
 from unpooled.errors import DataError, InputError, listing
 from unpooled.tables import numerals
@@ -85,6 +93,13 @@ class Part:
         if (condition := self.reading.rules()[1]) is None:
             return self
         return self.only(np.flatnonzero(self._evaluate(call("condition", condition), "keep", ()) == 1))
+
+    def comparisons(self) -> Iterator[tuple[str, bool]]:
+        """Each comparison with a text in the rules, and whether any row meets it."""
+        for name, rule in (*self.derived.items(), ("", self.reading.rules()[1])):
+            for each in text_comparisons(rule):
+                with suppress(DataError):  # It is reported if the column is used.
+                    yield str(each), bool(np.any(self._evaluate(each, "", (name,)) == 1))
 
     def columns(self, names: Sequence[str], chain: tuple[str, ...] = ()) -> list[Values]:
         """`chain` holds the derived columns that wait for these."""

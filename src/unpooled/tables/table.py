@@ -25,7 +25,7 @@ class Unit(Enum):
 class SegmentedTable:
     """`sources` come with their names, which are the sites' unless `site` is a column's name or `EACH_ROW`.
 
-    Only the `offered` columns are listed to an analyst.
+    Only the `offered` columns are listed to an analyst. `notes` are for whoever wrote the reading.
     """
 
     def __init__(
@@ -51,6 +51,9 @@ class SegmentedTable:
         if own:
             parts = [*self._split(parts, own, [name for name, _ in sources])]
         _check_columns(reading, parts)
+        verdicts = {each for part in parts for each in part.comparisons()}
+        unmet = sorted(text for text, _ in verdicts if (text, True) not in verdicts)
+        self.notes = [f"No row meets {text}, in derive or keep. Is it misspelt?" for text in unmet]
         self._parts = [part.kept() for part in parts]
         sizes = [part.size for part in self._parts]
         if not (all(sizes) if site is None else any(sizes)):

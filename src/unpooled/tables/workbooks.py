@@ -18,7 +18,7 @@ def read(path: Path, label: str, reading: Reading) -> Source:
         return cell.value if isinstance(cell, CellError) else delimited.spelled(cell, reading.decimal)
 
     try:
-        with CalamineWorkbook.from_path(path) as book:
+        with CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
             sheet = book.get_sheet_by_name(_sheet(book, label, reading.sheet))
             cells: Any = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     except CalamineError:
@@ -30,7 +30,9 @@ def read(path: Path, label: str, reading: Reading) -> Source:
 def _sheet(book: Any, label: str, chosen: str | int | None) -> str:
     names: list[str] = book.sheet_names
     if chosen is None:
-        filled = [name for name in names if book.get_sheet_by_name(name).height] or names
+        widths = {name: book.get_sheet_by_name(name).width for name in names}
+        # Notes take a column or two, beside a table of many.
+        filled = [name for name in names if widths[name] > 2 or 2 * widths[name] >= max(widths.values())]
         if len(filled) == 1:
             return filled[0]
         raise DataError(f"There are several sheets in {label}: {listing(filled)}. Name one with sheet.")
