@@ -275,15 +275,19 @@ def test_statistics_packages(suffix, clean, tmp_path):
     rows = ROWS.assign(
         sex=1 + (ROWS.sex == "Male"), smoker=1 + (ROWS.smoker == "no"), bmi=ROWS.bmi.fillna(99)
     )
-    labels = {"sex": {1: "Female", 2: "Male"}, "smoker": {1: "Yes", 2: "No"}, "bmi": {99: "Refused"}}
+    labels = {
+        "sex": {1: "Female", 2: "Male"},
+        "smoker": {1: "Yes", 2: "No", 9: "Refused"},
+        "bmi": {99: "Refused"},
+    }
     getattr(pyreadstat, f"write_{suffix}")(rows, path, variable_value_labels=labels)
     with pytest.raises(up.DataError, match=r"'bmi'.*Refused.*missing_codes"):
         read(path)
     for code in (99, "refused"):
         assert read(path, missing_codes={"bmi": [code]}) == clean
     for options, name in (({}, "sex[T.Male]"), ({"value_labels": False}, "sex")):
-        fit = up.glm(up.Federation.from_files(path, **options), "cost ~ sex", where="sex == 2 or age > 50")
-        assert (fit.params.index[1], fit.n) == (name, ((ROWS.sex == "Male") | (ROWS.age > 50)).sum())
+        fit = up.glm(up.Federation.from_files(path, **options), "cost ~ sex", where="sex == 2 or smoker == 2")
+        assert (fit.params.index[1], fit.n) == (name, ((ROWS.sex == "Male") | (ROWS.smoker == "no")).sum())
 
 
 @pytest.mark.parametrize("suffix", ["xlsx", "xls", "parquet", "dta", "sav", "sas7bdat", "csv"])

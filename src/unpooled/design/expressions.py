@@ -260,6 +260,8 @@ def _equals_constant(values: Values, constant: float | str, name: str) -> Floats
     level = level_name(constant)
     if not isinstance(values, Labels):
         return np.where(np.isnan(values), np.nan, values == read_answer(level))
+    if not isinstance(constant, str) and values.stored:
+        return np.array([*(code == constant for code in values.stored), np.nan])[values.codes]
     if not isinstance(constant, str) and all(math.isnan(read_number(each)) for each in values.levels):
         return _equals_constant(as_numbers(values, name), constant, name)
     if constant in values.levels and not math.isnan(read_number(level)):

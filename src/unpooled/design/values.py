@@ -111,6 +111,8 @@ def meanings(levels: Sequence[str]) -> Callable[[str], str]:
 def answers(levels: Sequence[str]) -> list[float] | None:
     """Levels as 1 and 0, if each means yes or no. F means false only beside T, since it may be a sex."""
     words = [level.lower() for level in levels]
+    if {*words} == {"0", "1", "n"}:  # Perhaps "not known".
+        return None
     numbers = [
         _INITIALS.get(word, read_answer(word)) if "t" in words else read_answer(word) for word in words
     ]
@@ -160,7 +162,9 @@ def as_numbers(values: Values, name: str) -> Floats:
     """Numerals as numbers, and yes and no as 1 and 0. Other text is refused."""
     if not isinstance(values, Labels):
         return values
-    if known := answers(values.levels) or values.stored:
+    # Where labels say yes and no, those decide, since 1 for yes and 2 for no is a common coding.
+    stored = () if {*map(read_answer, values.levels if values.stored else ())} >= {0, 1} else values.stored
+    if known := answers(values.levels) or stored:
         return np.array([*known, np.nan])[values.codes]
     _refuse_dates(values, name)
     only_answers = all(number in (0, 1) or math.isnan(number) for number in map(read_number, values.levels))

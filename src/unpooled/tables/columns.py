@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from unpooled.design.values import (
     EXACT_INTEGERS,
+    BadValue,
     Codes,
     Floats,
     Labels,
@@ -167,7 +169,8 @@ def concatenate(parts: Sequence[Values]) -> Values:
     numbers = [part for part in parts if not isinstance(part, Labels)]
     texts = [part for part in parts if isinstance(part, Labels)]
     if not texts or (all(part.stored for part in texts) and not all(np.isnan(x).all() for x in numbers)):
-        return np.concatenate([as_numbers(part, "") for part in parts])
+        with suppress(BadValue):
+            return np.concatenate([as_numbers(part, "") for part in parts])
     origin: Any = "text" if len({part.origin for part in texts}) > 1 else texts[0].origin
     labels = (part if isinstance(part, Labels) else replace(as_labels(part), origin=origin) for part in parts)
     return stacked([*labels])

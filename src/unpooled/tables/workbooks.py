@@ -18,8 +18,8 @@ def read(path: Path, label: str, reading: Reading) -> Source:
         return cell.value if isinstance(cell, CellError) else delimited.spelled(cell, reading.decimal)
 
     try:
-        with CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
-            sheet = book.get_sheet_by_name(_sheet(book, label, reading.sheet))
+        with CalamineWorkbook.from_path(path) as book:
+            sheet = book.get_sheet_by_name(_sheet(book, label, reading.sheet), load_merged_cells=False)
             cells: Any = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     except CalamineError:
         raise DataError(f"Can't read {label}: it is not a workbook, or it has a password.") from None
@@ -30,7 +30,7 @@ def read(path: Path, label: str, reading: Reading) -> Source:
 def _sheet(book: Any, label: str, chosen: str | int | None) -> str:
     names: list[str] = book.sheet_names
     if chosen is None:
-        widths = {name: book.get_sheet_by_name(name).width for name in names}
+        widths = {name: book.get_sheet_by_name(name, load_merged_cells=False).width for name in names}
         # Notes take a column or two, beside a table of many.
         filled = [name for name in names if widths[name] > 2 or 2 * widths[name] >= max(widths.values())]
         if len(filled) == 1:
