@@ -5,10 +5,12 @@ import tomllib
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import pytest
 from deployments import Bench
 
 import unpooled as up
+from unpooled.api.calls import for_plan
 from unpooled.cli import main
 from unpooled.privacy.accounting import calibrate
 from unpooled.site import approvals
@@ -176,12 +178,11 @@ def test_a_plans_code_does_not_cover_a_scope_that_arrives_later(plan, patients, 
             up.run_study(plan, federation=federation)
         with bench.homes["lyon"].log() as log:
             (seen,) = approvals.bundles(approvals.pending(log))
-        with prepare(plan, None, federation, True, False) as more, pytest.raises(up.PolicyError):
-            more.run()
+        with pytest.raises(up.PolicyError):
+            up.glm(for_plan(federation, *msgspec.structs.astuple(seen.plan)), "poisson ~ dose")
+    assert bench.site_command("lyon", "approve", seen.code) == 2
     with bench.homes["lyon"].log() as log:
-        assert len(approvals.pending(log)) > len(seen.entries)
-        bench.site_command("lyon", "approve", seen.code)
-        assert {each.scope for each in approvals.standing(log)} <= {each.scope for each in seen.entries}
+        assert not approvals.standing(log)
 
 
 def test_init_drafts_a_plan_that_runs_and_overwrites_nothing(patients, tmp_path, monkeypatch, capsys):
