@@ -10,23 +10,32 @@ import unpooled as up
 from unpooled.cli import main
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-FLAGS = ("disable-gpu", "disable-quic", "disable-background-networking", "disable-component-update", "disable-sync")
+FLAGS = (
+    "disable-gpu",
+    "disable-quic",
+    "disable-background-networking",
+    "disable-component-update",
+    "disable-sync",
+)
 FAULTS = """() => {
     const faults = [], box = each => each.getBoundingClientRect();
     if (document.documentElement.scrollWidth > innerWidth) faults.push("the page scrolls sideways");
     for (const each of document.querySelectorAll(".scroll"))
-        if (innerWidth > 600 && each.scrollWidth > each.clientWidth + 1) faults.push(`${each.parentNode.id} is too wide`);
+        if (innerWidth > 600 && each.scrollWidth > each.clientWidth + 1)
+            faults.push(`${each.parentNode.id} is too wide`);
     for (const svg of document.querySelectorAll("svg")) {
         const frame = box(svg), texts = [...svg.querySelectorAll("text")].filter(each => each.textContent);
         if (frame.height < 80 || frame.height > 900) faults.push(`a figure is ${frame.height} high`);
         texts.forEach((text, place) => {
             const a = box(text), name = text.textContent;
-            if (a.left < frame.left - 1 || a.right > frame.right + 1 || a.top < frame.top - 1 || a.bottom > frame.bottom + 1)
+            if (Math.max(frame.left - a.left, a.right - frame.right, frame.top - a.top,
+                a.bottom - frame.bottom) > 1)
                 faults.push(`${name} is cut off`);
             if (Math.max(a.height, a.width) < 8) faults.push(`${name} is too small`);
             for (const other of texts.slice(0, place)) {
                 const b = box(other);
-                if (Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1 && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 3)
+                if (Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1
+                    && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 3)
                     faults.push(`${name} overlaps ${other.textContent}`);
             }
         });
@@ -63,7 +72,11 @@ def check(browser, path):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("ist", "19,285 patients at 464 sites"), ("lalonde", "18,667 patients at 3 sites"), ("gbsg", "Number at risk")],
+    [
+        ("ist", "19,285 patients at 464 sites"),
+        ("lalonde", "18,667 patients at 3 sites"),
+        ("gbsg", "Number at risk"),
+    ],
 )
 def test_an_example_plan_makes_a_readable_report(data, tmp_path, request, name, expected):
     page = tmp_path / "report.html"
@@ -75,7 +88,13 @@ def test_an_example_plan_makes_a_readable_report(data, tmp_path, request, name, 
 def test_long_and_hostile_names_break_nothing(browser, patients, tmp_path):
     names = ["<script>alert(1)</script>", "<img src=x onerror=alert(1)>", "Hôpital_universitaire_" * 6]
     rows = patients.assign(site=patients.site.map(dict(zip(["lyon", "oslo", "rome"], names, strict=True))))
-    result = up.ate(up.Federation.from_frame(rows, site="site"), "binomial", "treated", "age + stage + sex", estimand="overlap")
+    result = up.ate(
+        up.Federation.from_frame(rows, site="site"),
+        "binomial",
+        "treated",
+        "age + stage + sex",
+        estimand="overlap",
+    )
     result.report(tmp_path / "report.html", title=names[0], labels={"age": names[2], "binomial": names[1]})
     text = check(browser, tmp_path / "report.html")
     assert all(name in text for name in names)

@@ -72,7 +72,9 @@ def test_a_plan_gives_what_the_same_calls_give(plan, patients, capsys):
     assert digest == found["plan"]["sha256"]
     assert digest in plan.with_suffix(".html").read_text("utf-8")
     assert main(["run", str(plan), "--dry-run", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["scopes"] == {each["name"]: each["scope"] for each in found["analyses"]}
+    assert json.loads(capsys.readouterr().out)["scopes"] == {
+        each["name"]: each["scope"] for each in found["analyses"]
+    }
 
 
 @pytest.mark.parametrize(
@@ -128,12 +130,16 @@ def test_a_design_only_run_needs_no_outcome_and_asks_for_none(plan, patients):
 
 def test_a_private_plan_shares_one_budget_and_runs_nothing_in_the_clear(plan):
     bounds = "{ age = [18, 100], dose = [0, 20], gaussian = [0, 10], treated = [0, 1] }"
-    edit(plan, "[primary]", f'[privacy]\nepsilon = 6.0\nbounds = {bounds}\nlevels.sex = ["F", "M"]\n[primary]')
+    edit(
+        plan, "[primary]", f'[privacy]\nepsilon = 6.0\nbounds = {bounds}\nlevels.sex = ["F", "M"]\n[primary]'
+    )
     with prepare(plan, None, None, False, False) as study:
         assert len(study.scopes) == 3
         whole = sum(scope.privacy.mu**2 for scope in study.scopes)
         assert 0.999 < whole / calibrate(6.0, 1e-6) ** 2 <= 1
-        assert re.search(r"whole plan is differentially private with epsilon (5\.|6 )", study.run().report().html)
+        assert re.search(
+            r"whole plan is differentially private with epsilon (5\.|6 )", study.run().report().html
+        )
     with pytest.raises(up.InputError, match="in the clear"):
         up.run_study(plan, design_only=True)
 
@@ -187,12 +193,18 @@ def test_a_plans_code_does_not_cover_a_scope_that_arrives_later(plan, patients, 
 
 def test_init_drafts_a_plan_that_runs_and_overwrites_nothing(patients, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    patients[["site", "age", "sex", "treated", "binomial"]].assign(**{'a "b"\n= 1': patients.dose}).to_csv("rows.csv", index=False)
+    patients[["site", "age", "sex", "treated", "binomial"]].assign(**{'a "b"\n= 1': patients.dose}).to_csv(
+        "rows.csv", index=False
+    )
     Path("plans").mkdir()
     command = ["init", "rows.csv", "--site", "site", "--missing-codes", "age=-1", "--out"]
     assert main([*command, "plans/a.toml", "--treatment", "treated", "--outcome", "binomial"]) == 0
     draft = Path("plans/a.toml").read_text("utf-8")
-    assert tomllib.loads(draft)["data"] == {"files": ["../rows.csv"], "site": "site", "missing_codes": {"age": ["-1"]}}
+    assert tomllib.loads(draft)["data"] == {
+        "files": ["../rows.csv"],
+        "site": "site",
+        "missing_codes": {"age": ["-1"]},
+    }
     assert len(tomllib.loads(draft)["design"]["covariates"]) == 3
     assert up.run_study("plans/a.toml").primary.n == 900
     assert main([*command, "plans/a.toml"]) == 2

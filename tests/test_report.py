@@ -54,10 +54,17 @@ def test_an_effects_report_holds_its_numbers_and_nothing_from_outside(patients, 
     page, tables = Page((tmp_path / "out.html").read_text("utf-8")), report.tables
 
     low, high = (f"{100 * end:.0f}" for end in result.conf_int())
-    assert f"risk difference of {100 * result.estimate:.0f} percentage points (95% CI {low} to {high})" in page.text
+    assert (
+        f"risk difference of {100 * result.estimate:.0f} percentage points (95% CI {low} to {high})"
+        in page.text
+    )
     assert page.text.index("risk difference of") < page.text.index("Baseline characteristics")
     eligible = patients[patients.dose > 2]
-    for stage in ("900 records", f"Not eligible: {900 - len(eligible)}", f"{eligible.age.count()} patients at 3 sites"):
+    for stage in (
+        "900 records",
+        f"Not eligible: {900 - len(eligible)}",
+        f"{eligible.age.count()} patients at 3 sites",
+    ):
         assert stage in page.texts
     age = tables["baseline"].set_index("Characteristic").loc["Age, years, mean (SD)"]
     assert age["Treated"].startswith(f"{eligible.age[eligible.treated == 1].mean():.1f}")
@@ -84,7 +91,16 @@ def test_names_that_look_like_code_stay_text(patients, tmp_path, capsys):
     ).rename(columns=dict(zip(["age", "dose", "weight"], NASTY, strict=True)))
     rows.to_csv(tmp_path / "rows.csv", index=False)
     covariates = " + ".join(["stage", *(f"`{name}`" for name in NASTY)])
-    options = ["--outcome", "binomial", "--treatment", "treated", "--covariates", covariates, "--estimand", "overlap"]
+    options = [
+        "--outcome",
+        "binomial",
+        "--treatment",
+        "treated",
+        "--covariates",
+        covariates,
+        "--estimand",
+        "overlap",
+    ]
     paths = ["--report", str(tmp_path / "out.html"), "--export", str(tmp_path / "out")]
     assert main(["ate", str(tmp_path / "rows.csv"), "--site", "site", *options, *paths]) == 0
 
@@ -105,21 +121,33 @@ def test_names_that_look_like_code_stay_text(patients, tmp_path, capsys):
 def test_no_text_becomes_a_formula_or_a_tag(tmp_path_factory, text):
     folder = tmp_path_factory.mktemp("export")
     for start in ("", "=", " +", "\t@", "-", "<b>"):
-        report = Report("", "", [Section("s", "S", [Table("t", text, [start + text], [[start + text], [-1.5]])])])
+        report = Report(
+            "", "", [Section("s", "S", [Table("t", text, [start + text], [[start + text], [-1.5]])])]
+        )
         report.export(folder)
         *cells, (number,) = read_csv(folder / "t.csv")
         assert float(number) == -1.5
         assert not any(re.match(r"\s*([=+@]|-(?![\d.]+$))", cell) for (cell,) in cells)
-    assert Page(report.html).tags == Page(Report("", "", [Section("s", "S", [Table("t", "", [""], [[""]])])]).html).tags
+    assert (
+        Page(report.html).tags
+        == Page(Report("", "", [Section("s", "S", [Table("t", "", [""], [[""]])])]).html).tags
+    )
 
 
 @given(st.floats(-1, 1), st.floats(1e-6, 1))
 def test_a_printed_interval_is_close_and_keeps_its_side_of_no_effect(estimate, error):
     ends = [estimate - 2 * error, estimate + 2 * error]
     for scale in (RISK_DIFFERENCE, Scale("")):
-        _, *printed = (float(each.replace(",", "")) / scale.factor for each in scale.parts({"estimate": estimate, "ci": ends}))
+        _, *printed = (
+            float(each.replace(",", "")) / scale.factor
+            for each in scale.parts({"estimate": estimate, "ci": ends})
+        )
         assert printed == pytest.approx(ends, abs=0.2001 * error)
-        assert all(np.sign(shown) == np.sign(end) for shown, end in zip(printed, ends, strict=True) if abs(end) > 0.01 * error)
+        assert all(
+            np.sign(shown) == np.sign(end)
+            for shown, end in zip(printed, ends, strict=True)
+            if abs(end) > 0.01 * error
+        )
 
 
 def test_a_report_replaces_only_an_earlier_report(federation, tmp_path):
@@ -151,7 +179,9 @@ def test_real_sites_are_asked_for_nothing_more_and_the_account_matches_their_log
 def test_under_a_policy_table_one_has_the_analysed_rows_and_a_small_site_is_never_named(patients):
     patients.loc[:2, "site"] = "tiny"
     patients.loc[[10, 11], "age"] = np.nan
-    result = up.ate(up.Federation.from_frame(patients, site="site", policy=up.Policy()), **EFFECT, where="dose < 12")
+    result = up.ate(
+        up.Federation.from_frame(patients, site="site", policy=up.Policy()), **EFFECT, where="dose < 12"
+    )
     tables = result.report().tables
     assert tables["baseline"].Overall[0] == str(result.n)
     assert tables["site-outputs"].set_index("Site").iloc[:, 0]["tiny"] == "none"
@@ -176,21 +206,28 @@ def test_a_refused_companion_leaves_a_sentence(patients):
 
 
 def test_a_pickled_result_takes_no_rows_along(federation, patients):
-    content = pickle.dumps(up.ate(federation, **EFFECT))
+    content = pickle.dumps(up.glm(federation, "gaussian ~ age"))
     assert patients.gaussian.to_numpy()[:4].tobytes() not in content
     assert patients.age.to_numpy()[:4].tobytes() not in content
-    assert "effect" in pickle.loads(content).report().tables
+    assert "coefficients" in pickle.loads(content).report().tables  # noqa: S301
 
 
 ANALYSES = {
-    "ratio": lambda fed: up.ate(fed, "binomial", "sex", ["age"], treated="M", measure="ratio", strategy="meta"),
+    "ratio": lambda fed: up.ate(
+        fed, "binomial", "sex", ["age"], treated="M", measure="ratio", strategy="meta"
+    ),
+    "closer": lambda fed: up.ate(
+        fed, **EFFECT, subgroups="sex", modifiers="age", sensitivity={"negative_controls": ["gamma"]}
+    ),
     "overlap": lambda fed: up.overlap(fed, treatment="treated", covariates="age"),
     "trial": lambda fed: up.trial_ate(fed, "gaussian", "treated", "age"),
     "glm": lambda fed: up.glm(fed, "binomial ~ age + stage", "binomial"),
     "cox": lambda fed: up.cox(fed, "age + sex", "days", "binomial"),
     "curves": lambda fed: up.kaplan_meier(fed, "days", "binomial", by="sex"),
     "log rank": lambda fed: up.log_rank(fed, "days", "binomial", by="sex"),
-    "survival": lambda fed: up.survival_effect(fed, time="days", event="binomial", treatment="treated", covariates="age", horizon=2.5),
+    "survival": lambda fed: up.survival_effect(
+        fed, time="days", event="binomial", treatment="treated", covariates="age", horizon=2.5
+    ),
     "describe": lambda fed: up.describe(fed, ["age", "sex"], by="treated"),
     "count": lambda fed: up.count(fed, privacy=up.Privacy(epsilon=1.0)),
     "evaluation": lambda fed: up.evaluate(up.glm(fed, "binomial ~ age", "binomial"), fed),

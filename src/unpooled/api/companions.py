@@ -80,7 +80,11 @@ def _quoted(column: str) -> str:
 def _covariates(call: Call) -> list[str]:
     """The columns behind the call's terms. One that a term takes as a category stays one."""
     options = call.options
-    formulas = [parse_covariates(each) for name, each in options.items() if name.endswith("covariates")]
+    formulas = [
+        parse_covariates(each)
+        for name, each in options.items()
+        if name.endswith(("covariates", "subgroups", "modifiers"))
+    ]
     if "formula" in options:
         formulas.append(parse_formula(options["formula"])[1])
     columns: dict[str, str] = {}

@@ -70,12 +70,14 @@ class Output:
                 check_folder(self.export)
 
     def show(self, result: Any, summary: Callable[[dict[str, Any]], str]) -> None:
-        emit(result.to_dict(), summary, self.as_json)
-        if not (self.report or self.export):
-            return
-        with status("Writing the report"):
-            report = result.report(self.report)
-            if self.export:
-                report.export(self.export)
+        """Files come first, since a reader of the output may close it early. Neither costs the other."""
+        try:
+            if self.report or self.export:
+                with status("Writing the report"):
+                    report = result.report(self.report)
+                    if self.export:
+                        report.export(self.export)
+        finally:
+            emit(result.to_dict(), summary, self.as_json)
         for path in filter(None, (self.report, self.export)):
             print(f"Wrote {printable(str(path))}", file=sys.stderr)

@@ -27,7 +27,7 @@ def init(folder: Path, /, *, name: str, data: Path, columns: str) -> None:
     name
         The site's name in the study.
     data
-        Its CSV or Parquet file.
+        Its file of patients.
     columns
         The columns that analysts may use, with commas between them.
     """

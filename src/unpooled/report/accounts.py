@@ -52,8 +52,8 @@ def accounts(material: Material) -> Iterator[Block]:
             [_letter(place), capital(words), count, len(named[words]) or "none"]
             for place, (words, count) in enumerate(outputs.items())
         ],
-        "An output that names no site is a total over sites. With fewer than three sites, a total can "
-        "reveal one site's part.",
+        "Other outputs are totals over sites, though sites name their categories' levels unmasked. With "
+        "fewer than three sites, or beside a total over other rows, a total can reveal one site's part.",
         words=2,
     )
     letters = {words: _letter(place) for place, words in enumerate(outputs)}

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from unpooled.report.blocks import Block, Marked, Table, Text
 from unpooled.report.comparability import BALANCED
 from unpooled.report.material import Material, Part
-from unpooled.report.scales import counted, effect_scale, mean_scale, tested
+from unpooled.report.methods import filling
+from unpooled.report.probes import negative_controls
+from unpooled.report.scales import counted, effect_scale, joined, mean_scale, tested
 
 _FEW_EFFECTIVE_ROWS = 30
 _MUCH_MISSING = 0.05
@@ -70,7 +72,20 @@ def _causal(material: Material, part: Part) -> Iterator[Check]:
     else:
         unmeasured = "Given the covariates, the arms would have fared alike. No data can show this."
         yield Check("Confounding", "Assumed", unmeasured)
-    if sizes := data.get("effective_n"):
+    scale, controls = negative_controls(part)
+    if controls:
+        moved = [material.label(each["outcome"]) for each in controls if not scale.includes_null(each)]
+        finding = (
+            f"Treatment seems to change {joined(moved)}, which hints at confounding."
+            if moved
+            else "Treatment seems to change none of them."
+        )
+        yield Check("Negative controls", _verdict(not moved), finding)
+    if data.get("supported") is False:
+        yield Check(
+            "Overlap", "Caution", "The data can't support this estimand, so its analysis would be refused."
+        )
+    elif sizes := data.get("effective_n"):
         weighted = (
             f"The weights leave effective sizes of {sizes['treated']:,.0f} treated and "
             f"{sizes['control']:,.0f} controls."
@@ -125,9 +140,10 @@ def _times(part: Part) -> Iterator[Check]:
 
 def _missing(part: Part) -> Check:
     lost = part.data["n_missing"]
-    if part.options.get("missing") or part.options.get("missing_outcomes"):
+    if filled := filling(part):
+        rest = f" It leaves out {counted(lost, 'patient')} all the same." * bool(lost)
         return Check(
-            "Missing values", "Assumed", f"Values are missing at random. {lost:,} rows were left out."
+            "Missing values", "Assumed", f"The analysis takes them to be missing at random. {filled}{rest}"
         )
     if not lost and not part.data.get("privacy"):
         return Check("Missing values", "Passed", "No eligible patient lacks a value.")

@@ -26,7 +26,7 @@ def comparability(material: Material) -> Iterator[Block]:
     if len(data.get("site_overlap") or ()) > 1 and not material.primary.is_randomised:
         yield _site_overlap(data)
     if data.get("balance"):
-        yield from _balance(material, data["balance"])
+        yield from (_balance(material), balance_table(material))
 
 
 def _propensities(material: Material, counts: Data) -> Iterator[Block]:
@@ -48,14 +48,15 @@ def _propensities(material: Material, counts: Data) -> Iterator[Block]:
         lambda: histograms({"": counts}),
         f"An estimate is supported where both arms have patients.{note}",
     )
-    sites = sorted(counts["sites"], key=lambda site: -sum(filter(None, (*site["treated"], *site["control"]))))
+    sites = sorted(counts["sites"], key=lambda site: -sum(site["treated"] + site["control"]))
     if len(sites) > 1:
         which = f"the {_MOST_PANELS} largest of {len(sites):,} sites" if sites[_MOST_PANELS:] else "site"
         yield Plot(
             "overlap-by-site",
             f"Overlap of the propensities, by {which}",
             lambda: histograms({site_name(site["site"]): site for site in sites[:_MOST_PANELS]}),
-            f"A site may lack an arm, so long as the federation has like patients in it.{note}",
+            "Each panel has one site's patients, under the model for the whole federation. A site may lack "
+            f"an arm, so long as the federation has like patients in it.{note}",
         )
     bins = zip(edges, edges[1:], counts["treated"], counts["control"], strict=False)
     rows = [[f"{low:.3g} to {high:.3g}", treated, control] for low, high, treated, control in bins]
@@ -87,8 +88,14 @@ def _overlap(value: float | None) -> str:
     return "one arm" if not value else f"{value:.1f}" if value < 1000 else "over 1,000"
 
 
-def _balance(material: Material, records: list[Data]) -> Iterator[Block]:
-    named = [{**each, "covariate": material.label(each["covariate"])} for each in records]
+def _differences(material: Material) -> list[Data]:
+    return [
+        {**each, "covariate": material.label(each["covariate"])} for each in material.primary.data["balance"]
+    ]
+
+
+def _balance(material: Material) -> Plot:
+    named = _differences(material)
     worst = sorted(named, key=lambda each: -abs(each["after"]))[:_MOST_COVARIATES]
     worst.sort(key=lambda each: -abs(each["before"]))
 
@@ -103,9 +110,13 @@ def _balance(material: Material, records: list[Data]) -> Iterator[Block]:
         f"Both differences are over the unweighted pooled standard deviation. Below {BALANCED} is the usual "
         "aim."
     )
-    yield Plot("balance", f"Balance of the covariates{which}", draw, note)
+    return Plot("balance", f"Balance of the covariates{which}", draw, note)
+
+
+def balance_table(material: Material) -> Table:
+    named = _differences(material)
     rows = [[each["covariate"], f"{each['before']:z.3f}", f"{each['after']:z.3f}"] for each in named]
     header = ["Covariate", "Before weighting", "After weighting"]
-    yield Table(
+    return Table(
         "balance-table", "The same as a table, treated minus control", header, rows, "", named, most=0
     )

@@ -1,16 +1,19 @@
 """The order of a report's sections."""
 
+from dataclasses import replace
+
 from unpooled.report.accounts import accounts
 from unpooled.report.answer import answer, headline
 from unpooled.report.blocks import Block, Section, Text
 from unpooled.report.checks import assumptions
-from unpooled.report.comparability import comparability
+from unpooled.report.comparability import balance_table, comparability
 from unpooled.report.document import Report
 from unpooled.report.estimates import by_site, estimates
 from unpooled.report.further import secondary, sensitivity
 from unpooled.report.material import Material
 from unpooled.report.methods import methods
 from unpooled.report.patients import baseline, patients, site_counts
+from unpooled.report.probes import subgroups
 from unpooled.report.scales import counted
 from unpooled.report.target import checklist, protocol, statements
 
@@ -44,8 +47,11 @@ def glance(material: Material) -> list[Block]:
     """A result's main tables, for a notebook."""
     part = material.primary
     tables = [*(baseline if "variables" in part.data else estimates)(material, part)]
+    tables += [*subgroups(material, part)]
+    if not part.is_effect and "balance" in part.data:
+        tables.append(replace(balance_table(material), caption="Standardised differences", most=None))
     cautions = [Text(note, title="Warning") for note in part.data.get("warnings", ())]
-    return [*[Text(headline(material, part))] * part.is_effect, *tables, *cautions]
+    return [*[Text(headline(material, part))] * ("treatment" in part.data), *tables, *cautions]
 
 
 def _title(material: Material) -> str:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Row = tuple[str, Data | None, str]
 """A forest plot's line: its name, its estimate unless it is a heading, and its weight."""
 
-_MOST_LINES = 40
+MOST_LINES = 40
 _LISTS = ("terms", "groups", "calibration", "history", "findings")
 _RATIOS = {
     ("binomial", "logit"): "Odds ratio",
@@ -146,8 +146,8 @@ def _regression(material: Material, part: Part) -> Iterator[Block]:
         (material.label(each["name"]), each, "major") for each in shown if each["name"] != "Intercept"
     ]
     if lines and part.role == "primary":
-        first = f": the first {_MOST_LINES}" * (len(lines) > _MOST_LINES)
-        yield forest("terms", f"The model's terms{first}", lines[:_MOST_LINES], scale)
+        first = f": the first {MOST_LINES}" * (len(lines) > MOST_LINES)
+        yield forest("terms", f"The model's terms{first}", lines[:MOST_LINES], scale)
 
 
 def _curves(material: Material, part: Part) -> Iterator[Block]:
@@ -245,7 +245,7 @@ def _records(name: str, records: list[Data]) -> Table:
     header = [key.replace("_", " ").capitalize() for key in keys]
     rows = [[_plainly(each.get(key, "")) for key in keys] for each in records]
     texts = [isinstance(records[0].get(key), str | list) and key != "ci" for key in keys]
-    return Table(name, name.capitalize(), header, rows, words=[*texts, False].index(False), most=_MOST_LINES)
+    return Table(name, name.capitalize(), header, rows, words=[*texts, False].index(False), most=MOST_LINES)
 
 
 def _plainly(value: object) -> object:

@@ -56,23 +56,17 @@ def flow(stages: Sequence[tuple[str, str]], arms: Mapping[str, str]) -> Figure:
 
 
 def overlap(edges: Sequence[float], panels: Mapping[str, Data], arms: Mapping[str, str]) -> Figure:
-    """Mirrored histograms of each arm's propensities, as shares of the arm. Dots mark hidden counts."""
+    """Mirrored histograms of each arm's propensities, as shares of the arm."""
     columns = min(len(panels), 3 if len(panels) in (5, 6, 9) else 4)
     rows = math.ceil(len(panels) / columns)
-    middles = (np.array(edges[1:]) + edges[:-1]) / 2
     with canvas(2.7 if len(panels) == 1 else 0.7 + 1.35 * rows) as figure:
         grid = figure.subplots(rows, columns, squeeze=False).ravel()
         for axes, (title, counts) in zip(grid, panels.items(), strict=False):
             tallest = 0.05
             for arm, side in (("treated", 1), ("control", -1)):
-                values = np.array(counts[arm], float)
-                shares = np.nan_to_num(values) / max(np.nansum(values), 1)
-                label = short(arms[arm]) if axes is grid[0] else None
-                axes.stairs(side * shares, edges, fill=True, color=COLOURS[arm], label=label)
-                hidden = middles[np.isnan(values)]
+                shares = np.array(counts[arm]) / max(sum(counts[arm]), 1)
+                axes.stairs(side * shares, edges, fill=True, color=COLOURS[arm])
                 tallest = max(tallest, shares.max())
-                level = np.full(len(hidden), 0.5 + 0.04 * side)
-                axes.plot(hidden, level, ".", color=SOFT, ms=2.5, transform=axes.get_xaxis_transform())
             axes.axhline(0, color=INK, linewidth=0.6)
             axes.set(xlim=(0, 1), ylim=(-1.08 * tallest, 1.08 * tallest), title=short(title, 96 // columns))
             axes.xaxis.set_major_formatter("{x:g}")

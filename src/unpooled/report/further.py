@@ -4,34 +4,39 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from unpooled.report.blocks import Block, Table, Text
-from unpooled.report.estimates import Row, estimates, forest
+from unpooled.report.estimates import MOST_LINES, Row, estimates, forest, listed
 from unpooled.report.layout import p_value
 from unpooled.report.material import Material, Part
 from unpooled.report.patients import absent
+from unpooled.report.probes import fragility, subgroups, variations
 from unpooled.report.scales import effect_scale, record
 
 
 def secondary(material: Material) -> Iterator[Block]:
+    yield from subgroups(material, material.primary)
     yield from _several(material, "secondary", "Secondary analyses")
 
 
 def sensitivity(material: Material) -> Iterator[Block]:
-    primary, parts = material.primary, material.having("sensitivity")
-    if primary.is_effect:
-        scale = effect_scale(primary)
-        rows: list[Row] = [
-            (each.name, each.data, "major")
-            for each in parts
-            if each.is_effect and effect_scale(each) == scale
-        ]
-        if rows:
-            yield forest(
-                "sensitivity",
-                "The estimate under other choices",
-                [("Primary analysis", primary.data, "main"), *rows],
-                scale,
-            )
+    yield from _varied(material, material.primary, material.having("sensitivity"))
     yield from _several(material, "sensitivity", "Sensitivity analyses")
+
+
+def _varied(material: Material, part: Part, others: list[Part]) -> Iterator[Block]:
+    if not part.is_effect:
+        return
+    scale, own = effect_scale(part), variations(part)
+    rows: list[Row] = [
+        (each.name, each.data, "major") for each in others if each.is_effect and effect_scale(each) == scale
+    ]
+    found = [row for row in own if "reason" not in (row[1] or ())]
+    if rows or found:
+        lines = [(f"{part.role.capitalize()} analysis", part.data, "main"), *rows, *found]
+        cut = f": the first {MOST_LINES} lines" * (len(lines) > MOST_LINES)
+        yield forest("sensitivity", f"The estimate under other choices{cut}", lines[:MOST_LINES], scale)
+        yield listed("variations", "The same as a table", lines, scale)
+    yield from (Text(each["reason"], "absent", name) for name, each, _ in own if each and "reason" in each)
+    yield from fragility(material, part)
 
 
 def _several(material: Material, role: str, caption: str) -> Iterator[Block]:
@@ -62,14 +67,19 @@ def _several(material: Material, role: str, caption: str) -> Iterator[Block]:
     for number, part in enumerate(parts, 1):
         if part.absence:
             yield absent(part)
-        elif not part.is_effect or (part.is_survival and role == "secondary"):
-            for block in estimates(material, part):
-                if isinstance(block, Text):
-                    yield block
-                else:
-                    yield replace(
-                        block, name=f"{role}-{number}-{block.name}", caption=f"{part.name}: {block.caption}"
-                    )
+            continue
+        whole = not part.is_effect or (part.is_survival and role == "secondary")
+        for block in (
+            *(estimates(material, part) if whole else ()),
+            *subgroups(material, part),
+            *_varied(material, part, []),
+        ):
+            if isinstance(block, Text):
+                yield replace(block, title=": ".join(filter(None, (part.name, block.title))))
+            else:
+                folded = isinstance(block, Table) and block.most == 0
+                caption = block.caption if folded else f"{part.name}. {block.caption}"
+                yield replace(block, name=f"{role}-{number}-{block.name}", caption=caption)
 
 
 def _described(material: Material, part: Part) -> str:

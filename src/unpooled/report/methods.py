@@ -1,6 +1,7 @@
 """A methods paragraph to paste, written from what was run and not from what was meant."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 
 from unpooled.report.blocks import Block, Text
@@ -25,6 +26,13 @@ _WEIGHTS = {
     "mixture": "a mixture of Gaussians for each site",
     "neural": "a neural network that predicts the site",
 }
+_LEARNERS = {
+    "auto": "lightly penalised logistic regression",
+    "poisson": "Poisson regression",
+    "forest": "a random forest",
+    "boosting": "gradient-boosted trees",
+    "neural": "a neural network",
+}
 _POOLING = {
     "meta-ivw": "by inverse variance",
     "meta-random": "with random effects (DerSimonian and Laird)",
@@ -39,8 +47,36 @@ _ERRORS = {"model": "model-based", "robust": "robust (sandwich)", "cluster": "cl
 
 def covariates(material: Material, part: Part, model: str = "") -> str:
     given = part.options.get(f"{model}_covariates", part.options.get("covariates"))
-    terms = given.split(" + ") if isinstance(given, str) else given or ()
-    return joined(material.label(term.strip()) for term in terms)
+    terms = _terms(given)
+    # These join the models, unless a term has their column already.
+    added = (each for name in ("subgroups", "modifiers") for each in _terms(part.options.get(name)))
+    terms += [each for each in added if not any(re.sub(r"^[CI]\(|\W.*", "", each) in term for term in terms)]
+    return joined(map(material.label, terms))
+
+
+def _terms(given: str | Iterable[str] | None) -> list[str]:
+    """A formula is split only where that leaves its terms whole."""
+    if not isinstance(given, str):
+        return [*(given or ())]
+    parts = [each.strip() for each in given.split("+") if each.strip()]
+    return (
+        parts
+        if all(each.count("(") == each.count(")") and not each.count("`") % 2 for each in parts)
+        else [given]
+    )
+
+
+def filling(part: Part) -> str:
+    """What was done about missing values, other than leaving their rows out."""
+    done = []
+    if imputed := part.data.get("imputation"):
+        done.append(
+            f"Missing covariates were imputed {imputed['imputations']} times, and results pooled by Rubin's "
+            "rules."
+        )
+    if part.options.get("missing_outcomes") == "weight":
+        done.append("Patients with an outcome were weighted to stand for those without one.")
+    return " ".join(done)
 
 
 def estimand(material: Material, part: Part) -> str:
@@ -74,7 +110,11 @@ def _effect(material: Material, part: Part) -> Iterator[str]:
         yield from _propensity(material, part)
     if data.get("outcome_model"):
         terms = covariates(material, part, "outcome") or "an intercept alone"
-        yield f"Outcomes were modelled in each arm by {data['outcome_model']} regression on {terms}."
+        if not part.is_randomised and terms == covariates(material, part, "propensity"):
+            terms = "the same covariates"
+        yield f"The outcome in each arm was predicted by {_model(data['outcome_model'])} on {terms}."
+    if data.get("folds"):
+        yield f"The models were cross-fitted in {data['folds']} folds."
     if str(data.get("strategy")).startswith("meta"):
         yield (
             "Every model was fitted at each site alone, and the estimates were pooled "
@@ -96,21 +136,28 @@ def _effect(material: Material, part: Part) -> Iterator[str]:
         )
 
 
+def _model(name: str) -> str:
+    return _LEARNERS.get(name, f"{name} regression")
+
+
 def _propensity(material: Material, part: Part) -> Iterator[str]:
     data, terms = part.data, covariates(material, part, "propensity") or "an intercept alone"
-    model = data.get("propensity_model", "auto").replace("auto", "logistic")
+    model = _model(data.get("propensity_model", "auto"))
     if data["weights"] == "known":
         yield (
             f"The chance of treatment was known by design ({part.options.get('propensity', 'as declared')})."
         )
     elif data["weights"] in _WEIGHTS and data["n_sites"] > 1:
+        small = ", or group of small sites," * any(
+            each["site"] == "other sites" for each in data["site_overlap"]
+        )
         yield (
-            f"A {model} propensity model on {terms} was fitted at each site, with small sites sharing one. "
-            "These were combined with weights equal to each site's probability given the covariates, from "
+            f"The propensity was modelled at each site{small} by {model} on {terms}. The sites' models were "
+            "combined with weights equal to each site's probability given the covariates, from "
             f"{_WEIGHTS[data['weights']]} (Khellaf, Bellet and Josse)."
         )
     else:
-        yield f"The propensity came from a {model} model on {terms}."
+        yield f"The propensity was modelled by {model} on {terms}."
 
 
 def _regression(part: Part) -> Iterator[str]:
@@ -149,6 +196,7 @@ def _paragraph(material: Material) -> Iterator[str]:
     if zero := material.words.get("time_zero"):
         yield f"Time zero: {zero.rstrip('.')}."
     yield analysis(material, part)
+    yield filling(part)
     if data.get("n_missing") and part.kind != "describe":
         yield f"We left out {counted(data['n_missing'], 'patient')} for a missing value."
     if privacy := material.privacy or (data.get("privacy") or {}).get("statement"):

@@ -19,6 +19,7 @@ _COLUMNS = {
     "n": "Analysed",
     "treated": "Treated",
     "control": "Control",
+    "covariates_only": "Covariates only",
     "missing": "Left out",
     "missing_treated": "Left out, treated",
     "missing_control": "Left out, control",
@@ -63,6 +64,11 @@ def _flow(material: Material) -> Plot:
     notes.append("Records that a site left out of its export, or with its own filter, are not counted.")
     if data.get("n_trimmed"):
         notes.append(f"Trimming gave no weight to {data['n_trimmed']:,} of those analysed.")
+    if bystanders := total(data, "covariates_only"):
+        notes.append(
+            f"The target site adds the covariates of {counted(bystanders, 'patient')}, who are in neither "
+            "arm."
+        )
     if data.get("privacy"):
         notes.append("These counts are noisy.")
 

@@ -55,7 +55,9 @@ def protocol(material: Material) -> Iterator[Block]:
         "follow_up": f"Given by {part.data['time']}."
         if part.is_survival
         else "Set by each site in its export.",
-        "outcomes": f"{part.data.get('outcome') or part.data.get('event')}." if effect else "None was read.",
+        "outcomes": f"Given by {part.data.get('outcome') or part.data.get('event')}."
+        if effect
+        else "None was read.",
         "contrast": f"{estimand(material, part).capitalize()}, by the arm as recorded."
         if effect
         else "None was estimated.",

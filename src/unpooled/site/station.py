@@ -128,7 +128,7 @@ class Station:
         settings = self._home.settings()
         settings.policy.check_scope(request.scope, entry.analyst, [self.name])
         self._check_approved(entry, settings)
-        if self._holdings is None or not self._holdings.are_current(settings):
+        if self._holdings is None or not self._holdings.are_current(settings, starting=entry.round == 1):
             self._holdings = self._answerer = None
             self._holdings = Holdings(self._home.config.parent, settings)
         entry = entry._replace(kind="answered", data=self._holdings.fingerprint)

@@ -95,6 +95,8 @@ class Plan:
                     "Overlap and balance can't be made private, and would be released in the clear."
                 )
             options = {name: each for name, each in given.items() if name in call.parameters}
+            if "propensity_covariates" in given:
+                options["covariates"] = given["propensity_covariates"]
             return Step("Overlap and balance", "primary", _checked(call, options), place)
 
     @property
@@ -192,7 +194,7 @@ def _checked(call: Call, options: _Options) -> Call:
     if needed:
         raise InputError(f"{call.kind} needs {listing(needed)}.")
     for name, value in options.items():
-        if isinstance(parameters[name].default, bool) and not isinstance(value, bool):
+        if parameters[name].annotation is bool and not isinstance(value, bool):
             raise InputError(f"{name} must be true or false, with no quotes, not {value!r}.")
     return call.changed(**{name: _value(parameters[name].annotation, each) for name, each in options.items()})
 

@@ -58,8 +58,11 @@ class Traffic:
     def record(self, queries: Round, answers: Sequence[Any]) -> None:
         for query, answer in zip(queries, answers, strict=True):
             self.outputs[query.words] += 1
-            named, only = self.named.setdefault(query.words, set()), query.sample.only or ()
-            named.update(_own_rows(answer), only if len(only) == 1 else ())
+            named, chosen = (
+                self.named.setdefault(query.words, set()),
+                query.sample.only or query.sample.without,
+            )
+            named.update(_own_rows(answer), chosen if len(chosen) == 1 else ())
             named.update(*(part.own for part in contents(query) if isinstance(part, Groups)))
 
 
