@@ -12,14 +12,16 @@ from unpooled.numerics.linalg import Floats
 
 Places = NDArray[np.intp]
 
-BINS = 31
+# A histogram merges fine bins this many at a time, from a start that shifts. So cuts are fine, and sums few.
+BINS, MERGED = 24, 8
+_FINE = (BINS - 1) * MERGED
 # The sums in each bin. The last counts the ones of a binary outcome, where a cell rule needs them.
 SCORE, CURVATURE, ROWS, ONES = range(4)
 
 
 def binned(x: Floats) -> Places:
     """Standardised columns in fixed bins, which widen toward the tails. So no cut is a patient's value."""
-    return np.ascontiguousarray(np.clip(np.rint(8 * np.arcsinh(x.T)) + BINS // 2, 0, BINS - 1), np.intp)
+    return np.ascontiguousarray(np.clip(np.rint(_FINE / 4 * np.arcsinh(x.T)) + _FINE // 2, 0, _FINE), np.intp)
 
 
 def descend(bins: Places, columns: Places, cuts: Places, depth: int, tree: Places) -> Places:
@@ -32,13 +34,13 @@ def descend(bins: Places, columns: Places, cuts: Places, depth: int, tree: Place
     return node
 
 
-def histograms(bins: Places, node: Places, nodes: int, values: Floats) -> Floats:
+def histograms(bins: Places, shift: int, node: Places, nodes: int, values: Floats) -> Floats:
     """Each of the `values`, summed by node, column and bin. Nodes from `nodes` up are left out.
 
     `node` has a row for each tree, and `bins` may have its own columns for each.
     """
     width = bins.shape[-2]
-    cells = (node[:, None] * width + np.arange(width)[:, None]) * BINS + bins
+    cells = (node[:, None] * width + np.arange(width)[:, None]) * BINS + (bins + shift) // MERGED
     size = nodes * width * BINS
     sums = [
         np.bincount(cells.ravel(), np.broadcast_to(each, cells.shape).ravel(), size)[:size] for each in values
@@ -54,7 +56,7 @@ class Splits(NamedTuple):
     sums: Floats
 
 
-def best_splits(sums: Floats, least_rows: int, min_cell: int, ridge: float) -> Splits:
+def best_splits(sums: Floats, shift: int, least_rows: int, min_cell: int, ridge: float) -> Splits:
     """A child needs `least_rows`, and `min_cell` or none of each value of a binary outcome."""
     left = sums.cumsum(axis=-1)
     sides = np.stack([left, left[..., -1:] - left], axis=1)
@@ -69,4 +71,4 @@ def best_splits(sums: Floats, least_rows: int, min_cell: int, ridge: float) -> S
     columns, cuts = np.divmod((gains >= best - 1e-9 * np.abs(best)).argmax(axis=1), BINS)
     cuts[best[:, 0] < 0] = BINS - 1
     children = sides[:, :, np.arange(len(cuts)), columns, cuts].transpose(0, 2, 1)
-    return Splits(columns, cuts, children.reshape(len(sums), -1))
+    return Splits(columns, (cuts + 1) * MERGED - 1 - shift, children.reshape(len(sums), -1))

@@ -176,20 +176,26 @@ def reachable(scope: Scope, alias: str | None = None) -> set[str]:
     )
 
 
-def contents(record: Any) -> Iterator[Expression | Groups]:
+def contents(record: Record) -> set[Expression | Groups]:
     """The expressions and the groups anywhere in a query, apart from its sample."""
-    if isinstance(record, Column | Constant | Call):
-        yield as_written(record)
-    elif isinstance(record, Groups):
-        yield record
-    elif isinstance(record, Design):
-        yield from _design_contents(record)
-    elif isinstance(record, Record) and not isinstance(record, Sample):
-        yield from contents(msgspec.structs.astuple(record))
-    elif isinstance(record, tuple):
-        for field in record:
-            if isinstance(field, Record | tuple):
-                yield from contents(field)
+    found: set[Expression | Groups] = set()
+    pending: list[Any] = [record]
+    while pending:
+        part = pending.pop()
+        if (kind := type(part)) is Design:
+            found |= _design_contents(part)
+        elif kind in (Column, Constant, Call):
+            found.add(_as_written(part))
+        elif kind is Groups or kind is SiteLabels:
+            found.add(part)
+        elif kind is tuple:
+            pending += (each for each in part if type(each) is not float)
+        elif isinstance(part, Record) and kind is not Sample:
+            pending += msgspec.structs.astuple(part)
+    return found
+
+
+_as_written = lru_cache(maxsize=1024)(as_written)
 
 
 def expressions_in(record: Record) -> list[Expression]:

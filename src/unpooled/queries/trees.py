@@ -11,31 +11,26 @@ from unpooled.design.matrices import Design, Extended
 from unpooled.design.values import Floats
 from unpooled.errors import PolicyError
 from unpooled.numerics.families import FAMILIES
-from unpooled.numerics.trees import CURVATURE, ROWS, SCORE, best_splits, descend, histograms
+from unpooled.numerics.trees import CURVATURE, MERGED, ROWS, SCORE, best_splits, descend, histograms
 from unpooled.queries.ensembles import Trees
 from unpooled.queries.glm import Glm
 from unpooled.queries.rounds import Analysis, Query, Sample, ask, drive
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import Sums
 
-_BOOSTED, _DEPTH, _RATE, _RIDGE = 60, 3, 0.3, 3.0
+_BOOSTED, _DEPTH, _RIDGE = 60, 3, 5.0
+# For a propensity, and for an outcome. Trees that stop short bias an effect, and those that overfit only
+# widen its interval, so there is no early stopping.
+_RATES = (0.1, 0.2)
 BOOSTING_ROUNDS = _BOOSTED + _DEPTH - 1
-# The best split of pure noise gains about this much. A tree shrinks by that share of its gain.
-_CHANCE_GAIN = 5.0
-_PATIENCE = 4
 _FOREST, _FOREST_DEPTH, _FOREST_RIDGE = 60, 7, 0.25
 _LEAST_ROWS = 10
 
 
-class Histograms(Sums, frozen=True):
-    sums: Floats
-    squares: Floats
-
-
-class TreeHistograms(Query[Histograms], frozen=True):
+class TreeHistograms(Query[Floats], frozen=True):
     """For the next level of each of the `growing` trees, of which the last has no split yet.
 
-    With `ones`, the ones of a binary outcome are counted too. `squares` sums each lane's squared scores.
+    With `ones`, the ones of a binary outcome are counted too.
     """
 
     words: ClassVar[str] = "counts and residuals in bins of each covariate, for boosting"
@@ -43,8 +38,9 @@ class TreeHistograms(Query[Histograms], frozen=True):
     coefficients: Floats
     growing: Trees
     ones: bool
+    shift: Annotated[int, Meta(ge=0, lt=MERGED)]
 
-    def on_block(self, rows: Rows) -> Histograms:
+    def on_block(self, rows: Rows) -> Floats:
         model, trees, (count, lanes, _) = self.model, self.growing, self.growing.values.shape
         fit, weights, lane = (
             model.residuals(rows, self.coefficients),
@@ -64,8 +60,7 @@ class TreeHistograms(Query[Histograms], frozen=True):
             + descend(bins, trees.columns, trees.cuts, level, (count - 1 - level) * lanes + lane)
             for level in range(count)
         ]
-        sums = histograms(bins, np.array(nodes), lanes * (2**count - 1), np.array(values))
-        return Histograms(sums, np.asarray(np.bincount(lane, score**2, lanes), float))
+        return histograms(bins, self.shift, np.array(nodes), lanes * (2**count - 1), np.array(values))
 
 
 def boost(sample: Sample, model: Glm, coefficients: Floats, design: Design, min_cell: int) -> Analysis[Trees]:
@@ -74,14 +69,14 @@ def boost(sample: Sample, model: Glm, coefficients: Floats, design: Design, min_
     Each round starts a tree, deepens those under way, and finishes the oldest. So a tree costs one round.
     """
     lanes = 1 + (isinstance(model.design, Extended) and model.design.arm is not None)
-    trees, idle, done = Trees.blank(design, BOOSTING_ROUNDS, lanes, _DEPTH), 0, 0
+    trees, done, rate = Trees.blank(design, BOOSTING_ROUNDS, lanes, _DEPTH), 0, _RATES[lanes - 1]
     ones = bool(min_cell) and model.family == "binomial"
     for newest in range(BOOSTING_ROUNDS):
         query = TreeHistograms(
-            sample, replace(model, trees=trees[:done]), coefficients, trees[done : newest + 1], ones
+            sample, replace(model, trees=trees[:done]), coefficients, trees[done : newest + 1], ones, 3 * newest % MERGED
         )
         found = yield from ask(query)
-        splits = best_splits(found.sums, max(_LEAST_ROWS, min_cell), min_cell, _RIDGE)
+        splits = best_splits(found, query.shift, max(_LEAST_ROWS, min_cell), min_cell, _RIDGE)
         for level in range(newest + 1 - done):
             nodes, asked = (
                 slice(2**level - 1, 2 ** (level + 1) - 1),
@@ -91,24 +86,9 @@ def boost(sample: Sample, model: Glm, coefficients: Floats, design: Design, min_
             trees.cuts[newest - level, :, nodes] = splits.cuts[asked].reshape(lanes, -1)
         if newest + 1 >= _DEPTH:
             leaves = splits.sums[:, -lanes * 2**_DEPTH :].reshape(-1, lanes, 2**_DEPTH)
-            trees.values[done] = _RATE * _shrunk_steps(
-                leaves, found.squares, FAMILIES[model.family].has_dispersion
-            )
-            idle, done = 0 if trees.values[done].any() else idle + 1, done + 1
-            if idle == _PATIENCE:
-                break
-    return trees[: done - idle]
-
-
-def _shrunk_steps(leaves: Floats, squares: Floats, has_dispersion: bool) -> Floats:
-    """Newton's step in each leaf, shrunk as James and Stein would, which stops boosting without a held-out
-    set.
-    """
-    steps = leaves[SCORE] / (leaves[CURVATURE] + _RIDGE)
-    dispersion = squares / np.maximum(leaves[CURVATURE].sum(axis=1), 1e-300) if has_dispersion else 1.0
-    by_chance = _CHANCE_GAIN * dispersion * np.maximum((leaves[ROWS] > 0).sum(axis=1) - 1, 1)
-    gain = np.maximum((steps * leaves[SCORE]).sum(axis=1), 1e-300)
-    return np.asarray(steps * np.maximum(1 - by_chance / gain, 0)[:, None])
+            trees.values[done] = rate * leaves[SCORE] / (leaves[CURVATURE] + _RIDGE)
+            done += 1
+    return trees[:done]
 
 
 class Grown(Sums, frozen=True):
@@ -171,12 +151,12 @@ class LocalTrees(Query[Grown], frozen=True):
                 np.ones(len(block)),
                 *[block.numbers(self.model.outcome)] * bool(min_cell),
             ]
-            return histograms(bins[columns], node, _FOREST * 2**level, np.array(values))
+            return histograms(bins[columns], 3 * level % MERGED, node, _FOREST * 2**level, np.array(values))
 
         for level in range(depth):
             columns = (1 + rng.random((_FOREST, max(width - 1, 1))).argsort(axis=1)[:, :tried]) % width
             splits, nodes = (
-                best_splits(rows.sum(kernel), least, min_cell, _FOREST_RIDGE),
+                best_splits(rows.sum(kernel), 3 * level % MERGED, least, min_cell, _FOREST_RIDGE),
                 slice(2**level - 1, 2 ** (level + 1) - 1),
             )
             trees.columns[:, 0, nodes] = columns[tree, splits.columns.reshape(_FOREST, -1)]
