@@ -1,7 +1,7 @@
 """A scope: all that an analysis may ask. A site approves its digest, and checks each query against it."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 

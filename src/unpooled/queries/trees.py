@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from unpooled.design.matrices import Design, Extended
 from unpooled.design.values import Floats
 from unpooled.errors import PolicyError
-from unpooled.numerics.families import FAMILIES
-from unpooled.numerics.trees import CURVATURE, MERGED, ROWS, SCORE, best_splits, descend, histograms
+from unpooled.numerics.trees import CURVATURE, MERGED, SCORE, best_splits, descend, histograms
 from unpooled.queries.ensembles import Trees
 from unpooled.queries.glm import Glm
 from unpooled.queries.rounds import Analysis, Query, Sample, ask, drive
@@ -21,7 +20,7 @@ from unpooled.queries.sums import Sums
 _BOOSTED, _DEPTH, _RIDGE = 60, 3, 5.0
 # For a propensity, and for an outcome. Trees that stop short bias an effect, and those that overfit only
 # widen its interval, so there is no early stopping.
-_RATES = (0.1, 0.2)
+_RATES = (0.1, 0.25)
 BOOSTING_ROUNDS = _BOOSTED + _DEPTH - 1
 _FOREST, _FOREST_DEPTH, _FOREST_RIDGE = 60, 7, 0.25
 _LEAST_ROWS = 10
@@ -73,7 +72,12 @@ def boost(sample: Sample, model: Glm, coefficients: Floats, design: Design, min_
     ones = bool(min_cell) and model.family == "binomial"
     for newest in range(BOOSTING_ROUNDS):
         query = TreeHistograms(
-            sample, replace(model, trees=trees[:done]), coefficients, trees[done : newest + 1], ones, 3 * newest % MERGED
+            sample,
+            replace(model, trees=trees[:done]),
+            coefficients,
+            trees[done : newest + 1],
+            ones,
+            3 * newest % MERGED,
         )
         found = yield from ask(query)
         splits = best_splits(found, query.shift, max(_LEAST_ROWS, min_cell), min_cell, _RIDGE)

@@ -25,12 +25,12 @@ def _study(
     return Simulated(rows, list(covariates), effect)
 
 
-def curved(seed: int, n: int = 3000) -> Simulated:
+def curved(seed: int, n: int = 3000, confounding: float = 0.35) -> Simulated:
     """Treatment and outcome share a fold, a threshold and an interaction, so every linear model is wrong."""
     rng = np.random.default_rng(seed)
     site, x = _patients(rng, n, 4)
     shape = np.abs(x[0]) - 0.8 + 0.8 * (np.abs(x[1]) < 0.7) - 0.4 + 0.8 * ((x[1] > 0) * (x[2] > 0) - 0.25)
-    treated = rng.random(n) < expit(0.7 * shape + 0.3 * (site - 1) * x[3])
+    treated = rng.random(n) < expit(confounding * shape + 0.3 * (site - 1) * x[3])
     return _study(
         site, treated, shape + 0.5 * x[3] + treated * (1 + 0.5 * x[2]) + rng.standard_normal(n), x, 1.0
     )
