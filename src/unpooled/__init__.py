@@ -20,10 +20,10 @@ from unpooled.errors import (
 if TYPE_CHECKING:
     from unpooled import simulation
     from unpooled.api.ate import AteResult, ate
-    from unpooled.api.check import check
+    from unpooled.api.check import CheckResult, check
     from unpooled.api.cox import CoxResult, cox
     from unpooled.api.curves import CurvesResult, LogRankResult, cumulative_incidence, kaplan_meier, log_rank
-    from unpooled.api.describe import describe
+    from unpooled.api.describe import TableOne, describe
     from unpooled.api.federation import EACH_ROW, Federation, connect, progress
     from unpooled.api.glm import GlmResult, glm
     from unpooled.api.inference import Estimate
@@ -46,10 +46,10 @@ if TYPE_CHECKING:
 # These load on first use, so that `unpooled --help` waits for no numerical library.
 _HOMES = {
     "api.ate": ("AteResult", "ate"),
-    "api.check": ("check",),
+    "api.check": ("CheckResult", "check"),
     "api.cox": ("CoxResult", "cox"),
     "api.curves": ("CurvesResult", "LogRankResult", "cumulative_incidence", "kaplan_meier", "log_rank"),
-    "api.describe": ("describe",),
+    "api.describe": ("TableOne", "describe"),
     "api.federation": ("EACH_ROW", "Federation", "connect", "progress"),
     "api.glm": ("GlmResult", "glm"),
     "api.inference": ("Estimate",),
@@ -77,6 +77,7 @@ __all__ = [
     "MLP",
     "SITE",
     "AteResult",
+    "CheckResult",
     "ConvergenceError",
     "CoxResult",
     "CurvesResult",
@@ -101,6 +102,7 @@ __all__ = [
     "SeparationError",
     "StorageError",
     "StudyResult",
+    "TableOne",
     "TransportError",
     "TrialResult",
     "UnpooledError",

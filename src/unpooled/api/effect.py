@@ -32,6 +32,21 @@ _OPTIONS = (
 )
 
 
+def population_of(plan: AtePlan, where: str | None) -> str:
+    population = (
+        _POPULATIONS[plan.estimand]
+        + (f" at site {plan.target!r}" if plan.target else "")
+        + (f" with {where}" if where else "")
+    )
+    if plan.trim:
+        population += f", at a propensity from {plan.trim:g} to {1 - plan.trim:g}"
+    if plan.strategy == "meta-able":
+        population += ", at the sites that can stand alone"
+    if plan.strategy in ("meta-ivw", "meta-random"):
+        population += ", with sites weighted by precision"
+    return population
+
+
 class EffectResult(Result):
     def _set_effect(self, plan: AtePlan, effect: Effect, weights: str, asked: dict[str, str | None]) -> None:
         self._plan, self._asked, self.weights = plan, asked, weights
@@ -45,17 +60,7 @@ class EffectResult(Result):
         self.means = dict(
             zip(ARMS, map(estimate_of, effect.means.tolist(), errors.tolist(), effect.arm_df), strict=True)
         )
-        self.population = (
-            _POPULATIONS[plan.estimand]
-            + (f" at site {plan.target!r}" if plan.target else "")
-            + (f" with {asked['where']}" if asked["where"] else "")
-        )
-        if plan.trim:
-            self.population += f", at a propensity from {plan.trim:g} to {1 - plan.trim:g}"
-        if plan.strategy == "meta-able":
-            self.population += ", at the sites that can stand alone"
-        if plan.strategy in ("meta-ivw", "meta-random"):
-            self.population += ", with sites weighted by precision"
+        self.population = population_of(plan, asked["where"])
 
     def _on_scale(self, effect: Effect) -> Estimate:
         return estimate_of(

@@ -21,10 +21,10 @@ _HASTY = (
     "With quick=True the site test runs on unconverged models and raises more false alarms, and only sites "
     "with overlap of their own can be adjusted for."
 )
-_WIDENED = "The headline interval is widened to allow for the adjusted one, in case the test missed some."
+WIDENED = "The headline interval is widened to allow for the adjusted one, in case the test missed some."
 
 
-_CLUSTERED = "Each site has one arm, so the interval treats sites as the units, as in a cluster trial."
+CLUSTERED = "Each site has one arm, so the interval treats sites as the units, as in a cluster trial."
 
 
 def analyse(cohort: Cohort) -> Analysis[Findings]:
@@ -47,9 +47,9 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
         shifted = yield from attempt(estimate(cohort, within), DataError)
         adjusted = shifted if isinstance(shifted, Effect) else None
 
-    verdict = _verdict(cohort, roster, test, adjusted, within=isinstance(own, tuple))
+    verdict = verdict_on(cohort, roster, test, adjusted, within=isinstance(own, tuple))
     if effect.clusters == cohort.flow.counts.sites and not cohort.flow.counts.within:
-        verdict = SiteEffects("not tested", _CLUSTERED)
+        verdict = SiteEffects("not tested", CLUSTERED)
     verdict = replace(verdict, unadjusted=effect, adjusted=adjusted)
     notes, chosen = [*effect.notes], Chosen(roster, main)
     if verdict.use_adjusted and adjusted is not None:
@@ -59,7 +59,7 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
             notes.append(_UNSETTLED)
     elif verdict.status == "passed" and isinstance(own, tuple) and cohort.plan.weights == "auto":
         # Site effects too small for the test still bias the estimate, and the adjusted one shows how far.
-        effect, verdict = effect.widened(own[0]), replace(verdict, reason=f"{verdict.reason} {_WIDENED}")
+        effect, verdict = effect.widened(own[0]), replace(verdict, reason=f"{verdict.reason} {WIDENED}")
         chosen = Chosen(roster, main, rival=within)
     elif verdict.status == "rejected" or (verdict.status == "untestable" and cohort.flow.counts.sites == 2):
         notes.append(verdict.reason)
@@ -95,8 +95,8 @@ def _within_sites(
     return effect, support
 
 
-def _verdict(
-    cohort: Cohort, roster: Roster, test: SiteTest | None, adjusted: Effect | None, within: bool
+def verdict_on(
+    cohort: Cohort, roster: Roster, test: SiteTest | None, adjusted: object, within: bool
 ) -> SiteEffects:
     plan, counts = cohort.plan, cohort.flow.counts
     if counts.sites - cohort.has_bystander == 1:

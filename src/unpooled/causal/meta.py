@@ -33,7 +33,7 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
     if not variances.all():
         site = sites[int(variances.argmin())]
         raise DataError(f"The estimate at site {site!r} has no variance. {_CURE}")
-    heterogeneity = _heterogeneity(values, variances)
+    heterogeneity = heterogeneity_of(values, variances)
     if cohort.plan.strategy in ("meta", "meta-able"):
         shares = np.array([support.sums.target for support in supports])
     else:
@@ -46,7 +46,7 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
     if cohort.plan.strategy == "meta-random":
         own = np.array([np.diag(effect.covariance) for effect in effects])
         between = [
-            _heterogeneity(means[:, arm], np.maximum(own[:, arm], 1e-30)).tau_squared for arm in (0, 1)
+            heterogeneity_of(means[:, arm], np.maximum(own[:, arm], 1e-30)).tau_squared for arm in (0, 1)
         ]
         covariance = covariance + np.diag(between) * (shares @ shares)
     effect = Effect(float(shares @ values), float(shares**2 @ variances), shares @ means, covariance)
@@ -145,7 +145,7 @@ def _at_site(whole: Cohort, site: str, arms: Floats) -> Analysis[tuple[Effect, S
     return effect, support
 
 
-def _heterogeneity(values: Floats, variances: Floats) -> Heterogeneity:
+def heterogeneity_of(values: Floats, variances: Floats) -> Heterogeneity:
     precisions, df = 1 / variances, len(values) - 1
     if not df:
         return Heterogeneity(0.0, 1.0, 0.0, 0.0)

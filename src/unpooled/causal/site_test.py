@@ -30,7 +30,6 @@ class SiteTest:
 
 
 def run_site_test(cohort: Cohort, roster: Roster, folds: Sequence[Fits]) -> Analysis[SiteTest | None]:
-    """Three parts share the level: shifts between groups, shifts that differ by arm, and small sites."""
     tested = [(each.main, each.test) for each in folds if each.test]
     by_fold, paired = yield from together(
         gather(ask(SiteResiduals(main.scored(cohort.sample), test)) for main, test in tested),
@@ -40,7 +39,15 @@ def run_site_test(cohort: Cohort, roster: Roster, folds: Sequence[Fits]) -> Anal
             if roster.other_sites > 1
         ),
     )
-    sums, pairs = reduce(add, by_fold), reduce(add, paired) if paired else None
+    return judge(
+        roster, reduce(add, by_fold), reduce(add, paired) if paired else None, [test for _, test in tested]
+    )
+
+
+def judge(
+    roster: Roster, sums: SiteSums, pairs: PairSums | None, folds: Sequence[SiteModels] = ()
+) -> SiteTest | None:
+    """Three parts share the level: shifts between groups, shifts that differ by arm, and small sites."""
     common, common_df = _chi_square(sums.score.sum(axis=0), sums.covariance.sum(axis=0))
     by_arm, by_arm_df = np.sum(
         [_chi_square(*arm) for arm in zip(sums.score, sums.covariance, strict=True)], axis=0
@@ -55,7 +62,7 @@ def run_site_test(cohort: Cohort, roster: Roster, folds: Sequence[Fits]) -> Anal
     return SiteTest(
         p_value,
         _external(roster, sums),
-        _shifts([test for _, test in tested], sums),
+        _shifts(list(folds), sums) if folds else [],
         bool(chdtrc(among_df, among) < LEVEL and among_df),
     )
 

@@ -9,7 +9,7 @@ from msgspec import structs
 from unpooled.causal.cohort import ARMS
 from unpooled.causal.effects import Effect, on_scale
 from unpooled.causal.findings import Heterogeneity
-from unpooled.causal.meta import _heterogeneity
+from unpooled.causal.meta import heterogeneity_of
 from unpooled.causal.trial_plan import MAX_STEPS, TrialPlan
 from unpooled.design.expressions import call
 from unpooled.design.factors import RARE, Categorical, Numeric
@@ -233,7 +233,7 @@ def _meta(study: Trials, roster: tuple[str, ...]) -> Analysis[TrialFindings]:
         average = shares @ [each.means for each in effects]
         effect = Effect(float(shares @ values), float(shares**2 @ variances), average, covariance)
 
-    spread = _heterogeneity(values, variances) if len(effects) == len(local) else None
+    spread = heterogeneity_of(values, variances) if len(effects) == len(local) else None
     notes = [_EXTRAPOLATED.format(" of some site")] * bool(answer.extrapolating)
     if study.plan.method == "meta-ivw" and spread is not None and spread.p_value < 0.01:
         notes.append(

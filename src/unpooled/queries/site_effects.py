@@ -5,11 +5,20 @@ from typing import ClassVar
 import numpy as np
 
 from unpooled.design.expressions import Record
-from unpooled.design.values import Floats
+from unpooled.design.values import Codes, Floats
 from unpooled.queries.predictions import Outcomes, Propensity
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import Sums
+
+
+def site_chances(propensity: Propensity, rows: Rows, w: Floats, bystander: int | None = None) -> Floats:
+    """P(site | x, treatment)."""
+    fit = propensity.predict(rows)
+    joint = fit.federation_weights * np.where(w == 1, fit.local, 1 - fit.local)
+    if bystander is not None:
+        joint[bystander] = 0
+    return np.asarray(joint / np.maximum(joint.sum(axis=0), 1e-300))
 
 
 class SiteModels(Record, frozen=True):
@@ -28,14 +37,8 @@ class SiteModels(Record, frozen=True):
         return np.asarray(own * self.outcomes.glm.prior_weights(rows))
 
     def chances(self, rows: Rows) -> Floats:
-        fit = self.propensity.predict(rows)
-        treated = rows.numbers(self.outcomes.treatment) == 1
-        joint = fit.federation_weights * np.where(treated, fit.local, 1 - fit.local)
-        if self.bystander is not None:
-            joint[self.bystander] = 0
-        return np.asarray(
-            joint / np.maximum(joint.sum(axis=0), 1e-300) * self.outcomes.glm.prior_weights(rows)
-        )
+        chances = site_chances(self.propensity, rows, rows.numbers(self.outcomes.treatment), self.bystander)
+        return chances * self.outcomes.glm.prior_weights(rows)
 
 
 class Shifts(Record, frozen=True):
@@ -64,6 +67,13 @@ class SiteSums(Sums, frozen=True):
     covariance: Floats
     response: Floats
 
+    @classmethod
+    def of(cls, labels: Floats, chances: Floats, w: Floats, errors: Floats) -> "SiteSums":
+        arms = np.array([1 - w, w])[:, None]
+        surprise, spread = arms * (labels - chances), arms * chances * errors**2
+        covariance = spread.sum(axis=2)[:, None] * np.eye(len(labels)) - spread @ chances.T
+        return cls(surprise @ errors, covariance, surprise @ labels.T)
+
 
 class SiteResiduals(Query[SiteSums], frozen=True):
     words: ClassVar[str] = "sums that test for site effects"
@@ -72,10 +82,7 @@ class SiteResiduals(Query[SiteSums], frozen=True):
     def on_block(self, rows: Rows) -> SiteSums:
         labels, chances = self.models.labels(rows), self.models.chances(rows)
         w, errors = rows.numbers(self.models.outcomes.treatment), self.models.outcomes.errors(rows)
-        arms = np.array([1 - w, w])[:, None]
-        surprise, spread = arms * (labels - chances), arms * chances * errors**2
-        covariance = spread.sum(axis=2)[:, None] * np.eye(len(labels)) - spread @ chances.T
-        return SiteSums(surprise @ errors, covariance, surprise @ labels.T)
+        return SiteSums.of(labels, chances, w, errors)
 
 
 class PairSums(Sums, frozen=True):
@@ -89,6 +96,19 @@ class PairSums(Sums, frozen=True):
     total: float
     total_squares: float
 
+    @classmethod
+    def of(cls, site: Codes, errors: Floats) -> "PairSums":
+        n, first, second, fourth = (np.bincount(site, errors**power) for power in (0, 1, 2, 4))
+        return cls(
+            pairs=float(n @ (n - 1)) / 2,
+            sums=float(first @ (n - 1)),
+            products=float(first @ first - second.sum()) / 2,
+            squares=float(second @ second - fourth.sum()) / 2,
+            n=len(site),
+            total=float(first.sum()),
+            total_squares=float(second.sum()),
+        )
+
 
 class ResidualPairs(Query[PairSums], frozen=True):
     """Whether residuals agree within sites, for sites too small to be tested one by one.
@@ -101,14 +121,4 @@ class ResidualPairs(Query[PairSums], frozen=True):
     scale: float
 
     def answer(self, rows: Rows) -> PairSums:
-        errors = rows.stack(self.outcomes.errors) / self.scale
-        n, first, second, fourth = (np.bincount(rows.site, errors**power) for power in (0, 1, 2, 4))
-        return PairSums(
-            pairs=float(n @ (n - 1)) / 2,
-            sums=float(first @ (n - 1)),
-            products=float(first @ first - second.sum()) / 2,
-            squares=float(second @ second - fourth.sum()) / 2,
-            n=len(rows),
-            total=float(first.sum()),
-            total_squares=float(second.sum()),
-        )
+        return PairSums.of(rows.site, rows.stack(self.outcomes.errors) / self.scale)
