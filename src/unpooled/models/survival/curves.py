@@ -151,9 +151,9 @@ def curves(plan: CurvePlan, scope: Scope) -> Analysis[Curves]:
     if is_exact(survey, timing):
         axis, _ = yield from event_axis(survey, follow_up, plan.competing)
     else:
-        _, axis = yield from together(
+        _, (axis, _) = yield from together(
             _check_groups(survey, groups, strata),
-            shared_grid(survey, timing, follow_up, plan.competing, len(names)),
+            shared_grid(survey, timing, follow_up, len(names)),
         )
     table = yield from ask(TimeCounts(scope.sample, follow_up, axis, groups, plan.competing, actuarial=True))
     found, incidence = {}, plan.competing is not None

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from unpooled.design.expressions import Expression, call
 from unpooled.design.formulas import Terms, Variable
 from unpooled.design.matrices import Design
-from unpooled.design.values import Floats
+from unpooled.design.values import Codes, Floats
 from unpooled.errors import DataError, InputError, PolicyError
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.setup import Agreed, agree, design_notes, moments_of, sample_of
 from unpooled.queries.follow_up import MAX_INTERVALS, Axis, FollowUp
-from unpooled.queries.life_tables import CENSORED, COMPETING, EVENTS, EventTimes, TimeCounts, group_count
+from unpooled.queries.life_tables import ENTERED, EVENTS, EventTimes, TimeCounts, group_count
 from unpooled.queries.rounds import Analysis, Sample, ask, together
 from unpooled.queries.schema import Moments
 
@@ -134,17 +134,11 @@ def _candidates(survey: Survey, timing: Timing) -> list[float]:
 
 
 def shared_grid(
-    survey: Survey,
-    timing: Timing,
-    follow_up: FollowUp,
-    competing: Expression | None = None,
-    groups: int = 1,
-    horizon: float | None = None,
-    by_exits: bool = False,
-) -> Analysis[Axis]:
-    """Intervals with enough events in all, from one histogram of every group and site together.
+    survey: Survey, timing: Timing, follow_up: FollowUp, groups: int = 1, horizon: float | None = None
+) -> Analysis[tuple[Axis, Floats]]:
+    """Intervals in which enough rows leave, with their events, from one histogram of all groups and sites.
 
-    The last runs past all follow-up, and may be empty. With `by_exits`, censorings count as events do.
+    The last runs past all follow-up, and may be empty.
     """
     if survey.min_cell and survey.flow.counts.sites == 1:
         raise PolicyError(
@@ -153,23 +147,19 @@ def shared_grid(
         )
     fixed = [] if horizon is None else [horizon]
     fine = grid_of([*_candidates(survey, timing), *fixed])
-    table = yield from ask(
-        TimeCounts(survey.sample, replace(follow_up, strata=Design(())), fine, competing=competing)
-    )
-    counts = table.counts[[EVENTS, COMPETING, *[CENSORED] * by_exits], :, :-1].sum(axis=0)
-    total, enough, whole = counts.sum(), 0.0, not table.fractional
+    table = yield from ask(TimeCounts(survey.sample, replace(follow_up, strata=Design(())), fine))
+    counts, whole = table.counts[:, 0, :-1], not table.fractional
+    ends, leaving, enough = fine.ends, counts[:ENTERED].sum(axis=0), 0.0
     if not isinstance(timing.grid, tuple):
-        enough = max(total / (timing.grid or MAX_INTERVALS), survey.min_cell * groups)
-        if whole:
-            kept = np.r_[np.flatnonzero(fine.ends[:-1] % 1 == 0), len(fine) - 1]
-            fine, counts = grid_of(fine.ends[kept]), np.diff(counts.cumsum(axis=1)[:, kept], prepend=0)
-    ends = fine.ends[cuts(counts, survey.min_cell, enough)].tolist()
-    if enough:
-        # What is left after the last full interval makes one more, so that a curve reaches its last events.
-        last = fine.ends[np.flatnonzero(counts[0])[-1:]].tolist()
-        rest = counts[0, fine.ends > max(ends, default=0)].sum()
-        ends = (ends[:-1] if 0 < rest < survey.min_cell else ends) + last
-    return replace(grid_of([*ends, *fixed, fine.ends[-1]]), whole=whole)
+        enough = max(leaving.sum() / (timing.grid or MAX_INTERVALS), survey.min_cell * groups)
+        kept = np.r_[np.flatnonzero(ends[:-1] % 1 * whole == 0), len(ends) - 1]
+        ends, leaving = ends[kept], _merged(leaving, kept)
+    grid = grid_of([*ends[cuts(leaving[None], survey.min_cell, enough)], *fixed, ends[-1]])
+    return replace(grid, whole=whole), _merged(counts[EVENTS], np.searchsorted(fine.ends, grid.ends))
+
+
+def _merged(counts: Floats, closing: Codes | list[int]) -> Floats:
+    return np.diff(counts.cumsum()[closing], prepend=0)
 
 
 def event_axis(
@@ -189,14 +179,15 @@ def risk_axis(
         raise InputError(
             f"On a grid, the limit is {_MAX_STRATA:,} strata. Add SITE to them, which needs none."
         )
-    grid = yield from shared_grid(survey, timing, follow_up, groups=groups)
-    whole = replace(follow_up, strata=Design(()))
-    table = yield from ask(TimeCounts(survey.sample, whole, grid, follow_up.strata))
-    ends, counts = [], []
-    for events in table.counts[EVENTS].reshape(count, 1, -1):
+    grid, overall = yield from shared_grid(survey, timing, follow_up, groups)
+    apart, ends, counts = overall[None], [], []
+    if count > 1:
+        query = TimeCounts(survey.sample, replace(follow_up, strata=Design(())), grid, follow_up.strata)
+        apart = (yield from ask(query)).counts[EVENTS, :, :-1]
+    for events in apart:
         # The last interval with events takes in all later time, so no risk set rests on a few late rows.
-        closing = [*cuts(events, survey.min_cell, 1)[:-1], len(grid) - 1]
+        closing = [*cuts(np.r_[events, 0][None], survey.min_cell, 1)[:-1], len(grid) - 1]
         ends.append(grid.ends[closing])
-        counts.append(np.diff(events.cumsum()[closing], prepend=0))
+        counts.append(_merged(events, closing))
     strata = np.repeat(np.arange(count), [len(each) for each in ends])
     return Axis(np.concatenate(ends), strata, False, grid.whole and efron), np.concatenate(counts)
