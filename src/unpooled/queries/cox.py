@@ -83,6 +83,10 @@ class CoxSums(OnAxis[RiskSums], frozen=True):
     coefficients: Floats
     hazard: Hazard
 
+    @property
+    def designs(self) -> list[Design]:
+        return [self.follow_up.strata, self.design]
+
     def on_axis(self, rows: Rows) -> RiskSums:
         sets = RiskSets(rows, self.follow_up, self.exposure(rows), self.design, self.coefficients)
         return sets.sums(self.hazard)

@@ -76,17 +76,18 @@ class Exposure:
             total += np.bincount(place, values * share, self.size + 1)
         return np.cumsum(total[:0:-1])[::-1]
 
-    def accrued(self, rates: Floats) -> Floats:
-        """For each row, the sum over slots of exposure times rate."""
-        running = np.r_[0.0, np.cumsum(rates)]
-        return np.asarray(sum(running[place] * share for place, share in self.terms))
+    def accrued(self, rates: Floats, stops: Codes | None = None) -> Floats:
+        """For each row, the sum of exposure times rate over all slots, or up to each of the `stops`."""
+        running = np.insert(rates, 0, 0.0, axis=-1).cumsum(axis=-1)
+        most = self.size if stops is None else stops[:, None] + 1
+        return np.asarray(sum(running[..., np.minimum(place, most)] * share for place, share in self.terms))
 
     def leaving(self, values: Floats | Mask) -> Floats:
         """For each slot, the sum of the values of the rows that leave in it."""
         return np.asarray(np.bincount(self.slot, values, self.size + 1)[:-1], float)
 
     def at_exit(self, values: Floats) -> Floats:
-        return np.r_[values, 0.0][self.slot]  # type: ignore[no-any-return]
+        return np.insert(values, self.size, 0.0, axis=-1)[..., self.slot]
 
 
 def factors_of(design: Design) -> list[Categorical]:
@@ -162,6 +163,15 @@ def refuse_exact_times(rows: Rows) -> None:
         raise PolicyError("Under the rule min_cell, no event's time may leave a site. Times go on a grid.")
 
 
+def check_unnamed(*designs: Design) -> None:
+    factors = (factor for design in designs for term in design.terms for factor in term)
+    if SITE in columns_in(*(factor.expression for factor in factors)):
+        raise PolicyError(
+            "Under the rule min_cell, no site gives sums over time for itself alone. Take SITE out, or make it "
+            "one of the strata."
+        )
+
+
 class OnAxis(Query[Answer], frozen=True):
     """A query whose answer runs along an axis that the sites share."""
 
@@ -179,13 +189,13 @@ class OnAxis(Query[Answer], frozen=True):
         if rows.selection.min_cell:
             if np.bincount(self.axis.strata).max(initial=0) > MAX_INTERVALS:
                 raise PolicyError(f"Under the rule min_cell, a grid has at most {MAX_INTERVALS} intervals.")
-            if SITE in columns_in(*(factor.expression for factor in self.categories)):
-                raise PolicyError("Under the rule min_cell, no site gives counts over time for itself alone.")
+            check_unnamed(*self.designs)
         return self.on_axis(rows)
 
     @property
-    def categories(self) -> list[Categorical]:
-        return factors_of(self.follow_up.strata)
+    def designs(self) -> list[Design]:
+        """Those by whose columns the answer is split, slot by slot."""
+        return [self.follow_up.strata]
 
     def on_axis(self, rows: Rows) -> Answer:
         raise NotImplementedError

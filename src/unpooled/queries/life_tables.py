@@ -5,7 +5,6 @@ from typing import ClassVar
 import numpy as np
 
 from unpooled.design.expressions import Expression
-from unpooled.design.factors import Categorical
 from unpooled.design.matrices import Design
 from unpooled.design.values import Codes, Floats, Mask
 from unpooled.queries.follow_up import Exposure, FollowUp, OnAxis, crossed, factors_of, refuse_exact_times
@@ -60,8 +59,8 @@ class TimeCounts(OnAxis[LifeTable], frozen=True):
     actuarial: bool = False
 
     @property
-    def categories(self) -> list[Categorical]:
-        return [*factors_of(self.follow_up.strata), *factors_of(self.groups)]
+    def designs(self) -> list[Design]:
+        return [self.follow_up.strata, self.groups]
 
     def on_axis(self, rows: Rows) -> LifeTable:
         model, size, group = self.follow_up, len(self.axis), crossed(rows, self.groups)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec import structs
 
-from unpooled.design.expressions import Expression, columns_in
+from unpooled.design.expressions import Expression
 from unpooled.design.factors import Categorical
 from unpooled.design.formulas import Terms, Variable, variables_in, written
 from unpooled.design.matrices import Design
@@ -17,7 +17,7 @@ from unpooled.models.publishing import check_cells
 from unpooled.models.setup import design_of
 from unpooled.models.survival.times import Timing, categories, risk_axis, take_survey
 from unpooled.numerics.linalg import independent, inverse, solve
-from unpooled.numerics.newton import Point, Stopping, newton
+from unpooled.numerics.newton import Point, Solution, Stopping, newton
 from unpooled.queries.cox import CoxScores, CoxSums, SiteCox
 from unpooled.queries.follow_up import Axis, FollowUp
 from unpooled.queries.glm import ClusterSums
@@ -45,12 +45,7 @@ class CoxPlan:
     cluster: Expression | None
 
     def __post_init__(self) -> None:
-        used = set(columns_in(*(each.expression for each in variables_in(self.terms))))
-        for role in ("time", "event"):
-            if (own := set(columns_in(getattr(self.timing, role)))) and own <= used:
-                raise InputError(
-                    f"The {role}'s column {listing(own)} is also among the covariates. Take it out."
-                )
+        self.timing.check_apart(variables_in(self.terms))
         if not any(self.terms):
             raise InputError("A Cox model needs a covariate. For a curve alone, use kaplan_meier.")
 
@@ -84,7 +79,7 @@ class CoxFit:
     notes: list[str]
 
 
-def _point(partial: Partial, events: int) -> Point:
+def point_of(partial: Partial, events: int) -> Point:
     varies = partial.varies
     information = partial.information[0] * np.outer(varies, varies)
     return Point(partial.loss, partial.score[0] * varies, information, partial.weight / events or 1.0)
@@ -144,23 +139,16 @@ class _WithinSites:
         return sums.partial, sums.meat
 
 
-def without_intercept(design: Design) -> Design:
-    return Design(design.terms[1:], design.centres[1:])
-
-
 def maximise(
-    likelihood: AcrossSites | _WithinSites, design: Design, events: int, subject: str
-) -> Analysis[tuple[Floats, Mask]]:
-    """The coefficients, and which of them are not aliased."""
+    likelihood: AcrossSites | _WithinSites, width: int, events: int, stopping: Stopping
+) -> Analysis[Solution]:
 
     def evaluate(theta: Floats, _: bool) -> Analysis[Point]:
         partial, _sums = yield from likelihood.evaluate(theta)
         with np.errstate(all="ignore"):
-            return _point(partial, events)
+            return point_of(partial, events)
 
-    fit = yield from newton(evaluate, np.zeros(design.width), _NEARLY)
-    check_converged(fit, design.names, subject, "Merge or drop those terms, as when a level has no events.")
-    return fit.coefficients, fit.active
+    return newton(evaluate, np.zeros(width), stopping)
 
 
 def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
@@ -168,7 +156,11 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
     shared = () if plan.by_site else plan.strata
     survey, agreed, notes = yield from take_survey(sample, timing, [*variables_in(plan.terms), *shared])
     whole = design_of(plan.terms, agreed)
-    design, strata, efron = without_intercept(whole), categories(shared, agreed), plan.ties == "efron"
+    design, strata, efron = (
+        Design(whole.terms[1:], whole.centres[1:]),
+        categories(shared, agreed),
+        plan.ties == "efron",
+    )
     if not design.width:
         raise InputError("The model has no columns: each of its categories has one level.")
     cells = check_cells(sample, Design((*whole.terms, *strata.terms)), survey.min_cell)
@@ -183,14 +175,17 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
         _, (axis, counts) = yield from together(cells, risk_axis(survey, timing, follow_up, efron=efron))
         likelihood = AcrossSites(sample, follow_up, design, axis, Steps(axis, counts, efron))
         grid = None if axis.exact else np.unique(axis.ends)[:-1].tolist()
-    theta, active = yield from maximise(likelihood, design, survey.events, "The Cox model")
-    partial, meat = yield from likelihood.finish(theta, plan.robust, plan.cluster)
-    point = _point(partial, survey.events)
-    active = active & independent(point.information)
+    fit = yield from maximise(likelihood, design.width, survey.events, _NEARLY)
+    check_converged(
+        fit, design.names, "The Cox model", "Merge or drop those terms, as when a level has no events."
+    )
+    partial, meat = yield from likelihood.finish(fit.coefficients, plan.robust, plan.cluster)
+    point = point_of(partial, survey.events)
+    active = fit.active & independent(point.information)
     if not active.any():
         raise DataError("No column varies among those at risk at the same time in the same stratum.")
     covariance = inverse(point.information, active)
-    theta = theta + covariance @ point.score
+    theta = fit.coefficients + covariance @ point.score
     if meat is not None:
         if meat.clusters < 2:
             raise DataError("Cluster-robust errors need at least two clusters.")

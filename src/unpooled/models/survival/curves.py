@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import SITE, Expression, columns_in
+from unpooled.design.expressions import Expression
 from unpooled.design.factors import Categorical
 from unpooled.design.formulas import Variable
 from unpooled.design.matrices import Design
@@ -27,7 +27,7 @@ from unpooled.models.survival.times import (
     take_survey,
 )
 from unpooled.numerics.linalg import independent, solve
-from unpooled.queries.follow_up import Axis, factors_of
+from unpooled.queries.follow_up import check_unnamed, factors_of
 from unpooled.queries.life_tables import CENSORED, ENTERED, EVENTS, RankSums, SiteRanks, TimeCounts
 from unpooled.queries.rounds import Analysis, ask, together
 from unpooled.queries.scope import Scope, kinds
@@ -99,8 +99,8 @@ def _set_up(plan: CurvePlan, scope: Scope) -> Analysis[tuple[Survey, Design, Des
     levels = [factor.levels for factor in factors_of(groups)]
     if np.prod([len(each) for each in levels], dtype=float) > MAX_GROUPS:
         raise InputError(f"by makes more than the limit of {MAX_GROUPS} groups. Is it a number? Band it.")
-    if survey.min_cell and SITE in columns_in(*(each.expression for each in plan.by)):
-        raise PolicyError("Under the rule min_cell, no site gives counts over time for itself alone.")
+    if survey.min_cell:
+        check_unnamed(groups)
     names = [", ".join(each) or "all" for each in product(*levels)]
     return survey, groups, categories(shared, agreed), names, notes
 
@@ -111,12 +111,13 @@ def _check_groups(survey: Survey, groups: Design, strata: Design) -> Analysis[No
     return check_cells(survey.sample, Design(((), crossing, *strata.terms)), least)
 
 
-def published(counts: Floats, axis: Axis, min_cell: int, every: bool) -> tuple[Codes, Floats, bool]:
+def published(counts: Floats, min_cell: int, every: bool, staying: float = 0.0) -> tuple[Codes, Floats, bool]:
     """The slots at whose ends a curve may be shown, the rows then at risk, and whether counts may be too.
 
-    `counts` has each kind in each slot. With `every`, a slot need hold no event.
+    `counts` has each kind in each slot. With `every`, a slot need hold no event. `staying` rows are at risk
+    throughout. The last two slots are open-ended.
     """
-    left = counts[:ENTERED].sum() - counts[ENTERED].sum()
+    left = staying + counts[:ENTERED].sum() - counts[ENTERED].sum()
     at_risk = left + np.cumsum(counts[ENTERED] - counts[:ENTERED].sum(axis=0))
     # A kind that is rare in all would block every cut, so the counts that would betray it are hidden instead.
     kept = [
@@ -124,7 +125,7 @@ def published(counts: Floats, axis: Axis, min_cell: int, every: bool) -> tuple[C
     ]
     safe = (at_risk == 0) | (at_risk >= min_cell)
     closing = [slot for slot in cuts(counts[kept], min_cell, 0 if every else 1) if safe[slot]]
-    slots = np.array([slot for slot in closing if slot < len(axis) - 1], np.intp)
+    slots = np.array([slot for slot in closing if slot < len(at_risk) - 2], np.intp)
     return slots, np.r_[left, at_risk[slots]], len(kept) == len(counts)
 
 
@@ -171,7 +172,7 @@ def curves(plan: CurvePlan, scope: Scope) -> Analysis[Curves]:
             slots = np.flatnonzero(counts[:CENSORED, :-1].any(axis=0))
             at_risk = np.r_[n * (timing.entry is None), exposure[slots]]
         else:
-            slots, at_risk, shown = published(counts, axis, least, isinstance(timing.grid, tuple))
+            slots, at_risk, shown = published(counts, least, isinstance(timing.grid, tuple))
             # Past a group's last row the curve is unknown.
             followed = exposure[slots] > 1e-9
             slots, at_risk = slots[followed], at_risk[np.r_[True, followed]]

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import Expression, call
+from unpooled.design.expressions import Expression, call, columns_in
 from unpooled.design.formulas import Terms, Variable
 from unpooled.design.matrices import Design
 from unpooled.design.values import Codes, Floats
-from unpooled.errors import DataError, InputError, PolicyError
+from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.setup import Agreed, agree, design_notes, moments_of, sample_of
 from unpooled.queries.follow_up import MAX_INTERVALS, Axis, FollowUp
@@ -36,6 +36,14 @@ class Timing:
     def __post_init__(self) -> None:
         if self.time in (self.event, self.entry):
             raise InputError(f"{str(self.time)!r} is the time, and can't be the event or the entry as well.")
+
+    def check_apart(self, covariates: Iterable[Variable]) -> None:
+        used = set(columns_in(*(each.expression for each in covariates)))
+        for role, expression in (("time", self.time), ("event", self.event)):
+            if (own := set(columns_in(expression))) and own <= used:
+                raise InputError(
+                    f"The {role}'s column {listing(own)} is also among the covariates. Take it out."
+                )
 
     @property
     def follow_up(self) -> FollowUp:

@@ -1,0 +1,1 @@
+"""A treatment's effect on a time to an event."""

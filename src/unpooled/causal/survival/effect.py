@@ -1,0 +1,236 @@
+"""The analysis: weight the arms by the federated propensity, check the sites, and read off the effect."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from msgspec import structs
+
+from unpooled.causal.cohort import ARMS, Cohort, assemble
+from unpooled.causal.federated import CLUSTERED, WIDENED, verdict
+from unpooled.causal.findings import SiteEffects
+from unpooled.causal.fits import Fits, Models, fit_models
+from unpooled.causal.groups import Roster, choose_groups
+from unpooled.causal.overlap import Support, check_overlap
+from unpooled.causal.plan import AtePlan
+from unpooled.causal.site_test import SiteTest, judge
+from unpooled.causal.survival.estimates import CURVES, Estimates, Timeline, estimate
+from unpooled.causal.survival.hazards import by_arm, fit_censoring, fit_events
+from unpooled.design.expressions import SITE, Constant, Expression, call, columns_in
+from unpooled.design.formulas import Terms, variables_in, written
+from unpooled.design.matrices import Design
+from unpooled.design.values import Codes, Floats
+from unpooled.errors import ConvergenceError, DataError, InputError, OverlapError, PolicyError
+from unpooled.models.setup import agree, design_of, moments_of
+from unpooled.models.survival.curves import Curve, published
+from unpooled.models.survival.times import Survey, Timing, event_axis, has_small, is_exact, shared_grid
+from unpooled.queries.follow_up import Axis
+from unpooled.queries.life_tables import ENTERED, EVENTS, LifeTable, TimeCounts
+from unpooled.queries.predictions import Propensity
+from unpooled.queries.rounds import Analysis, ask, attempt, done, gather, together
+from unpooled.queries.scope import Scope, kinds
+from unpooled.queries.survival import WEIGHTED
+from unpooled.queries.weighted_times import HazardModel, HazardPairs, SiteHazards
+
+# Each point of a curve has its own stacked sandwich, so there can't be one for every event.
+_POINTS = 40
+
+
+@dataclass(frozen=True)
+class SurvivalPlan:
+    """`design` has no outcome, and says how to weight. `censoring` has the terms of that model, if any."""
+
+    design: AtePlan
+    timing: Timing
+    horizon: float | None
+    censoring: Terms | None
+
+    def __post_init__(self) -> None:
+        self.timing.check_apart(variables_in(self.design.propensity_terms, self.censoring or ()))
+        if self.design.treatment in (self.timing.time, self.timing.event):
+            raise InputError("The treatment is also the time or the event.")
+        if self.design.grows_local or self.design.trains:
+            raise InputError("For times to an event, the propensity can't come from trees or networks.")
+
+    @property
+    def reaching(self) -> list[Expression]:
+        """Whether a row is followed to the horizon, and whether it is treated as well."""
+        reached = call(">=", self.timing.follow_up.time, Constant(self.horizon or 0.0))
+        return [reached, call("*", reached, self.design.arm)]
+
+    @property
+    def scope(self) -> Scope:
+        scope, timing = self.design.scope, self.timing
+        own = timing.sample(self.censoring or (), [], None)
+        sample = structs.replace(
+            scope.sample,
+            columns=tuple(dict.fromkeys(scope.sample.columns + own.columns)),
+            cells=tuple(dict.fromkeys(scope.sample.cells + own.cells)),
+        )
+        terms = (*scope.terms, *own.cells, *timing.terms, *self.reaching, call("not", timing.follow_up.event))
+        purpose = (
+            f"The effect of {self.design.treatment} on {timing.event} by {timing.time}, with the model "
+            f"{self.design.treatment} ~ {written(self.design.propensity_terms)}"
+        )
+        allowed = tuple(dict.fromkeys(scope.kinds + kinds(WEIGHTED)))
+        return structs.replace(scope, sample=sample, terms=terms, kinds=allowed, purpose=purpose)
+
+
+@dataclass(frozen=True)
+class SurvivalFindings:
+    """`by_site` holds the estimates without and with adjustment for site."""
+
+    cohort: Cohort
+    estimates: Estimates
+    curves: dict[str, Curve]
+    events: int
+    exact: bool
+    support: Support
+    weights: str
+    site_effects: SiteEffects
+    by_site: tuple[Estimates, Estimates | None]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class _Shown:
+    """The slots at which an arm's curve may be shown, and the rows at risk at 0 and at each."""
+
+    slots: Codes
+    at_risk: Floats | None
+
+
+def analyse(plan: SurvivalPlan, scope: Scope) -> Analysis[SurvivalFindings]:
+    sample, timing = scope.sample, plan.timing
+    cohort, agreed, (times, events, reached, treated) = yield from together(
+        assemble(plan.design, scope),
+        agree(sample, variables_in(plan.censoring or ())),
+        gather(moments_of(sample, each) for each in (*timing.terms, *plan.reaching)),
+    )
+    survey = Survey(sample, cohort.flow, times, round(events.total)).checked(timing)
+    for arm, count in zip(ARMS, (reached.total - treated.total, treated.total), strict=True):
+        if count < max(survey.min_cell, 1) and plan.horizon:
+            raise DataError(
+                f"Too few {arm} rows are followed to the horizon, {plan.horizon:g}. Choose an earlier one."
+            )
+    whole = plan.censoring and design_of(plan.censoring, agreed)
+    censoring = Design(whole.terms[1:], whole.centres[1:]) if whole else None
+    roster = choose_groups(cohort)
+    fits, (line, shown), hazards = yield from together(
+        fit_models(cohort, roster),
+        _timeline(plan, cohort, survey, censoring),
+        attempt(fit_events(cohort, survey, timing), ConvergenceError) if _can_test(cohort) else done(None),
+    )
+    (support, main), own, test = yield from together(
+        _supported(cohort, roster, line, fits.main, fits),
+        attempt(
+            _supported(cohort, roster, line, fits.adjusted, fits), OverlapError, DataError, ConvergenceError
+        )
+        if fits.adjusted
+        else done(None),
+        _test_sites(cohort, roster, fits, hazards) if isinstance(hazards, HazardModel) else done(None),
+    )
+
+    adjusted, counts = own[1] if isinstance(own, tuple) else None, cohort.flow.counts
+    found, chosen, notes = verdict(cohort, roster, test, adjusted, adjusted is not None), main, []
+    if main.clusters == counts.sites and not counts.within:
+        found = SiteEffects("not tested", CLUSTERED)
+    if found.use_adjusted:
+        support, chosen = own
+    elif found.status == "passed" and adjusted is not None and cohort.plan.weights == "auto":
+        chosen, found = main.widened(adjusted), replace(found, reason=f"{found.reason} {WIDENED}")
+    elif found.status in ("rejected", "untestable"):
+        notes.append(found.reason)
+    if plan.censoring and line.censoring is None:
+        notes.append("No row is censored before the last events, so none needs a weight for censoring.")
+    return SurvivalFindings(
+        cohort,
+        chosen,
+        {arm: _curve(line, chosen, place, shown[place], cohort) for place, arm in enumerate(ARMS)},
+        survey.events,
+        line.axis.exact,
+        support,
+        fits.weights,
+        found,
+        (main, adjusted),
+        [*cohort.notes, *support.notes, *chosen.notes, *notes],
+    )
+
+
+def _can_test(cohort: Cohort) -> bool:
+    plan, counts = cohort.plan, cohort.flow.counts
+    named = SITE in columns_in(*(each.expression for each in plan.variables))
+    comparable = counts.sites > (1 if counts.within else 2)
+    return comparable and plan.site_effects != "none" and plan.propensity is None and not named
+
+
+def _supported(
+    cohort: Cohort, roster: Roster, line: Timeline, models: Models, fits: Fits
+) -> Analysis[tuple[Support, Estimates]]:
+    """Lack of overlap is the first thing to report, and its sums share the estimate's first round."""
+    support, found = yield from together(
+        check_overlap(cohort, [models], roster, [fits.local]), estimate(cohort, line, models)
+    )
+    return support, found
+
+
+def _test_sites(cohort: Cohort, roster: Roster, fits: Fits, model: HazardModel) -> Analysis[SiteTest | None]:
+    assert isinstance(fits.aggregated, Propensity)
+    sums, pairs = yield from together(
+        ask(SiteHazards(cohort.sample, fits.aggregated, cohort.plan.arm, model)),
+        ask(HazardPairs(roster.samples[-1], model)) if roster.other_sites > 1 else done(None),
+    )
+    test = judge(roster, sums, pairs)
+    # A difference in these residuals is on no scale that a reader could use.
+    return test and replace(test, external=None)
+
+
+def _timeline(
+    plan: SurvivalPlan, cohort: Cohort, survey: Survey, censoring: Design | None
+) -> Analysis[tuple[Timeline, list[_Shown]]]:
+    follow_up, horizon = plan.timing.follow_up, plan.horizon
+    if is_exact(survey, plan.timing) and censoring is None:
+        axis, _ = yield from event_axis(survey, follow_up)
+        ends = np.union1d(axis.ends, [] if horizon is None else [horizon])
+        axis = Axis(ends, np.zeros(len(ends), np.intp), True)
+    else:
+        axis, _ = yield from shared_grid(survey, plan.timing, follow_up, 2, horizon)
+    table = yield from ask(TimeCounts(cohort.sample, follow_up, axis, by_arm(cohort.plan.arm)))
+    last = None if horizon is None else int(np.searchsorted(axis.ends, horizon))
+    shown = [_shown(table, arm, axis, last, survey.min_cell, plan.timing) for arm in (0, 1)]
+    stops = np.r_[last or 0, np.union1d(*(each.slots for each in shown))].astype(np.intp)
+    fit = None if censoring is None else (yield from fit_censoring(cohort, follow_up, censoring, axis, table))
+    return Timeline(follow_up, axis, stops, fit), shown
+
+
+def _shown(
+    table: LifeTable, arm: int, axis: Axis, horizon: int | None, min_cell: int, timing: Timing
+) -> _Shown:
+    counts, every = table.counts[:, arm], isinstance(timing.grid, tuple)
+    split = 0 if horizon is None else horizon + 1
+    if has_small(np.array([counts[EVENTS, :split].sum(), counts[EVENTS].sum()]), min_cell):
+        raise PolicyError(
+            f"The {ARMS[arm]} arm has too few events{' by the horizon' * bool(split)} for the sites' rule "
+            f"min_cell: {min_cell} rows."
+        )
+    total, visible = counts[:ENTERED].sum(), True
+    if axis.exact:
+        slots, at_risk = np.flatnonzero(table.exposure.any(axis=0)), table.exposure[arm]
+    else:
+        at_risk = total - counts[:ENTERED, :-1].sum(axis=0).cumsum()
+        # The horizon is always a point, so the cells on each side of it are judged apart.
+        early, _, before = published(
+            np.pad(counts[:, :split], ((0, 0), (0, 2))), min_cell, every, counts[:, split:].sum()
+        )
+        late, _, after = published(counts[:, split:], min_cell, every)
+        slots, visible = np.r_[early, split + late], before and after
+        visible &= horizon is None or not has_small(at_risk[horizon], min_cell)
+    slots = slots[np.unique(np.linspace(0, len(slots) - 1, min(_POINTS, len(slots))).round().astype(np.intp))]
+    slots = np.union1d(slots[table.exposure[arm, slots] > 1e-9], np.arange(split)[-1:])
+    return _Shown(slots, np.r_[total, at_risk[slots]].round() if visible else None)
+
+
+def _curve(line: Timeline, found: Estimates, arm: int, shown: _Shown, cohort: Cohort) -> Curve:
+    places = 1 + np.searchsorted(line.stops[1:], shown.slots)
+    values, variances = (each[CURVES][arm::2][places] for each in (found.values, found.variances))
+    times, errors = np.r_[0.0, line.axis.ends[shown.slots]], np.sqrt(np.r_[0.0, variances])
+    return Curve(times, np.r_[1.0, values], errors, shown.at_risk, round(cohort.arms[arm]), None)

@@ -1,0 +1,91 @@
+"""Cox models that only predict: one of censoring for its weights, and one of events for the test of sites."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+
+from unpooled.causal.cohort import Cohort
+from unpooled.design.expressions import Expression, call
+from unpooled.design.factors import Categorical
+from unpooled.design.matrices import Design
+from unpooled.design.values import Floats
+from unpooled.errors import ConvergenceError
+from unpooled.models.survival.cox import AcrossSites, maximise
+from unpooled.models.survival.times import Survey, Timing, risk_axis
+from unpooled.numerics.linalg import solve
+from unpooled.numerics.newton import NUISANCE, Solution
+from unpooled.queries.follow_up import Axis, FollowUp
+from unpooled.queries.life_tables import CENSORED, EVENTS, LifeTable
+from unpooled.queries.partial_likelihood import RiskSums, Steps
+from unpooled.queries.rounds import Analysis, Sample
+from unpooled.queries.weighted_times import Censoring, HazardModel, Readout, in_order
+
+_TEST_INTERVALS = 20
+
+
+def by_arm(arm: Expression) -> Design:
+    return Design(((Categorical("arm", arm, ("0", "1")),),))
+
+
+def _fit(
+    sample: Sample, follow_up: FollowUp, design: Design, axis: Axis, counts: Floats
+) -> Analysis[tuple[HazardModel, Solution, RiskSums]]:
+    likelihood = AcrossSites(sample, follow_up, design, axis, Steps(axis, counts, False))
+    fit = yield from maximise(likelihood, design.width, round(counts.sum()), NUISANCE)
+    if fit.status == "stalled" or likelihood.best is None:
+        raise ConvergenceError(
+            f"The Cox model of {str(follow_up.event)!r} did not converge. Use fewer terms."
+        )
+    _, theta, sums = likelihood.best
+    return HazardModel(follow_up, axis, design, theta, likelihood.steps.forecast(sums, 0 * theta)), fit, sums
+
+
+def fit_events(cohort: Cohort, survey: Survey, timing: Timing) -> Analysis[HazardModel]:
+    design = replace(cohort.propensity_design, kept=(cohort.propensity_design.kept or ())[1:])
+    follow_up = replace(timing.follow_up, strata=by_arm(cohort.plan.arm))
+    coarse = Timing(timing.time, timing.event, None, _TEST_INTERVALS)
+    axis, counts = yield from risk_axis(survey, coarse, follow_up, 2)
+    return (yield from _fit(cohort.sample, follow_up, design, axis, counts))[0]
+
+
+@dataclass(frozen=True)
+class CensoringFit:
+    weights: Censoring
+    fit: Solution
+    sums: RiskSums
+
+    def toward(self, readout: Readout, slopes: Floats) -> tuple[Floats, Floats]:
+        """How a row's residuals move the estimates: in proportion to its columns, and slot by slot."""
+        model, baseline = self.weights.model, self.weights.baseline
+        in_columns, in_rates = [], []
+        for arm, only in enumerate(np.eye(2)[:, :, None]):
+            later = np.tri(baseline.shape[1], len(model.axis) // 2, -1)
+            parts = np.concatenate(
+                [slopes[arm, :, :, 1:] * baseline[arm][:, None], slopes[arm, :, :, :1] * later], axis=2
+            )
+            changes = in_order(readout.of_slots(arm, parts)[None], only)
+            in_columns.append(changes[:, : model.design.width])
+            in_rates.append(changes[:, model.design.width :])
+        risk = np.where(self.sums.at_risk[0] > 1e-9, self.sums.at_risk[0], np.inf)
+        rates, means = np.hstack(in_rates), self.sums.at_risk[1:] / risk
+        # A change in the coefficients moves each baseline rate the other way.
+        profiled = sum(in_columns) - (rates * model.rates) @ means.T
+        by_column = solve(self.fit.point.information, profiled.T, self.fit.active).T
+        return by_column, rates / risk - by_column @ means
+
+
+def fit_censoring(
+    cohort: Cohort, follow_up: FollowUp, design: Design, axis: Axis, table: LifeTable
+) -> Analysis[CensoringFit | None]:
+    """Only censorings before the last slot with events can matter, and that leaves out a study's close."""
+    size = int(np.flatnonzero(table.counts[EVENTS].sum(axis=0))[-1])
+    counts = table.counts[CENSORED, :, :size]
+    if not counts.any():
+        return None
+    censored = FollowUp(follow_up.time, call("not", follow_up.event), strata=by_arm(cohort.plan.arm))
+    twice = Axis(np.tile(axis.ends[:size], 2), np.repeat(np.arange(2), size), False)
+    model, fit, sums = yield from _fit(cohort.sample, censored, design, twice, counts.ravel())
+    earlier = np.tri(len(axis), size, -1).T
+    average = counts / np.maximum(table.exposure[:, :size], 1e-9)
+    return CensoringFit(Censoring(model, model.rates.reshape(2, -1) @ earlier, average @ earlier), fit, sums)
