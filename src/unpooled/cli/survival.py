@@ -24,8 +24,6 @@ class TimeOptions:
     """The time of the event, or of the end of follow-up."""
     event: str
     """A binary column, or a condition such as "I(status == 2)"."""
-    entry: str | None = None
-    """The time at which a row comes under observation, if not 0."""
     where: str | None = None
     """An eligibility condition. SITE is the site's name."""
     grid: str | None = None
@@ -43,11 +41,46 @@ class TimeOptions:
         return vars(self) | {"grid": grid}
 
 
+@Parameter(name="*")
+@dataclass(frozen=True)
+class FollowUpOptions(TimeOptions):
+    entry: str | None = None
+    """The time at which a row comes under observation, if not 0."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class WeightingOptions:
+    treatment: str
+    """A binary column or expression."""
+    covariates: str | None = None
+    """The right side of a formula, such as "age + sex"."""
+    horizon: float | None = None
+    """The time at which to compare risks and restricted mean survival."""
+    treated: str | None = None
+    """The treated level, unless the treatment is 0/1, true/false or yes/no."""
+    estimand: str = "ate"
+    """ate, att, atc or overlap. For external controls, att."""
+    weights: str = "auto"
+    """auto, membership, quadratic, density, mixture or shared."""
+    propensity_model: str = "auto"
+    """auto, logistic or probit."""
+    site_effects: str = "test"
+    """test, none or adjust."""
+    propensity: float | str | None = None
+    """The known chance of treatment: a number or a column."""
+    trim: float | None = None
+    """Leave out rows whose propensity is within this of 0 or 1."""
+    cluster: Cluster = None
+    censoring: str | None = None
+    """The covariates of weights for censoring, as the right side of a formula."""
+
+
 @app.command(sort_key=3.01)
 def cox(
     *files: Files,
     covariates: Annotated[str, Parameter(alias="--formula", help='A formula\'s right side, as "age + sex".')],
-    times: TimeOptions,
+    times: FollowUpOptions,
     strata: Strata = (),
     ties: Annotated[str, Parameter(help="efron or breslow.")] = "efron",
     weights: Annotated[str | None, Parameter(help="A column or an expression of weights.")] = None,
@@ -68,7 +101,7 @@ def cox(
 
 @app.command(sort_key=3.02)
 def kaplan_meier(
-    *files: Files, times: TimeOptions, by: By = (), data: Data = Data(), output: Output = Output()
+    *files: Files, times: FollowUpOptions, by: By = (), data: Data = Data(), output: Output = Output()
 ) -> None:
     """Estimate survival curves."""
     with rounds():
@@ -82,7 +115,7 @@ def kaplan_meier(
 @app.command(sort_key=3.03)
 def cumulative_incidence(
     *files: Files,
-    times: TimeOptions,
+    times: FollowUpOptions,
     competing: Annotated[str, Parameter(help="The event that can forestall it: a column or a condition.")],
     by: By = (),
     data: Data = Data(),
@@ -100,7 +133,7 @@ def cumulative_incidence(
 @app.command(sort_key=3.04)
 def log_rank(
     *files: Files,
-    times: TimeOptions,
+    times: FollowUpOptions,
     by: By,
     strata: Strata = (),
     data: Data = Data(),
@@ -113,3 +146,20 @@ def log_rank(
 
         result = log_rank(data.open(files), by=by, strata=strata, **times.arguments())
     output.show(result, log_rank_summary)
+
+
+@app.command(sort_key=2.5)
+def survival_effect(
+    *files: Files,
+    times: TimeOptions,
+    options: WeightingOptions,
+    data: Data = Data(),
+    output: Output = Output(),
+) -> None:
+    """Estimate a treatment's effect on the time to an event."""
+    with rounds():
+        from unpooled.api.survival_effect import survival_effect
+        from unpooled.report.survival import survival_effect_summary
+
+        result = survival_effect(data.open(files), **times.arguments(), **vars(options))
+    output.show(result, survival_effect_summary)

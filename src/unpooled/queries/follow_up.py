@@ -167,8 +167,8 @@ def check_unnamed(*designs: Design) -> None:
     factors = (factor for design in designs for term in design.terms for factor in term)
     if SITE in columns_in(*(factor.expression for factor in factors)):
         raise PolicyError(
-            "Under the rule min_cell, no site gives sums over time for itself alone. Take SITE out, or make it "
-            "one of the strata."
+            "Under the rule min_cell, no site gives sums over time for itself alone. Take SITE out, or "
+            "make it one of the strata."
         )
 
 

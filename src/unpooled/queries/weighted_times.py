@@ -200,7 +200,7 @@ class TimeSpread(Sums, frozen=True):
 
 
 class WeightedSpread(_Reading[TimeSpread], frozen=True):
-    """`toward` and `censored` say how each model's scores move the estimates. The latter are by column and slot.
+    """`toward` and `censored` say how the models of treatment and of censoring move the estimates.
 
     A unit's share of its arm is its weight over the arm's `totals`. With `leave_out`, it is scored as if the
     arm lacked it.

@@ -1,7 +1,7 @@
 """Summaries of times to an event, written from results' `to_dict()`."""
 
-from unpooled.report.layout import interval, number, p_value, paragraph, table
-from unpooled.report.text import Data, _closing
+from unpooled.report.layout import estimates, interval, number, p_value, paragraph, table
+from unpooled.report.text import _WEIGHTS, Data, _balance, _closing, _overlap, _site_effects
 
 _POINTS = 8
 
@@ -89,3 +89,36 @@ def log_rank_summary(result: Data) -> str:
     )
     groups = table([", ".join(result["by"]), "observed", "expected"], rows)
     return "\n\n".join([f"{paragraph(heading)}\n{groups}", *_closing(result)])
+
+
+def survival_effect_summary(result: Data) -> str:
+    treatment = result["treatment"] + (f" = {result['treated']}" if result["treated"] else "")
+    method = _WEIGHTS.get(result["weights"], f"local propensities and {result['weights']} weights")
+    method += f"; censoring weighted by {result['censoring']}" if result["censoring"] else ""
+    headline = [
+        f"Effect of {treatment} on {result['event']}, by {result['time']}",
+        f"  Marginal hazard ratio: {number(result['estimate'])} (95% interval {interval(result)}); std. error "
+        f"{number(result['std_error'])} on the log scale; p {p_value(result['p_value'])}",
+        f"  Target population ({result['estimand'].upper()}): {result['population']}",
+        f"  Method: {method}; {result['events']:,} events, {'at exact times' if result['exact'] else 'on a grid'}",
+    ]
+    sections = ["\n".join(map(paragraph, headline))]
+    if result["horizon"]:
+        sections += [
+            estimates(
+                f"{title} by {result['horizon']:g}", [*result[arms].items(), ("difference", result[gap])]
+            )
+            for title, arms, gap in (
+                ("risk", "risks", "risk_difference"),
+                ("mean time without it", "rmst", "rmst_difference"),
+            )
+        ]
+    sections += [
+        curve_table(f"Adjusted curve, {arm}:", curve, "survival") for arm, curve in result["curves"].items()
+    ]
+    sections += [
+        _site_effects(result["site_effects"]),
+        _overlap(result),
+        *[_balance(result)] * bool(result["balance"]),
+    ]
+    return "\n\n".join([*sections, *_closing(result)])

@@ -10,11 +10,13 @@ from unpooled.causal.federated import CLUSTERED, WIDENED, verdict
 from unpooled.causal.findings import SiteEffects
 from unpooled.causal.fits import Fits, Models, fit_models
 from unpooled.causal.groups import Roster, choose_groups
+from unpooled.causal.nuisance import Fitted
 from unpooled.causal.overlap import Support, check_overlap
 from unpooled.causal.plan import AtePlan
 from unpooled.causal.site_test import SiteTest, judge
 from unpooled.causal.survival.estimates import CURVES, Estimates, Timeline, estimate
 from unpooled.causal.survival.hazards import by_arm, fit_censoring, fit_events
+from unpooled.causal.weights import fit_weights
 from unpooled.design.expressions import SITE, Constant, Expression, call, columns_in
 from unpooled.design.formulas import Terms, variables_in, written
 from unpooled.design.matrices import Design
@@ -25,7 +27,7 @@ from unpooled.models.survival.curves import Curve, published
 from unpooled.models.survival.times import Survey, Timing, event_axis, has_small, is_exact, shared_grid
 from unpooled.queries.follow_up import Axis
 from unpooled.queries.life_tables import ENTERED, EVENTS, LifeTable, TimeCounts
-from unpooled.queries.predictions import Propensity
+from unpooled.queries.membership import FederationWeights
 from unpooled.queries.rounds import Analysis, ask, attempt, done, gather, together
 from unpooled.queries.scope import Scope, kinds
 from unpooled.queries.survival import WEIGHTED
@@ -115,10 +117,14 @@ def analyse(plan: SurvivalPlan, scope: Scope) -> Analysis[SurvivalFindings]:
     whole = plan.censoring and design_of(plan.censoring, agreed)
     censoring = Design(whole.terms[1:], whole.centres[1:]) if whole else None
     roster = choose_groups(cohort)
-    fits, (line, shown), hazards = yield from together(
+    testing = _can_test(cohort)
+    fits, (line, shown), hazards, membership = yield from together(
         fit_models(cohort, roster),
         _timeline(plan, cohort, survey, censoring),
-        attempt(fit_events(cohort, survey, timing), ConvergenceError) if _can_test(cohort) else done(None),
+        attempt(fit_events(cohort, survey, timing), ConvergenceError) if testing else done(None),
+        fit_weights(cohort, roster, "auto")
+        if testing and cohort.plan.weights == "shared" and len(roster.groups) > 1
+        else done(None),
     )
     (support, main), own, test = yield from together(
         _supported(cohort, roster, line, fits.main, fits),
@@ -127,7 +133,9 @@ def analyse(plan: SurvivalPlan, scope: Scope) -> Analysis[SurvivalFindings]:
         )
         if fits.adjusted
         else done(None),
-        _test_sites(cohort, roster, fits, hazards) if isinstance(hazards, HazardModel) else done(None),
+        _test_sites(cohort, roster, fits, membership or fits.main.weights, hazards)
+        if isinstance(hazards, HazardModel)
+        else done(None),
     )
 
     adjusted, counts = own[1] if isinstance(own, tuple) else None, cohort.flow.counts
@@ -173,10 +181,13 @@ def _supported(
     return support, found
 
 
-def _test_sites(cohort: Cohort, roster: Roster, fits: Fits, model: HazardModel) -> Analysis[SiteTest | None]:
-    assert isinstance(fits.aggregated, Propensity)
+def _test_sites(
+    cohort: Cohort, roster: Roster, fits: Fits, weights: Fitted[FederationWeights] | None, model: HazardModel
+) -> Analysis[SiteTest | None]:
+    assert fits.local is not None
+    propensity = structs.replace(fits.local, weights=weights and weights.model)
     sums, pairs = yield from together(
-        ask(SiteHazards(cohort.sample, fits.aggregated, cohort.plan.arm, model)),
+        ask(SiteHazards(cohort.sample, propensity, cohort.plan.arm, model)),
         ask(HazardPairs(roster.samples[-1], model)) if roster.other_sites > 1 else done(None),
     )
     test = judge(roster, sums, pairs)

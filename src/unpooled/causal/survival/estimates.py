@@ -1,4 +1,4 @@
-"""The weighted hazard ratio, curves and restricted means, with variances that allow for every fitted model."""
+"""The weighted hazard ratio, curves and restricted means, with errors that allow for every fitted model."""
 
 import math
 from dataclasses import dataclass, replace
@@ -52,7 +52,7 @@ class Estimates:
     notes: tuple[str, ...] = ()
 
     def widened(self, rival: "Estimates") -> "Estimates":
-        """The same estimates, no surer than a rival's, and with their distance from those counted as error."""
+        """The same estimates, no surer than a rival's, with their distance from those counted as error."""
         return replace(
             self, variances=np.maximum(self.variances, rival.variances) + (rival.values - self.values) ** 2
         )

@@ -1,0 +1,172 @@
+"""A treatment's effect on a time to an event: `survival_effect` and its result."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from unpooled.api.ate import _known
+from unpooled.api.calls import remembered
+from unpooled.api.curves import curve_columns, curve_frames
+from unpooled.api.federation import Federation, run
+from unpooled.api.inference import Estimate, Result
+from unpooled.api.timing import Grid, checked_time, timing_of
+from unpooled.causal.cohort import ARMS
+from unpooled.causal.plan import NO_OUTCOME, AtePlan
+from unpooled.causal.survival.effect import SurvivalFindings, SurvivalPlan, analyse
+from unpooled.causal.survival.estimates import CURVES, LOG_RATIO, MEAN_GAP, MEANS, RISK_GAP, Estimates
+from unpooled.design.formulas import parse_covariates, written
+from unpooled.design.parsing import parse_variable, parse_where
+from unpooled.design.values import level_name
+from unpooled.errors import InputError
+from unpooled.report.survival import survival_effect_summary
+from unpooled.transports.traffic import Traffic
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@remembered
+def survival_effect(
+    federation: Federation,
+    time: str,
+    event: str,
+    treatment: str,
+    covariates: str | Iterable[str] | None = None,
+    horizon: float | None = None,
+    *,
+    estimand: str = "ate",
+    weights: str = "auto",
+    propensity_model: str = "auto",
+    site_effects: str = "test",
+    treated: object = None,
+    where: str | None = None,
+    propensity: float | str | None = None,
+    trim: float | None = None,
+    cluster: str | None = None,
+    censoring: bool | str | Iterable[str] | None = None,
+    grid: Grid = None,
+) -> "SurvivalEffectResult":
+    """The marginal hazard ratio, with each arm weighted by the federated propensity. See docs/survival.md.
+
+    With a `horizon`, also the differences in risk and in restricted mean survival. `censoring` names the
+    covariates of weights for censoring, or is True for the same ones. Other options are those of `ate`.
+
+    >>> import unpooled as up
+    >>> study = up.simulation.treated_survival(seed=1, external=True)
+    >>> federation = up.Federation.from_frame(study.rows, site="site")
+    >>> result = up.survival_effect(federation, "time", "event", "treated", "x1 + x2", 3, estimand="att")
+    >>> low, high = result.conf_int()
+    >>> low < study.truth["hazard_ratio"] < high
+    True
+    """
+    terms = parse_covariates(covariates)
+    dropout = terms if censoring is True else parse_covariates(censoring) if censoring else None
+    if dropout is not None and not any(dropout):
+        raise InputError("Weights for censoring need a covariate. Name one, as in censoring='age'.")
+    design = AtePlan(
+        outcome=NO_OUTCOME,
+        treatment=parse_variable(treatment, "treatment"),
+        treated=None
+        if treated is None
+        else level_name(int(treated) if isinstance(treated, bool) else treated),
+        propensity_terms=terms,
+        outcome_terms=terms,
+        where=parse_where(where),
+        propensity=None if propensity is None else _known(propensity),
+        estimator="ipw",
+        weights=weights,
+        propensity_model=propensity_model,
+        site_effects=site_effects,
+        estimand=estimand,
+        trim=0.0 if trim is None else trim,
+        cluster=None if cluster is None else parse_variable(cluster, "cluster"),
+    )
+    end = None if horizon is None else checked_time(horizon, "horizon")
+    plan = SurvivalPlan(design, timing_of(time, event, None, grid), end, dropout)
+    findings, traffic = run(federation, plan, analyse)
+    asked = {"time": time, "event": event, "treatment": treatment, "where": where}
+    return SurvivalEffectResult(plan, findings, traffic, asked)
+
+
+def _estimate(found: Estimates, place: int) -> Estimate:
+    value, ratio = float(found.values[place]), place == LOG_RATIO
+    return Estimate(math.exp(value) if ratio else value, math.sqrt(max(found.variances[place], 0)), ratio)
+
+
+class SurvivalEffectResult(Result):
+    """`estimate` is the hazard ratio, and `std_error` that of its log.
+
+    `risks` and `rmst`, the restricted mean survival times, are each arm's at the horizon. Their differences
+    are treated minus control. All four are None without a horizon.
+    """
+
+    def __init__(
+        self, plan: SurvivalPlan, findings: SurvivalFindings, traffic: Traffic, asked: dict[str, str | None]
+    ) -> None:
+        super().__init__(findings.cohort.flow, traffic, findings.notes, None, arms=True)
+        self._plan, self._findings, self._asked, found = plan, findings, asked, findings.estimates
+        self._ratio = ratio = _estimate(found, LOG_RATIO)
+        self.estimate, self.std_error, self.p_value = ratio.estimate, ratio.std_error, ratio.p_value
+        self.horizon, self.events, self.exact = plan.horizon, findings.events, findings.exact
+        self.risk_difference = self.rmst_difference = self.risks = self.rmst = None
+        if plan.horizon is not None:
+            self.risk_difference, self.rmst_difference = (
+                _estimate(found, RISK_GAP),
+                _estimate(found, MEAN_GAP),
+            )
+            alive = (_estimate(found, CURVES.start + place) for place in (0, 1))
+            self.risks = {
+                arm: replace(each, estimate=1 - each.estimate) for arm, each in zip(ARMS, alive, strict=True)
+            }
+            self.rmst = {arm: _estimate(found, MEANS.start + place) for place, arm in enumerate(ARMS)}
+
+    def conf_int(self, level: float = 0.95) -> tuple[float, float]:
+        return self._ratio.conf_int(level)
+
+    @property
+    def curves(self) -> dict[str, "pd.DataFrame"]:
+        """For each arm: the time, adjusted survival, its error, its 95% limits, and the rows at risk."""
+        return curve_frames(self._findings.curves, "survival")
+
+    @property
+    def site_effects(self) -> dict[str, Any]:
+        """The test's status and p-value, both hazard ratios, which one was chosen, and why."""
+        found, (unadjusted, adjusted) = self._findings.site_effects, self._findings.by_site
+        return {
+            "status": found.status,
+            "p_value": found.p_value,
+            "chosen": "adjusted" if found.use_adjusted else "unadjusted",
+            "reason": found.reason,
+            "unadjusted": _estimate(unadjusted, LOG_RATIO).to_dict(),
+            "adjusted": adjusted and _estimate(adjusted, LOG_RATIO).to_dict(),
+            "external_controls": None,
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        plan, findings = self._plan, self._findings
+        return {
+            **self._ratio.to_dict(),
+            **self._asked,
+            **{
+                name: getattr(plan.design, name)
+                for name in ("estimand", "propensity_model", "trim", "treated")
+            },
+            "weights": findings.weights,
+            "censoring": plan.censoring and written(plan.censoring),
+            "horizon": self.horizon,
+            "events": self.events,
+            "exact": self.exact,
+            "clusters": findings.estimates.clusters,
+            "risk_difference": self.risk_difference and self.risk_difference.to_dict(),
+            "rmst_difference": self.rmst_difference and self.rmst_difference.to_dict(),
+            "risks": self.risks and {arm: each.to_dict() for arm, each in self.risks.items()},
+            "rmst": self.rmst and {arm: each.to_dict() for arm, each in self.rmst.items()},
+            "curves": {arm: curve_columns(curve, "survival") for arm, curve in findings.curves.items()},
+            "site_effects": self.site_effects,
+        } | super().to_dict()
+
+    def summary(self) -> str:
+        return survival_effect_summary(self.to_dict())
+
+    __repr__ = summary
