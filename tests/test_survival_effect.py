@@ -50,7 +50,7 @@ def logistic(x, y, counts):
 
 
 def pooled(rows, counts, estimand, edges=None):
-    """The three estimates when each row counts so many times. With `edges`, censoring is weighted on that grid."""
+    """The three estimates if rows count so many times. With `edges`, censoring is weighted on that grid."""
     time, event, arm, x1 = (rows[name].to_numpy() for name in ("time", "event", "treated", "x1"))
     e = logistic(sm.add_constant(rows[["x1", "x2"]].to_numpy()), arm, counts)
     weights = counts * {"ate": 1, "att": e, "overlap": e * (1 - e)}[estimand] / np.where(arm, e, 1 - e)
@@ -200,8 +200,8 @@ def test_real_sites_give_what_a_rehearsal_gives(tmp_path):
         ({"where": "treated == 0 or event == 0"}, up.DataError, "No event in the treated arm"),
         ({"censoring": "time"}, up.InputError, "among the covariates"),
         ({"censoring": True, "covariates": None}, up.InputError, "need a covariate"),
-        ({"weights": "neural"}, up.InputError, "trees or networks"),
-        ({"propensity_model": "forest"}, up.InputError, "trees or networks"),
+        ({"weights": "neural"}, up.InputError, "must be one of"),
+        ({"propensity_model": "forest"}, up.InputError, "must be one of"),
     ],
 )
 def test_bad_input_names_its_cause(options, error, words):

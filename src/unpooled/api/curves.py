@@ -8,7 +8,8 @@ import numpy as np
 
 from unpooled.api.calls import remembered
 from unpooled.api.federation import Federation, run
-from unpooled.api.inference import Result, critical_value, frame
+from unpooled.api.inference import Result, frame
+from unpooled.api.student import estimate_of
 from unpooled.api.timing import (
     Grid,
     Names,
@@ -120,7 +121,8 @@ def _band(curve: Curve) -> tuple[Floats, Floats]:
     """95% limits at each time, which are normal on the scale of log(-log), and so stay between 0 and 1."""
     inside = (curve.value > 1e-12) & (curve.value < 1 - 1e-12)
     value = np.where(inside, curve.value, 0.5)
-    reach = np.minimum(critical_value(0.95) * curve.std_error / -(value * np.log(value)), 50) * inside
+    _, critical = estimate_of(0.0, 1.0, curve.df).conf_int()
+    reach = np.minimum(critical * curve.std_error / -(value * np.log(value)), 50) * inside
     level = np.clip(curve.value, 0, 1)
     return level ** np.exp(reach), level ** np.exp(-reach)
 

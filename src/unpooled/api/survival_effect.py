@@ -5,20 +5,21 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from unpooled.api.ate import _known
 from unpooled.api.calls import remembered
 from unpooled.api.curves import curve_columns, curve_frames
+from unpooled.api.effect import population_of
 from unpooled.api.federation import Federation, run
-from unpooled.api.inference import Estimate, Result
+from unpooled.api.inference import Estimate
+from unpooled.api.planning import plan_of
+from unpooled.api.student import estimate_of
+from unpooled.api.support import Supported
 from unpooled.api.timing import Grid, checked_time, timing_of
 from unpooled.causal.cohort import ARMS
-from unpooled.causal.plan import NO_OUTCOME, AtePlan
+from unpooled.causal.plan import CHOICES
 from unpooled.causal.survival.effect import SurvivalFindings, SurvivalPlan, analyse
 from unpooled.causal.survival.estimates import CURVES, LOG_RATIO, MEAN_GAP, MEANS, RISK_GAP, Estimates
 from unpooled.design.formulas import parse_covariates, written
-from unpooled.design.parsing import parse_variable, parse_where
-from unpooled.design.values import level_name
-from unpooled.errors import InputError
+from unpooled.errors import InputError, check_choice
 from unpooled.report.survival import survival_effect_summary
 from unpooled.transports.traffic import Traffic
 
@@ -60,28 +61,26 @@ def survival_effect(
     >>> low < study.truth["hazard_ratio"] < high
     True
     """
-    terms = parse_covariates(covariates)
-    dropout = terms if censoring is True else parse_covariates(censoring) if censoring else None
+    design = plan_of(
+        None,
+        treatment,
+        covariates,
+        treated=treated,
+        where=where,
+        cluster=cluster,
+        propensity=propensity,
+        trim=trim,
+        estimator="ipw",
+        estimand=estimand,
+        weights=_among("weights", weights),
+        propensity_model=_among("propensity_model", propensity_model),
+        site_effects=site_effects,
+    )
+    dropout = (
+        design.propensity_terms if censoring is True else parse_covariates(censoring) if censoring else None
+    )
     if dropout is not None and not any(dropout):
         raise InputError("Weights for censoring need a covariate. Name one, as in censoring='age'.")
-    design = AtePlan(
-        outcome=NO_OUTCOME,
-        treatment=parse_variable(treatment, "treatment"),
-        treated=None
-        if treated is None
-        else level_name(int(treated) if isinstance(treated, bool) else treated),
-        propensity_terms=terms,
-        outcome_terms=terms,
-        where=parse_where(where),
-        propensity=None if propensity is None else _known(propensity),
-        estimator="ipw",
-        weights=weights,
-        propensity_model=propensity_model,
-        site_effects=site_effects,
-        estimand=estimand,
-        trim=0.0 if trim is None else trim,
-        cluster=None if cluster is None else parse_variable(cluster, "cluster"),
-    )
     end = None if horizon is None else checked_time(horizon, "horizon")
     plan = SurvivalPlan(design, timing_of(time, event, None, grid), end, dropout)
     findings, traffic = run(federation, plan, analyse)
@@ -89,12 +88,20 @@ def survival_effect(
     return SurvivalEffectResult(plan, findings, traffic, asked)
 
 
+def _among(option: str, choice: str) -> str:
+    """Flexible models need an outcome model beside them, and these estimates have none."""
+    check_choice(
+        option, choice, [each for each in CHOICES[option] if each not in ("forest", "boosting", "neural")]
+    )
+    return choice
+
+
 def _estimate(found: Estimates, place: int) -> Estimate:
-    value, ratio = float(found.values[place]), place == LOG_RATIO
-    return Estimate(math.exp(value) if ratio else value, math.sqrt(max(found.variances[place], 0)), ratio)
+    error = math.sqrt(max(found.variances[place], 0))
+    return estimate_of(float(found.values[place]), error, found.df, place == LOG_RATIO)
 
 
-class SurvivalEffectResult(Result):
+class SurvivalEffectResult(Supported):
     """`estimate` is the hazard ratio, and `std_error` that of its log.
 
     `risks` and `rmst`, the restricted mean survival times, are each arm's at the horizon. Their differences
@@ -105,6 +112,8 @@ class SurvivalEffectResult(Result):
         self, plan: SurvivalPlan, findings: SurvivalFindings, traffic: Traffic, asked: dict[str, str | None]
     ) -> None:
         super().__init__(findings.cohort.flow, traffic, findings.notes, None, arms=True)
+        self._set_support(findings.cohort, findings.support)
+        self.population = population_of(plan.design, asked["where"])
         self._plan, self._findings, self._asked, found = plan, findings, asked, findings.estimates
         self._ratio = ratio = _estimate(found, LOG_RATIO)
         self.estimate, self.std_error, self.p_value = ratio.estimate, ratio.std_error, ratio.p_value
@@ -153,6 +162,7 @@ class SurvivalEffectResult(Result):
                 for name in ("estimand", "propensity_model", "trim", "treated")
             },
             "weights": findings.weights,
+            "population": self.population,
             "censoring": plan.censoring and written(plan.censoring),
             "horizon": self.horizon,
             "events": self.events,

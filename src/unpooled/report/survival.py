@@ -97,10 +97,10 @@ def survival_effect_summary(result: Data) -> str:
     method += f"; censoring weighted by {result['censoring']}" if result["censoring"] else ""
     headline = [
         f"Effect of {treatment} on {result['event']}, by {result['time']}",
-        f"  Marginal hazard ratio: {number(result['estimate'])} (95% interval {interval(result)}); std. error "
-        f"{number(result['std_error'])} on the log scale; p {p_value(result['p_value'])}",
+        f"  Marginal hazard ratio: {number(result['estimate'])} (95% interval {interval(result)}); "
+        f"std. error {number(result['std_error'])} on the log scale; p {p_value(result['p_value'])}",
         f"  Target population ({result['estimand'].upper()}): {result['population']}",
-        f"  Method: {method}; {result['events']:,} events, {'at exact times' if result['exact'] else 'on a grid'}",
+        f"  Method: {method}; {result['events']:,} events{'' if result['exact'] else ', on a grid'}",
     ]
     sections = ["\n".join(map(paragraph, headline))]
     if result["horizon"]:

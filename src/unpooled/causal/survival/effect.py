@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import structs
 
 from unpooled.causal.cohort import ARMS, Cohort, assemble
-from unpooled.causal.federated import CLUSTERED, WIDENED, verdict
+from unpooled.causal.federated import CLUSTERED, WIDENED, verdict_on
 from unpooled.causal.findings import SiteEffects
 from unpooled.causal.fits import Fits, Models, fit_models
 from unpooled.causal.groups import Roster, choose_groups
@@ -50,8 +50,6 @@ class SurvivalPlan:
         self.timing.check_apart(variables_in(self.design.propensity_terms, self.censoring or ()))
         if self.design.treatment in (self.timing.time, self.timing.event):
             raise InputError("The treatment is also the time or the event.")
-        if self.design.grows_local or self.design.trains:
-            raise InputError("For times to an event, the propensity can't come from trees or networks.")
 
     @property
     def reaching(self) -> list[Expression]:
@@ -139,7 +137,7 @@ def analyse(plan: SurvivalPlan, scope: Scope) -> Analysis[SurvivalFindings]:
     )
 
     adjusted, counts = own[1] if isinstance(own, tuple) else None, cohort.flow.counts
-    found, chosen, notes = verdict(cohort, roster, test, adjusted, adjusted is not None), main, []
+    found, chosen, notes = verdict_on(cohort, roster, test, adjusted, adjusted is not None), main, []
     if main.clusters == counts.sites and not counts.within:
         found = SiteEffects("not tested", CLUSTERED)
     if found.use_adjusted:
@@ -244,4 +242,4 @@ def _curve(line: Timeline, found: Estimates, arm: int, shown: _Shown, cohort: Co
     places = 1 + np.searchsorted(line.stops[1:], shown.slots)
     values, variances = (each[CURVES][arm::2][places] for each in (found.values, found.variances))
     times, errors = np.r_[0.0, line.axis.ends[shown.slots]], np.sqrt(np.r_[0.0, variances])
-    return Curve(times, np.r_[1.0, values], errors, shown.at_risk, round(cohort.arms[arm]), None)
+    return Curve(times, np.r_[1.0, values], errors, shown.at_risk, round(cohort.arms[arm]), None, found.df)

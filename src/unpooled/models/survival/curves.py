@@ -1,5 +1,6 @@
 """Kaplan and Meier's curves, Aalen and Johansen's cumulative incidence, and the log-rank test."""
 
+import math
 from dataclasses import dataclass
 from itertools import product
 
@@ -61,7 +62,10 @@ class CurvePlan:
 
 @dataclass(frozen=True)
 class Curve:
-    """The chance of no event by each time, or of the event. Counts that a policy hides are None."""
+    """The chance of no event by each time, or of the event. Counts that a policy hides are None.
+
+    Errors that rest on few clusters have `df` degrees of freedom.
+    """
 
     time: Floats
     value: Floats
@@ -69,6 +73,7 @@ class Curve:
     at_risk: Floats | None
     n: int
     events: int | None
+    df: float = math.inf
 
 
 @dataclass(frozen=True)
