@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-import statsmodels.api as sm
 from deployments import Bench
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -49,10 +48,15 @@ def logistic(x, y, counts):
     return 1 / (1 + np.exp(-x @ beta))
 
 
-def pooled(rows, counts, estimand, edges=None):
+def pooled(rows, counts, estimand, edges=None, by_site=False):
     """The three estimates if rows count so many times. With `edges`, censoring is weighted on that grid."""
     time, event, arm, x1 = (rows[name].to_numpy() for name in ("time", "event", "treated", "x1"))
-    e = logistic(sm.add_constant(rows[["x1", "x2"]].to_numpy()), arm, counts)
+    x = np.c_[np.ones(len(rows)), rows[["x1", "x2"]]]
+    e = logistic(
+        np.hstack([x * (rows[["site"]] == site).to_numpy() for site in set(rows.site)]) if by_site else x,
+        arm,
+        counts,
+    )
     weights = counts * {"ate": 1, "att": e, "overlap": e * (1 - e)}[estimand] / np.where(arm, e, 1 - e)
     arms = np.array([1 - arm, arm])
     if edges is None:
@@ -108,6 +112,14 @@ def test_estimates_and_errors_are_the_pooled_ones_and_their_infinitesimal_jackkn
     ]
     np.testing.assert_allclose(estimates, expected, atol=1e-6 if edges is None else 1e-4)
     np.testing.assert_allclose(errors, np.linalg.norm(influences, axis=0), 2e-4)
+
+
+def test_errors_allow_for_each_sites_own_propensity():
+    rows, counts = cohort(n=150), np.ones(150)
+    found = figures(effect(rows, weights="membership", propensity_model="logistic", site_effects="adjust"))
+    expected = pooled(rows, counts, "ate", by_site=True)
+    moved = np.array([pooled(rows, counts + 1e-5 * one, "ate", by_site=True) for one in np.eye(150)])
+    np.testing.assert_allclose(found, [expected, np.linalg.norm(moved - expected, axis=0) / 1e-5], 2e-4)
 
 
 def test_a_randomised_trial_gives_the_unweighted_analyses():

@@ -14,8 +14,7 @@ from unpooled.queries.rounds import Answer, Query
 from unpooled.queries.rows import Rows
 
 MAX_INTERVALS = 200
-# No site's policy allows it this many parameters, so none gives counts over time for itself alone.
-NEVER_ALONE = 2**62
+ALONE = "Under the rule min_cell, no site gives sums over time for itself alone."
 
 
 class Axis(Record, frozen=True):
@@ -166,10 +165,7 @@ def refuse_exact_times(rows: Rows) -> None:
 def check_unnamed(*designs: Design) -> None:
     factors = (factor for design in designs for term in design.terms for factor in term)
     if SITE in columns_in(*(factor.expression for factor in factors)):
-        raise PolicyError(
-            "Under the rule min_cell, no site gives sums over time for itself alone. Take SITE out, or "
-            "make it one of the strata."
-        )
+        raise PolicyError(f"{ALONE} Take SITE out, or make it one of the strata.")
 
 
 class OnAxis(Query[Answer], frozen=True):
@@ -179,14 +175,12 @@ class OnAxis(Query[Answer], frozen=True):
     follow_up: FollowUp
     axis: Axis
 
-    @property
-    def parameters(self) -> int:
-        return NEVER_ALONE
-
     def answer(self, rows: Rows) -> Answer:
         if self.axis.exact:
             refuse_exact_times(rows)
         if rows.selection.min_cell:
+            if rows.selection.alone or self.sample.only is not None or self.sample.without:
+                raise PolicyError(ALONE)
             if np.bincount(self.axis.strata).max(initial=0) > MAX_INTERVALS:
                 raise PolicyError(f"Under the rule min_cell, a grid has at most {MAX_INTERVALS} intervals.")
             check_unnamed(*self.designs)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from unpooled.design.expressions import Expression, Record
 from unpooled.design.matrices import Design
@@ -182,11 +183,29 @@ class _Reading(Weighted[Answer], frozen=True):
         parts, weights = history.by_slot(), partial(self.censoring.weights, rows)
         return np.array([self.readout.of_slots(arm, parts * weights(arm)[0]) for arm in (0, 1)])
 
-
-class WeightedSlopes(_Reading[Slopes], frozen=True):
-    def on_block(self, rows: Rows) -> Slopes:
+    def slopes(self, rows: Rows) -> Slopes:
         changes, found = self.changes(rows), self.weigher.weighting(rows)
         return self.weigher.derivatives(rows, found, lambda _, weights: in_order(changes, weights))
+
+
+def kept_home(weigher: Weigher) -> int:
+    """How many of the local models' coefficients bear on one site's rows alone. They come first."""
+    model = weigher.propensity
+    return (
+        len(model.groups.own) * model.design.width
+        if isinstance(model, Propensity) and not model.weights
+        else 0
+    )
+
+
+class WeightedSlopes(_Reading[Slopes], frozen=True):
+    """Slopes that would trace one site's own events over time stay there, and leave as zeros."""
+
+    def on_block(self, rows: Rows) -> Slopes:
+        slopes = self.slopes(rows)
+        if slopes.local is not None:
+            slopes.local[:, : kept_home(self.weigher)] = 0
+        return slopes
 
 
 class TimeSpread(Sums, frozen=True):
@@ -202,20 +221,22 @@ class TimeSpread(Sums, frozen=True):
 class WeightedSpread(_Reading[TimeSpread], frozen=True):
     """`toward` and `censored` say how the models of treatment and of censoring move the estimates.
 
-    A unit's share of its arm is its weight over the arm's `totals`. With `leave_out`, it is scored as if the
+    A site works out the part that was kept at home from `own_inverses`, the inverse information of each
+    local model. A unit's share of its arm is its weight over the arm's `totals`. With `leave_out`, it is scored as if the
     arm lacked it.
     """
 
     toward: Slopes
+    own_inverses: Floats | None
     censored: tuple[Floats, Floats] | None
     totals: Floats
     leave_out: bool
     cluster: Expression | None
 
-    def _influence(self, rows: Rows) -> Floats:
+    def _influence(self, toward: Slopes, rows: Rows) -> Floats:
         found = self.weigher.weighting(rows)
         influence = in_order(self.changes(rows), found.weights)
-        influence += through_weights(rows, self.weigher, found, self.toward, Covariances()).influence
+        influence += through_weights(rows, self.weigher, found, toward, Covariances()).influence
         if self.censoring is not None and self.censored is not None:
             model, (by_column, by_slot) = self.censoring.model, self.censored
             influence += by_column @ rows.matrix(model.design).T * model.residuals(rows)
@@ -232,9 +253,17 @@ class WeightedSpread(_Reading[TimeSpread], frozen=True):
         )
 
     def on_axis(self, rows: Rows) -> TimeSpread:
+        toward = self.toward
+        if self.own_inverses is not None and toward.local is not None:
+            own, count = rows.sum(self.slopes).local, kept_home(self.weigher)
+            assert own is not None
+            blocks = own[:, :count].reshape(len(own), *self.own_inverses.shape[:2])
+            solved = np.einsum("mgi,gij->mgj", blocks, self.own_inverses).reshape(len(own), count)
+            toward = replace(toward, local=np.hstack([solved, toward.local[:, count:]]))
+        influence = partial(self._influence, toward)
         if self.cluster is None:
-            return rows.sum(lambda block: self._spread(self._influence(block)))
-        return self._spread(*rows.cluster_sums(self._influence, self.cluster))
+            return rows.sum(lambda block: self._spread(influence(block)))
+        return self._spread(*rows.cluster_sums(influence, self.cluster))
 
 
 class SiteHazards(Query[SiteSums], frozen=True):

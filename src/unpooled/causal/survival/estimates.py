@@ -7,6 +7,7 @@ import numpy as np
 
 from unpooled.causal.cohort import ARMS, Cohort
 from unpooled.causal.fits import Models
+from unpooled.causal.nuisance import Fitted
 from unpooled.causal.sandwich import clusters_of
 from unpooled.causal.survival.hazards import CensoringFit
 from unpooled.design.values import Codes, Floats
@@ -25,6 +26,7 @@ from unpooled.queries.weighted_times import (
     WeightedSlopes,
     WeightedSpread,
     WeightedTimes,
+    kept_home,
 )
 
 # The places of the estimates. Pairs are control, then treated, and so are the curves' points.
@@ -86,7 +88,9 @@ def estimate(cohort: Cohort, line: Timeline, models: Models) -> Analysis[Estimat
     censored = None if censoring is None or sums.slopes is None else censoring.toward(readout, sums.slopes)
     leave_out = cluster is not None or not (cohort.plan.is_plain or cohort.plan.propensity)
     spread = yield from ask(
-        WeightedSpread(*asked, readout, toward, censored, sums.weights, leave_out, cluster)
+        WeightedSpread(
+            *asked, readout, toward, _own_inverses(cohort, models), censored, sums.weights, leave_out, cluster
+        )
     )
 
     means, points = widths[0] + area[:, 0], survival[:, line.stops].T.ravel()
@@ -97,6 +101,15 @@ def estimate(cohort: Cohort, line: Timeline, models: Models) -> Analysis[Estimat
         np.r_[spread.squares[0], gaps, spread.squares[1:3], spread.squares[HEADLINES - 2 :] * points**2],
     )
     return found if cluster is None else _by_cluster(cohort, found, spread)
+
+
+def _own_inverses(cohort: Cohort, models: Models) -> Floats | None:
+    local = models.local
+    if not kept_home(models.weigher(cohort)) or not isinstance(local, Fitted) or local.bread is None:
+        return None
+    count, width = local.model.coefficients.shape
+    blocks = local.bread(np.tile(np.eye(width), (count, 1))).reshape(count, width, width)
+    return blocks[: len(local.model.groups.own)]
 
 
 def _hazard_ratio(axis: Axis, sums: ArmSums) -> Analysis[tuple[float, Floats]]:

@@ -14,7 +14,7 @@ from unpooled.design.values import Codes, Floats
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.setup import Agreed, agree, design_notes, moments_of, sample_of
-from unpooled.queries.follow_up import MAX_INTERVALS, Axis, FollowUp
+from unpooled.queries.follow_up import ALONE, MAX_INTERVALS, Axis, FollowUp
 from unpooled.queries.life_tables import ENTERED, EVENTS, EventTimes, TimeCounts, group_count
 from unpooled.queries.rounds import Analysis, Sample, ask, together
 from unpooled.queries.schema import Moments
@@ -149,10 +149,7 @@ def shared_grid(
     The last runs past all follow-up, and may be empty.
     """
     if survey.min_cell and survey.flow.counts.sites == 1:
-        raise PolicyError(
-            "All the rows are at one site, and under the rule min_cell no site gives counts over time for "
-            "itself alone. Analyse it together with other sites."
-        )
+        raise PolicyError(f"{ALONE} All the rows are at one site. Analyse it together with others.")
     fixed = [] if horizon is None else [horizon]
     fine = grid_of([*_candidates(survey, timing), *fixed])
     table = yield from ask(TimeCounts(survey.sample, replace(follow_up, strata=Design(())), fine))
