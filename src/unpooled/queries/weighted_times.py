@@ -99,7 +99,7 @@ class Weighted(OnAxis[Answer], frozen=True):
         return History(events.astype(float), exposure, rounded)
 
 
-class ArmSums(Sums, frozen=True):
+class WeightedTable(Sums, frozen=True):
     """`totals` sums the three parts of the history, by arm and slot. `weights` are each arm's.
 
     `ties` counts the events with any weight. `slopes` are the totals' in the accrued hazard of censoring,
@@ -112,8 +112,8 @@ class ArmSums(Sums, frozen=True):
     slopes: Floats | None
 
 
-class WeightedTimes(Weighted[ArmSums], frozen=True):
-    def on_block(self, rows: Rows) -> ArmSums:
+class WeightedTimes(Weighted[WeightedTable], frozen=True):
+    def on_block(self, rows: Rows) -> WeightedTable:
         weights, history = self.weigher.weighting(rows).weights, self.history(rows)
         events, exposure, rounded = history
         ties = exposure.leaving(events * weights.any(axis=0))
@@ -121,10 +121,10 @@ class WeightedTimes(Weighted[ArmSums], frozen=True):
             totals = [
                 [exposure.leaving(w * events), exposure.at_risk(w), rounded.at_risk(w)] for w in weights
             ]
-            return ArmSums(np.array(totals), ties, weights.sum(axis=1), None)
+            return WeightedTable(np.array(totals), ties, weights.sum(axis=1), None)
         parts, x = history.by_slot(), np.c_[np.ones(len(rows)), rows.matrix(self.censoring.model.design)]
         factors = [self.censoring.weights(rows, arm) for arm in (0, 1)]
-        return ArmSums(
+        return WeightedTable(
             np.array([parts * factor @ w for (factor, _), w in zip(factors, weights, strict=True)]),
             ties,
             weights.sum(axis=1),

@@ -20,7 +20,7 @@ from unpooled.queries.partial_likelihood import RiskSums, Steps
 from unpooled.queries.rounds import Analysis, ask, done
 from unpooled.queries.weighted_times import (
     HEADLINES,
-    ArmSums,
+    WeightedTable,
     Readout,
     TimeSpread,
     WeightedSlopes,
@@ -112,7 +112,7 @@ def _own_inverses(cohort: Cohort, models: Models) -> Floats | None:
     return blocks[: len(local.model.groups.own)]
 
 
-def _hazard_ratio(axis: Axis, sums: ArmSums) -> Analysis[tuple[float, Floats]]:
+def _hazard_ratio(axis: Axis, sums: WeightedTable) -> Analysis[tuple[float, Floats]]:
     """The weighted Cox model of the arm alone, which the totals settle without another round."""
     (events, exposure, _), steps = sums.totals.swapaxes(0, 1), Steps(axis, sums.ties, True)
 
