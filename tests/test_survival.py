@@ -16,7 +16,9 @@ import unpooled as up
 from unpooled.api.federation import run
 from unpooled.api.timing import timing_of
 from unpooled.cli import main
+from unpooled.design.parsing import parse_where
 from unpooled.models.survival.curves import CurvePlan
+from unpooled.models.survival.times import grid_of
 from unpooled.queries.follow_up import Axis
 from unpooled.queries.life_tables import EventTimes, TimeCounts
 from unpooled.queries.rounds import ask
@@ -34,6 +36,7 @@ def cohort(seed=0, n=500, digits=1):
         entry=(rows.time * rng.random(n) * (rng.random(n) < 0.5) * 0.9).round(3) * 0.9991,
         stage=rng.choice(["I", "II", "III"], n),
         w=rng.uniform(0.3, 3, n),
+        gappy=np.where(rows.index % 5, np.cos(rows.index), np.nan),
         ward=rows.site * 100 + rng.integers(20, size=n),
     )
 
@@ -206,6 +209,11 @@ def test_a_site_itself_refuses_exact_times():
     for options in ({"by": "SITE"}, {"where": "SITE == 's1'"}):
         with pytest.raises(up.PolicyError, match="itself alone"):
             up.kaplan_meier(GUARDED, **TIMES, **options)
+    with pytest.raises(up.PolicyError, match="itself alone"):
+        up.cox(GUARDED, "x1 + SITE", **TIMES)
+    alone = CurvePlan("", plan.timing, (), parse_where("SITE == 's1'"))
+    with pytest.raises(up.PolicyError, match="itself alone"):
+        run(GUARDED, alone, lambda _, scope: ask(TimeCounts(scope.sample, model, grid_of(times[:3]))))
 
 
 def test_real_sites_give_what_a_rehearsal_gives(tmp_path):
@@ -218,6 +226,7 @@ def test_real_sites_give_what_a_rehearsal_gives(tmp_path):
             "terms"
         ],
         lambda f: up.cox(f, "x1", **TIMES, where=where).to_dict()["proportional_hazards"],
+        lambda f: up.cox(f, "x1 + gappy", **TIMES, strata="x2", missing="impute", imputations=2).conf_int(),
         lambda f: up.kaplan_meier(f, **TIMES, by="x2").curves["1"],
         lambda f: up.cumulative_incidence(f, **TIMES, competing="other").curves["all"],
         lambda f: up.log_rank(f, **TIMES, by="stage").groups,
@@ -226,6 +235,18 @@ def test_real_sites_give_what_a_rehearsal_gives(tmp_path):
     with Bench(tmp_path, ROWS).connected() as real:
         for call in calls:
             pd.testing.assert_frame_equal(pd.DataFrame(call(real)), pd.DataFrame(call(GUARDED)), rtol=1e-7)
+
+
+@pytest.mark.parametrize("options", [{}, {"strata": "SITE"}])
+def test_imputation_mends_the_bias_of_complete_cases(options):
+    study = proportional_hazards(0, 4000, gaps=True)
+    federation = up.Federation.from_frame(study.rows, "site", policy=up.Policy())
+    dropped = up.cox(federation, "x1 + x2", **TIMES, **options)
+    imputed = up.cox(federation, "x1 + x2", **TIMES, **options, missing="impute", imputations=5)
+    truth = [study.truth["x1"], study.truth["x2"]]
+    assert imputed.n == 4000 and "first imputation" in imputed.summary()
+    assert (abs(imputed.params - truth) < 2.5 * imputed.bse).all()
+    assert abs(dropped.params["x2"] - truth[1]) > 5 * dropped.bse["x2"]
 
 
 def test_columns_that_risk_sets_cannot_tell_apart_are_dropped():

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from unpooled.api.calls import remembered
 from unpooled.api.coefficients import Coefficients
-from unpooled.api.federation import Federation, run
-from unpooled.api.inference import Estimate, frame
+from unpooled.api.federation import Federation, checked_seed, run
+from unpooled.api.imputing import Pooling, imputations_of, run_imputed
+from unpooled.api.inference import frame
 from unpooled.api.timing import Grid, Names, chi_square_p, strata_named, timing_of
 from unpooled.design.expressions import SITE, call
 from unpooled.design.formulas import parse_covariates, written
@@ -36,11 +37,14 @@ def cox(
     cluster: str | None = None,
     where: str | None = None,
     grid: Grid = None,
+    missing: str = "drop",
+    imputations: int | None = None,
+    seed: int | None = None,
 ) -> "CoxResult":
     """Fit the proportional hazards model that the pooled rows would give. See docs/survival.md.
 
     `cov` is "model" or "robust", and is robust by default with `weights`. Under a site policy times go on a
-    `grid`, unless `SITE` is among the `strata`.
+    `grid`, unless `SITE` is among the `strata`. docs/missing-data.md explains `missing`.
 
     >>> import unpooled as up
     >>> rows = up.simulation.proportional_hazards(seed=1).rows
@@ -63,28 +67,47 @@ def cox(
         where=parse_where(where),
         weights=None if weights is None else call("nonnegative", parse_variable(weights, "weights")),
         cluster=None if cluster is None else parse_variable(cluster, "cluster"),
+        imputations=imputations_of(missing, imputations),
+        seed=checked_seed(seed),
     )
-    fit, traffic = run(federation, plan, analyse)
-    return CoxResult(plan, fit, traffic, {"time": time, "event": event, "entry": entry, "where": where})
+    asked = {"time": time, "event": event, "entry": entry, "where": where}
+    if plan.imputations:
+        return CoxResult(plan, asked, *run_imputed(federation, plan, analyse))
+    return CoxResult(plan, asked, *run(federation, plan, analyse))
 
 
 class CoxResult(Coefficients):
-    """Log hazard ratios and their errors, named as in statsmodels. `grid` is None if times were exact."""
+    """Log hazard ratios and their errors, named as in statsmodels. `grid` is None if times were exact.
 
-    def __init__(self, plan: CoxPlan, fit: CoxFit, traffic: Traffic, asked: dict[str, str | None]) -> None:
+    After imputation, the log-likelihood and the test of proportional hazards are the first imputation's.
+    """
+
+    def __init__(
+        self,
+        plan: CoxPlan,
+        asked: dict[str, str | None],
+        fit: CoxFit,
+        traffic: Traffic,
+        pooling: Pooling | None = None,
+    ) -> None:
         super().__init__(fit.flow, traffic, fit.notes, None, arms=False)
-        self._set_terms(fit.design, fit.coefficients, fit.covariance)
+        self._set_terms(fit.design, fit.coefficients, fit.covariance, pooling)
         self.events, self.aliased, self.grid = fit.events, fit.aliased, fit.grid
         self.log_likelihood = fit.log_likelihood
         self._plan, self._fit, self._asked = plan, fit, asked
 
     def _ratio_records(self) -> list[dict[str, Any]]:
-        ratios = (
-            Estimate(math.exp(min(each.estimate, 700)), each.std_error, True) for each in self._terms.values()
-        )
+        def ratio(value: float) -> float:
+            return math.exp(min(value, 700))
+
         return [
-            {"name": name, "estimate": ratio.estimate, "ci": list(ratio.conf_int()), "p_value": term.p_value}
-            for (name, term), ratio in zip(self._terms.items(), ratios, strict=True)
+            {
+                "name": name,
+                "estimate": ratio(term.estimate),
+                "ci": [*map(ratio, term.conf_int())],
+                "p_value": term.p_value,
+            }
+            for name, term in self._terms.items()
         ]
 
     def _trend_records(self) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from cyclopts import Parameter
 
 from unpooled.cli.app import app
 from unpooled.cli.data import Data, Files
+from unpooled.cli.options import Imputations, Missing, Seed
 from unpooled.cli.output import Output, rounds
 from unpooled.errors import InputError
 
@@ -86,6 +87,9 @@ def cox(
     weights: Annotated[str | None, Parameter(help="A column or an expression of weights.")] = None,
     cov: Annotated[str | None, Parameter(help="model or robust, which is the default with weights.")] = None,
     cluster: Cluster = None,
+    missing: Missing = "drop",
+    imputations: Imputations = None,
+    seed: Seed = None,
     data: Data = Data(),
     output: Output = Output(),
 ) -> None:
@@ -95,6 +99,7 @@ def cox(
         from unpooled.report.survival import cox_summary
 
         options: dict[str, Any] = {"ties": ties, "weights": weights, "cov": cov, "cluster": cluster}
+        options |= {"missing": missing, "imputations": imputations, "seed": seed}
         result = cox(data.open(files), covariates, strata=strata, **options, **times.arguments())
     output.show(result, cox_summary)
 

@@ -222,8 +222,8 @@ class WeightedSpread(_Reading[TimeSpread], frozen=True):
     """`toward` and `censored` say how the models of treatment and of censoring move the estimates.
 
     A site works out the part that was kept at home from `own_inverses`, the inverse information of each
-    local model. A unit's share of its arm is its weight over the arm's `totals`. With `leave_out`, it is scored as if the
-    arm lacked it.
+    local model. A unit's share of its arm is its weight over the arm's `totals`. With `leave_out`, it is
+    scored as if the arm lacked it.
     """
 
     toward: Slopes

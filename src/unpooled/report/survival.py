@@ -26,6 +26,7 @@ def cox_summary(result: Data) -> str:
         ]
         for term, ratio in zip(result["terms"], result["hazard_ratios"], strict=True)
     )
+    first = ", in the first imputation" * bool(result["imputation"] and result["imputation"]["imputations"])
     trends = (
         [each["term"], number(each["statistic"]), each["df"], p_value(each["p_value"])]
         for each in result["proportional_hazards"]
@@ -34,7 +35,7 @@ def cox_summary(result: Data) -> str:
         paragraph(f"Cox model of {result['event']} by {result['time']}: {result['covariates']}")
         + f"\n{paragraph(method)}",
         table(["term", "estimate", "std. error", "hazard ratio", "95% interval", "p"], ratios),
-        "Proportional hazards (a small p means that a ratio changes over time):\n"
+        f"Proportional hazards{first} (a small p means that a ratio changes over time):\n"
         + table(["term", "chi-square", "df", "p"], trends),
     ]
     return "\n\n".join([*sections, *_closing(result)])

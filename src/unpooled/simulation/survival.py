@@ -37,10 +37,11 @@ def _draw(rng: np.random.Generator, logits: Floats) -> Codes:
     return np.asarray((rng.random(logits.shape[1]) > softmax(logits).cumsum(axis=0)[:-1]).sum(axis=0))
 
 
-def proportional_hazards(seed: int, n: int = 1500) -> Followed:
+def proportional_hazards(seed: int, n: int = 1500, gaps: bool = False) -> Followed:
     """A Cox model, with one `other` event that competes, and sites that differ in case mix and censoring.
 
     `entry` is a delayed entry, for rows whose time is later. Survival is that without the other event.
+    With `gaps`, x1 is missing at random, by the event and by x2, which biases complete cases.
 
     >>> proportional_hazards(seed=0).truth["x1"]
     0.5
@@ -62,6 +63,7 @@ def proportional_hazards(seed: int, n: int = 1500) -> Followed:
         "other": first == 1,
         "entry": rng.uniform(0, 1.5, n),
     }
+    x[0, gaps & (rng.random(n) < expit(-1.5 + 2 * (first == 0) * x[1]))] = np.nan
     nodes, shares = np.polynomial.hermite_e.hermegauss(40)
     grid, curves = _survival(np.exp(np.r_[_SLOPES[0] * nodes, _SLOPES[0] * nodes + _SLOPES[1]]))
     survival = np.average(curves, 0, np.tile(shares, 2))

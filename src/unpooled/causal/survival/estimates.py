@@ -20,11 +20,11 @@ from unpooled.queries.partial_likelihood import RiskSums, Steps
 from unpooled.queries.rounds import Analysis, ask, done
 from unpooled.queries.weighted_times import (
     HEADLINES,
-    WeightedTable,
     Readout,
     TimeSpread,
     WeightedSlopes,
     WeightedSpread,
+    WeightedTable,
     WeightedTimes,
     kept_home,
 )

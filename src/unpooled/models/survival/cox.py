@@ -11,8 +11,10 @@ from unpooled.design.formulas import Terms, Variable, variables_in, written
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats, Mask
 from unpooled.errors import DataError, InputError, listing
+from unpooled.models.chains import Imputing
 from unpooled.models.fitting import check_converged
 from unpooled.models.flow import Flow
+from unpooled.models.imputation import with_imputation
 from unpooled.models.publishing import check_cells
 from unpooled.models.setup import design_of
 from unpooled.models.survival.times import Timing, categories, risk_axis, take_survey
@@ -43,6 +45,8 @@ class CoxPlan:
     where: Expression | None
     weights: Expression | None
     cluster: Expression | None
+    imputations: int = 0
+    seed: int = 0
 
     def __post_init__(self) -> None:
         self.timing.check_apart(variables_in(self.terms))
@@ -51,11 +55,19 @@ class CoxPlan:
 
     @property
     def scope(self) -> Scope:
-        others = [each for each in (self.weights, self.cluster) if each is not None]
-        sample = self.timing.sample((*self.terms, *((each,) for each in self.strata)), others, self.where)
+        others = [*filter(None, (self.weights, self.cluster)), *(each.expression for each in self.strata)]
+        sample = self.timing.sample(self.imputing.terms, others, self.where, bool(self.imputations))
         purpose = f"A Cox model of {self.timing.event} by {self.timing.time}: {written(self.terms)}"
         terms = (*sample.cells, *self.timing.terms, *others)
-        return Scope(sample, terms, kinds(COX_BY_SITE if self.by_site else COX), purpose)
+        scope = Scope(sample, terms, kinds(COX_BY_SITE if self.by_site else COX), purpose)
+        return with_imputation(scope, self.imputations)
+
+    @property
+    def imputing(self) -> Imputing:
+        """Strata help to impute, and are never imputed."""
+        model, terms = self.timing.follow_up, (*self.terms, *((each,) for each in self.strata))
+        outcomes = (model.event, *filter(None, (model.entry, self.weights)))
+        return Imputing(self.imputations, self.seed, terms, outcomes, time=model.time)
 
 
 @dataclass(frozen=True)

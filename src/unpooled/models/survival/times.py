@@ -55,8 +55,10 @@ class Timing:
         model = self.follow_up
         return [model.time, model.event, *([model.entry] if model.entry else [])]
 
-    def sample(self, formula: Terms, others: Iterable[Expression], where: Expression | None) -> Sample:
-        return sample_of([formula], self.follow_up.event, [*self.terms, *others], where)
+    def sample(
+        self, formula: Terms, others: Iterable[Expression], where: Expression | None, impute: bool = False
+    ) -> Sample:
+        return sample_of([formula], self.follow_up.event, [*self.terms, *others], where, impute=impute)
 
 
 @dataclass(frozen=True)
