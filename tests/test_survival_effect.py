@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from deployments import Bench
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -219,6 +220,27 @@ def test_real_sites_give_what_a_rehearsal_gives(tmp_path):
 def test_bad_input_names_its_cause(options, error, words):
     with pytest.raises(error, match=words):
         effect(cohort(), **options)
+
+
+def test_gbsg_against_rotterdams_controls(data):
+    files = [data / "rotterdam_gbsg" / f"{name}.csv" for name in ("gbsg", "rotterdam")]
+    gbsg, rotterdam = map(pd.read_csv, files)
+    gbsg["size"] = pd.cut(gbsg["size"], [0, 20, 50, 999], labels=["<=20", "20-50", ">50"]).astype(str)
+    rotterdam["status"] = rotterdam[["recur", "death"]].max(axis=1)
+    rotterdam["rfstime"] = rotterdam.rtime.where(rotterdam.recur == 1, rotterdam.dtime)
+    rows = pd.concat([gbsg.query("hormon == 1"), rotterdam.query("hormon == 0")], ignore_index=True)
+    rows = rows.query("nodes > 0 and grade > 1").assign(site=lambda rows: rows.hormon)
+    covariates = "age + meno + size + grade + np.log(nodes) + np.log1p(pgr) + np.log1p(er)"
+    asked = {"time": "rfstime", "event": "status", "treatment": "hormon", "covariates": covariates}
+    asked |= {"horizon": 1826, "estimand": "att"}
+    e = sm.Logit.from_formula(f"hormon ~ {covariates}", rows).fit(disp=0).predict()
+    weighted = up.Federation.from_frame(rows.assign(w=np.where(rows.hormon, 1, e / (1 - e))))
+    expected = up.cox(weighted, "hormon", "rfstime", "status", weights="w").hazard_ratios.hazard_ratio.item()
+    assert effect(rows, **asked, **PLAIN).estimate == pytest.approx(expected, 1e-6)
+    default = effect(rows, up.Policy(), **asked)
+    assert default.estimate == pytest.approx(expected, 0.02)
+    assert default.conf_int()[0] < 0.695 < default.conf_int()[1] < 1
+    assert default.site_effects["status"] == "untestable"
 
 
 def test_the_command(tmp_path, capsys):

@@ -101,6 +101,10 @@ def _estimate(found: Estimates, place: int) -> Estimate:
     return estimate_of(float(found.values[place]), error, found.df, place == LOG_RATIO)
 
 
+def _by_arm(estimates: dict[str, Estimate] | None) -> dict[str, Any] | None:
+    return None if estimates is None else {arm: each.to_dict() for arm, each in estimates.items()}
+
+
 class SurvivalEffectResult(Supported):
     """`estimate` is the hazard ratio, and `std_error` that of its log.
 
@@ -170,8 +174,8 @@ class SurvivalEffectResult(Supported):
             "clusters": findings.estimates.clusters,
             "risk_difference": self.risk_difference and self.risk_difference.to_dict(),
             "rmst_difference": self.rmst_difference and self.rmst_difference.to_dict(),
-            "risks": self.risks and {arm: each.to_dict() for arm, each in self.risks.items()},
-            "rmst": self.rmst and {arm: each.to_dict() for arm, each in self.rmst.items()},
+            "risks": _by_arm(self.risks),
+            "rmst": _by_arm(self.rmst),
             "curves": {arm: curve_columns(curve, "survival") for arm, curve in findings.curves.items()},
             "site_effects": self.site_effects,
         } | super().to_dict()

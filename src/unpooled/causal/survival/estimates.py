@@ -68,7 +68,7 @@ def estimate(cohort: Cohort, line: Timeline, models: Models) -> Analysis[Estimat
         line.follow_up,
         line.axis,
         models.weigher(cohort),
-        censoring and censoring.weights,
+        censoring.weights if censoring else None,
     )
     sums = yield from ask(WeightedTimes(*asked))
     events, _, at_risk = sums.totals.swapaxes(0, 1)

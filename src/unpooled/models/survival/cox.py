@@ -30,6 +30,7 @@ from unpooled.queries.survival import COX, COX_BY_SITE
 
 # One more evaluation follows, a step further on, where the error is about the square of this one's.
 _NEARLY = Stopping(converged=1e-7, separated=1e-4, evaluations=60)
+_FEW_CLUSTERS = 30
 
 
 @dataclass(frozen=True)
@@ -202,6 +203,8 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
         if meat.clusters < 2:
             raise DataError("Cluster-robust errors need at least two clusters.")
         covariance = covariance @ meat.products[: design.width, : design.width] @ covariance
+        if plan.cluster is not None and meat.clusters < _FEW_CLUSTERS:
+            notes.append(f"With only {meat.clusters} clusters, the intervals may be too narrow.")
         if meat.shared:
             notes.append(
                 f"Values of {str(plan.cluster)!r} recur across sites. At each site they are a new cluster."
