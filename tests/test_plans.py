@@ -171,6 +171,9 @@ def test_operators_approve_a_plan_once_and_its_analyses_share_each_exchange(plan
         assert exchanges < 30
     assert exchanges == max(result.rounds for result in study.results.values())
 
+    assert not study.warnings
+    assert "replayed" in exchange().warnings[0]
+
     edit(plan, 'site = "site"', 'site = "site"\npolicy = true')
     rehearsed = up.run_study(plan)
     assert study.primary.estimate == pytest.approx(rehearsed.primary.estimate, rel=1e-8)

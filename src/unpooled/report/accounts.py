@@ -15,9 +15,9 @@ def accounts(material: Material) -> Iterator[Block]:
     roster, real = runs[0][1].scope.roster, runs[0][1].masked
     if real:
         yield Text(
-            "No patient's row left a site. Each site masked its sums, so that the analyst saw only totals, "
-            "apart from the outputs that name a site below. Each site's audit log holds every reply in "
-            "full."
+            f"The sites were first asked on {min(run.began for _, run in runs)}. No patient's row left a "
+            "site. Each site masked its sums, so that the analyst saw only totals, apart from the outputs "
+            "that name a site below. Each site's audit log holds every reply in full."
         )
     else:
         rules = (

@@ -19,7 +19,13 @@ def headline(material: Material, part: Part) -> str:
     if part.is_regression:
         return _regression(material, part)
     if "balance" in data:
-        return f"No outcome was read. {largest_imbalance(material, part)}"
+        verdict = "support" if data["supported"] else "can't support"
+        return (
+            f"The data {verdict} the {data['estimand'].upper()}. No outcome was read. "
+            f"{largest_imbalance(material, part)}"
+        )
+    if "curves" in data:
+        return f"The curves follow {_sample(part)} until “{material.outcome(part)}”."
     if "statistic" in data:
         return f"The log-rank test of equal hazards gives {tested(data['p_value'])}, from {_sample(part)}."
     return f"This report covers {_sample(part)}."
@@ -27,7 +33,7 @@ def headline(material: Material, part: Part) -> str:
 
 def _sample(part: Part) -> str:
     about = "about " * bool(part.data.get("privacy"))
-    return f"{about}{counted(part.data['n'], 'patient')} at {counted(part.data['n_sites'], 'site')}"
+    return f"{about}{counted(part.data['n'], 'patient')} at {counted(part.n_sites, 'site')}"
 
 
 def _arms(material: Material, part: Part, treated: str, control: str) -> str:

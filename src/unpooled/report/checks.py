@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from unpooled.report.blocks import Block, Marked, Table, Text
+from unpooled.report.blocks import Block, Marked, Table
 from unpooled.report.comparability import BALANCED
 from unpooled.report.material import Material, Part
 from unpooled.report.methods import filling
@@ -169,10 +169,3 @@ def assumptions(material: Material) -> Iterator[Block]:
             "A check that passes found no fault. It does not prove its assumption.",
             words=3,
         )
-    seen = set(material.primary.data.get("warnings", ()))
-    for part in material.parts[1:]:
-        if part.role != "local" and (
-            notes := [each for each in part.data.get("warnings", ()) if each not in seen]
-        ):
-            seen.update(notes)
-            yield Text(" ".join(notes), "caution", part.name)

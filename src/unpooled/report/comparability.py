@@ -50,13 +50,13 @@ def _propensities(material: Material, counts: Data) -> Iterator[Block]:
     )
     sites = sorted(counts["sites"], key=lambda site: -sum(site["treated"] + site["control"]))
     if len(sites) > 1:
-        which = f"the {_MOST_PANELS} largest of {len(sites):,} sites" if sites[_MOST_PANELS:] else "site"
+        which = f"site, for the {_MOST_PANELS} largest" if sites[_MOST_PANELS:] else "site"
         yield Plot(
             "overlap-by-site",
             f"Overlap of the propensities, by {which}",
             lambda: histograms({site_name(site["site"]): site for site in sites[:_MOST_PANELS]}),
-            "Each panel has one site's patients, under the model for the whole federation. A site may lack "
-            f"an arm, so long as the federation has like patients in it.{note}",
+            "Each panel has one site's patients, under the propensity that the estimate uses. A site may "
+            f"lack an arm, so long as the federation has like patients in it.{note}",
         )
     bins = zip(edges, edges[1:], counts["treated"], counts["control"], strict=False)
     rows = [[f"{low:.3g} to {high:.3g}", treated, control] for low, high, treated, control in bins]

@@ -17,6 +17,8 @@ from unpooled.report.probes import subgroups
 from unpooled.report.scales import counted
 from unpooled.report.target import checklist, protocol, statements
 
+_TITLES = {"describe": "Characteristics of the patients", "overlap": "Overlap and balance"}
+
 
 def compose(material: Material) -> Report:
     part = material.primary
@@ -58,7 +60,9 @@ def _title(material: Material) -> str:
     part = material.primary
     if part.is_effect:
         return f"The effect of {material.treatment(part)} on {material.outcome(part)}"
-    return str(part.data.get("formula") or part.data.get("title") or part.name)
+    if "event" in part.data:
+        return f"Time to {material.outcome(part)}"
+    return str(part.data.get("formula") or part.data.get("title") or _TITLES.get(part.kind, "Results"))
 
 
 def _subtitle(material: Material) -> str:
@@ -68,4 +72,4 @@ def _subtitle(material: Material) -> str:
         kind = "A randomised comparison" if part.is_randomised else "An observational comparison"
     elif "balance" in part.data:
         kind = "A check of the design, blind to outcomes,"
-    return f"{kind} across {counted(part.data['n_sites'], 'site')}"
+    return f"{kind} across {counted(part.n_sites, 'site')}"

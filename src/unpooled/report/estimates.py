@@ -29,6 +29,7 @@ Row = tuple[str, Data | None, str]
 """A forest plot's line: its name, its estimate unless it is a heading, and its weight."""
 
 MOST_LINES = 40
+_MOST_CURVES = 8
 _LISTS = ("terms", "groups", "calibration", "history", "findings")
 _RATIOS = {
     ("binomial", "logit"): "Odds ratio",
@@ -64,6 +65,8 @@ def estimates(material: Material, part: Part) -> Iterator[Block]:
         yield from _regression(material, part)
     if part.data.get("curves"):
         yield from _curves(material, part)
+        if groups := part.data.get("groups"):
+            yield _records("groups", [each | {"median": each["median"] or "not reached"} for each in groups])
     elif not (part.is_effect or part.is_regression or "balance" in part.data or "variables" in part.data):
         yield Text(part.summary, "code")
         yield from (_records(name, part.data[name]) for name in _LISTS if part.data.get(name))
@@ -153,7 +156,9 @@ def _regression(material: Material, part: Part) -> Iterator[Block]:
 def _curves(material: Material, part: Part) -> Iterator[Block]:
     curves: dict[str, Data] = part.data["curves"]
     value = next(key for key in ("survival", "incidence") if key in next(iter(curves.values())))
-    names = {key: material.arm(key) if part.is_effect else key for key in curves}
+    names = {key: material.arm(key) if part.is_effect else _group(material, part, key) for key in curves}
+    groups = part.data.get("groups", ())
+    small = {each["group"] for each in sorted(groups, key=lambda each: -(each["n"] or 0))[_MOST_CURVES:]}
     keys = ("time", value, "low", "high", "at_risk")
 
     def draw() -> "Figure":
@@ -162,6 +167,7 @@ def _curves(material: Material, part: Part) -> Iterator[Block]:
         shown = [
             figures.Curve(names[key], *(each[name] for name in keys), drawing.COLOURS.get(key))  # type: ignore[call-arg]
             for key, each in curves.items()
+            if key not in small
         ]
         axis = "Free of the event" if value == "survival" else "Cumulative incidence"
         return figures.curves(shown, material.label(part.data["time"]), axis, part.data.get("exact", True))
@@ -170,7 +176,10 @@ def _curves(material: Material, part: Part) -> Iterator[Block]:
         " The curves are weighted to the target population; the numbers at risk are not." * part.is_effect
     )
     yield Plot(
-        "curves", f"Time to “{material.outcome(part)}”", draw, f"Bands are pointwise 95% intervals.{weighted}"
+        "curves",
+        f"Time to “{material.outcome(part)}”" + f", in the {_MOST_CURVES} largest groups" * bool(small),
+        draw,
+        f"Bands are pointwise 95% intervals. Each number at risk stands at its own time.{weighted}",
     )
     records: list[dict[str, Any]] = [
         {"group": names[key], **dict(zip(keys, point, strict=True))}
@@ -188,6 +197,11 @@ def _curves(material: Material, part: Part) -> Iterator[Block]:
     ]
     header = ["Group", "Time", value.capitalize(), "Low", "High", "At risk"]
     yield Table("curves-table", "The same as a table", header, rows, "", records, most=0)
+
+
+def _group(material: Material, part: Part, level: str) -> str:
+    by = part.data["by"]
+    return f"{material.label(by[0])}: {level}" if len(by) == 1 else level
 
 
 def by_site(material: Material) -> Iterator[Block]:

@@ -56,7 +56,12 @@ def flow(stages: Sequence[tuple[str, str]], arms: Mapping[str, str]) -> Figure:
 
 
 def overlap(edges: Sequence[float], panels: Mapping[str, Data], arms: Mapping[str, str]) -> Figure:
-    """Mirrored histograms of each arm's propensities, as shares of the arm."""
+    """Mirrored histograms of each arm's propensities: shares of the arm, or counts on a log scale.
+
+    Where an end bin holds most of an arm, shares would hide the few patients on whom an estimate rests.
+    """
+    arms_counts = [each[arm] for each in panels.values() for arm in COLOURS]
+    lopsided = any(max(each[0], each[-1]) > sum(each) / 2 > 100 for each in arms_counts)
     columns = min(len(panels), 3 if len(panels) in (5, 6, 9) else 4)
     rows = math.ceil(len(panels) / columns)
     with canvas(2.7 if len(panels) == 1 else 0.7 + 1.35 * rows) as figure:
@@ -64,21 +69,37 @@ def overlap(edges: Sequence[float], panels: Mapping[str, Data], arms: Mapping[st
         for axes, (title, counts) in zip(grid, panels.items(), strict=False):
             tallest = 0.05
             for arm, side in (("treated", 1), ("control", -1)):
-                shares = np.array(counts[arm]) / max(sum(counts[arm]), 1)
+                shares = np.array(counts[arm]) / (1 if lopsided else max(sum(counts[arm]), 1))
                 axes.stairs(side * shares, edges, fill=True, color=COLOURS[arm])
                 tallest = max(tallest, shares.max())
             axes.axhline(0, color=INK, linewidth=0.6)
-            axes.set(xlim=(0, 1), ylim=(-1.08 * tallest, 1.08 * tallest), title=short(title, 96 // columns))
+            axes.set(xlim=(0, 1), title=short(title, 96 // columns))
             axes.xaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], symmetric=True))
-            axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{abs(share):.0%}"))
+            (_counts if lopsided else _shares)(axes, tallest)
         for axes in grid[len(panels) :]:
             axes.remove()
         figure.supxlabel("Propensity: the chance of treatment, given the covariates", size="medium")
-        figure.supylabel("Share of the arm", size="medium")
+        figure.supylabel("Patients (log scale)" if lopsided else "Share of the arm", size="medium")
         handles = grid[0].patches[:2]
         figure.legend(handles, [short(arms[arm]) for arm in COLOURS], loc="outside upper center", ncols=2)
     return figure
+
+
+def _shares(axes: Axes, tallest: float) -> None:
+    axes.set_ylim(-1.08 * tallest, 1.08 * tallest)
+    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], symmetric=True))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{abs(share):.0%}"))
+
+
+def _counts(axes: Axes, tallest: float) -> None:
+    top = math.ceil(math.log10(max(tallest, 10)))
+    axes.set_yscale("symlog", linthresh=1, linscale=0.4)
+    axes.set_yticks(
+        [0, *(side * 10**power for power in range(top, 0, -math.ceil(top / 2)) for side in (1, -1))]
+    )
+    axes.minorticks_off()
+    axes.set_ylim(-(10**top), 10**top)
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda count, _: f"{abs(count):,.0f}"))
 
 
 def balance(names: Sequence[str], before: Sequence[float], after: Sequence[float], limit: float) -> Figure:

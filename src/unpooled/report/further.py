@@ -68,6 +68,8 @@ def _several(material: Material, role: str, caption: str) -> Iterator[Block]:
         if part.absence:
             yield absent(part)
             continue
+        if notes := [each for each in part.data["warnings"] if each not in material.primary.data["warnings"]]:
+            yield Text(" ".join(notes), "caution", part.name)
         whole = not part.is_effect or (part.is_survival and role == "secondary")
         for block in (
             *(estimates(material, part) if whole else ()),

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from unpooled.report.text import Data
@@ -47,6 +48,10 @@ class Part:
         return self.is_effect and "horizon" in self.data
 
     @property
+    def n_sites(self) -> int:
+        return int(self.data.get("n_sites") or len(self.data["sites"]))
+
+    @property
     def population(self) -> str:
         """The condition itself is code, and has its place in the flow and the protocol."""
         return str(self.data["population"]).replace(f" with {self.data.get('where')}", " who were eligible")
@@ -78,6 +83,11 @@ class Material:
         """Whether sites' policies were in force."""
         return any(part.traffic.guarded for part in self.parts if part.traffic)
 
+    @cached_property
+    def _squeezed(self) -> dict[str, str]:
+        """A formula's parser respaces its expressions."""
+        return {term.replace(" ", ""): words for term, words in self.labels.items() if "(" in term}
+
     def having(self, role: str) -> list[Part]:
         return [part for part in self.parts if part.role == role]
 
@@ -90,8 +100,8 @@ class Material:
 
     def label(self, term: str) -> str:
         """A column, or a level such as C(stage)[T.II], in the authors' words if they gave any."""
-        if term in self.labels:
-            return self.labels[term]
+        if words := self.labels.get(term) or self._squeezed.get(term.replace(" ", "")):
+            return words
         if level := re.fullmatch(r"([^\[\]:]+)\[(?:T\.)?([^\[\]]*)\]", term):
             return term if re.match(r"(bs|cr|poly)\(", term) else f"{self.label(level[1])}: {level[2]}"
         if quoted := re.fullmatch(r"(?:C\()?(?:Q\(['\"]([^'\"]*)['\"]\)|`([^`]*)`)\)?", term):

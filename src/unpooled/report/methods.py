@@ -183,7 +183,7 @@ def _regression(part: Part) -> Iterator[str]:
 def _paragraph(material: Material) -> Iterator[str]:
     part = material.primary
     data, tool = part.data, f"unpooled {version('unpooled')}"
-    sites = counted(data["n_sites"], "site")
+    sites = counted(part.n_sites, "site")
     if part.traffic and part.traffic.masked:
         yield (
             f"We analysed data from {sites} with {tool}. No patient's record left its site: each site "

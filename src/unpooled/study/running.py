@@ -32,7 +32,7 @@ from unpooled.report.document import Report, check_page, fragment
 from unpooled.report.guarantees import statement
 from unpooled.report.material import COMPANIONS, PLANNED, Material, Part
 from unpooled.study.plans import Plan, Step, located, read_plan
-from unpooled.transports.remote import Unapproved
+from unpooled.transports.remote import Unapproved, replay_note
 
 
 def run_study(
@@ -182,6 +182,9 @@ class StudyResult:
         ]
         firsts = {note: part for part, note in reversed(notes)}
         self.warnings = [f"{part.name}: {note}" for part, note in notes if firsts[note] is part]
+        runs = [part.traffic for part in parts if part.traffic]
+        if all(run.replayed for run in runs):
+            self.warnings.append(replay_note(runs[0].began))
         self._material = Material(
             parts,
             settings.title,

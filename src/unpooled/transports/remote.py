@@ -31,6 +31,13 @@ class Unapproved(PolicyError):
 _ERRORS = {"policy": PolicyError, "approval": Unapproved, "data": DataError, "changed": DataError}
 
 
+def replay_note(began: str) -> str:
+    return (
+        f"This result is replayed from the run that began on {began}. If sites' data have changed since, ask "
+        "them again with fresh=True."
+    )
+
+
 @dataclass(frozen=True)
 class Remote:
     """`roster` is the sites to use, out of the `network`. With `fresh`, no earlier run is resumed."""
@@ -51,11 +58,10 @@ class Remote:
         resumable = ("open", "finished") if isinstance(self.carrier, FolderCarrier) else ("open",)
         with closing(Journal(self.journal)) as journal:
             run = journal.start(call, scope.purpose, () if self.fresh else resumable)
-            if run.state == "finished":
-                traffic.notes.append(
-                    f"This result is replayed from the run that began on {run.started}. If sites' data have "
-                    "changed since, ask them again with fresh=True."
-                )
+            traffic.began, traffic.replayed = run.started, run.state == "finished"
+            # A plan's shorter analyses are always replayed while its longest goes on, so the plan says this.
+            if traffic.replayed and self.label is None:
+                traffic.notes.append(replay_note(run.started))
             between_rounds = True
 
             def exchange(queries: Round) -> list[Any]:

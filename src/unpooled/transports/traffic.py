@@ -23,7 +23,7 @@ class Traffic:
 
     `spent` is privacy, as a squared mu, and `guarded` says that a site policy was in force. `outputs` counts
     the queries by their words, and `named` has the sites that each kind told apart from the rest.
-    `site_bytes` is known for real sites only.
+    Real sites also have `site_bytes`, the time that the run `began`, and whether it was all `replayed`.
     """
 
     scope: Scope
@@ -34,6 +34,8 @@ class Traffic:
     spent: float = 0.0
     masked: bool = False
     guarded: bool = False
+    began: str = ""
+    replayed: bool = False
     notes: list[str] = field(default_factory=list)
     outputs: Counter[str] = field(default_factory=Counter)
     named: dict[str, set[str]] = field(default_factory=dict)
