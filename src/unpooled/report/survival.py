@@ -1,7 +1,7 @@
 """Summaries of times to an event, written from results' `to_dict()`."""
 
 from unpooled.report.layout import estimates, interval, number, p_value, paragraph, table
-from unpooled.report.text import _WEIGHTS, Data, _balance, _closing, _overlap, _site_effects
+from unpooled.report.text import WEIGHTS, Data, balance_text, closing, overlap_text, site_effects_text
 
 _POINTS = 8
 
@@ -38,7 +38,7 @@ def cox_summary(result: Data) -> str:
         f"Proportional hazards{first} (a small p means that a ratio changes over time):\n"
         + table(["term", "chi-square", "df", "p"], trends),
     ]
-    return "\n\n".join([*sections, *_closing(result)])
+    return "\n\n".join([*sections, *closing(result)])
 
 
 def curve_table(name: str, curve: Data, measure: str) -> str:
@@ -75,7 +75,7 @@ def curves_summary(result: Data) -> str:
         f"{paragraph(title)}\n{table([', '.join(result['by']), 'rows', 'events', 'median'], groups)}",
         *(curve_table(f"{name}:", curve, result["measure"]) for name, curve in result["curves"].items()),
     ]
-    return "\n\n".join([*sections, *_closing(result)])
+    return "\n\n".join([*sections, *closing(result)])
 
 
 def log_rank_summary(result: Data) -> str:
@@ -89,12 +89,12 @@ def log_rank_summary(result: Data) -> str:
         for each in result["groups"]
     )
     groups = table([", ".join(result["by"]), "observed", "expected"], rows)
-    return "\n\n".join([f"{paragraph(heading)}\n{groups}", *_closing(result)])
+    return "\n\n".join([f"{paragraph(heading)}\n{groups}", *closing(result)])
 
 
 def survival_effect_summary(result: Data) -> str:
     treatment = result["treatment"] + (f" = {result['treated']}" if result["treated"] else "")
-    method = _WEIGHTS.get(result["weights"], f"local propensities and {result['weights']} weights")
+    method = WEIGHTS.get(result["weights"], f"local propensities and {result['weights']} weights")
     method += f"; censoring weighted by {result['censoring']}" if result["censoring"] else ""
     headline = [
         f"Effect of {treatment} on {result['event']}, by {result['time']}",
@@ -118,8 +118,8 @@ def survival_effect_summary(result: Data) -> str:
         curve_table(f"Adjusted curve, {arm}:", curve, "survival") for arm, curve in result["curves"].items()
     ]
     sections += [
-        _site_effects(result["site_effects"]),
-        _overlap(result),
-        *[_balance(result)] * bool(result["balance"]),
+        site_effects_text(result["site_effects"]),
+        overlap_text(result),
+        *[balance_text(result)] * bool(result["balance"]),
     ]
-    return "\n\n".join([*sections, *_closing(result)])
+    return "\n\n".join([*sections, *closing(result)])

@@ -17,7 +17,7 @@ _STRATEGIES = {
     "meta-random": "random-effects meta-analysis",
 }
 _ERRORS = {"model": "model-based errors", "robust": "robust (HC0) errors"}
-_WEIGHTS = {"known": "a known propensity", "shared": "one propensity model for all sites"}
+WEIGHTS = {"known": "a known propensity", "shared": "one propensity model for all sites"}
 
 
 def glm_summary(result: Data) -> str:
@@ -37,11 +37,11 @@ def glm_summary(result: Data) -> str:
     ]
     if result["deviance"] is not None:
         sections.append(f"Deviance {number(result['deviance'])}; dispersion {number(result['scale'])}.")
-    return "\n\n".join([*sections, *_closing(result)])
+    return "\n\n".join([*sections, *closing(result)])
 
 
 def ate_summary(result: Data) -> str:
-    weights = _WEIGHTS.get(result["weights"], f"local propensities and {result['weights']} weights")
+    weights = WEIGHTS.get(result["weights"], f"local propensities and {result['weights']} weights")
     method = f"{_ESTIMATORS[result['estimator']]}, with {_STRATEGIES.get(result['strategy'], weights)}"
     if result["outcome_model"]:
         method += f"; {result['outcome_model']} outcome models"
@@ -69,12 +69,12 @@ def ate_summary(result: Data) -> str:
     ]
     if not result["privacy"]:
         sections += [
-            _meta(result) if result["heterogeneity"] else _site_effects(result["site_effects"]),
-            _overlap(result),
+            _meta(result) if result["heterogeneity"] else site_effects_text(result["site_effects"]),
+            overlap_text(result),
         ]
-        sections += [_balance(result)] if result["balance"] else []
+        sections += [balance_text(result)] if result["balance"] else []
         sections += [*for_whom(result), *(fragility(result["sensitivity"]) if result["sensitivity"] else ())]
-    return "\n\n".join([*sections, *_closing(result)])
+    return "\n\n".join([*sections, *closing(result)])
 
 
 def overlap_summary(result: Data) -> str:
@@ -85,9 +85,9 @@ def overlap_summary(result: Data) -> str:
     return "\n\n".join(
         [
             paragraph(heading),
-            _overlap(result),
-            *[_balance(result)] * bool(result["balance"]),
-            *_closing(result),
+            overlap_text(result),
+            *[balance_text(result)] * bool(result["balance"]),
+            *closing(result),
         ]
     )
 
@@ -100,7 +100,7 @@ def model_summary(result: Data) -> str:
     ]
     if losses:
         lines.append(f"The training loss went from {number(losses[0])} to {number(losses[-1])}.")
-    return "\n\n".join(["\n".join(map(paragraph, lines)), *_closing(result)])
+    return "\n\n".join(["\n".join(map(paragraph, lines)), *closing(result)])
 
 
 def evaluation_summary(result: Data) -> str:
@@ -114,17 +114,15 @@ def evaluation_summary(result: Data) -> str:
     rows = (
         [each["n"], f"{each['predicted']:.3f}", f"{each['observed']:.3f}"] for each in result["calibration"]
     )
-    return "\n\n".join(
-        [paragraph(heading), table(["rows", "predicted", "observed"], rows), *_closing(result)]
-    )
+    return "\n\n".join([paragraph(heading), table(["rows", "predicted", "observed"], rows), *closing(result)])
 
 
 def release_summary(result: Data) -> str:
     figures = estimates("", ((term["name"], term) for term in result["terms"]))
-    return "\n\n".join([paragraph(result["title"]), figures, *_closing(result)])
+    return "\n\n".join([paragraph(result["title"]), figures, *closing(result)])
 
 
-def _site_effects(found: Data) -> str:
+def site_effects_text(found: Data) -> str:
     tested = "" if found["p_value"] is None else f" (p {p_value(found['p_value'])})"
     lines = [paragraph(f"Site effects: {found['status']}{tested}. {found['reason']}")]
     if found["adjusted"]:
@@ -145,7 +143,7 @@ def _meta(result: Data) -> str:
     return heading + "\n" + estimates("site", ((each["site"], each) for each in result["site_estimates"]))
 
 
-def _overlap(result: Data) -> str:
+def overlap_text(result: Data) -> str:
     sizes = " and ".join(f"{size:,.0f} {arm}" for arm, size in result["effective_n"].items())
     trimmed = f" Trimming left out {result['n_trimmed']:,} rows." if result["trim"] else ""
     heading = f"Overlap: {number(result['overlap'])} overall (4 is best). Effective sizes: {sizes}.{trimmed}"
@@ -156,13 +154,13 @@ def _overlap(result: Data) -> str:
     return f"{paragraph(heading)}\n{table(['site', 'rows', 'overlap'], rows)}{more}"
 
 
-def _balance(result: Data) -> str:
+def balance_text(result: Data) -> str:
     shown, more = _first(result["balance"], lambda each: abs(each["after"]), "balance")
     rows = ([each["covariate"], f"{each['before']:.3f}", f"{each['after']:.3f}"] for each in shown)
     return f"Balance, as standardised differences:\n{table(['covariate', 'before', 'after'], rows)}{more}"
 
 
-def _closing(result: Data) -> list[str]:
+def closing(result: Data) -> list[str]:
     sites = result["sites"]
     used = [name for name in ("n", "control", "treated", "covariates_only") if name in sites[0]]
     lost = [

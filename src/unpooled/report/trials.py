@@ -1,7 +1,7 @@
 """The summary of several randomised trials, written from its `to_dict()`."""
 
 from unpooled.report.layout import estimates, interval, number, p_value, paragraph
-from unpooled.report.text import Data, _closing, _first, _meta
+from unpooled.report.text import Data, _first, _meta, closing
 
 _POOLED = "the pooled fit of a linear model for each arm"
 METHODS = {
@@ -32,4 +32,4 @@ def trial_summary(result: Data) -> str:
     if result["heterogeneity"]:
         shown, more = _first(result["site_estimates"], lambda each: -each["std_error"], "site_estimates")
         sections.append(_meta({**result, "site_estimates": shown}) + more)
-    return "\n\n".join([*sections, *_closing(result)])
+    return "\n\n".join([*sections, *closing(result)])
