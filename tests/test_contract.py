@@ -61,6 +61,19 @@ CALLS = {
     "neural effect": lambda f: up.ate(
         f, "y", "w", "age", weights="neural", outcome_model="neural", solver=up.FedAvg(rounds=10)
     ),
+    "imputed glm": lambda f: up.glm(
+        f, "died ~ age + dose + sex", "binomial", missing="impute", imputations=2
+    ),
+    "imputed effect": lambda f: up.ate(f, "y", "w", "age + dose", missing="impute", imputations=2),
+    "trees": lambda f: up.ate(
+        f, "y", "w", "age", propensity_model="forest", outcome_model="boosting", folds=2
+    ),
+    "target": lambda f: up.ate(
+        f, "dose", "w", "age", target="oslo", missing_outcomes="weight", cluster="ward"
+    ),
+    "closer looks": lambda f: up.ate(
+        f, "died", "w", "age", subgroups="sex", modifiers="age", sensitivity={"negative_controls": ["dose"]}
+    ),
     "quick effect": lambda f: up.ate(f, "y", "w", "age + dose", quick=True),
 }
 REFUSALS = {

@@ -189,7 +189,7 @@ def fit_recorded(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fit
         np.tile(np.arange(cohort.outcome_design.width) > 0, 2), np.ones(sites.width if sites else 0)
     ]
     fit = yield from fit_glm(
-        cohort.sample, model.glm, cohort.n, cohort.moments.n / studied, NUISANCE, np.diag(WEAK_RIDGE * slopes)
+        cohort.sample, model.glm, cohort.n, cohort.moments.n / studied, NUISANCE, None if plan.is_plain else np.diag(WEAK_RIDGE * slopes)
     )
     if fit.status == "stalled":
         raise ConvergenceError(
