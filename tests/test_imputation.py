@@ -94,4 +94,4 @@ def test_the_four_heart_hospitals_keep_all_their_rows(data, policy):
     )
     fit = up.glm(federation, formula, "binomial", missing="impute", imputations=10)
     assert (fit.n, fit.n_sites, fit.imputation["imputed"]["ca"]) == (920, 4, 611)
-    assert (fit.conf_int().loc[["sex", "oldpeak", "ca"], 0] > 0).all()
+    assert (fit.conf_int().loc[["sex", "exang", "ca"], 0] > 0).all()
