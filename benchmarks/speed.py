@@ -1,106 +1,130 @@
-"""Federated fits beside the fastest libraries on the pooled rows, through Python and the command line.
+"""Every feature beside the fastest libraries on the pooled rows. It exits with 1 if answers differ.
 
-python benchmarks/speed.py [PART OF A CASE'S NAME]
+    pip install -e . -r benchmarks/requirements.txt    # in an environment of its own
+    python benchmarks/speed.py [PART OF A CASE'S NAME]
+
+Ours in Python include building the federation from a pandas frame, and standard errors. Peers get a ready
+matrix, but glum gets categories as such, and lifelines and the formula API get a frame. scikit-learn and glum
+compute no errors. A command is a whole process that reads a CSV file, and so is its peer, with pandas'
+pyarrow engine. Times to an event are whole days. races/peers.py has each peer's settings.
 """
 
-import subprocess
+import argparse
+import compileall
+import os
+import platform
 import sys
 import tempfile
 import time
 import warnings
-from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-import statsmodels.api as sm
-from glum import GeneralizedLinearRegressor
-from scipy.special import expit
-from sklearn.linear_model import LinearRegression, LogisticRegression
+import psutil
+from races.cases import TABLES
+from races.clock import gap, race
+from races.inputs import Scratch
 
-import unpooled as up
+import unpooled
 
-CASES = {  # rows, numbers, levels of one category, sites
-    "small": (2_000, 8, 0, 3),
-    "medium": (100_000, 20, 0, 10),
-    "large": (1_000_000, 50, 0, 10),
-    "many sites": (200_000, 10, 0, 2_000),
-    "many levels": (200_000, 10, 200, 10),
-}
-PEER_SCRIPT = """
-import sys, pandas as pd
-from sklearn.linear_model import LogisticRegression
-rows = pd.read_csv(sys.argv[1])
-x = pd.get_dummies(rows.drop(columns=["site", "y", "w"]), drop_first=True)
-print(LogisticRegression(C=float("inf"), solver="newton-cholesky", tol=1e-8).fit(x, rows.w).coef_)
-"""
+LIBRARIES = ("numpy", "pandas", "polars", "scikit-learn", "glum", "statsmodels", "lifelines", "DoubleML")
+COLUMNS = ("Work", "Beside", "Reach", "Ours, s", "Peers, s", "Ratio", "Rounds", "Answers")
 
 
-def simulate(n, numbers, levels, sites):
-    rng = np.random.default_rng(n)
-    site = np.sort(rng.integers(sites, size=n))
-    x = rng.normal(size=(n, numbers)) + rng.normal(size=(n, 1)) + rng.normal(0, 0.2, (sites, numbers))[site]
-    signal = x @ rng.normal(0, 0.7 / np.sqrt(numbers), numbers)
-    rows = pd.DataFrame(x.round(4)).add_prefix("x")
-    if levels:
-        rows["ward"] = pd.Categorical(np.char.add("w", rng.integers(levels, size=n).astype(str)))
-    w = 1 * (rng.random(n) < expit(signal - 0.5))
-    return rows.assign(site=site, w=w, y=(signal + w + rng.normal(size=n)).round(4)), list(rows)
+def hardware():
+    facts = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    models = [line.partition(": ")[2] for line in facts if line.startswith("model name")]
+    pinned = [f"{name}={value}" for name, value in os.environ.items() if name.endswith("_NUM_THREADS")]
+    return (
+        f"{os.cpu_count()} cores of {(models or [platform.machine()])[0]}, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, load {psutil.getloadavg()[0]:.1f} at the start. "
+        + ", ".join(
+            [f"Python {platform.python_version()}", *(f"{n} {version(n)}" for n in LIBRARIES), *pinned]
+        )
+    )
 
 
-def seconds(work, budget=3.0):
-    """The best of up to five runs."""
-    times = []
-    while len(times) < 5 and sum(times) < budget:
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
+def judged(text, value, most):
+    return text if most is None else f"{text}: {'met' if value <= most else '**missed**'}"
 
 
-def logistic(x, y):
-    return LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-8).fit(x, y)
-
-
-def pooled_aipw(x, w, y):
-    """One propensity model, no checks, and the plug-in error: the least that a pooled analysis could do."""
-    e = logistic(x, w).predict_proba(x)[:, 1]
-    mu0, mu1 = (LinearRegression().fit(x[w == arm], y[w == arm]).predict(x) for arm in (0, 1))
-    scores = mu1 - mu0 + w * (y - mu1) / e - (1 - w) * (y - mu0) / (1 - e)
-    return scores.mean(), scores.std() / np.sqrt(len(y))
-
-
-def contenders(rows, names, path):
-    formula = "w ~ " + " + ".join(names)
-    x = pd.get_dummies(rows[names], drop_first=True).to_numpy(float)
-    w, y = rows.w.to_numpy(), rows.y.to_numpy()
-    federation = partial(up.Federation.from_frame, rows, "site")
-    run = partial(subprocess.run, check=True, capture_output=True)
-    command = [Path(sys.executable).with_name("unpooled"), "glm", path, "--site", "site"]
-    glum = GeneralizedLinearRegressor(family="binomial", alpha=0, gradient_tol=1e-8, drop_first=True)
-    return {
-        "glm": lambda: up.glm(federation(), formula, "binomial"),
-        "scikit-learn": lambda: logistic(x, w),
-        "glum": lambda: glum.fit(rows[names], w),
-        "statsmodels": lambda: sm.GLM(w, sm.add_constant(x), sm.families.Binomial()).fit(),
-        "ate": lambda: up.ate(federation(), "y", "w", names),
-        "pooled AIPW": lambda: pooled_aipw(x, w, y),
-        "glm command": lambda: run([*command, "--formula", formula, "--family", "binomial"]),
-        "scikit-learn script": lambda: run([sys.executable, "-c", PEER_SCRIPT, path]),
+def cells(case, ours, *others):
+    """A case's figures, and whether all of the answers agree."""
+    answer, ratio, widest = (
+        ours.answer,
+        "",
+        max((gap(ours.answer, each.answer) for each in others), default=0),
+    )
+    if others:
+        share = ours.seconds / min(each.seconds for each in others)
+        ratio = judged(
+            f"{1 / share:.2f}x faster" if share < 1 else f"{share:.2f}x the time", share, case.most
+        )
+    if case.peak:
+        ratio += "; " + judged(f"{answer.peak / 1e9:.2f} GB", answer.peak, case.peak)
+    agree = all(gap(answer, each.answer) <= case.tolerance for each in others)
+    verdict = f"{'within' if agree else '**differ** by'} {widest:.1g}" + " SE" * (answer.errors is not None)
+    return agree, {
+        "Ours, s": f"{ours.seconds:.3g}",
+        "Peers, s": "; ".join(f"{each.name} {each.seconds:.3g}" for each in others),
+        "Ratio": ratio,
+        "Rounds": "" if answer.rounds is None else judged(str(answer.rounds), answer.rounds, case.rounds),
+        "Answers": verdict if others and len(answer.values) else "",
     }
 
 
-def main(part=""):
+def run(case, scratch, options):
+    try:
+        with case.prepare(scratch) as contenders:
+            budget = options.budget * (3 if case.most else 1)
+            return cells(case, *race(contenders[: 1 if options.alone else None], budget))
+    except Exception as error:
+        return False, {"Answers": f"**failed**: {type(error).__name__}: {' '.join(str(error).split())}"}
+
+
+def prepare_processes():
+    """They import the same unpooled as this one, and all start from bytecode, as they do once installed."""
+    package = Path(unpooled.__file__).parent
+    compileall.compile_dir(package, quiet=1)
+    os.environ["PYTHONPATH"] = str(package.parent)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=[""], help="part of a case's name, or of a table's")
+    parser.add_argument("--scratch", type=Path, help="keep the inputs in this folder, for the next run")
+    parser.add_argument("--scale", type=float, default=1.0, help="use this share of the large inputs' rows")
+    parser.add_argument("--budget", type=float, default=1.0, help="seconds for repeats; targets get thrice")
+    parser.add_argument("--alone", action="store_true", help="time no peer")
+    options, start, sound = parser.parse_args(), time.perf_counter(), []
     warnings.simplefilter("ignore")
-    for place, name in enumerate(name for name in CASES if part in name):
-        rows, names = simulate(*CASES[name])
-        with tempfile.TemporaryDirectory() as folder:
-            rows.to_csv(path := Path(folder, "rows.csv"), index=False)
-            times = {label: seconds(work) for label, work in contenders(rows, names, path).items()}
-        if not place:
-            print("| Case |", " | ".join(times), "|\n" + "|---" * (len(times) + 1) + "|")
-        print(f"| {name} |", " | ".join(f"{each:.3g}" for each in times.values()), "|", flush=True)
+    prepare_processes()
+    print(
+        hardware() + f". **Large inputs have {options.scale:g} of their rows**" * (options.scale != 1) + "."
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Scratch(Path(options.scratch or folder).resolve(), options.scale)
+        scratch.folder.mkdir(parents=True, exist_ok=True)
+        for title, cases in TABLES.items():
+            chosen = [
+                case
+                for case in cases
+                if any(p.lower() in f"{title}: {case.name}".lower() for p in options.parts)
+            ]
+            columns = [name for name in COLUMNS if title == "Targets" or name not in ("Beside", "Reach")]
+            if chosen:
+                print(f"\n## {title}\n\n|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+            for case in chosen:
+                agree, row = run(case, scratch, options)
+                row |= {"Work": case.name, "Beside": case.beside, "Reach": case.reach}
+                print("|", " | ".join(row.get(name, "") for name in columns), "|", flush=True)
+                sound.append(agree)
+    if not sound:
+        parser.error("No case has that in its name.")
+    print(f"\nThe run took {time.perf_counter() - start:.0f} s.")
+    return int(not all(sound))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main())
