@@ -1,5 +1,6 @@
 """The example plans, each run to a report that Chromium then lays out on screen and on paper."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -71,18 +72,24 @@ def check(browser, path):
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"),
+    ("name", "words", "benchmark"),
     [
-        ("ist", "19,285 patients at 464 sites"),
-        ("lalonde", "18,667 patients at 3 sites"),
-        ("gbsg", "Number at risk"),
+        # Each benchmark is a randomised or within-study comparison, from statsmodels on the pooled rows.
+        ("ist", "19,285 patients at 464 sites", -0.012507),
+        ("lalonde", "18,667 patients at 3 sites", 1794.34),
+        ("gbsg", "Number at risk", 0.6949),
     ],
 )
-def test_an_example_plan_makes_a_readable_report(data, tmp_path, request, name, expected):
+def test_an_example_plan_makes_a_readable_report(data, tmp_path, request, capsys, name, words, benchmark):
     page = tmp_path / "report.html"
-    assert main(["run", str(EXAMPLES / f"{name}.toml"), "--data", str(data), "--report", str(page)]) == 0
-    assert expected in page.read_text("utf-8")
-    assert "No result for" not in check(request.getfixturevalue("browser"), page)
+    assert (
+        main(["run", str(EXAMPLES / f"{name}.toml"), "--data", str(data), "--report", str(page), "--json"])
+        == 0
+    )
+    result = json.loads(capsys.readouterr().out)
+    assert result["ci"][0] < benchmark < result["ci"][1]
+    assert all(each["result"] for each in result["analyses"] if each["role"] != "local")
+    assert words in check(request.getfixturevalue("browser"), page)
 
 
 def test_long_and_hostile_names_break_nothing(browser, patients, tmp_path):

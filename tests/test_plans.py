@@ -1,8 +1,9 @@
 import hashlib
 import json
 import re
+import sqlite3
 import tomllib
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
@@ -16,7 +17,6 @@ from unpooled.privacy.accounting import calibrate
 from unpooled.site import approvals
 from unpooled.study.running import prepare
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
 PLAN = """format = 1
 title = "A study"
 
@@ -218,8 +218,9 @@ def test_init_drafts_a_plan_that_runs_and_overwrites_nothing(patients, tmp_path,
     assert "needs 'outcome', 'treatment'" in capsys.readouterr().err
 
 
-def test_the_lalonde_plan_recovers_the_experiment_from_external_controls(data):
-    study = up.run_study(EXAMPLES / "lalonde.toml", data=data)
-    assert study.results["The experiment itself"].estimate == pytest.approx(1794.34, abs=0.01)
-    low, high = study.primary.conf_int()
-    assert low < 1794.34 < high < low + 4000
+def test_a_plan_finds_its_database_beside_itself(plan, patients):
+    pytest.importorskip("sqlalchemy")
+    with closing(sqlite3.connect(plan.with_name("rows.db"))) as database:
+        patients.to_sql("patients", database, index=False)
+    edit(plan, 'files = ["rows.csv"]', 'url = "sqlite:///rows.db"\nquery = "SELECT * FROM patients"')
+    assert up.run_study(plan).primary.n == (patients.dose > 1).sum()

@@ -53,9 +53,9 @@ def test_an_effects_report_holds_its_numbers_and_nothing_from_outside(patients, 
     report = result.report(tmp_path / "out.html", labels={"age": "Age, years"})
     page, tables = Page((tmp_path / "out.html").read_text("utf-8")), report.tables
 
-    low, high = (f"{100 * end:.0f}" for end in result.conf_int())
+    low, high = (f"{100 * end:.1f}" for end in result.conf_int())
     assert (
-        f"risk difference of {100 * result.estimate:.0f} percentage points (95% CI {low} to {high})"
+        f"risk difference of {100 * result.estimate:.1f} percentage points (95% CI {low} to {high})"
         in page.text
     )
     assert page.text.index("risk difference of") < page.text.index("Baseline characteristics")
@@ -117,21 +117,16 @@ def test_names_that_look_like_code_stay_text(patients, tmp_path, capsys):
     assert not [cell for cell in cells if re.match(r"[=+@]|-(?![\d.e-]+$)", cell)]
 
 
-@given(st.text())
-def test_no_text_becomes_a_formula_or_a_tag(tmp_path_factory, text):
-    folder = tmp_path_factory.mktemp("export")
-    for start in ("", "=", " +", "\t@", "-", "<b>"):
-        report = Report(
-            "", "", [Section("s", "S", [Table("t", text, [start + text], [[start + text], [-1.5]])])]
-        )
-        report.export(folder)
-        *cells, (number,) = read_csv(folder / "t.csv")
-        assert float(number) == -1.5
-        assert not any(re.match(r"\s*([=+@]|-(?![\d.]+$))", cell) for (cell,) in cells)
-    assert (
-        Page(report.html).tags
-        == Page(Report("", "", [Section("s", "S", [Table("t", "", [""], [[""]])])]).html).tags
-    )
+@given(st.sampled_from(["", "=", " +", "\t@", "-", "<b>"]), st.text())
+def test_no_text_becomes_a_formula_or_a_tag(tmp_path_factory, start, rest):
+    def report(text):
+        return Report(text, text, [Section("s", "S", [Table("t", text, [text], [[text], [-1.5]])])])
+
+    report(start + rest).export(folder := tmp_path_factory.mktemp("export"))
+    *cells, (number,) = read_csv(folder / "t.csv")
+    assert float(number) == -1.5
+    assert not any(re.match(r"\s*([=+@]|-(?![\d.]+$))", cell) for (cell,) in cells)
+    assert Page(report(start + rest).html).tags == Page(report("").html).tags
 
 
 @given(st.floats(-1, 1), st.floats(1e-6, 1))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from unpooled.queries.scope import reachable
 from unpooled.report.blocks import Block, Table, Text
 from unpooled.report.material import Material, capital
 from unpooled.report.patients import MOST_SITES
@@ -25,7 +26,7 @@ def accounts(material: Material) -> Iterator[Block]:
         )
         yield Text(
             f"This analysis ran on one computer, which held every site's rows, {rules}. Nothing travelled "
-            "and nothing was masked. These tables show what real sites would have been asked for."
+            "and nothing was masked. These tables show what was asked of each site's rows."
         )
     yield Table(
         "scopes",
@@ -39,11 +40,12 @@ def accounts(material: Material) -> Iterator[Block]:
         words=2,
     )
     outputs, sent, named = Counter[str](), Counter[str](), dict[str, set[str]]()
-    for _, run in runs:
+    for part, run in runs:
+        alone = reachable(run.scope) if part.n_sites == 1 else set()
         outputs.update(run.outputs)
         sent.update(run.site_bytes)
         for words, sites in run.named.items():
-            named.setdefault(words, set()).update(sites)
+            named.setdefault(words, set()).update(sites, alone if len(alone) == 1 else ())
     yield Table(
         "outputs",
         "The kinds of output, and how many sites each told apart from the rest",

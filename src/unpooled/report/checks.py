@@ -124,7 +124,8 @@ def _sites(part: Part) -> Iterator[Check]:
 
 
 def _times(part: Part) -> Iterator[Check]:
-    yield Check("Censoring", "Assumed", "Loss to follow-up says nothing about the event to come.")
+    given = f", given {part.data['censoring']}" if part.data.get("censoring") else ""
+    yield Check("Censoring", "Assumed", f"Loss to follow-up says nothing about the event to come{given}.")
     if trends := part.data.get("proportional_hazards"):
         p = trends[-1]["p_value"]
         finding = f"The test for hazard ratios that change with time gives {tested(p)}."

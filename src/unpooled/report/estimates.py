@@ -1,5 +1,6 @@
 """An analysis's own results, as tables and figures."""
 
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -161,17 +162,28 @@ def _curves(material: Material, part: Part) -> Iterator[Block]:
     small = {each["group"] for each in sorted(groups, key=lambda each: -(each["n"] or 0))[_MOST_CURVES:]}
     keys = ("time", value, "low", "high", "at_risk")
 
+    # An effect's curves are known at some times only, and can be compared only while both arms are followed.
+    steps = part.data["exact"] and not part.is_effect
+    end = part.data.get("horizon") or (min if part.is_effect else max)(
+        each["time"][-1] for each in curves.values()
+    )
+
     def draw() -> "Figure":
         from unpooled.report import drawing, figures
 
         shown = [
-            figures.Curve(names[key], *(each[name] for name in keys), drawing.COLOURS.get(key))  # type: ignore[call-arg]
+            figures.Curve(
+                names[key],
+                *(each[name][: bisect(each["time"], end)] for name in keys),
+                drawing.COLOURS.get(key),
+            )  # type: ignore[call-arg]
             for key, each in curves.items()
             if key not in small
         ]
         axis = "Free of the event" if value == "survival" else "Cumulative incidence"
-        return figures.curves(shown, material.label(part.data["time"]), axis, part.data.get("exact", True))
+        return figures.curves(shown, material.label(part.data["time"]), axis, steps)
 
+    joins = " Straight lines join the times at which the curves are known." * (not steps)
     weighted = (
         " The curves are weighted to the target population; the numbers at risk are not." * part.is_effect
     )
@@ -179,7 +191,7 @@ def _curves(material: Material, part: Part) -> Iterator[Block]:
         "curves",
         f"Time to “{material.outcome(part)}”" + f", in the {_MOST_CURVES} largest groups" * bool(small),
         draw,
-        f"Bands are pointwise 95% intervals. Each number at risk stands at its own time.{weighted}",
+        f"Bands are pointwise 95% intervals. Each number at risk stands at its own time.{joins}{weighted}",
     )
     records: list[dict[str, Any]] = [
         {"group": names[key], **dict(zip(keys, point, strict=True))}

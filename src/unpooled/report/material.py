@@ -54,7 +54,8 @@ class Part:
     @property
     def population(self) -> str:
         """The condition itself is code, and has its place in the flow and the protocol."""
-        return str(self.data["population"]).replace(f" with {self.data.get('where')}", " who were eligible")
+        whom, condition, rest = str(self.data["population"]).partition(f" with {self.data.get('where')}")
+        return (re.sub(r"^(all |the |)", r"\1eligible ", whom) if condition else whom) + rest
 
     @property
     def is_randomised(self) -> bool:
@@ -106,6 +107,8 @@ class Material:
             return term if re.match(r"(bs|cr|poly)\(", term) else f"{self.label(level[1])}: {level[2]}"
         if quoted := re.fullmatch(r"(?:C\()?(?:Q\(['\"]([^'\"]*)['\"]\)|`([^`]*)`)\)?", term):
             return self.labels.get(name := quoted[1] or quoted[2] or "", name)
+        if applied := re.fullmatch(r"(log\w*|sqrt)\((\w+)\)", term):
+            return f"{applied[1]}({self.label(applied[2])})"
         wrapped = re.fullmatch(r"[CI]\(([^()]*)\)", term)
         return self.label(wrapped[1]) if wrapped else term
 

@@ -108,6 +108,15 @@ def _effect(material: Material, part: Part) -> Iterator[str]:
     )
     if "weights" in data:
         yield from _propensity(material, part)
+    if part.is_survival:
+        grid = "" if data["exact"] else ", with times grouped on a grid"
+        yield (
+            f"The hazard ratio came from a weighted Cox model of the arm alone, over all of follow-up{grid}."
+        )
+        if data["horizon"] is not None:
+            yield f"Weighted survival curves gave risks and restricted mean times at {data['horizon']:,g}."
+        if data["censoring"]:
+            yield f"Censoring was allowed for by weights from a Cox model on {data['censoring']}."
     if data.get("outcome_model"):
         terms = covariates(material, part, "outcome") or "an intercept alone"
         if not part.is_randomised and terms == covariates(material, part, "propensity"):

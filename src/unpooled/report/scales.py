@@ -28,7 +28,11 @@ class Scale:
         """Two for the interval's width, and more if an end would round to no effect."""
         low, high = (end * self.factor for end in each["ci"])
         width = min(high - low, each["estimate"]) if self.ratio else high - low
-        digits = max(1 - math.floor(math.log10(width)), 2 * self.ratio) if 0 < width < math.inf else 3
+        digits = (
+            max(1 - math.floor(math.log10(width)), 2 * self.ratio, self.factor > 1)
+            if 0 < width < math.inf
+            else 3
+        )
         ends = [end - self.null for end in (low, high) if end != self.null]
         return next(
             (more for more in range(digits, digits + 2) if all(round(x, more) for x in ends)), digits + 2
