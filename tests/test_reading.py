@@ -104,6 +104,7 @@ FORMS = {
     "all quoted": text(quoting=csv.QUOTE_ALL),
     "an index": text(index=True),
     "titles": "Stroke audit, 2023\nExported by: ward 4\n\n" + text(),
+    "a wordy title": "Audit" + ", and more" * 12 + "\n" + text(),
     "padded titles": "Stroke audit;;;;;;;;\nExported;today;;;;;;;\n;;;;;;;;\n" + text(sep=";"),
     "Excel's separator line": "sep=;\n" + text(sep=";"),
     "blank rows": with_line(350, ",,,,,,,,", with_line(9, "")) + "\n\n",
@@ -233,6 +234,14 @@ def test_any_numbers_survive_any_dialect(tmp_path_factory, rows, separator, end,
     (path := tmp_path_factory.mktemp("any") / "any.csv").write_bytes(content.getvalue().encode())
     (x,) = up.Federation.from_files(path, decimal=".")._transport.table.columns(("x",))
     assert [*(x.map(float) if isinstance(x, Labels) else x)] == [each for each, _ in rows]
+
+
+def test_many_identifiers_are_read_quickly(tmp_path):
+    start, names = time.perf_counter(), [f"P{number}" for number in range(50_000)]
+    assert column(tmp_path, names) == names
+    with pytest.raises(up.DataError, match="must be a number"):
+        up.glm(up.Federation.from_files(tmp_path / "lyon.csv"), "x ~ 1")
+    assert time.perf_counter() - start < 15
 
 
 def test_workbooks(clean, tmp_path):

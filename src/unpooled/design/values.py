@@ -110,13 +110,11 @@ def meanings(levels: Sequence[str]) -> Callable[[str], str]:
 
 def answers(levels: Sequence[str]) -> list[float] | None:
     """Levels as 1 and 0, if each means yes or no. F means false only beside T, since it may be a sex."""
-    words = [level.lower() for level in levels]
-    if {*words} == {"0", "1", "n"}:  # Perhaps "not known".
-        return None
-    numbers = [
-        _INITIALS.get(word, read_answer(word)) if "t" in words else read_answer(word) for word in words
-    ]
-    return numbers if {*numbers} <= {0, 1} else None
+    words = {level.lower() for level in levels}
+    initials = _INITIALS if "t" in words else {}
+    if words == {"0", "1", "n"} or any(initials.get(word, read_answer(word)) not in (0, 1) for word in words):
+        return None  # Beside 0 and 1, N may be "not known".
+    return [initials.get(level.lower(), read_answer(level)) for level in levels]
 
 
 def in_order(levels: Sequence[str]) -> list[str]:

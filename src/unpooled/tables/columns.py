@@ -29,6 +29,8 @@ from unpooled.design.values import (
 from unpooled.errors import DataError
 from unpooled.tables.numerals import DASHES, MISSING
 
+_IDENTIFIERS = 10_000
+
 
 def convert(series: Any, name: str, untyped: bool) -> Values:
     """`untyped` marks text from a file, whose numerals are numbers."""
@@ -106,14 +108,16 @@ def _labels(codes: Codes, levels: Iterable[object], origin: Any) -> Labels:
 def _tidy(labels: Labels) -> Labels:
     """Give each level its one spelling, and drop those that mean missing."""
     names = [level_name(level) for level in labels.levels]
-    absent = MISSING if labels.origin in ("text", "quoted") else [""]
+    absent = {*MISSING} if labels.origin in ("text", "quoted") else {""}
     # Codes such as 250.1 and 250.10 are one number, but two levels.
-    spellings = Counter(level_name(each) for each in {level.removesuffix(".0") for level in labels.levels})
+    spellings = Counter(
+        {level.removesuffix(".0"): name for level, name in zip(labels.levels, names, strict=True)}.values()
+    )
     names = [
         level.removesuffix(".0") if spellings[name] > 1 and not np.isnan(read_number(name)) else name
         for level, name in zip(labels.levels, names, strict=True)
     ]
-    levels = tuple(name for name in dict.fromkeys(names) if level_name(name) not in absent)
+    levels = tuple(name for name in dict.fromkeys(names) if name not in absent)
     origin = labels.origin
     if origin == "quoted" and any(np.isnan(read_number(name)) for name in names):
         origin = "text"
@@ -178,7 +182,7 @@ def concatenate(parts: Sequence[Values]) -> Values:
 
 def harmonised(values: Values) -> Values:
     """Each level in its commonest spelling. Yes and no become numbers if they are mixed with 1 and 0."""
-    if not isinstance(values, Labels) or values.origin != "text":
+    if not isinstance(values, Labels) or values.origin != "text" or len(values.levels) > _IDENTIFIERS:
         return values
     meaning, counts = meanings(values.levels), np.bincount(values.codes + 1, minlength=len(values.levels) + 1)
     keys = [*map(meaning, values.levels)]

@@ -187,4 +187,4 @@ def _lines(content: bytes, separator: str, label: str) -> Iterator[Line]:
 
 
 def _holds_rows(cell: str, separator: str, width: int) -> bool:
-    return any(line.count(separator) >= max(width - 1, 2) for line in cell.splitlines()[1:])
+    return any(line.count(separator) >= max(width - 1, 1) for line in cell.splitlines()[1:])

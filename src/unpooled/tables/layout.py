@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import dropwhile
 from typing import NamedTuple, TypeAlias
 
 from unpooled.errors import DataError
@@ -48,25 +49,34 @@ def find_header(sample: Sequence[Line], label: str, reading: Reading) -> Header:
         lines = [line for line in lines if line[0] == reading.header_line]
         if not lines:
             raise DataError(f"Can't read {label}: its header_line, {reading.header_line}, is empty.")
-    counts = [filled(cells) for _, cells in lines]
-    most = max(counts)
-    at = next(
-        at for at, count in enumerate(counts) if 2 * count > most or (count and _is_index(lines[at][1]))
-    )
-    while at + 1 < len(lines) and _is_title(lines[at][1], lines[at + 1][1]):
+    # A title may hold more separators than the table does.
+    usual, votes = Counter(len(cells) for _, cells in lines).most_common(1)[0]
+    lines = [*dropwhile(lambda line: filled(line[1]) > usual > 1 and votes > 1 and _is_prose(line[1]), lines)]
+    most = max(filled(cells) for _, cells in lines)
+    at = next(at for at, (_, cells) in enumerate(lines) if 2 * filled(cells) > most or _is_index(cells))
+    if at and _has_numbers(lines[at][1]) and filled(lines[at - 1][1]) > 1:
+        at -= 1  # A header that leaves many columns unnamed.
+    while at + 2 < len(lines) and _is_title(*(cells for _, cells in lines[at : at + 3])):
         at += 1
     number, cells = lines[at]
     return Header(header_of(cells), number)
+
+
+def _is_prose(cells: Sequence[str]) -> bool:
+    return any(" " in cell for cell in cells)
 
 
 def _is_index(cells: Sequence[str]) -> bool:
     return len(cells) == 2 and not cells[0].strip()
 
 
-def _is_title(cells: Sequence[str], following: Sequence[str]) -> bool:
-    """A header may leave its first cell empty, as pandas does."""
-    words = not any(is_numeral(cell) or cell.strip() in MISSING for cell in following[1:] if cell.strip())
-    return words and filled(following[1:]) > filled(cells[1:])
+def _has_numbers(cells: Sequence[str]) -> bool:
+    return any(map(is_numeral, cells))
+
+
+def _is_title(cells: Sequence[str], header: Sequence[str], row: Sequence[str]) -> bool:
+    """Whether a better header follows. One may leave its first cell empty, as pandas does."""
+    return filled(header[1:]) > filled(cells[1:]) and not _has_numbers(header) and _has_numbers(row)
 
 
 def check_units(rows: Sequence[Line], label: str, reading: Reading, word: str) -> None:
@@ -89,7 +99,8 @@ def check_units(rows: Sequence[Line], label: str, reading: Reading, word: str) -
 def not_a_patient(label: str, place: str, number: int | str, sign: str) -> DataError:
     return DataError(
         f"In {label}, {place} {sign}, like a row of units or totals. Leave it out with "
-        f"skip_lines=[{number}], or say that every row is a patient with skip_lines=[]."
+        f"skip_lines=[{number}], or say that every row is a patient with skip_lines=[]. "
+        "If it is the header, give header_line."
     )
 
 
@@ -128,6 +139,5 @@ def patients(
 
 
 def _is_note(cells: Sequence[str]) -> bool:
-    first = cells[0].strip()
-    alone = not "".join(cells[1:]).strip()
-    return alone and not is_numeral(first) and (len(cells) == 1 or (" " in first and len(cells) > 2))
+    """A phrase alone on its line. One word may be all that is left of a row that was cut off."""
+    return " " in cells[0].strip() and len(cells) != 2 and not "".join(cells[1:]).strip()
