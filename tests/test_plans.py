@@ -15,6 +15,7 @@ from unpooled.api.calls import for_plan
 from unpooled.cli import main
 from unpooled.privacy.accounting import calibrate
 from unpooled.site import approvals
+from unpooled.study.plans import read_plan
 from unpooled.study.running import prepare
 
 PLAN = """format = 1
@@ -92,6 +93,7 @@ def test_a_plan_gives_what_the_same_calls_give(plan, patients, capsys):
         ('where = "age > 50"', "where = 3", "where must be text"),
         ('where = "dose > 1"', 'eligibility = "dose > 1"', "Did you mean 'where'"),
         ('name = "Regression"', 'name = "Table 1"', "is taken"),
+        ("[design]", '[design]\nfamily = "poisson"', "'family' is not an option"),
         ('name = "Regression"', "", "Give the analysis a name"),
         ('outcome = "binomial"', "", "needs 'outcome'"),
         ("[primary]", '[protocol]\ntime_zer = "x"\n[primary]', "Did you mean 'time_zero'"),
@@ -107,6 +109,18 @@ def test_a_fault_anywhere_in_a_plan_is_found_before_any_round(plan, old, new, me
     with up.progress(rounds.append), pytest.raises(up.InputError, match=message):
         up.run_study(plan)
     assert not rounds
+
+
+def test_a_sensitivity_analysis_starts_from_the_primary_one_as_it_ran(plan):
+    edit(
+        plan,
+        'outcome = "binomial"',
+        'outcome = "binomial"\nunset = ["covariates", "where"]\nmeasure = "ratio"',
+    )
+    options = {"outcome": "binomial", "treatment": "treated", "measure": "ratio"}
+    primary, _, sensitivity = (step.call.options for step in read_plan(plan).steps)
+    assert primary == options
+    assert sensitivity == options | {"estimator": "ipw", "where": "age > 50"}
 
 
 def test_a_further_analysis_that_fails_is_named_in_the_report(plan):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from unpooled.design.expressions import Call, Expression
+from unpooled.design.expressions import Call, Constant, Expression
 from unpooled.privacy.accounting import epsilon_of
 from unpooled.privacy.masks import few_sites_note
 from unpooled.queries.encoding import decode
@@ -59,6 +59,10 @@ def _term(expression: Expression) -> str:
     )
 
 
+def _terms(terms: Sequence[Expression]) -> str:
+    return ", ".join(dict.fromkeys(_term(each) for each in terms if not isinstance(each, Constant)))
+
+
 def describe_scope(entry: Entry) -> str:
     scope = decode(entry.request, Request).scope
     return f"Scope {entry.scope[:8]}, for analyst {entry.analyst}\n{_contents(scope)}"
@@ -76,7 +80,7 @@ def _contents(scope: Scope) -> str:
         ("Purpose", f"{scope.purpose} (as the analyst states it; the site enforces the lines below)"),
         ("Columns", ", ".join(scope.columns)),
         ("Rows", "all" if sample.where is None else f"those with {sample.where}"),
-        ("Terms", ", ".join(dict.fromkeys(map(_term, scope.terms)))),
+        ("Terms", _terms(scope.terms)),
         ("Outputs", "; ".join(dict.fromkeys(KINDS.get(kind, kind) for kind in scope.kinds))),
         ("Sites", ", ".join(scope.roster)),
         ("Rounds", f"at most {scope.max_rounds} a run"),
@@ -85,7 +89,7 @@ def _contents(scope: Scope) -> str:
     if scope.privacy is not None:
         rows.append(("Privacy", statement(scope.privacy, len(scope.roster), scope.privacy.mu)))
     else:
-        own = ", ".join(dict.fromkeys(map(_term, scope.own_terms)))
+        own = _terms(scope.own_terms)
         rows.append(
             ("Site alone", "its counts of rows" + f", and its own sums and models of {own}" * bool(own))
         )

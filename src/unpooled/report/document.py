@@ -34,24 +34,27 @@ def check_page(path: object) -> Path:
     page = Path(path)
     if not page.parent.is_dir():
         raise InputError(f"There is no folder {str(page.parent)!r} for the report.")
-    if page.exists() and not (page.is_file() and _may_replace(page)):
+    if page.exists() and not (_is_report(page) or (page.is_file() and not page.stat().st_size)):
         raise InputError(f"{str(page)!r} exists, and is not a report of unpooled's. Choose another name.")
     return page
 
 
-def _may_replace(page: Path) -> bool:
+def _is_report(page: Path) -> bool:
+    if not page.is_file():
+        return False
     with page.open("rb") as file:
-        start = file.read(1024)
-    return not start or _SIGNATURE in start
+        return _SIGNATURE in file.read(1024)
 
 
 def check_folder(path: object) -> list[Path]:
-    """The files of an earlier export, which are all that its folder may hold."""
+    """The files of an earlier export, which with reports are all that its folder may hold."""
     if not isinstance(path, str | os.PathLike) or Path(path).is_file():
         raise InputError(f"Tables and figures go in a folder, not in {str(path)!r}.")
     manifest = Path(path, _MANIFEST)
     ours = manifest.read_text("utf-8").split() if manifest.exists() else []
-    files = sorted(each for each in Path(path).glob("*") if not each.name.startswith("."))
+    files = sorted(
+        each for each in Path(path).glob("*") if not (each.name.startswith(".") or _is_report(each))
+    )
     if others := [each.name for each in files if each.name not in ours]:
         raise InputError(
             f"{str(path)!r} holds {listing(others, 3)}, which no report wrote. Export to a folder of its own."

@@ -31,7 +31,7 @@ Row = tuple[str, Data | None, str]
 
 MOST_LINES = 40
 _MOST_CURVES = 8
-_LISTS = ("terms", "groups", "calibration", "history", "findings")
+_LISTS = ("terms", "groups", "calibration", "history", "columns", "findings")
 _RATIOS = {
     ("binomial", "logit"): "Odds ratio",
     ("binomial", "log"): "Risk ratio",

@@ -32,7 +32,7 @@ ANALYSES = (
     *("kaplan_meier", "cumulative_incidence", "log_rank", "describe"),
 )
 # All that a regression or a description takes from [design]. Other names mean other things there.
-_FOR_ALL = ("where", "cluster")
+_FOR_ALL = ("where", "cluster", "missing", "imputations", "seed")
 _OUTCOMES = ("outcome", "time", "event")
 _Options = dict[str, Any]
 
@@ -127,10 +127,7 @@ def read_plan(path: Path) -> Plan:
         privacy = None if settings.privacy is None else _built(Privacy, settings.privacy)
     steps = list(_steps(settings, name))
     with located(f"{name}, [design]"):
-        known = [each for step in steps for each in step.call.parameters] or Call(
-            _public("ate"), {}
-        ).parameters
-        _check_keys(settings.design, [*known, "analysis"], "an option of the plan's analyses")
+        _check_design(settings.design, steps)
     names = [*(step.name for step in steps), *COMPANIONS.values()]
     if twice := {each for each in names if names.count(each) > 1}:
         raise InputError(f"In {name}: the name {listing(twice)} is taken. Give each analysis its own.")
@@ -139,6 +136,17 @@ def read_plan(path: Path) -> Plan:
     return Plan(
         path, content.decode("utf-8-sig"), hashlib.sha256(content).hexdigest(), settings, steps, privacy
     )
+
+
+def _check_design(design: _Options, steps: list[Step]) -> None:
+    """An option that no analysis takes up would be ignored in silence."""
+    calls = [step.call for step in steps] or [Call(_public("ate"), {})]
+    taken = [name for call in calls for name in _shared(call)]
+    _check_keys(design, [*taken, "analysis"], "an option that the plan's analyses take from here")
+
+
+def _shared(call: Call) -> list[str]:
+    return [name for name in call.parameters if "treatment" in call.parameters or name in _FOR_ALL]
 
 
 def _steps(settings: PlanFile, file: str) -> Iterator[Step]:
@@ -167,9 +175,8 @@ def _call(design: _Options, inherited: _Options, own: _Options) -> Call:
     if not isinstance(unset, list):
         raise InputError('unset is a list of options, as in unset = ["propensity"].')
     _check_keys(unset, [*design, *inherited], "set, so it can't be unset")
-    design, inherited = (
-        {key: layer[key] for key in layer if key not in (*unset, "unset")} for layer in (design, inherited)
-    )
+    design = {key: each for key, each in design.items() if key not in (*unset, *inherited.get("unset", ()))}
+    inherited = {key: each for key, each in inherited.items() if key not in (*unset, "unset")}
     merged = design | inherited | own
     kind = merged.pop(
         "analysis", "survival_effect" if "time" in merged else "glm" if "formula" in merged else "ate"
@@ -179,8 +186,7 @@ def _call(design: _Options, inherited: _Options, own: _Options) -> Call:
         raise InputError("Privacy is for the whole plan. Put it in a [privacy] table of its own.")
     call = Call(_public(kind), {})
     if "treatment" not in call.parameters:
-        shared = [name for name in _FOR_ALL if name in call.parameters]
-        merged = {key: each for key, each in merged.items() if key in (*shared, *inherited, *own)}
+        merged = {key: each for key, each in merged.items() if key in (*_shared(call), *inherited, *own)}
     conditions = [layer["where"] for layer in (design, inherited, own) if "where" in layer]
     for condition in conditions:
         parse_where(condition)
