@@ -103,6 +103,15 @@ def test_weighted_robust_errors_are_the_infinitesimal_jackknife(ties, site):
     np.testing.assert_allclose(fit.cov_params(), influence @ influence.T, 1e-4)
 
 
+def test_clusters_undo_the_copying_of_rows_across_blocks():
+    rows = cohort(n=2500).assign(patient=lambda rows: rows.index)
+    once, twice = (
+        up.cox(up.Federation.from_frame(each, "site"), "x1 + x2", **TIMES, ties="breslow", cluster="patient")
+        for each in (rows, pd.concat([rows, rows]))
+    )
+    np.testing.assert_allclose(twice.cov_params(), once.cov_params(), 1e-7)
+
+
 def test_the_test_of_proportional_hazards_is_the_score_test_of_a_trend():
     fit = up.cox(OPEN, "x1 + x2", **TIMES, entry="entry")
     x, times = ROWS[["x1", "x2"]].to_numpy(), ROWS.time[ROWS.event == 1]

@@ -6,7 +6,7 @@ import numpy as np
 
 from unpooled.design.expressions import Expression
 from unpooled.design.matrices import Design
-from unpooled.design.values import Codes, Floats, as_labels
+from unpooled.design.values import Codes, Floats
 from unpooled.numerics.linalg import gram
 from unpooled.queries.follow_up import Exposure, FollowUp, OnAxis
 from unpooled.queries.glm import ClusterSums
@@ -71,10 +71,8 @@ class RiskSets:
 def outer_products(rows: Rows, scores: Floats, cluster: Expression | None) -> ClusterSums:
     if cluster is None:
         return ClusterSums(scores.T @ scores, len(rows), 0)
-    labels = as_labels(rows.selection.evaluate(cluster, rows.selection.index))
-    keys, place = np.unique(rows.site * len(labels.levels) + labels.codes, return_inverse=True)
-    totals = np.array([np.bincount(place, column, len(keys)) for column in scores.T], float)
-    return ClusterSums(totals @ totals.T, len(keys), len(keys) - len(labels.present()))
+    totals, shared = rows.cluster_sums(lambda block: block.of(scores), cluster)
+    return ClusterSums(np.asarray(totals.T @ totals), len(totals), shared)
 
 
 class CoxSums(OnAxis[RiskSums], frozen=True):

@@ -6,7 +6,6 @@ import numpy as np
 from msgspec import structs
 
 from unpooled.design.expressions import Expression
-from unpooled.design.factors import Categorical
 from unpooled.design.formulas import Terms, Variable, variables_in, written
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats, Mask
@@ -17,7 +16,7 @@ from unpooled.models.flow import Flow
 from unpooled.models.imputation import with_imputation
 from unpooled.models.publishing import check_cells
 from unpooled.models.setup import design_of
-from unpooled.models.survival.times import Timing, categories, risk_axis, take_survey
+from unpooled.models.survival.times import Timing, categories, local_categories, risk_axis, take_survey
 from unpooled.numerics.linalg import independent, inverse, solve
 from unpooled.numerics.newton import Point, Solution, Stopping, newton
 from unpooled.queries.cox import CoxScores, CoxSums, SiteCox
@@ -181,8 +180,7 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
     likelihood: AcrossSites | _WithinSites
     if plan.by_site or (survey.flow.counts.sites == 1 and timing.grid is None):
         yield from cells
-        own = Design(tuple((Categorical(each.label, each.expression, ()),) for each in plan.strata))
-        follow_up = structs.replace(follow_up, strata=own)
+        follow_up = structs.replace(follow_up, strata=local_categories(plan.strata))
         likelihood = _WithinSites(SiteCox(sample, follow_up, design, np.empty(0), efron))
     else:
         _, (axis, counts) = yield from together(cells, risk_axis(survey, timing, follow_up, efron=efron))

@@ -8,7 +8,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from unpooled.design.expressions import Expression
-from unpooled.design.factors import Categorical
 from unpooled.design.formulas import Variable
 from unpooled.design.matrices import Design
 from unpooled.design.values import Codes, Floats
@@ -23,6 +22,7 @@ from unpooled.models.survival.times import (
     event_axis,
     has_small,
     is_exact,
+    local_categories,
     risk_axis,
     shared_grid,
     take_survey,
@@ -201,7 +201,7 @@ def log_rank(plan: CurvePlan, scope: Scope) -> Analysis[Ranks]:
     cells, follow_up, exact = _check_groups(survey, groups, strata), plan.timing.follow_up, True
     if plan.by_site:
         yield from cells
-        own = Design(tuple((Categorical(each.label, each.expression, ()),) for each in plan.strata))
+        own = local_categories(plan.strata)
         sums = yield from ask(SiteRanks(scope.sample, replace(follow_up, strata=own), groups))
     else:
         follow_up = replace(follow_up, strata=strata)

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from unpooled.design.expressions import Expression, call, columns_in
+from unpooled.design.factors import Categorical
 from unpooled.design.formulas import Terms, Variable
 from unpooled.design.matrices import Design
 from unpooled.design.values import Codes, Floats
@@ -105,6 +106,11 @@ def take_survey(
 
 def categories(variables: Sequence[Variable], agreed: dict[Variable, Agreed]) -> Design:
     return Design(tuple((agreed[variable].factor,) for variable in variables))
+
+
+def local_categories(variables: Sequence[Variable]) -> Design:
+    """Categories that each site codes for itself, so that it names no level."""
+    return Design(tuple((Categorical(each.label, each.expression, ()),) for each in variables))
 
 
 def is_exact(survey: Survey, timing: Timing) -> bool:
