@@ -87,7 +87,9 @@ def test_trees_remove_the_bias_of_linear_models_and_their_leaves_obey_the_cell_r
             ensemble.bins(rows), ensemble.columns, ensemble.cuts, ensemble.depth, np.arange(60)[:, None]
         )
         seen = [rows.draws(1 + tree) >= 0.5 * (model == "forest") for tree in range(60)]
-        cells = np.concatenate([np.bincount((2 * leaf + treated)[own]) for leaf, own in zip(leaves, seen, strict=True)])
+        cells = np.concatenate(
+            [np.bincount((2 * leaf + treated)[own]) for leaf, own in zip(leaves, seen, strict=True)]
+        )
         assert cells[cells > 0].min() >= 8
 
 

@@ -152,7 +152,12 @@ def _fit_both(cohort: Cohort, roster: Roster) -> Analysis[Fits]:
     means = site_terms(cohort, roster, cohort.propensity_design, False)
     terms = outcome_site_terms(cohort, roster)
     fits, weights, pooled, outcomes, recorded, *by_site = yield from together(
-        gather(fit_local(cohort, roster, group, plan.is_plain and not shared) for group in range(count)),
+        gather(
+            fit_local(cohort, roster, group, plan.is_plain and not shared)
+            if minding or not shared
+            else done(None)
+            for group in range(count)
+        ),
         fit_weights(cohort, roster, "auto" if shared else plan.weights)
         if count > 1 and (testing or not shared)
         else done(uniform(cohort.propensity_design)),
@@ -181,4 +186,10 @@ def _fit_both(cohort: Cohort, roster: Roster) -> Analysis[Fits]:
         test = SiteModels(
             propensity, outcomes.model, target.model.place if target and cohort.has_bystander else None
         )
-    return Fits(main, "shared" if shared else weights.method, local.model, adjusted, test)
+    return Fits(
+        main,
+        "shared" if shared else weights.method,
+        local.model if minding or not shared else None,
+        adjusted,
+        test,
+    )

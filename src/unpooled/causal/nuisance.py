@@ -32,7 +32,7 @@ Bread: TypeAlias = Callable[[Floats], Floats]
 WEAK_RIDGE = 1 / 2.5**2
 # With this many rows a parameter in each arm, only indicators need it, since a level may be rare.
 _AMPLE_ROWS = 10
-_PLAIN = Stopping(NUISANCE.converged, separated=1e-6, evaluations=NUISANCE.evaluations)
+PLAIN = Stopping(converged=1e-8, separated=1e-6, evaluations=NUISANCE.evaluations)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def fit_local(
     ridge = None if plain else np.diag(np.where(shrunk, WEAK_RIDGE, 0.0))
     n = round(control + treated)
     fit = yield from fit_glm(
-        roster.samples[group], model, n, treated / n, cohort.stopping(_PLAIN if plain else NUISANCE), ridge
+        roster.samples[group], model, n, treated / n, cohort.stopping(PLAIN if plain else NUISANCE), ridge
     )
     place = f" at site {roster.groups.names[group]!r}" if len(roster.groups) > 1 else ""
     cure = "Use propensity_model='auto', which stays finite, or fewer terms." if plain else "Use fewer terms."
@@ -189,7 +189,12 @@ def fit_recorded(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fit
         np.tile(np.arange(cohort.outcome_design.width) > 0, 2), np.ones(sites.width if sites else 0)
     ]
     fit = yield from fit_glm(
-        cohort.sample, model.glm, cohort.n, cohort.moments.n / studied, NUISANCE, None if plan.is_plain else np.diag(WEAK_RIDGE * slopes)
+        cohort.sample,
+        model.glm,
+        cohort.n,
+        cohort.moments.n / studied,
+        PLAIN if plan.is_plain else NUISANCE,
+        None if plan.is_plain else np.diag(WEAK_RIDGE * slopes),
     )
     if fit.status == "stalled":
         raise ConvergenceError(

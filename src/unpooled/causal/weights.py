@@ -1,6 +1,6 @@
 """The federation weights P(site | x), by each method, and the choice among them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from unpooled.causal import learning
 from unpooled.causal.cohort import Cohort
 from unpooled.causal.groups import AUTO_PARAMETERS, Roster
-from unpooled.causal.nuisance import WEAK_RIDGE, Bread, Fitted, bread_of, stacked
+from unpooled.causal.nuisance import PLAIN, WEAK_RIDGE, Bread, Fitted, bread_of, stacked
 from unpooled.design.matrices import Design, Layer, Products
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError, InputError
@@ -31,6 +31,8 @@ from unpooled.queries.schema import CrossProducts
 _PRODUCT_RIDGE = 4.0
 _MAX_PRODUCTS = 1_000
 _AUTO_DENSITY_SITES = 20
+# Until the last step, this many rows for each parameter give a Hessian that is good enough.
+_HESSIAN_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,10 @@ def _membership(
             design, np.r_[np.zeros(width), theta].reshape(count, width), np.arange(count)
         )
 
-    def evaluate(theta: Floats, _: bool) -> Analysis[Point]:
-        sums = yield from ask(MembershipScore(cohort.sample, roster.groups, model(theta)))
-        return Point(sums.loss, sums.score, sums.information)
+    def evaluate(theta: Floats, likely_last: bool) -> Analysis[Point]:
+        stride = 1 if likely_last else max(cohort.n // (_HESSIAN_ROWS * len(theta)), 1)
+        sums = yield from ask(MembershipScore(cohort.sample, roster.groups, model(theta), stride))
+        return Point(sums.loss, sums.score, sums.information, rough=stride > 1)
 
     start = np.zeros((count - 1, width))
     start[:, 0] = np.log(roster.sizes[1:] / roster.sizes[0])
@@ -99,7 +102,12 @@ def _membership(
     # Shrinking toward the groups' mean, not the first group, makes the fit the same in any order of sites.
     penalty = np.kron(np.eye(count - 1) - 1 / count, np.diag(np.r_[0, precisions[1:]])) * ridge
     fit = yield from newton(
-        evaluate, start.ravel(), CHECKED if averaging else cohort.stopping(NUISANCE), penalty
+        evaluate,
+        start.ravel(),
+        CHECKED
+        if averaging
+        else cohort.stopping(NUISANCE if ridge else replace(NUISANCE, converged=PLAIN.converged)),
+        penalty,
     )
     if averaging and cohort.plan.weights != "auto":
         learning.check_trained(cohort, "The membership model", fit)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import combinations, product
 from typing import Protocol, TypeAlias
 
@@ -13,6 +14,8 @@ from unpooled.design.factors import Categorical, Factor, Numeric
 from unpooled.design.values import Codes, Floats
 
 MAX_COLUMNS = 2_000
+# From this many columns, a category is quicker as codes than as indicators.
+_WIDE = 12
 
 Term: TypeAlias = tuple[Factor, ...]
 
@@ -52,7 +55,7 @@ class Design(Record, frozen=True):
 
     @property
     def width(self) -> int:
-        return sum(map(_width, self.terms)) if self.kept is None else len(self.kept)
+        return sum(_widths(self)) if self.kept is None else len(self.kept)
 
     @property
     def names(self) -> list[str]:
@@ -64,13 +67,22 @@ class Design(Record, frozen=True):
         return names if self.kept is None else [names[column] for column in self.kept]
 
     def fill(self, rows: Source) -> Floats:
-        blocks = [_term_columns(term, rows) for term in self.terms]
-        columns = np.concatenate(blocks) if blocks else np.empty((0, len(rows)))
-        if self.centres:
-            columns -= np.array(self.centres)[:, None]
+        widths, centres = _widths(self), self.centres
+        columns, start = np.empty((sum(widths), len(rows))), 0
+        for term, width in zip(self.terms, widths, strict=True):
+            if len(term) == 1 and type(term[0]) is Numeric:
+                np.subtract(
+                    rows.numbers(term[0].expression), centres[start] if centres else 0.0, out=columns[start]
+                )
+            else:
+                shift = np.array(centres[start : start + width])[:, None] if centres else 0.0
+                np.subtract(_term_columns(term, rows), shift, out=columns[start : start + width])
+            start += width
         if self.scales:
-            columns /= np.array(self.scales)[:, None]
-        return (columns if self.kept is None else columns[list(self.kept)]).T
+            columns *= 1 / np.array(self.scales)[:, None]
+        return (
+            columns if self.kept is None or self.kept == tuple(range(start)) else columns[list(self.kept)]
+        ).T
 
 
 class Layer(Record, frozen=True):
@@ -116,7 +128,10 @@ class Products(Record, frozen=True):
 
     def fill(self, rows: Source) -> Floats:
         x = rows.matrix(self.design).T
-        return np.concatenate([x[first] * x[first:] for first in range(len(x))]).T
+        columns, start = np.empty((self.width, len(rows))), 0
+        for first in range(len(x)):
+            np.multiply(x[first], x[first:], out=columns[start : (start := start + len(x) - first)])
+        return columns.T
 
 
 class SiteTerms(Record, frozen=True):
@@ -165,6 +180,37 @@ class Extended(Record, frozen=True):
 
 
 Matrix: TypeAlias = Design | Layer | WithOnes | Products | SiteTerms | Extended
+
+
+@lru_cache(maxsize=256)
+def _widths(design: Design) -> list[int]:
+    return [*map(_width, design.terms)]
+
+
+@lru_cache(maxsize=64)
+def coded_parts(design: Matrix) -> tuple[Design, list[Categorical], Codes] | None:
+    """A design without its wide categories, those categories, and where its columns lie among theirs."""
+    if not isinstance(design, Design) or design.scales or design.kept is not None:
+        return None
+    starts, centres = np.cumsum([0, *_widths(design)]), np.array(design.centres or np.zeros(design.width))
+    spans = {term: np.arange(*starts[at : at + 2]) for at, term in enumerate(design.terms)}
+    wide = [
+        factor
+        for term, span in spans.items()
+        if len(term) == 1
+        and isinstance(factor := term[0], Categorical)
+        and len(span) >= _WIDE
+        and not centres[span].any()
+    ]
+    if not wide or len(spans) < len(design.terms):
+        return None
+    rest = tuple(term for term in design.terms if not (len(term) == 1 and term[0] in wide))
+    dense = np.concatenate([np.empty(0, np.intp), *(spans[term] for term in rest)])
+    places, start = np.empty(design.width, np.intp), len(dense)
+    places[dense] = np.arange(start)
+    for factor in wide:
+        places[spans[factor,]], start = start + np.array(factor.coded), start + len(factor.levels)
+    return Design(rest, tuple(centres[dense].tolist())), wide, places
 
 
 def _width(term: Term) -> int:

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from unpooled.design.expressions import Expression, call
 from unpooled.design.formulas import Terms, variables_in, written
-from unpooled.design.matrices import Design
+from unpooled.design.matrices import Design, coded_parts
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, listing
 from unpooled.models.chains import Imputing
@@ -46,6 +46,10 @@ from unpooled.queries.scope import REGRESSION, TRAINING, Scope, cap, kinds
 MAX_FIRTH_COLUMNS = 150
 # Firth's coefficients are always finite, so slow steps there are no sign of separation.
 _FIRTH = replace(EXACT, separated=0.0)
+# Under these links, a step this short changes no error by a millionth.
+_UNITLESS = replace(EXACT, settled=1e-6)
+# Until the last step, this many rows for each column give as good a Hessian as all of them.
+_HESSIAN_ROWS, _LONGEST_STRIDE = 4000, 16
 
 
 @dataclass(frozen=True)
@@ -133,8 +137,16 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
     ridge = np.diag([plan.penalty * flow.n * (name != "Intercept") for name in design.names])
     ridge *= 1 if mass is None else mass.mean
 
-    steps = _Steps(plan, sample, model)
-    stopping = CHECKED if plan.quick or plan.solver else _FIRTH if plan.firth else EXACT
+    steps = _Steps(plan, sample, model, flow.n)
+    stopping = (
+        CHECKED
+        if plan.quick or plan.solver
+        else _FIRTH
+        if plan.firth
+        else _UNITLESS
+        if plan.link in ("logit", "log") and plan.family != "gaussian"
+        else EXACT
+    )
     cells, start, trained = check_cells(sample, design, flow.counts.min_cell), None, None
     if plan.solver or (may_be_sparse(design) and not plan.quick):
         yield from cells
@@ -228,8 +240,10 @@ def _cure(plan: GlmPlan, fit: Solution) -> str:
 class _Steps:
     """Newton's evaluations. One that is likely to be the last also fetches what the covariance needs."""
 
-    def __init__(self, plan: GlmPlan, sample: Sample, model: Glm) -> None:
+    def __init__(self, plan: GlmPlan, sample: Sample, model: Glm, n: int) -> None:
         self._plan, self._sample, self._model = plan, sample, model
+        thinned = not (plan.firth or model.is_linear or coded_parts(model.design))
+        self._stride = int(np.clip(thinned * n // (_HESSIAN_ROWS * model.design.width), 1, _LONGEST_STRIDE))
         self._recent = np.zeros((model.design.width,) * 2)
 
     def meat(self, theta: Floats) -> Analysis[Floats | ClusterSums | None]:
@@ -242,7 +256,7 @@ class _Steps:
 
     def evaluate(self, theta: Floats, likely_last: bool) -> Analysis[Point]:
         point, meat, extra = yield from together(
-            score_point(self._sample, self._model, theta),
+            score_point(self._sample, self._model, theta, 1 if likely_last else self._stride),
             self.meat(theta) if likely_last else done(None),
             ask(FirthTerms(self._sample, self._model, theta, self._recent))
             if self._plan.firth

@@ -27,7 +27,7 @@ class Link:
 
 
 def _logit(eta: Floats) -> Mean:
-    odds = np.exp(np.clip(eta, -300, 300))
+    odds = np.exp(np.minimum(np.maximum(eta, -300), 300))
     complement = 1 / (1 + odds)
     mu = odds * complement
     slope = mu * complement
@@ -90,6 +90,15 @@ def _divergence(y: Floats, mu: Floats) -> Floats:
     return np.asarray(y * np.log(np.maximum(y, _TINY) / mu))
 
 
+def _binomial_deviance(y: Floats, mu: Mean) -> Floats:
+    rest = 1 - y
+    if y @ rest or min(mu.value.min(initial=1), mu.complement.min(initial=1)) <= 0:
+        return 2 * (_divergence(y, mu.value) + _divergence(rest, mu.complement))
+    return np.asarray(
+        -2 * np.log(y * mu.value + rest * mu.complement)
+    )  # One logarithm, where all are 0 or 1.
+
+
 FAMILIES = {
     "gaussian": Family(
         ("identity", "log", "inverse"),
@@ -104,7 +113,7 @@ FAMILIES = {
         "proportion",
         lambda mu: mu.value * mu.complement,
         lambda mu: mu.complement - mu.value,
-        lambda y, mu: 2 * (_divergence(y, mu.value) + _divergence(1 - y, mu.complement)),
+        _binomial_deviance,
         has_dispersion=False,
     ),
     "poisson": Family(
@@ -137,6 +146,8 @@ class Residuals(NamedTuple):
 
 def residuals(family: str, link: str, eta: Floats, y: Floats) -> Residuals:
     mu = LINKS[link].mean(eta)
+    if link == FAMILIES[family].links[0] != "inverse":
+        return Residuals(mu, y - mu.value, mu.slope, mu.slope)
     variance = FAMILIES[family].variance(mu)
     gain = mu.slope / variance
     error = y - mu.value

@@ -20,13 +20,17 @@ _RETREAT = [0.7, 0.4, 0.15, 0.03]
 
 @dataclass(frozen=True)
 class Point:
-    """A loss with minus its gradient and its Hessian. `unit` is its scale: a dispersion, or a weight."""
+    """A loss with minus its gradient and its Hessian. `unit` is its scale: a dispersion, or a weight.
+
+    A `rough` Hessian is from some of the rows. It serves for a step, but not as the last.
+    """
 
     loss: float
     score: Floats
     information: Floats
     unit: float = 1.0
     details: Any = None
+    rough: bool = False
 
     @property
     def is_finite(self) -> bool:
@@ -35,16 +39,21 @@ class Point:
 
 @dataclass(frozen=True)
 class Stopping:
-    """Thresholds for the Newton decrement, which is the step's squared length in standard errors."""
+    """Thresholds for the Newton decrement, which is the step's squared length in standard errors.
+
+    A fit has also converged once its step moves no column's part in the linear predictor by `settled`.
+    """
 
     converged: float
     separated: float
     evaluations: int
+    settled: float = 0.0
 
 
 EXACT = Stopping(converged=1e-13, separated=1e-9, evaluations=60)
 # A model that only predicts is done once a separated level's chance is near enough to 0 or 1.
-NUISANCE = Stopping(converged=1e-8, separated=1e-2, evaluations=40)
+# The step that it then takes leaves it within about a millionth of a standard error.
+NUISANCE = Stopping(converged=1e-3, separated=1e-2, evaluations=40)
 # For when rounds are dear: evaluate the start and go no further, or take it on trust.
 CHECKED = Stopping(converged=0.0, separated=0.0, evaluations=1)
 GUESSED = Stopping(converged=0.0, separated=0.0, evaluations=0)
@@ -96,20 +105,29 @@ def newton(
     if not point.is_finite:
         return Solution(theta, point, np.zeros_like(theta), np.ones(len(theta), bool), "stalled")
     active = independent(point.information)
+    if point.rough and not active.all():
+        point = yield from at(theta, True)
+        active = independent(point.information)
     if stopping == CHECKED:
         return Solution(theta, point, solve(point.information, point.score, active), active, "unfinished")
     if theta[~active].any():
         theta = solve(point.information, point.information @ theta, active)
 
     step, lengths = solve(point.information, point.score, active), [1.0]
-    small = len(theta) <= _SEARCHED_PARAMETERS
+    small, exact = len(theta) <= _SEARCHED_PARAMETERS, False
     decrements = [float(step @ point.score) / point.unit]
     for _ in range(stopping.evaluations):
         if _is_separated(decrements, stopping.separated):
             return Solution(theta + step, point, step, active, "separated")
-        if decrements[-1] < stopping.converged:
+        if not point.rough and _has_converged(point, step, decrements, stopping):
             return Solution(theta + step, point, step, active, "converged")
-        trials = yield from gather(at(theta + each * step, decrements[-1] < 1e-4) for each in lengths)
+        # Rough Hessians that stop paying their way are given up.
+        exact = exact or (
+            point.rough and (decrements[-1] < 1e-2 or decrements[-1] > np.r_[np.inf, decrements][-2] / 20)
+        )
+        trials = yield from gather(
+            at(theta + each * step, exact or decrements[-1] < 1e-4) for each in lengths
+        )
         best = int(np.argmin([trial.loss if trial.is_finite else np.inf for trial in trials]))
         if (
             trials[best].is_finite
@@ -123,6 +141,14 @@ def newton(
         else:
             lengths = [min(lengths) * each for each in (_RETREAT if small else [0.4])]
     return Solution(theta, point, step, active, "stalled")
+
+
+def _has_converged(point: Point, step: Floats, decrements: list[float], stopping: Stopping) -> bool:
+    if stopping.settled and decrements[-1] < 1e-5 and decrements[-1] < np.r_[np.inf, decrements][-2] / 100:
+        sizes = np.abs(np.diag(point.information))
+        if (np.abs(step) * np.sqrt(np.maximum(sizes / max(sizes[0], 1e-300), 1))).max() < stopping.settled:
+            return True
+    return decrements[-1] < stopping.converged
 
 
 def _is_separated(decrements: list[float], threshold: float) -> bool:

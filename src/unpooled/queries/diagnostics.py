@@ -75,18 +75,16 @@ class Propensities(Query[PropensityCounts], frozen=True):
     weigher: Weigher
     groups: Groups
 
-    def answer(self, rows: Rows) -> PropensityCounts:
-        def counts(block: Rows) -> Floats:
-            found, size = self.weigher.weighting(block), len(self.groups) * PROPENSITY_BINS
-            # The nudge keeps a propensity of exactly a half, say, in one bin whatever the rounding.
-            bins = np.minimum(
-                (found.propensity * PROPENSITY_BINS + 1e-7).astype(np.intp), PROPENSITY_BINS - 1
-            )
-            cells = block.group(self.groups) * PROPENSITY_BINS + bins
-            by_arm = [np.bincount(cells, arm, size).reshape(len(self.groups), -1) for arm in found.arms]
-            return np.stack(by_arm, axis=1).astype(float)
+    def on_block(self, rows: Rows) -> Floats:
+        found, size = self.weigher.weighting(rows), len(self.groups) * PROPENSITY_BINS
+        # The nudge keeps a propensity of exactly a half, say, in one bin whatever the rounding.
+        bins = np.minimum((found.propensity * PROPENSITY_BINS + 1e-7).astype(np.intp), PROPENSITY_BINS - 1)
+        cells = rows.group(self.groups) * PROPENSITY_BINS + bins
+        by_arm = [np.bincount(cells, arm, size).reshape(len(self.groups), -1) for arm in found.arms]
+        return np.stack(by_arm, axis=1).astype(float)
 
-        total, step, here = rows.sum(counts), max(rows.selection.min_cell, 1), rows.selection.table.sites
+    def released(self, total: Floats, rows: Rows) -> PropensityCounts:
+        step, here = max(rows.selection.min_cell, 1), rows.selection.table.sites
         places = [
             place for place, site in enumerate(self.groups.own) if site in here and self.sample.covers(site)
         ]

@@ -12,7 +12,7 @@ from unpooled.numerics.linalg import gram, solve
 from unpooled.numerics.newton import Point, Stopping, newton
 from unpooled.queries.ensembles import Trees
 from unpooled.queries.rounds import Analysis, Answer, Query, Sample, ask, drive
-from unpooled.queries.rows import Rows
+from unpooled.queries.rows import Rows, Stride
 from unpooled.queries.sums import Sums, add
 
 _ROUGH = Stopping(converged=1e-2, separated=0.0, evaluations=12)
@@ -27,6 +27,10 @@ class Glm(Record, frozen=True):
     offset: Expression | None = None
     weights: Expression | None = None
     trees: Trees | None = None
+
+    @property
+    def is_linear(self) -> bool:
+        return (self.family, self.link) == ("gaussian", "identity")
 
     def offsets(self, rows: Rows) -> Floats | float:
         offset = 0.0 if self.offset is None else rows.numbers(self.offset)
@@ -43,14 +47,21 @@ class Glm(Record, frozen=True):
         return np.ones(len(rows)) if self.weights is None else rows.numbers(self.weights)
 
     def residuals(self, rows: Rows, coefficients: Floats) -> Residuals:
-        eta = np.zeros(len(rows)) + self.offsets(rows)
-        for places, columns, x in rows.pieces(self.design):
-            eta[places] += x @ coefficients[columns]
-        return residuals(self.family, self.link, eta, rows.numbers(self.outcome))
+        eta = np.empty(len(rows))
+        if coded := rows.coded(self.design):
+            eta = coded.times(coefficients)
+        for places, columns, x in () if coded else rows.pieces(self.design):
+            eta[places] = x @ coefficients[columns]
+        return residuals(self.family, self.link, eta + self.offsets(rows), rows.numbers(self.outcome))
 
-    def products(self, rows: Rows, values: Floats, weights: Floats) -> tuple[Floats, Floats]:
-        """x' values, and x' diag(weights) x."""
+    def products(self, rows: Rows, values: Floats, weights: Floats, stride: int = 1) -> tuple[Floats, Floats]:
+        """x' values, and x' diag(weights) x. With a `stride`, the second may be estimated from fewer rows."""
+        if coded := rows.coded(self.design):
+            return coded.products(values, weights)
         first, *rest = rows.pieces(self.design)
+        if stride > 1 and not rest:
+            some = np.flatnonzero(rows.every(stride))
+            return values @ first[2], gram(first[2].T.take(some, axis=1).T, stride * weights[some])
         if not rest:
             return values @ first[2], gram(first[2], weights)
         vector, matrix = np.zeros(self.design.width), np.zeros((self.design.width,) * 2)
@@ -80,17 +91,18 @@ class Scores(Sums, frozen=True):
 
 
 class GlmScore(GlmQuery[Scores], frozen=True):
-    """The deviance with its gradient and the observed information."""
+    """The deviance with its gradient and the observed information, which a `stride` makes rough."""
 
     words: ClassVar[str] = "sums that fit a regression"
     coefficients: Floats
+    stride: Stride = 1
 
     def on_block(self, rows: Rows) -> Scores:
         model, family = self.model, FAMILIES[self.model.family]
         y, weights = rows.numbers(model.outcome), model.prior_weights(rows)
         fit = model.residuals(rows, self.coefficients)
         pearson = weights @ (fit.score**2 / fit.expected) if family.has_dispersion else 0.0
-        score, information = model.products(rows, weights * fit.score, weights * fit.observed)
+        score, information = model.products(rows, weights * fit.score, weights * fit.observed, self.stride)
         return Scores(
             deviance=float(weights @ family.deviance(y, fit.mean)),
             pearson=float(pearson),
@@ -101,15 +113,15 @@ class GlmScore(GlmQuery[Scores], frozen=True):
         )
 
 
-def score_point(sample: Sample, model: Glm, coefficients: Floats) -> Analysis[Point]:
+def score_point(sample: Sample, model: Glm, coefficients: Floats, stride: int = 1) -> Analysis[Point]:
     """A model's loss at some coefficients, as Newton's method takes it."""
-    sums = yield from ask(GlmScore(sample, model, coefficients))
+    sums = yield from ask(GlmScore(sample, model, coefficients, stride))
     unit = sums.weight / max(sums.n, 1)
     if FAMILIES[model.family].has_dispersion:
         # The floor lets a perfect fit, whose residuals are rounding error, count as converged.
         rounding = 1e-14 * abs(float(coefficients @ sums.information @ coefficients))
         unit = max(sums.pearson / max(sums.n, 1), rounding, 1e-300)
-    return Point(sums.deviance / 2, sums.score, sums.information, unit, sums)
+    return Point(sums.deviance / 2, sums.score, sums.information, unit, sums, stride > 1)
 
 
 class Quadratic(Sums, frozen=True):
@@ -129,7 +141,7 @@ class GlmStart(GlmQuery[Quadratic], frozen=True):
     words: ClassVar[str] = "sums that fit a regression"
     mean: float
     large: int
-    stride: int
+    stride: Stride
 
     def on_block(self, rows: Rows) -> Quadratic:
         model, y = self.model, rows.numbers(self.model.outcome)
@@ -141,16 +153,21 @@ class GlmStart(GlmQuery[Quadratic], frozen=True):
         target, information = model.products(rows, weights * working, weights * fit.expected)
         return Quadratic(information, target)
 
+    @property
+    def is_blockwise(self) -> bool:
+        return self.model.is_linear
+
     def answer(self, rows: Rows) -> Quadratic:
-        if (self.model.family, self.model.link) == ("gaussian", "identity"):
+        if self.model.is_linear:
             return rows.sum(self.on_block)
         sizes = np.bincount(rows.site)
         large = sizes >= max(self.large, _ROWS_A_PARAMETER * self.model.design.width * self.stride)
-        small = ~large[rows.site]
-        total = (rows if small.all() else rows.subset(small, passing=True)).sum(self.on_block)
+        total = (rows.subset((~large)[rows.site], passing=True) if large.any() else rows).sum(self.on_block)
+        some = rows if self.stride == 1 or not large.any() else rows.subset(rows.every(self.stride))
         for site in np.flatnonzero(large):
-            index = np.flatnonzero(rows.site == site)[:: self.stride]
-            total = add(total, self._local_fit(rows if len(index) == len(rows) else rows.subset(index)))
+            total = add(
+                total, self._local_fit(some if sizes[site] == len(rows) else some.subset(some.site == site))
+            )
         return total
 
     def _local_fit(self, rows: Rows) -> Quadratic:
@@ -180,8 +197,9 @@ class GlmInformation(GlmQuery[Floats], frozen=True):
 
     def on_block(self, rows: Rows) -> Floats:
         fit, weights = self.model.residuals(rows, self.coefficients), self.model.prior_weights(rows)
-        x = rows.matrix(self.model.design)
-        return gram(x, (weights * fit.score) ** 2 if self.robust else weights * fit.expected)
+        return self.model.products(
+            rows, weights, (weights * fit.score) ** 2 if self.robust else weights * fit.expected
+        )[1]
 
 
 class ClusterSums(Sums, frozen=True):

@@ -134,6 +134,10 @@ class Influence(Query[Spread], frozen=True):
         influence = self._influence(rows)[0]
         return Spread(influence.sum(axis=1), influence @ influence.T)
 
+    @property
+    def is_blockwise(self) -> bool:
+        return self.cluster is None
+
     def answer(self, rows: Rows) -> Spread:
         spread = rows.sum(self.on_block)
         if self.cluster is None:

@@ -11,7 +11,7 @@ from unpooled.design.values import Codes, Floats
 from unpooled.numerics import gaussians
 from unpooled.numerics.linalg import gram
 from unpooled.queries.rounds import Query
-from unpooled.queries.rows import Rows
+from unpooled.queries.rows import Rows, Stride
 from unpooled.queries.sums import Sums
 
 MAX_COMPONENTS = 3
@@ -50,11 +50,12 @@ def by_class(factors: Floats, x: Floats) -> Floats:
 
 def softmax_information(x: Floats, chances: Floats) -> Floats:
     """The sum over rows of (diag(p) - p p') kron x x', for the classes in `chances`."""
+    width, count = x.shape[1], len(chances)
+    if count == 1:
+        return gram(x, chances[0] * (1 - chances[0]))
     scaled = by_class(chances, x)
-    information, width = -(scaled @ scaled.T), x.shape[1]
-    for place, chance in enumerate(chances):
-        block = slice(place * width, (place + 1) * width)
-        information[block, block] = gram(x, chance * (1 - chance))
+    information, own = -(scaled @ scaled.T), (scaled @ x).reshape(count, width, width)
+    information.reshape(count, width, count, width)[np.arange(count), :, np.arange(count)] += own
     return np.asarray(information)
 
 
@@ -65,12 +66,16 @@ class MembershipSums(Sums, frozen=True):
 
 
 class MembershipScore(Query[MembershipSums], frozen=True):
-    """The multinomial logistic loss, with the first group as the reference. The score is per-site."""
+    """The multinomial logistic loss, with the first group as the reference. The score is per-site.
+
+    With a `stride`, the information is estimated from fewer rows.
+    """
 
     words: ClassVar[str] = "sums that model which site has which patients"
     tentative: ClassVar[bool] = True
     groups: Groups
     weights: FederationWeights
+    stride: Stride = 1
 
     @property
     def parameters(self) -> int:
@@ -82,9 +87,15 @@ class MembershipScore(Query[MembershipSums], frozen=True):
             rows.group(self.groups),
             self.weights.logits(rows),
         )
-        chances = gaussians.softmax(logits)[1:]
+        logits -= logits.max(axis=0)
+        odds = np.exp(logits)
+        total = odds.sum(axis=0)
+        loss, chances = np.log(total).sum() - logits[group, np.arange(len(rows))].sum(), odds[1:] / total
         score = ((np.arange(1, len(self.groups))[:, None] == group) - chances) @ x
-        return MembershipSums(log_loss(logits, group), score.ravel(), softmax_information(x, chances))
+        if self.stride > 1:
+            some = np.flatnonzero(rows.every(self.stride))
+            x, chances = x.T.take(some, axis=1).T, chances.take(some, axis=1)
+        return MembershipSums(float(loss), score.ravel(), self.stride * softmax_information(x, chances))
 
 
 class DensitySums(Sums, frozen=True):

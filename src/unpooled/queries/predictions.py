@@ -49,6 +49,22 @@ class Propensity(Record, frozen=True):
     trees: Trees | None = None
 
     def predict(self, rows: Rows) -> Aggregate:
+        weights = self.weights and (
+            self.weights.design,
+            self.weights.coefficients.tobytes(),
+            self.weights.owner.tobytes(),
+        )
+        model = (
+            self.groups,
+            self.design,
+            self.link,
+            self.coefficients.tobytes(),
+            self.one_arm.tobytes(),
+            id(self.trees),
+        )
+        return rows.once((model, weights), lambda: self._predict(rows))
+
+    def _predict(self, rows: Rows) -> Aggregate:
         eta = self.coefficients @ rows.matrix(self.design).T
         mu = LINKS[self.link].mean(eta if self.trees is None else eta + self.trees.predict(rows))
         fitted = np.isnan(self.one_arm)[:, None]
@@ -90,6 +106,10 @@ class Outcomes(Record, frozen=True):
 
     def predict(self, rows: Rows) -> Mean:
         """Each row's mean under control and under treatment."""
+        model = (self.design, self.link, self.sites, self.coefficients.tobytes(), id(self.trees))
+        return rows.once(model, lambda: self._predict(rows))
+
+    def _predict(self, rows: Rows) -> Mean:
         split = 2 * self.design.width
         eta = self.coefficients[:split].reshape(2, -1) @ rows.matrix(self.design).T
         if self.sites is not None:

@@ -80,9 +80,18 @@ class Query(Record, Generic[Answer], frozen=True):
     sample: Sample
 
     def answer(self, rows: "Rows") -> Answer:
-        return rows.sum(self.on_block)
+        return self.released(rows.sum(self.on_block), rows)  # type: ignore[no-any-return]
 
-    def on_block(self, rows: "Rows") -> Answer:
+    def released(self, total: Any, rows: "Rows") -> Any:
+        """What a site does to the sum of its blocks, before that leaves."""
+        return total
+
+    @property
+    def is_blockwise(self) -> bool:
+        """Whether it may share one pass over the rows with other queries."""
+        return type(self).answer is Query.answer
+
+    def on_block(self, rows: "Rows") -> Any:
         """The answer for any few rows. A query that needs whole sites overrides `answer` instead."""
         raise NotImplementedError
 

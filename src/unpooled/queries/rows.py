@@ -1,28 +1,32 @@
 """Some rows of a selection, and the kernel that sums over them in blocks, on threads."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, reduce
-from typing import Any, TypeVar
+from itertools import pairwise
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
+from msgspec import Meta
 from numpy.typing import NDArray
 
 from unpooled.design.expressions import Expression
 from unpooled.design.factors import Categorical
-from unpooled.design.matrices import Design, Extended, Groups, Matrix
+from unpooled.design.matrices import Design, Extended, Groups, Matrix, coded_parts
 from unpooled.design.values import Codes, Floats, Mask, Values, as_labels, missing
 from unpooled.errors import PolicyError
+from unpooled.numerics.coded import Coded
 from unpooled.numerics.draws import uniform
 from unpooled.queries.rounds import Fold
 from unpooled.queries.selection import Selection
 from unpooled.queries.sums import add
 
 T = TypeVar("T")
+Stride = Annotated[int, Meta(ge=1)]
 
 # A block's matrix stays in the processor's cache. Tasks have a fixed size, so that the order of addition,
 # and with it the result, is the same on any number of cores.
-BLOCK = 4096
-_BLOCKS_A_TASK = 4
+BLOCK = 8192
+_BLOCKS_A_TASK = 2
 
 
 class Rows:
@@ -37,12 +41,48 @@ class Rows:
         self._matrices: dict[object, Floats] = {}
         self._lengths: dict[Matrix, Floats] = {}
         self.notes: dict[object, Any] = {}
+        self._shared: dict[object, Any] | None = None
 
     def __len__(self) -> int:
         return len(self.site)
 
     def subset(self, keep: Mask | Codes, passing: bool = False) -> "Rows":
-        return Rows(self.selection, self._places[keep], passing)
+        places = np.flatnonzero(keep) if keep.dtype == bool else keep
+        places = places + self._index.start if isinstance(self._index, slice) else self._index[places]
+        if len(places) and places[-1] - places[0] == len(places) - 1 and (np.diff(places) == 1).all():
+            return Rows(self.selection, slice(int(places[0]), int(places[-1]) + 1), passing)
+        return Rows(self.selection, places, passing)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rows"]) -> "Rows":
+        """Rows that are made of the parts' own blocks, and so share their matrices."""
+        rows = cls(parts[0].selection, np.concatenate([part._places for part in parts]))
+        rows._blocks = [block for part in parts for block in part.blocks]
+        return rows
+
+    def every(self, stride: int) -> Mask:
+        """Every `stride`-th row of each site, which is the same on any transport."""
+        return np.asarray(self.of(self.selection.ranks) % stride == 0)
+
+    def once(self, key: object, compute: Callable[[], T]) -> T:
+        """What several of a round's queries need of a block, worked out for the first."""
+        if self._shared is None:
+            return compute()
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]  # type: ignore[no-any-return]
+
+    def sum_each(self, kernels: Sequence[Callable[["Rows"], Any]]) -> list[Any]:
+        """Several sums in one pass over the rows."""
+
+        def together(block: Rows) -> list[Any]:
+            block._shared = {}
+            try:
+                return [kernel(block) for kernel in kernels]
+            finally:
+                block._shared = None
+
+        return self.sum(together)
 
     @cached_property
     def _places(self) -> Codes:
@@ -94,17 +134,32 @@ class Rows:
         """
         if not isinstance(design, Extended) or design.arm is None:
             return [(slice(None), slice(None), self.matrix(design))]
-        width, treated = design.design.width, self.numbers(design.arm) == 1
+        width, arm = design.design.width, design.arm
         shared = [design.design, *([design.sites] if design.sites else [])]
+        if (key := ("arms", arm)) not in self.notes:
+            self.notes[key] = [np.flatnonzero(self.numbers(arm) == each) for each in (0, 1)]
 
-        def piece(arm: int) -> tuple[Codes, Codes, Floats]:
-            places = np.flatnonzero(treated == arm)
-            x = self._kept(
-                (design, arm), lambda: np.concatenate([self.matrix(each).T[:, places] for each in shared]).T
+        def piece(side: int, places: Codes) -> tuple[Codes, Codes, Floats]:
+            def fill() -> Floats:
+                parts = [self.matrix(each).T.take(places, axis=1) for each in shared]
+                return (np.concatenate(parts) if parts[1:] else parts[0]).T
+
+            columns = np.concatenate([side * width + np.arange(width), np.arange(2 * width, design.width)])
+            return places, columns, self._kept((design, side), fill)
+
+        return [piece(*each) for each in enumerate(self.notes[key])]
+
+    def coded(self, design: Matrix) -> Coded | None:
+        """A design's matrix with its wide categories kept as codes, where that is quicker."""
+        if len(self.selection.site) <= BLOCK or not (parted := coded_parts(design)):
+            return None
+        if (found := self.notes.get(("coded", design))) is None:
+            rest, factors, places = parted
+            codes = [self.codes(factor).astype(np.intp) for factor in factors]
+            found = self.notes["coded", design] = Coded(
+                self.matrix(rest), codes, [len(each.levels) for each in factors], places
             )
-            return places, np.r_[arm * width : (arm + 1) * width, 2 * width : design.width], x
-
-        return [piece(0), piece(1)]
+        return found
 
     def _kept(self, design: object, fill: Callable[[], Floats]) -> Floats:
         matrix = self._matrices.get(design)
@@ -139,7 +194,8 @@ class Rows:
     def _blocks(self) -> list["Rows"]:
         index, starts = self._index, range(0, len(self), BLOCK)
         if isinstance(index, slice):
-            return [Rows(self.selection, slice(start, start + BLOCK)) for start in starts]
+            edges = [*range(index.start, index.stop, BLOCK), index.stop]
+            return [Rows(self.selection, slice(*each), self._passing) for each in pairwise(edges)]
         return [Rows(self.selection, index[start : start + BLOCK], self._passing) for start in starts]
 
     @property

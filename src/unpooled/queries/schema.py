@@ -5,12 +5,13 @@ from typing import Annotated, ClassVar
 import numpy as np
 from msgspec import Meta
 
-from unpooled.design.expressions import Call, Column, Constant, Expression, walk
+from unpooled.design.expressions import Call, Column, Expression, text_comparisons
 from unpooled.design.matrices import Design, Matrix
-from unpooled.design.values import Floats, Labels, as_labels, as_numbers
+from unpooled.design.values import Codes, Floats, Labels, as_labels, as_numbers
 from unpooled.errors import DataError
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
+from unpooled.queries.selection import summary_of
 from unpooled.queries.sums import PerSite, Sums
 
 MAX_LEVELS = 1_000
@@ -62,12 +63,14 @@ class Describe(Query[Description], frozen=True):
 
     def answer(self, rows: Rows) -> Description:
         selection, rows = rows.selection, rows.recorded(self.expression)
-        values = rows.values(self.expression)
         example = tuple(selection.table.sites[code] for code in rows.site[:1] if selection.allowance[code])
+        known = selection.summary(self.expression) if len(rows) == len(selection.site) else None
+        values = np.empty(0) if known else rows.values(self.expression)
         if not isinstance(values, Labels):
-            varied = any(((x != 0) & (x != 1)).any() for x in (values[:32], values))
-            moments = Moments(len(values), float(values.sum()), float(values @ values), int(varied))
-            return Description(moments, Levels((), 0, ()), number_at=example)
+            total, squares, varied = known or summary_of(values)
+            return Description(
+                Moments(len(rows), total, squares, int(varied)), Levels((), 0, ()), number_at=example
+            )
         present = values.present()
         if len(present) > MAX_LEVELS:
             raise DataError(
@@ -203,28 +206,26 @@ class Census(Query[Counts], frozen=True):
     @property
     def comparisons(self) -> list[Call]:
         """Comparisons with a text, which match nothing if the text is misspelt."""
-        roots = (each for each in (self.sample.where, *self.sample.cells) if each is not None)
-        calls = (part for root in roots for part in walk(root) if isinstance(part, Call))
-        return [
-            each
-            for each in dict.fromkeys(calls)
-            if each.operation == "=="
-            and any(isinstance(side, Constant) and isinstance(side.value, str) for side in each.arguments)
-        ]
+        return [*text_comparisons(self.sample.where, *self.sample.cells)]
 
     def answer(self, rows: Rows) -> Counts:
         selection = rows.selection
         table, left_out = selection.table, selection.left_out
 
-        def tally(site: np.ndarray, arm: Floats | float) -> Floats:
-            cells = 3 * site + np.nan_to_num(arm, nan=2).astype(int)
-            return np.bincount(cells, minlength=3 * len(table.sites)).reshape(-1, 3).astype(float)
+        def tally(site: Codes, arm: Floats | None) -> Floats:
+            count = len(table.sites)
+            rest = (
+                [np.zeros(count)] * 2
+                if arm is None
+                else [np.bincount(site[each], minlength=count) for each in (arm == 1, np.isnan(arm))]
+            )
+            return np.column_stack([np.bincount(site, minlength=count) - sum(rest), *rest]).astype(float)
 
         def released(values: Floats, allowed: np.ndarray) -> PerSite:
             return PerSite(tuple(table.sites[code] for code in np.flatnonzero(allowed)), values[allowed])
 
         if self.treatment is None:
-            used, missing = tally(rows.site, 0.0), tally(table.site[left_out], 0.0)
+            used, missing = tally(rows.site, None), tally(table.site[left_out], None)
         else:
             used = tally(rows.site, rows.numbers(self.treatment))
             missing = tally(

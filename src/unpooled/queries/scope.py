@@ -182,19 +182,22 @@ def contents(record: Record) -> set[Expression | Groups]:
     pending: list[Any] = [record]
     while pending:
         part = pending.pop()
-        if (kind := type(part)) is Design:
+        if (kind := type(part)) in _INERT:
+            continue
+        if kind is Design:
             found |= _design_contents(part)
         elif kind in (Column, Constant, Call):
             found.add(_as_written(part))
         elif kind is Groups or kind is SiteLabels:
             found.add(part)
         elif kind is tuple:
-            pending += (each for each in part if type(each) is not float)
-        elif isinstance(part, Record) and kind is not Sample:
+            pending += part
+        elif isinstance(part, Record):
             pending += msgspec.structs.astuple(part)
     return found
 
 
+_INERT = frozenset([np.ndarray, type(None), str, float, int, bool, Sample])
 _as_written = lru_cache(maxsize=1024)(as_written)
 
 

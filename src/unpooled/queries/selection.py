@@ -4,11 +4,12 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from unpooled.design.expressions import SITE, Expression, call, columns_in, evaluate
+from unpooled.design.expressions import SITE, Column, Expression, call, columns_in, evaluate
 from unpooled.design.factors import RARE, Categorical
 from unpooled.design.values import (
     BadValue,
@@ -50,6 +51,20 @@ class Table(Protocol):
     def locate(self, row: int) -> str: ...
 
 
+class Summary(NamedTuple):
+    """A number is `varied` if any value is neither 0 nor 1."""
+
+    total: float
+    squares: float
+    varied: bool
+
+
+def summary_of(values: Floats) -> Summary:
+    with np.errstate(all="ignore"):
+        varied = any(((x != 0) & (x != 1)).any() for x in (values[:32], values))
+        return Summary(float(np.einsum("i->", values)), float(values @ values), varied)
+
+
 @dataclass
 class Workspace:
     """What answering may use: threads, and bytes of memory for keeping matrices between rounds."""
@@ -77,7 +92,8 @@ class Selection:
             verdict = as_numbers(self.evaluate(call("condition", sample.where), slice(None)), "where")
             eligible, complete = verdict != 0, verdict == 1
         excused = self._excuse_bystander(eligible)
-        for name in (name for name in sample.columns if name not in sample.optional):
+        self._summaries = self._summarise()
+        for name in (name for name in sample.columns if name not in (*sample.optional, *self._summaries)):
             absent = missing(self._columns[name])
             if name in excused:
                 absent &= ~excused[name]
@@ -85,6 +101,25 @@ class Selection:
                 self._check_recorded(name, eligible, absent)
                 complete = complete & ~absent
         self._select(complete, eligible)
+        if not isinstance(self.index, slice):
+            self._summaries = {}
+
+    def _summarise(self) -> dict[str, Summary]:
+        """One pass over each number shows that it has no gap or infinity, and gives its moments too."""
+
+        def one(name: str) -> Summary | None:
+            values = self._columns[name]
+            return None if isinstance(values, Labels) else summary_of(values)
+
+        names, threads = self.sample.columns, self.workspace.threads
+        found = threads.map(one, names) if threads and len(self.table.site) > 50_000 else map(one, names)
+        return {
+            name: each for name, each in zip(names, found, strict=True) if each and np.isfinite(each.squares)
+        }
+
+    def summary(self, expression: Expression) -> Summary | None:
+        """That of a plain column over the whole selection, if it is known."""
+        return self._summaries.get(expression.name) if isinstance(expression, Column) else None
 
     def _excuse_bystander(self, eligible: Mask) -> dict[str, Mask]:
         """Blank the columns of a site that lacks one of them, and give the rows that then need none."""
@@ -108,6 +143,7 @@ class Selection:
         self.allowance = np.full(len(table.sites), np.inf if table.named else 0.0)
         self._cache: dict[Any, Any] = {}
         self._texts = dict(zip(sample.texts, table.columns(sample.texts), strict=True))
+        self._summaries: dict[str, Summary] = {}
         self.alone = False
         self.imputed: dict[int, Selection] = {}
         self.parts: dict[Sample, Any] = {}
@@ -117,7 +153,8 @@ class Selection:
         table = self.table
         self.index: Codes | slice = slice(None) if complete.all() else np.flatnonzero(complete)
         self.left_out = np.flatnonzero(eligible & ~complete)
-        self.site = table.site[self.index]
+        # Zeros that are never written take no memory.
+        self.site = table.site[self.index] if table.sites[1:] else np.zeros(int(complete.sum()), np.intp)
         self.sizes = np.bincount(self.site, minlength=len(table.sites))
 
     @cached_property
@@ -132,9 +169,19 @@ class Selection:
     @cached_property
     def row_keys(self) -> draws.Keys:
         """What each row's draws follow from: its site, and its place there."""
-        order, places = np.argsort(self.site, kind="stable"), np.empty(len(self.site), np.uint64)
-        places[order] = np.arange(len(order)) - (np.cumsum(self.sizes) - self.sizes)[self.site[order]]
-        return draws.mixed(self.keys[self.site], places)
+        return draws.mixed(self.keys[self.site], self.ranks.astype(np.uint64))
+
+    @cached_property
+    def ranks(self) -> NDArray[np.uint32]:
+        """Each row's place at its site."""
+        ranks = np.arange(len(self.site), dtype=np.uint32)
+        if len(self.sizes) > 1:
+            ranks -= np.repeat((np.cumsum(self.sizes) - self.sizes).astype(np.uint32), self.sizes)
+            if (self.site[1:] < self.site[:-1]).any():
+                ranks[np.argsort(self.site.astype(np.min_scalar_type(len(self.sizes))), kind="stable")] = (
+                    ranks.copy()
+                )
+        return ranks
 
     def folds(self, fold: Fold) -> Codes:
         """Each row's fold."""
@@ -174,6 +221,8 @@ class Selection:
         """An expression as a number or as a category, in the selected rows."""
 
         def compute() -> Values:
+            if isinstance(expression, Column) and self.summary(expression):
+                return self._columns[expression.name]
             try:
                 return _finite(
                     as_covariate(self.evaluate(expression, self.index), name),

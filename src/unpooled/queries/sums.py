@@ -29,6 +29,8 @@ def add(left: T, right: T) -> T:
         total = PerSite(left.sites + right.sites, np.concatenate([left.values, right.values]))
     elif isinstance(left, Sums) and isinstance(right, Sums):
         total = type(left)(*map(add, msgspec.structs.astuple(left), msgspec.structs.astuple(right)))
+    elif isinstance(left, list) and isinstance(right, list):
+        total = [*map(add, left, right)]
     elif isinstance(left, tuple) and isinstance(right, tuple):
         total = tuple(dict.fromkeys(left + right))
     else:

@@ -18,7 +18,7 @@ from unpooled.errors import PolicyError, listing
 from unpooled.numerics.draws import keys_of
 from unpooled.queries.guarantee import GuardedSelection
 from unpooled.queries.rounds import Query, Round, Sample
-from unpooled.queries.rows import Rows
+from unpooled.queries.rows import BLOCK, Rows
 from unpooled.queries.schema import Histogram
 from unpooled.queries.scope import Scope, SiteLabels, by_name, contents, reachable
 from unpooled.queries.selection import Selection, Table, Workspace
@@ -98,14 +98,22 @@ class Answerer:
     def answer_round(self, number: int, queries: Round) -> list[Any]:
         if self._capping is not None:
             self._capping.check_round(number, self._sites)
-        return [self.answer(query) for query in queries]
-
-    def answer(self, query: Query[T]) -> T:
-        self._scope.check(query)
-        if self._policy is not None:
-            self._check_per_site(query, self._policy)
+        answers: list[Any] = [None] * len(queries)
+        passes: dict[Rows, list[int]] = {}
         with np.errstate(all="ignore"):
-            return query.answer(self._rows(query.sample))
+            for place, query in enumerate(queries):
+                self._scope.check(query)
+                if self._policy is not None:
+                    self._check_per_site(query, self._policy)
+                if query.is_blockwise:
+                    passes.setdefault(self._rows(query.sample), []).append(place)
+                else:
+                    answers[place] = query.answer(self._rows(query.sample))
+            for rows, places in passes.items():
+                totals = rows.sum_each([queries[place].on_block for place in places])
+                for place, total in zip(places, totals, strict=True):
+                    answers[place] = queries[place].released(total, rows)
+        return answers
 
     def _rows(self, sample: Sample) -> Rows:
         selection = (
@@ -122,7 +130,12 @@ class Answerer:
         return rows
 
     def _part(self, whole: Rows, sample: Sample) -> Rows:
-        keep = np.ones(len(whole), bool) if sample.fold is None else whole.in_fold(sample.fold)
+        if (fold := sample.fold) is not None and not fold.held and len(whole) > fold.count * BLOCK:
+            others = (
+                replace(fold, place=place, held=True) for place in range(fold.count) if place != fold.place
+            )
+            return Rows.joined([self._rows(replace(sample, fold=each)) for each in others])
+        keep = np.ones(len(whole), bool) if fold is None else whole.in_fold(fold)
         if sample.only is not None or sample.without:
             keep &= np.array([*map(sample.covers, self._sites)])[whole.site]
         return whole if keep.all() else whole.subset(keep)
