@@ -121,7 +121,7 @@ def test_no_unit_moves_any_sum_past_its_clip_and_all_is_charged(patients, monkey
 
     def sums(rows):
         sites = Answerer(federation(rows)._transport.table, None, asked[0][0])
-        return [sites.answer(query) / query.clip for _, query in asked]
+        return [sites.answer_round(1, [query])[0] / query.clip for _, query in asked]
 
     without = sums(patients)
     for worst in WORST_ROWS:
@@ -169,7 +169,7 @@ def test_an_audit_finds_no_more_than_the_stated_epsilon_unless_the_noise_is_cut(
                 patch.setattr(
                     noise, "noised", lambda total, *rest, real=real: real(np.tile(total, runs), *rest)
                 )
-                total = sites.answer(query)
+                (total,) = sites.answer_round(1, [query])
                 patch.setattr(noise, "noised", real)
                 drawn.append(query.finish(total).reshape(runs, -1) * query.mu / query.clip)
         releases.append(np.hstack(drawn))

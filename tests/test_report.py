@@ -225,6 +225,8 @@ ANALYSES = {
     ),
     "describe": lambda fed: up.describe(fed, ["age", "sex"], by="treated"),
     "count": lambda fed: up.count(fed, privacy=up.Privacy(epsilon=1.0)),
+    "check": up.check,
+    "model": lambda fed: up.train(fed, "binomial ~ age"),
     "evaluation": lambda fed: up.evaluate(up.glm(fed, "binomial ~ age", "binomial"), fed),
 }
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from unpooled.api.federation import Federation, run
+from unpooled.api.showing import Shown
 from unpooled.design.parsing import check_text
 from unpooled.errors import InputError
 from unpooled.models.differences import Finding, InventoryPlan, Kind, ProfilePlan, compare, take_inventory
@@ -12,7 +13,7 @@ from unpooled.report.differences import check_summary
 
 
 @dataclass(frozen=True)
-class CheckResult:
+class CheckResult(Shown):
     """The `columns` that every site has, and the `findings`: differences between sites, with their cures."""
 
     sites: list[str]

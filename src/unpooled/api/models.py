@@ -13,6 +13,7 @@ from unpooled.api.federation import Place
 from unpooled.api.inference import frame
 from unpooled.api.predicting import predict
 from unpooled.api.privacy import Spent
+from unpooled.api.showing import Shown
 from unpooled.errors import InputError, StorageError
 from unpooled.models.training import Architecture
 from unpooled.queries.glm import Glm
@@ -86,7 +87,7 @@ class Saved(msgspec.Struct, frozen=True, kw_only=True):
     details: dict[str, Any]
 
 
-class Model:
+class Model(Shown):
     """A trained model. `history` has a row for each round of training."""
 
     def __init__(self, saved: Saved) -> None:

@@ -81,6 +81,7 @@ class Selection:
     """
 
     rows_stand_alone = False
+    _summaries: dict[str, Summary]
 
     def __init__(self, table: Table, sample: Sample, workspace: Workspace, min_cell: int = 0) -> None:
         self._start(table, sample, workspace, min_cell)
@@ -143,7 +144,7 @@ class Selection:
         self.allowance = np.full(len(table.sites), np.inf if table.named else 0.0)
         self._cache: dict[Any, Any] = {}
         self._texts = dict(zip(sample.texts, table.columns(sample.texts), strict=True))
-        self._summaries: dict[str, Summary] = {}
+        self._summaries = {}
         self.alone = False
         self.imputed: dict[int, Selection] = {}
         self.parts: dict[Sample, Any] = {}

@@ -91,7 +91,7 @@ class Weighted(OnAxis[Answer], frozen=True):
         return [self.censoring.model.design] if self.censoring else []
 
     def on_axis(self, rows: Rows) -> Answer:
-        return rows.sum(self.on_block)
+        return rows.sum(self.on_block)  # type: ignore[no-any-return]
 
     def history(self, rows: Rows) -> History:
         events, exposure = self.follow_up.events(rows), self.follow_up.exposure(rows, self.axis)
