@@ -226,6 +226,7 @@ def test_overlap_reads_no_outcome_and_rounds_its_counts_under_a_policy():
         ({"subgroups": "x1"}, "Band a number|limit of"),
         ({"subgroups": "SITE"}, "target="),
         ({"modifiers": "x1 + I(2 * x1)"}, "follows from"),
+        ({"folds": 3, "cluster": "SITE"}, "whole sites"),
         ({"folds": 1}, "from 2 to"),
         ({"cluster": "x3", "quick": True}, "can't go with cluster"),
         ({"cluster": "treated", "where": "SITE == '1'"}, "one cluster"),
@@ -251,3 +252,37 @@ def test_the_command_takes_every_option(tmp_path, capsys):
     found = json.loads(capsys.readouterr().out)
     assert found["estimate"] == pytest.approx(ate(rows, missing_outcomes="weight").estimate)
     assert [each["site"] for each in found["sensitivity"]["leave_one_out"]] == ["2"]
+
+
+def test_trimming_can_t_leave_a_few_patients_or_count_a_few_missing_outcomes():
+    rows, policy = frame(varied(7)), up.Policy()
+    with pytest.raises(up.OverlapError, match="min_cell"):
+        ate(rows, policy=policy, trim=0.4995)
+    rows.loc[:1, "y"] = np.nan
+    result = ate(
+        rows, policy=policy, missing_outcomes="weight", subgroups="x3", sensitivity={"trims": [0.4995]}
+    )
+    assert [*result.sensitivity["missing_outcomes"]] == ["reason"] and "estimate" not in result.sensitivity[
+        "trimming"
+    ][0]
+    assert result.subgroups.n.sum() == result.n
+
+
+def test_a_target_with_covariates_only_keeps_its_clusters_or_needs_none():
+    rows = frame(varied(8, bystander=True)).assign(patient=lambda rows: rows.index // 2)
+    plain = ate(rows, target="1").std_error
+    for each in (rows, rows.assign(patient=rows.patient.where(rows.site > 1))):
+        assert ate(each, target="1", cluster="patient", folds=3).std_error == pytest.approx(plain, rel=0.25)
+
+
+def test_a_small_site_does_not_unsettle_cross_fitting(data):
+    rows = pd.read_csv(next((data / "indo_rct").glob("*.csv")))
+    federation = up.Federation.from_frame(rows, "site")
+    options = {
+        "outcome": "I(outcome == '1_yes')",
+        "treatment": "rx",
+        "covariates": "age + risk",
+        "treated": "1_indomethacin",
+    }
+    errors = [up.ate(federation, folds=5, seed=seed, **options).std_error for seed in range(6)]
+    assert max(errors) < 1.15 * up.ate(federation, **options).std_error

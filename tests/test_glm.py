@@ -208,3 +208,20 @@ def test_clusters_are_within_sites(patients):
     with pytest.warns(up.UnpooledWarning, match="recur across sites"):
         ours = up.glm(federation, "gaussian ~ age", cluster="number")
     assert_same(ours, pooled(patients, "gaussian ~ age", "gaussian", cov="cluster"))
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+@pytest.mark.parametrize("formula", ["x + rare", "x + ward + C(team, Treatment(3)) + x:rare", "0 + ward + x"])
+def test_large_data_take_short_cuts_and_lose_nothing(family, formula):
+    """Early Hessians come from some of the rows, and wide categories stay as codes."""
+    rng, n = np.random.default_rng(2), 30_000
+    rows = pd.DataFrame(
+        {"site": rng.integers(3, size=n), "x": rng.normal(size=n), "team": rng.integers(14, size=n)}
+    )
+    rows = rows.assign(ward=rng.choice([*"abcdefghijklmnop"], n), rare=1.0 * (rng.random(n) < 0.001))
+    rows["y"] = 1 * (rng.random(n) < 0.2 + 0.3 * (rows.x > 0))
+    ours = up.glm(up.Federation.from_frame(rows, "site"), f"y ~ {formula}", family, cov="robust")
+    x = pd.DataFrame(formulaic.model_matrix(formula, rows))
+    theirs = sm.GLM(rows.y, x, getattr(sm.families, family.title())()).fit(tol=1e-12, cov_type="HC0")
+    assert list(ours.params) == pytest.approx(list(theirs.params), rel=1e-6, abs=1e-9)
+    assert list(ours.bse) == pytest.approx(list(theirs.bse), rel=1e-6)

@@ -118,3 +118,11 @@ def test_no_table_gives_a_small_site_away_by_subtraction(patients):
     assert effect.n - sum(size for site, size in sizes.items() if site != "other sites") > 5
     assert effect.sites.filter(like="missing").loc["other sites"].isna().all()
     assert "hidden" in effect.summary()
+
+
+def test_every_query_and_every_kind_of_answer_has_a_name_of_its_own():
+    from unpooled.queries.scope import QUERIES
+    from unpooled.queries.sums import Sums
+
+    for kinds in ({*QUERIES}, Sums.__subclasses__()):
+        assert len({kind.__name__ for kind in kinds}) == len(kinds)

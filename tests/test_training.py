@@ -242,7 +242,7 @@ def test_either_network_removes_the_bias_of_linear_models(options):
     linear, neural = (
         up.ate(*arguments, site_effects="none", **each) for each in ({"weights": "membership"}, options)
     )
-    assert abs(neural.estimate - truth) < 0.25 < 0.5 < abs(linear.estimate - truth)
+    assert abs(neural.estimate - truth) < 2 * neural.std_error < 0.5 < abs(linear.estimate - truth)
 
 
 @pytest.mark.parametrize(

@@ -47,10 +47,11 @@ def plan_of(
     flexible = any(
         choices.get(name) in _FLEXIBLE for name in ("weights", "propensity_model", "outcome_model")
     )
-    propensity_terms, outcome_terms = (
-        _including(shared if own is None else parse_covariates(own), variables_in(groups, slopes))
+    given = [
+        shared if own is None else parse_covariates(own)
         for own in (propensity_covariates, outcome_covariates)
-    )
+    ]
+    propensity_terms, outcome_terms = (_including(terms, variables_in(groups, slopes)) for terms in given)
     return AtePlan(
         NO_OUTCOME if outcome is None else parse_variable(outcome, "outcome"),
         parse_variable(treatment, "treatment"),
@@ -69,6 +70,11 @@ def plan_of(
         ),
         modifiers=slopes if slopes[1:] else (),
         target=None if target is None else str(target),
+        joined=tuple(
+            each.label
+            for each in variables_in(propensity_terms, outcome_terms)
+            if each not in variables_in(*given)
+        ),
         **choices,
     )
 

@@ -112,6 +112,9 @@ def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
     else:
         designs = yield from gather(_standardise(sample, design) for design in designs)
     discrete = any(_is_discrete(agreed[variable]) for term in plan.propensity_terms for variable in term)
+    joined = [
+        f"{listing(plan.joined)} joined the covariates, for the headline too, which needs its values."
+    ] * bool(plan.joined)
     lenses = [design_of(((each,),), described) for each in plan.subgroups]
     lenses += [design_of(plan.modifiers, described)] if plan.modifiers else []
     return Cohort(
@@ -126,7 +129,7 @@ def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
         balance=_balance(agreed),
         discrete=discrete,
         flow=flow,
-        notes=[*flow.notes, *design_notes(agreed)],
+        notes=[*flow.notes, *design_notes(agreed), *joined],
         lenses=tuple(lenses),
     ).with_outcome(outcome, moments)
 

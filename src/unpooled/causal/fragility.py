@@ -8,7 +8,7 @@ from msgspec import structs
 
 from unpooled.causal import federated
 from unpooled.causal.cohort import Cohort
-from unpooled.causal.effects import Effect, estimate
+from unpooled.causal.effects import Effect, crude_means, estimate
 from unpooled.causal.findings import Chosen, Findings, Fragility
 from unpooled.causal.fits import Models
 from unpooled.causal.groups import outcome_site_terms
@@ -107,7 +107,8 @@ def probe(findings: Findings, probes: Probes) -> Analysis[Fragility]:
     plan = cohort.plan
     lacking = chosen.models[0].recorded is not None
     bounded = lacking and (cohort.binary or probes.outcome_range is not None)
-    trimmed, controls, recorded, bounds = yield from together(
+    (sizes, _), trimmed, controls, recorded, bounds = yield from together(
+        crude_means(cohort),
         gather(_or_reason(_trimmed(cohort, chosen, trim)) for trim in probes.trims),
         gather(
             _or_reason(_on_outcome(cohort, chosen, each, plan.measure)) for each in probes.negative_controls
@@ -120,6 +121,11 @@ def probe(findings: Findings, probes: Probes) -> Analysis[Fragility]:
             for each in plan.extremes * bounded
         ),
     )
+    if ((cohort.arms > sizes) & (cohort.arms - sizes < cohort.flow.counts.min_cell)).any():
+        recorded, bounds = "Too few outcomes are missing in an arm for the sites' rule min_cell.", []
+    low, high = probes.outcome_range or (-np.inf, np.inf)
+    if bounds and not (low <= findings.effect.means.min() and findings.effect.means.max() <= high):
+        bounds = ["outcome_range leaves out an arm's mean outcome. Give it in the outcome's units."] * 2
     return Fragility(
         trimmed=_apart(findings, dict(zip(probes.trims, trimmed, strict=True))),
         controls=dict(zip(map(str, probes.negative_controls), controls, strict=True)),
@@ -140,9 +146,8 @@ def _estimate(cohort: Cohort, chosen: Chosen) -> Analysis[Effect]:
 
 def _trimmed(whole: Cohort, chosen: Chosen, trim: float) -> Analysis[tuple[Effect, int]]:
     cohort = replace(whole, plan=replace(whole.plan, trim=trim))
-    # Each variant trims by its own propensity, so a rival would be for other patients.
     support, effect = yield from together(
-        check_overlap(cohort, chosen.models, chosen.roster), estimate(cohort, chosen.models)
+        check_overlap(cohort, chosen.models, chosen.roster), _estimate(cohort, chosen)
     )
     return effect, support.sums.kept
 

@@ -10,11 +10,12 @@ from unpooled.causal.effects import Effect, contrast, crude_means, scale_of
 from unpooled.causal.findings import Chosen, Contrasts
 from unpooled.causal.sandwich import Lens, Means, arm_means
 from unpooled.design.factors import Categorical
-from unpooled.design.matrices import Design
+from unpooled.design.matrices import Design, Groups
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, listing
 from unpooled.models.publishing import check_cells
 from unpooled.numerics.linalg import independent
+from unpooled.queries.diagnostics import Overlap
 from unpooled.queries.rounds import Analysis, ask, gather, together
 from unpooled.queries.schema import CrossProducts
 
@@ -52,11 +53,26 @@ def subgroups(cohort: Cohort, chosen: Chosen, design: Design) -> Analysis[Contra
             f"Subgroups need 2 to {MAX_SUBGROUPS} levels, and {factor.label!r} has {len(factor.levels):,}. "
             "Band a number, as in I(age >= 65), or give it to modifiers."
         )
-    variants, (sizes, crude) = yield from together(
-        _with_rival(cohort, chosen, Lens.of_levels(design)), crude_means(cohort, factor)
+    variants, (sizes, crude), found = yield from together(
+        _with_rival(cohort, chosen, Lens.of_levels(design)),
+        crude_means(cohort, factor),
+        gather(
+            ask(
+                Overlap(
+                    each.scored(cohort.sample),
+                    each.weigher(cohort),
+                    Groups((), True),
+                    None,
+                    (0.0, 0.0),
+                    design,
+                )
+            )
+            for each in chosen.models
+        ),
     )
     effects, min_cell = dict[int, Effect](), cohort.flow.counts.min_cell
-    for place in np.flatnonzero(sizes.min(axis=1) >= max(_FEWEST_ROWS, min_cell)).tolist():
+    counted = np.sum([each.counted[:, 1:] for each in found], axis=0)
+    for place in np.flatnonzero(counted[:3].min(axis=0) >= max(_FEWEST_ROWS, min_cell)).tolist():
         try:
             effects[place] = _widened(
                 [contrast(cohort, _pair(each, place), sizes[place], crude[place]) for each in variants]
@@ -71,7 +87,7 @@ def subgroups(cohort: Cohort, chosen: Chosen, design: Design) -> Analysis[Contra
     return Contrasts(
         {factor.levels[place]: effect for place, effect in effects.items()},
         _joint(cohort.plan.measure, variants[0], list(effects)),
-        {} if absent and min_cell else {factor.levels[place]: round(sizes[place].sum()) for place in effects},
+        {} if absent and min_cell else {factor.levels[place]: round(counted[3, place]) for place in effects},
     )
 
 

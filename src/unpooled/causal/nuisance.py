@@ -17,7 +17,7 @@ from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError
 from unpooled.models.fitting import check_converged, fit_glm
 from unpooled.numerics.linalg import solve
-from unpooled.numerics.newton import CHECKED, NUISANCE, Solution, Stopping
+from unpooled.numerics.newton import CHECKED, NUISANCE, PRECISE, Solution, Stopping
 from unpooled.queries.ensembles import Trees
 from unpooled.queries.glm import Glm
 from unpooled.queries.predictions import Outcomes, Propensity
@@ -32,7 +32,9 @@ Bread: TypeAlias = Callable[[Floats], Floats]
 WEAK_RIDGE = 1 / 2.5**2
 # With this many rows a parameter in each arm, only indicators need it, since a level may be rare.
 _AMPLE_ROWS = 10
-PLAIN = Stopping(converged=1e-8, separated=1e-6, evaluations=NUISANCE.evaluations)
+_PLAIN = Stopping(PRECISE.converged, separated=1e-6, evaluations=PRECISE.evaluations)
+# Out of its fold, a small site's model would give wild chances, so its slopes' prior is firmer.
+_FIRM_RIDGE = 4.0
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,11 @@ def fit_local(
     ample = min(control, treated) >= _AMPLE_ROWS * design.width and sites is None
     shrunk = indicators(cohort.propensity_design) if ample else np.arange(design.width) > 0
     ridge = None if plain else np.diag(np.where(shrunk, WEAK_RIDGE, 0.0))
+    if ridge is not None and cohort.plan.folds and not ample:
+        ridge = np.diag(np.where(shrunk, _FIRM_RIDGE, WEAK_RIDGE))
     n = round(control + treated)
     fit = yield from fit_glm(
-        roster.samples[group], model, n, treated / n, cohort.stopping(PLAIN if plain else NUISANCE), ridge
+        roster.samples[group], model, n, treated / n, cohort.stopping(_PLAIN if plain else NUISANCE), ridge
     )
     place = f" at site {roster.groups.names[group]!r}" if len(roster.groups) > 1 else ""
     cure = "Use propensity_model='auto', which stays finite, or fewer terms." if plain else "Use fewer terms."
@@ -143,7 +147,11 @@ def fit_outcomes(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fit
                 "Use fewer outcome_covariates."
             )
     family, link = OUTCOME_MODELS[outcome_model(cohort)]
-    neural, stopping, start = cohort.plan.outcome_model == "neural", cohort.stopping(NUISANCE), None
+    neural, start = cohort.plan.outcome_model == "neural", None
+    # The G-formula's error rests on this model's information alone.
+    stopping = cohort.stopping(
+        PRECISE if cohort.plan.estimator == "gformula" or cohort.plan.is_plain else NUISANCE
+    )
     if neural:
         design = yield from learning.features(
             cohort, Glm(design, cohort.outcome, family, link, None, cohort.observed)
@@ -193,7 +201,7 @@ def fit_recorded(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fit
         model.glm,
         cohort.n,
         cohort.moments.n / studied,
-        PLAIN if plan.is_plain else NUISANCE,
+        PRECISE if plan.is_plain else NUISANCE,
         None if plan.is_plain else np.diag(WEAK_RIDGE * slopes),
     )
     if fit.status == "stalled":

@@ -66,6 +66,12 @@ def check_overlap(
     sums = reduce(add, found)
     if sums.target <= 0:
         raise OverlapError("No rows carry any weight. Lower trim, or check the propensity.")
+    if sums.counted[:3, 0].min() < (min_cell := cohort.flow.counts.min_cell):
+        raise OverlapError(
+            f"Too few rows of an arm carry any weight for the sites' rule min_cell: {min_cell} rows. "
+            "Lower trim, "
+            "or check that the arm has outcomes."
+        )
     notes, failures = [], []
     for arm in NEEDED_ARMS[plan.estimand]:
         cure = f"Change the target population with {_CURES[arm]}, with where, or with trim."

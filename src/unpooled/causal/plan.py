@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from unpooled.design.expressions import SITE, Constant, Expression, call, columns_in
+from unpooled.design.expressions import SITE, Column, Constant, Expression, call, columns_in
 from unpooled.design.formulas import Terms, Variable, variables_in, written
 from unpooled.errors import InputError, check_choice, listing
 from unpooled.models.fedavg import FedAvg
@@ -87,6 +87,7 @@ class AtePlan:
     modifiers: Terms = ()
     target: str | None = None
     probes: Probes | None = None
+    joined: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for option, choices in CHOICES.items():
@@ -123,6 +124,10 @@ class AtePlan:
             and extras + ["weights or solver"] * (self.weights == "quadratic" or self.trains),
             "A meta-analysis": self.strategy != "federated"
             and [each for each in extras if each != "cluster"],
+            "cluster='SITE', since a fold would hold whole sites,": self.cluster == Column(SITE)
+            and (self.weights, self.site_effects) != ("shared", "none")
+            and ["folds or flexible models, unless weights='shared' and site_effects='none'"]
+            * bool(self.folds),
             "target": self.target is not None
             and ["estimand"] * (self.estimand != "ate") + ["weights='shared'"] * (self.weights == "shared"),
             f"estimator={self.estimator!r}, whose interval would not cover,": self.estimator != "aipw"
@@ -232,14 +237,17 @@ class AtePlan:
         covariates = columns_in(*(each.expression for each in variables_in(*formulas)))
         outcomes = [*self.controls, *[self.response] * (self.missing_outcomes == "weight")]
         needed = {*covariates, *columns_in(*design, *[self.response] * (self.missing_outcomes == "drop"))}
-        own = tuple(name for name in columns_in(*design, self.response) if name not in (SITE, *covariates))
+        own = tuple(
+            name for name in columns_in(self.treatment, self.response) if name not in (SITE, *covariates)
+        )
+        spared = tuple(name for name in columns_in(*design) if name not in (SITE, *covariates, *own))
         return replace(
             sample,
             columns=tuple(dict.fromkeys([*sample.columns, *columns_in(*self.controls)])),
             cells=(*sample.cells, *self.controls),
             optional=(*sample.optional, *(name for name in columns_in(*outcomes) if name not in needed)),
             parts=self.fold() if self.folds else None,
-            bystander=None if self.target is None else Bystander(self.target, own),
+            bystander=None if self.target is None else Bystander(self.target, own, spared),
         )
 
     @property

@@ -1,6 +1,6 @@
 """The federation weights P(site | x), by each method, and the choice among them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -8,13 +8,13 @@ import numpy as np
 from unpooled.causal import learning
 from unpooled.causal.cohort import Cohort
 from unpooled.causal.groups import AUTO_PARAMETERS, Roster
-from unpooled.causal.nuisance import PLAIN, WEAK_RIDGE, Bread, Fitted, bread_of, stacked
+from unpooled.causal.nuisance import WEAK_RIDGE, Bread, Fitted, bread_of, stacked
 from unpooled.design.matrices import Design, Layer, Products
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError, InputError
 from unpooled.numerics import gaussians
 from unpooled.numerics.linalg import solve
-from unpooled.numerics.newton import CHECKED, NUISANCE, Point, newton
+from unpooled.numerics.newton import CHECKED, NUISANCE, PRECISE, Point, newton
 from unpooled.queries.learners import Membership
 from unpooled.queries.membership import (
     MAX_COMPONENTS,
@@ -104,9 +104,7 @@ def _membership(
     fit = yield from newton(
         evaluate,
         start.ravel(),
-        CHECKED
-        if averaging
-        else cohort.stopping(NUISANCE if ridge else replace(NUISANCE, converged=PLAIN.converged)),
+        CHECKED if averaging else cohort.stopping(NUISANCE if ridge else PRECISE),
         penalty,
     )
     if averaging and cohort.plan.weights != "auto":

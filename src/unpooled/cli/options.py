@@ -83,8 +83,8 @@ class SensitivityOptions:
     """Run the sensitivity analyses. Any option below implies it."""
     leave_out: tuple[str, ...] = ()
     """A site to leave out. Repeat it for more. By default the ten largest, in turn."""
-    trims: tuple[float, ...] = ()
-    """A threshold for trimming. Repeat it for more."""
+    trims: tuple[str, ...] = ()
+    """Thresholds for trimming, as 0.01,0.05."""
     negative_controls: tuple[str, ...] = ()
     """An outcome that the treatment can't affect. Repeat it for more."""
     outcome_range: tuple[float, float] | None = None
@@ -93,11 +93,15 @@ class SensitivityOptions:
     """How far external controls' outcomes may be off."""
 
     def asked(self) -> dict[str, Any] | bool:
+        from unpooled.design.values import read_number
+
         given = {
             name: each
             for name, each in asdict(self).items()
             if name != "sensitivity" and each not in (None, ())
         }
+        if self.trims:
+            given["trims"] = [*map(read_number, ",".join(self.trims).split(","))]
         return {
             "sites" if name == "leave_out" else name: each for name, each in given.items()
         } or self.sensitivity

@@ -8,7 +8,7 @@ from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, SeparationError, listing
 from unpooled.numerics.families import LINKS
 from unpooled.numerics.linalg import independent, solve
-from unpooled.numerics.newton import NUISANCE, Point, Solution, Stopping, newton
+from unpooled.numerics.newton import NUISANCE, PRECISE, Point, Solution, Stopping, newton
 from unpooled.queries.glm import Glm, GlmStart, score_point
 from unpooled.queries.rounds import Analysis, Sample, ask
 
@@ -33,7 +33,10 @@ def fit_glm(
         return (yield from newton(evaluate, start, stopping, penalty))
     stride = max(n // (_START_ROWS * model.design.width), 1) if stopping.converged else 1
     rough = yield from ask(GlmStart(sample, model, mean, n // _MAX_LOCAL_FITS, stride))
-    if model.is_linear and stopping == NUISANCE:  # Its start is its fit, and a prediction needs no deviance.
+    if model.is_linear and stopping in (
+        NUISANCE,
+        PRECISE,
+    ):  # Its start is its fit, and a prediction needs no deviance.
         information = rough.information + (0 if penalty is None else penalty)
         active, nothing = independent(information), np.zeros(model.design.width)
         return Solution(

@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.numerics.linalg import Floats, gram
+from unpooled.numerics.linalg import Floats
 
 Places = NDArray[np.intp]
 
@@ -40,10 +40,13 @@ class Coded:
     def products(self, values: Floats, weights: Floats) -> tuple[Floats, Floats]:
         """x' values, and x' diag(weights) x."""
         x, width, edges = self._dense, self._edges[0], self._edges
-        summed = np.asarray(self._levels_by_row @ np.column_stack([x * weights[:, None], values, weights]))
+        weighted = np.empty((len(x), width + 2))
+        np.multiply(x, weights[:, None], out=weighted[:, :-2])
+        weighted[:, -2], weighted[:, -1] = values, weights
+        summed = np.asarray(self._levels_by_row @ weighted)
         matrix = np.diag(np.r_[np.zeros(width), summed[:, -1]])
         matrix[:width, :width], matrix[width:, :width], matrix[:width, width:] = (
-            gram(x, weights),
+            x.T @ weighted[:, :-2],
             summed[:, :-2],
             summed[:, :-2].T,
         )

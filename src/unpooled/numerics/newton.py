@@ -54,6 +54,7 @@ EXACT = Stopping(converged=1e-13, separated=1e-9, evaluations=60)
 # A model that only predicts is done once a separated level's chance is near enough to 0 or 1.
 # The step that it then takes leaves it within about a millionth of a standard error.
 NUISANCE = Stopping(converged=1e-3, separated=1e-2, evaluations=40)
+PRECISE = replace(NUISANCE, converged=1e-8)
 # For when rounds are dear: evaluate the start and go no further, or take it on trust.
 CHECKED = Stopping(converged=0.0, separated=0.0, evaluations=1)
 GUESSED = Stopping(converged=0.0, separated=0.0, evaluations=0)

@@ -21,6 +21,8 @@ class OverlapSums(Sums, frozen=True):
     `unsupported` is the target's weight where an arm's chance is below its floor. `inverse_variance` sums
     1 / (e (1 - e)), and `local` does so for each group under its own model. `moments` sums each column, raw
     and weighted, and its square, by arm. `control_weights` are each group's.
+    `counted` has the rows that carry weight in each arm and in the target, and those not trimmed: in all, and
+    times each column.
     """
 
     kept: int
@@ -32,6 +34,7 @@ class OverlapSums(Sums, frozen=True):
     local: Floats
     moments: Floats
     control_weights: Floats
+    counted: Floats
 
 
 class Overlap(Query[OverlapSums], frozen=True):
@@ -47,8 +50,10 @@ class Overlap(Query[OverlapSums], frozen=True):
         group, x = rows.group(groups), rows.matrix(self.balance)
         own = weighting.propensity if self.local is None else self.local.predict(rows).propensity
         arms, weights, e = weighting.arms, weighting.weights, np.clip(weighting.propensity, 0, 1)
+        kept = np.minimum(e, 1 - e) >= trim
+        counted = np.vstack([weights > 0, weighting.target != 0, kept]).astype(float)
         return OverlapSums(
-            kept=int((np.minimum(e, 1 - e) >= trim).sum()),
+            kept=int(kept.sum()),
             target=float(weighting.target.sum()),
             unsupported=(weighting.chances < np.array(self.floors)[:, None]) @ weighting.target,
             weights=weights.sum(axis=1),
@@ -56,6 +61,7 @@ class Overlap(Query[OverlapSums], frozen=True):
             inverse_variance=float((1 / np.maximum(e * (1 - e), 1e-12)).sum()),
             local=np.asarray(np.bincount(group, 1 / np.maximum(own * (1 - own), 1e-12), len(groups)), float),
             moments=np.array([arms @ x, weights @ x, arms @ x**2]),
+            counted=np.column_stack([counted.sum(axis=1), counted @ x]),
             control_weights=np.asarray(np.bincount(group, weights[0], len(groups)), float),
         )
 

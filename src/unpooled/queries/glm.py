@@ -116,7 +116,7 @@ class GlmScore(GlmQuery[Scores], frozen=True):
 def score_point(sample: Sample, model: Glm, coefficients: Floats, stride: int = 1) -> Analysis[Point]:
     """A model's loss at some coefficients, as Newton's method takes it."""
     sums = yield from ask(GlmScore(sample, model, coefficients, stride))
-    unit = sums.weight / max(sums.n, 1)
+    unit = sums.weight / sums.n if sums.n else 1.0
     if FAMILIES[model.family].has_dispersion:
         # The floor lets a perfect fit, whose residuals are rounding error, count as converged.
         rounding = 1e-14 * abs(float(coefficients @ sums.information @ coefficients))

@@ -25,10 +25,14 @@ class Fold(Record, frozen=True):
 
 
 class Bystander(Record, frozen=True):
-    """A site that takes part with its other columns alone, if it has no value of one of these."""
+    """A site that takes part with its other columns alone, if it has no value of one of these.
+
+    Then it may lack the `spared` ones too.
+    """
 
     site: str
     columns: tuple[str, ...]
+    spared: tuple[str, ...] = ()
 
 
 class Sample(Record, frozen=True):
@@ -61,7 +65,9 @@ class Sample(Record, frozen=True):
     def may_lack(self, sites: Sequence[str]) -> tuple[str, ...]:
         """The columns that one of these sites need not have."""
         return self.optional + (
-            self.bystander.columns if self.bystander and self.bystander.site in sites else ()
+            self.bystander.columns + self.bystander.spared
+            if self.bystander and self.bystander.site in sites
+            else ()
         )
 
     def covers(self, site: str) -> bool:

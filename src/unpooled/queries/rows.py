@@ -225,9 +225,11 @@ class Rows:
         from scipy.sparse import csr_array
 
         labels = as_labels(self.selection.evaluate(cluster, self.selection.index))[self._index]
-        keys, places = np.unique(self.site * len(labels.levels) + labels.codes, return_inverse=True)
+        alone = labels.codes < 0  # A row with no cluster is one by itself.
+        keys = np.where(alone, -1 - np.arange(len(self)), self.site * len(labels.levels) + labels.codes)
+        keys, places = np.unique(keys, return_inverse=True)
         members = csr_array((np.ones(len(self)), (places, np.arange(len(self)))), (len(keys), len(self)))
-        return np.asarray(members @ self.stack(kernel)), len(keys) - len(labels.present())
+        return np.asarray(members @ self.stack(kernel)), len(keys) - len(labels.present()) - int(alone.sum())
 
     def stack(self, kernel: Callable[["Rows"], Floats]) -> Floats:
         """A function's values for all rows, for a query that then adds them up by site or by cluster."""

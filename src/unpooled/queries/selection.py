@@ -137,7 +137,7 @@ class Selection:
                 if isinstance(values, Labels)
                 else np.where(there, np.nan, values)
             )
-        return dict.fromkeys(bystander.columns, there)
+        return dict.fromkeys(bystander.columns + bystander.spared, there)
 
     def _start(self, table: Table, sample: Sample, workspace: Workspace, min_cell: int) -> None:
         self.table, self.sample, self.workspace, self.min_cell = table, sample, workspace, min_cell
@@ -191,7 +191,8 @@ class Selection:
             keys = self.keys[self.site] if fold.by_site or fold.cluster else self.row_keys
             if fold.cluster is not None:
                 labels = as_labels(self.evaluate(fold.cluster, self.index))
-                keys = draws.mixed(keys, draws.keys_of(labels.levels)[labels.codes])
+                keys = draws.mixed(keys, draws.keys_of([*labels.levels, ""])[labels.codes])
+                keys = np.where(labels.codes < 0, self.row_keys, keys)
             return (draws.uniform(keys, fold.seed) * fold.count).astype(np.intp)
 
         return self.remember(("folds", fold.count, fold.seed, fold.by_site, fold.cluster), compute)

@@ -13,6 +13,8 @@ from unpooled.privacy.accounting import calibrate
 from unpooled.queries.scope import Scope
 from unpooled.queries.selection import Selection
 
+_USUAL_ROUNDS = 15
+
 
 class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What a site allows. docs/privacy.md explains each rule.
@@ -63,7 +65,7 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if number > self.max_rounds:
             raise PolicyError(
                 f"Site {listing(sites)} refuses, under its rule max_rounds: {self.max_rounds}. The analysis "
-                f"needs {number} rounds or more."
+                f"needs about {number} rounds, or more."
             )
 
     def offered(self, analyst: str | None) -> Sequence[str] | None:
@@ -95,7 +97,7 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def check_scope(self, scope: Scope, analyst: str | None, sites: Sequence[str]) -> None:
         self._check_privacy(scope, sites)
-        self.check_round(scope.planned_rounds, sites)
+        self.check_round(scope.planned_rounds and scope.planned_rounds + _USUAL_ROUNDS, sites)
         allowed, spared = self.offered(analyst), () if scope.privacy else scope.sample.may_lack(sites)
         for name in scope.columns:
             if allowed is not None and name not in (SITE, *allowed, *spared):
