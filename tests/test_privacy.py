@@ -97,11 +97,14 @@ def clean(patients):
 
 def asked_by(analysis, rows, privacy, monkeypatch):
     """Each private query of a run, with its scope."""
-    asked, answer = [], Answerer.answer
+    asked, answer = [], Answerer.answer_round
+
+    def spy(self, number, queries):
+        asked.extend((self._scope, query) for query in queries)
+        return answer(self, number, queries)
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            Answerer, "answer", lambda self, query: asked.append((self._scope, query)) or answer(self, query)
-        )
+        patch.setattr(Answerer, "answer_round", spy)
         result = analysis(federation(rows), privacy)
     return result, [(scope, query) for scope, query in asked if scope.privacy]
 

@@ -1,6 +1,6 @@
 """Some rows of a selection, and the kernel that sums over them in blocks, on threads."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, reduce
 from itertools import pairwise
 from typing import Annotated, Any, TypeVar
@@ -27,6 +27,7 @@ Stride = Annotated[int, Meta(ge=1)]
 # and with it the result, is the same on any number of cores.
 BLOCK = 8192
 _BLOCKS_A_TASK = 2
+WINDOW = 64 * BLOCK
 
 
 class Rows:
@@ -42,6 +43,7 @@ class Rows:
         self._lengths: dict[Matrix, Floats] = {}
         self.notes: dict[object, Any] = {}
         self._shared: dict[object, Any] | None = None
+        self._held: tuple[Selection, Codes | slice] | None = None
 
     def __len__(self) -> int:
         return len(self.site)
@@ -99,8 +101,20 @@ class Rows:
     def in_fold(self, fold: Fold) -> Mask:
         return np.asarray((self.of(self.selection.folds(fold)) == fold.place) == fold.held)
 
+    @property
+    def _source(self) -> tuple[Selection, Codes | slice]:
+        """Where these rows' values are, and their places there.
+
+        Few enough streamed rows are read and held.
+        """
+        if self._held is None:
+            window = self.selection.window(self._index) if 0 < len(self) <= WINDOW else None
+            self._held = (self.selection, self._index) if window is None else (window, slice(0, len(self)))
+        return self._held
+
     def values(self, expression: Expression) -> Values:
-        return self.selection.values(expression)[self._index]
+        source, index = self._source
+        return source.values(expression)[index]
 
     def recorded(self, expression: Expression) -> "Rows":
         """Those of these rows that have a value."""
@@ -109,10 +123,12 @@ class Rows:
         return self.subset(~missing(self.values(expression)), passing=True)
 
     def numbers(self, expression: Expression) -> Floats:
-        return self.selection.numbers(expression)[self._index]
+        source, index = self._source
+        return source.numbers(expression)[index]
 
     def codes(self, factor: Categorical) -> Floats:
-        return self.selection.codes(factor)[self._index]
+        source, index = self._source
+        return source.codes(factor)[index]
 
     def group(self, groups: Groups) -> Codes:
         """Each row's label: its site's place among those with their own, or the place after them."""
@@ -164,7 +180,7 @@ class Rows:
     def _kept(self, design: object, fill: Callable[[], Floats]) -> Floats:
         matrix = self._matrices.get(design)
         if matrix is None:
-            matrix = fill()
+            matrix = self.once(design, fill)
             if not self._passing and matrix.nbytes <= self.selection.workspace.memory:
                 self.selection.workspace.memory -= matrix.nbytes
                 self._matrices[design] = matrix
@@ -190,16 +206,31 @@ class Rows:
 
         return self.selection.remember(("means", design), by_site)[self.site]
 
-    @cached_property
-    def _blocks(self) -> list["Rows"]:
-        index, starts = self._index, range(0, len(self), BLOCK)
-        if isinstance(index, slice):
-            edges = [*range(index.start, index.stop, BLOCK), index.stop]
-            return [Rows(self.selection, slice(*each), self._passing) for each in pairwise(edges)]
-        return [Rows(self.selection, index[start : start + BLOCK], self._passing) for start in starts]
+    def _cut(self, size: int, passing: bool) -> Iterator["Rows"]:
+        index = self._index
+        for start, stop in pairwise([*range(0, len(self), size), len(self)]):
+            own = (
+                slice(index.start + start, index.start + stop)
+                if isinstance(index, slice)
+                else index[start:stop]
+            )
+            rows = Rows(self.selection, own, passing)
+            if self.selection.streams and not self._is_streamed:
+                rows._held = self._source[0], slice(start, stop)
+            yield rows
 
     @property
-    def blocks(self) -> list["Rows"]:
+    def _is_streamed(self) -> bool:
+        return self.selection.streams and len(self) > WINDOW
+
+    @cached_property
+    def _blocks(self) -> list["Rows"]:
+        return [*self._cut(BLOCK, self._passing)]
+
+    @property
+    def blocks(self) -> Iterable["Rows"]:
+        if self._is_streamed:
+            return (block for window in self._cut(WINDOW, True) for block in window.blocks)
         return [self] if len(self) <= BLOCK else self._blocks
 
     def sum(self, kernel: Callable[["Rows"], T], whole: int = 0) -> T:
@@ -209,6 +240,8 @@ class Rows:
             with np.errstate(all="ignore"):  # A wild trial step may overflow; the solver then steps back.
                 return reduce(add, map(kernel, blocks))
 
+        if self._is_streamed:
+            return reduce(add, (window.sum(kernel) for window in self._cut(WINDOW, True)))
         first, *rest = [self] if len(self) <= whole else self.blocks
         total = task([first])  # Alone, so that the threads find the selection's values ready.
         tasks = [rest[start : start + _BLOCKS_A_TASK] for start in range(0, len(rest), _BLOCKS_A_TASK)]

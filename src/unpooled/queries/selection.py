@@ -81,12 +81,13 @@ class Selection:
     """
 
     rows_stand_alone = False
+    streams = False
     _summaries: dict[str, Summary]
 
     def __init__(self, table: Table, sample: Sample, workspace: Workspace, min_cell: int = 0) -> None:
         self._start(table, sample, workspace, min_cell)
         names = (*sample.columns, *columns_in(sample.where))
-        self._columns = dict(zip(names, table.columns(names, sample.may_lack(table.sites)), strict=True))
+        self._columns = self._load(names)
 
         eligible = complete = np.ones(len(table.site), bool)
         if sample.where is not None:
@@ -105,6 +106,15 @@ class Selection:
         if not isinstance(self.index, slice):
             self._summaries = {}
 
+    def _load(self, names: tuple[str, ...]) -> dict[str, Values]:
+        return dict(
+            zip(names, self.table.columns(names, self.sample.may_lack(self.table.sites)), strict=True)
+        )
+
+    def window(self, index: Codes | slice) -> "Selection | None":
+        """Some selected rows with their values in memory, or None if all have."""
+        return None
+
     def _summarise(self) -> dict[str, Summary]:
         """One pass over each number shows that it has no gap or infinity, and gives its moments too."""
 
@@ -113,7 +123,11 @@ class Selection:
             return None if isinstance(values, Labels) else summary_of(values)
 
         names, threads = self.sample.columns, self.workspace.threads
-        found = threads.map(one, names) if threads and len(self.table.site) > 50_000 else map(one, names)
+        found = (
+            threads.map(one, names)
+            if threads and len(self.table.site) > 50_000 and not self.streams
+            else map(one, names)
+        )
         return {
             name: each for name, each in zip(names, found, strict=True) if each and np.isfinite(each.squares)
         }

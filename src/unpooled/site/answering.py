@@ -13,15 +13,16 @@ from threadpoolctl import ThreadpoolController
 
 from unpooled.design.expressions import SITE, Call, Expression, columns_in, walk
 from unpooled.design.matrices import Groups
-from unpooled.design.values import Values
+from unpooled.design.values import Codes, Values
 from unpooled.errors import PolicyError, listing
 from unpooled.numerics.draws import keys_of
 from unpooled.queries.guarantee import GuardedSelection
 from unpooled.queries.rounds import Query, Round, Sample
 from unpooled.queries.rows import BLOCK, Rows
 from unpooled.queries.schema import Histogram
-from unpooled.queries.scope import Scope, SiteLabels, by_name, contents, reachable
+from unpooled.queries.scope import EFFECTS, Scope, SiteLabels, by_name, contents, kinds, reachable
 from unpooled.queries.selection import Selection, Table, Workspace
+from unpooled.queries.streaming import Streamed, Streaming, should_stream
 from unpooled.queries.training import Update
 from unpooled.queries.trees import TreeHistograms
 from unpooled.site.policy import Policy
@@ -60,6 +61,9 @@ class _Without:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._table, name)
 
+    def window(self, rows: Codes | None) -> "_Without":
+        return _Without(cast(Streaming, self._table).window(rows), self._withheld)
+
     def columns(self, names: tuple[str, ...], may_lack: tuple[str, ...] = ()) -> list[Values]:
         read = iter(
             self._table.columns(tuple(name for name in names if name not in self._withheld), may_lack)
@@ -81,10 +85,13 @@ class Answerer:
         offered = policy.offered(analyst) if policy else None
         if offered is not None and (withheld := {*scope.columns} - {SITE, *offered}):
             table = cast(Table, _Without(table, withheld))
+        streams = {*scope.kinds} <= {*kinds(EFFECTS)} and should_stream(table, scope.sample)
         self._selection = (
             GuardedSelection(table, scope.sample, space, scope.privacy, scope.terms)
             if scope.privacy
-            else Selection(table, scope.sample, space, policy.min_cell if policy else 0)
+            else (Streamed if streams else Selection)(
+                table, scope.sample, space, policy.min_cell if policy else 0
+            )
         )
         if (rules := self._policy) is not None:
             self._selection.allowance, self._rules = rules.allowance(self._selection)

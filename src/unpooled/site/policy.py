@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from unpooled.design.expressions import SITE, Expression, is_standardiser, walk
 from unpooled.design.values import Codes, Floats, Labels
@@ -109,21 +111,29 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def allowance(self, selection: Selection) -> tuple[Floats, list[str]]:
         """How many parameters each site may release about itself, and the rule that sets that limit."""
         sample, rules = selection.sample, np.full(len(selection.sizes), "rows_per_parameter")
-        arms = 2 * selection.site
+        groups, per_site = selection.site, 1
         if sample.arm is not None:
-            arms = arms + (selection.numbers(sample.arm) == 1)
+            groups, per_site = 2 * groups + (selection.numbers(sample.arm) == 1), 2
         if sample.parts is not None:
-            arms = arms * sample.parts.count + selection.folds(sample.parts)
-        codes = {cell: _discrete_codes(selection, cell) for cell in filter(_is_fixed, sample.cells)}
-        for cell in codes:
-            if not isinstance(values := selection.values(cell), Labels):
-                shares = _shares(np.nan_to_num(values), 2 * arms + np.isnan(values))
-                rules[selection.site[shares > self.max_share]] = "max_share"
+            groups, per_site = (
+                groups * sample.parts.count + selection.folds(sample.parts),
+                per_site * sample.parts.count,
+            )
+        codes: dict[Expression, Codes] = {}
+        for cell in filter(_is_fixed, sample.cells):
+            if isinstance(values := selection.values(cell), Labels):
+                codes[cell] = values.codes + 1
+                continue
+            rules[np.flatnonzero(_largest_shares(values, groups) > self.max_share) // per_site] = "max_share"
+            if (found := _discrete_codes(values, selection)).any():
+                codes[cell] = found
         for crossing in ((), *((cell,) for cell in codes), *sample.crossings):
-            cells = arms
+            cells = groups
             for levels in (codes[cell] for cell in crossing if cell in codes):
-                cells = np.unique(cells * (levels.max(initial=0) + 1) + levels, return_inverse=True)[1]
-            rules[selection.site[np.bincount(cells)[cells] < self.min_cell]] = "min_cell"
+                cells = cells * (int(levels.max(initial=0)) + 1) + levels
+                if cells.max(initial=0) > len(cells):
+                    cells = np.unique(cells, return_inverse=True)[1]
+            rules[selection.site[(np.bincount(cells) < self.min_cell)[cells]]] = "min_cell"
         allowed = (selection.allowance > 0) & (rules == "rows_per_parameter")
         return np.where(allowed, selection.sizes // self.rows_per_parameter, 0.0), rules.tolist()
 
@@ -132,28 +142,25 @@ def _is_fixed(expression: Expression) -> bool:
     return not any(map(is_standardiser, walk(expression)))
 
 
-def _shares(values: Floats, groups: Codes) -> Floats:
-    """The share of its group's sum of squares that would go if a row were left out."""
-    sizes = np.bincount(groups)[groups]
-    squares = (values - np.bincount(groups, values)[groups] / sizes) ** 2
-    squares[squares <= 1e-24 * values**2] = 0
-    totals = np.bincount(groups, squares)[groups] * (sizes - 1) / sizes
-    return np.asarray(np.minimum(squares / np.where(totals > 0, totals, 1), 1))
+def _largest_shares(values: Floats, groups: Codes) -> Floats:
+    """The most of each group's sum of squares that would go if one row were left out."""
+    if (absent := np.isnan(values)).any():
+        values, groups = values[~absent], groups[~absent]
+    sizes = np.maximum(np.bincount(groups), 1)
+    means = np.bincount(groups, values) / sizes
+    squares = means[groups]
+    squares -= values
+    squares *= squares
+    largest, totals = np.zeros(len(sizes)), np.bincount(groups, squares) * (sizes - 1) / sizes
+    np.maximum.at(largest, groups, squares)
+    return np.where(largest > 1e-24 * means**2, np.minimum(largest / np.where(totals > 0, totals, 1), 1), 0)
 
 
-def _discrete_codes(selection: Selection, expression: Expression) -> Codes:
-    """Codes for a category, or for a number at the sites where it has two values. Elsewhere, one code.
-
-    A missing value has a code of its own.
-    """
-    values = selection.values(expression)
-    if isinstance(values, Labels):
-        return values.codes + 1
-    low, high = np.full((2, len(selection.sizes)), [[np.inf], [-np.inf]])
-    np.fmin.at(low, selection.site, values)
-    np.fmax.at(high, selection.site, values)
-    top = values == high[selection.site]
-    between = np.bincount(
-        selection.site, (values < high[selection.site]) & (values > low[selection.site]), len(low)
-    )
-    return np.asarray((top & (between[selection.site] == 0)) + 2 * np.isnan(values), np.intp)
+def _discrete_codes(values: Floats, selection: Selection) -> NDArray[Any]:
+    """Codes for a number at the sites where it has two values, and elsewhere one. A gap has its own."""
+    site, (low, high) = selection.site, np.full((2, len(selection.sizes)), [[np.inf], [-np.inf]])
+    np.fmin.at(low, site, values)
+    np.fmax.at(high, site, values)
+    top, absent, between = values == high[site], np.isnan(values), np.zeros(len(low), bool)
+    np.logical_or.at(between, site, ~top & ~absent & (values != low[site]))
+    return np.asarray((top & ~between[site]) + np.int8(2) * absent)

@@ -105,13 +105,20 @@ class Part:
         """`chain` holds the derived columns that wait for these."""
         keys = [self.find(name, chain[-1] if chain else None) for name in names]
         places = sorted({key for key in keys if isinstance(key, int)} - self._known.keys())
-        for place, series in zip(places, self.source.read(places) if places else (), strict=True):
+        for place, series in zip(places, self._read(places) if places else (), strict=True):
             with self._explained():
                 self._known[place] = self._stored(place, series)
         for key in keys:
             if key not in self._known:
                 self._known[key] = self._derive(str(key), chain)
         return [self._known[key] for key in keys]
+
+    def _read(self, places: Sequence[int]) -> Sequence[Any]:
+        if self.rows is None:
+            return self.source.read(places)
+        if self.source.pick is not None:
+            return self.source.pick(places, self.rows)
+        return [getattr(series, "iloc", series)[self.rows] for series in self.source.read(places)]
 
     def find(self, name: str, deriving: str | None = None) -> int | str:
         """A place in the header, or a derived column. In its own rule, a name is the file's column."""
@@ -138,8 +145,6 @@ class Part:
 
     def _stored(self, place: int, series: Any) -> Values:
         name, source, decimal = self.header[place], self.source, self.reading.decimal
-        if self.rows is not None:
-            series = getattr(series, "iloc", series)[self.rows]
         if source.untyped and not series.dtype.is_float():
             numbers = series.cast(float, strict=False)
             if numbers.null_count() > series.null_count() or (decimal or source.decimal) != ".":

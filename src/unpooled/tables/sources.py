@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from unpooled.design.values import Codes
 from unpooled.errors import DataError, InputError
 
 MAX_WIDTH = 20_000
@@ -14,7 +15,7 @@ class Source:
     """`read` gives the series at some places in the header. `label` and `place` name it and a row in errors.
 
     `untyped` text may spell numbers, and `decimal` is the mark that the rest of the file shows. `labels`
-    are value labels, by place.
+    are value labels, by place. A source that can `pick` some rows, in order, need not fit in memory.
     """
 
     label: str
@@ -25,6 +26,7 @@ class Source:
     untyped: bool = False
     decimal: str | None = None
     labels: Mapping[int, Mapping[Any, str]] = field(default_factory=dict)
+    pick: Callable[[Sequence[int], Codes], Sequence[Any]] | None = None
 
     def __post_init__(self) -> None:
         check_width(len(self.header), self.label)

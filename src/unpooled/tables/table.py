@@ -67,7 +67,7 @@ class SegmentedTable:
         else:
             self.sites, self.site = (
                 tuple(name for name, _ in sources),
-                np.repeat(np.arange(len(sizes)), sizes),
+                np.repeat(np.arange(len(sizes)), sizes) if sizes[1:] else np.zeros(sizes[0], np.intp),
             )
 
     def columns(self, names: tuple[str, ...], may_lack: tuple[str, ...] = ()) -> list[Values]:
@@ -106,6 +106,28 @@ class SegmentedTable:
         """The same rows, with each cell read by the declared options alone, as differential privacy needs."""
         table = copy(self)
         table._columns, table._parts = {}, [replace(part, infer=False) for part in self._parts]
+        return table
+
+    def can_stream(self, name: str) -> bool:
+        """Whether a column is stored where a few rows can be read at a time."""
+        return all(
+            part.source.pick and part.has(name) and name_key(name) not in map(name_key, part.derived)
+            for part in self._parts
+        )
+
+    def window(self, rows: Codes | None) -> Self:
+        """Some rows, in order, or all. What it reads is not kept here."""
+        table = copy(self)
+        table._columns, table._parts = {}, [replace(part) for part in self._parts]
+        if rows is not None:
+            starts = np.cumsum([0, *(part.size for part in self._parts)])
+            pieces = zip(
+                self._parts, np.split(rows, np.searchsorted(rows, starts[1:-1])), starts, strict=False
+            )
+            table.site, table._parts = (
+                self.site[rows],
+                [part.only(own - start) for part, own, start in pieces if len(own)],
+            )
         return table
 
     def offers(self, wanted: Sequence[str]) -> Iterator[tuple[list[str], list[str]]]:
