@@ -39,6 +39,20 @@ def test_the_most_sites_at_the_limit_do_not_wrap_round():
     assert ring.to_floats(ring.from_floats(edge) * ring.MAX_TERMS) == pytest.approx(edge * ring.MAX_TERMS)
 
 
+def test_masks_cancel_across_blocks_when_a_site_adds_to_only_some_numbers():
+    rng = np.random.default_rng(0)
+    numbers = rng.normal(size=(3, 2 * ring.BLOCK + 7))
+    adds = np.ones(numbers.shape, bool)
+    adds[2, : ring.BLOCK + 100] = False
+    total = ring.zeros(numbers.shape[1])
+    for site, own in enumerate(adds):
+        peers = {KEYS[peer].public: adds[peer, own] for peer in range(3) if peer != site}
+        digits = ring.from_bytes(mask(numbers[site, own], KEYS[site], peers, b"request"))
+        assert len(np.unique(digits[:, 3:], axis=0)) == own.sum()
+        total[own] += digits
+    np.testing.assert_allclose(ring.to_floats(total), (numbers * adds).sum(axis=0), rtol=0, atol=2e-15)
+
+
 def test_anything_short_of_all_sites_looks_like_noise():
     zeros = np.zeros(4000)
     replies = [masked(zeros, key, KEYS[:3]).astype(np.int64) for key in KEYS[:3]]

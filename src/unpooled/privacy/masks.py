@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from unpooled.privacy import ring
 from unpooled.privacy.keys import PrivateKey
 
+_ZEROS = memoryview(bytes(ring.BYTES * ring.BLOCK))
+
 
 def mask(
     numbers: NDArray[np.float64], key: PrivateKey, peers: Mapping[str, NDArray[np.bool_]], request: bytes
@@ -17,12 +19,23 @@ def mask(
 
     The streams depend on the request's digest alone, so a site must never mask two answers to one request.
     """
-    limbs = ring.from_floats(numbers)
-    for peer, shared in peers.items():
-        cipher = Cipher(algorithms.ChaCha20(key.shared(peer, b"mask " + request), bytes(16)), None)
-        stream = ring.from_bytes(cipher.encryptor().update(bytes(ring.BYTES * int(shared.sum()))))
-        limbs[slice(None) if shared.all() else shared] += stream * np.int64(1 if key.public < peer else -1)
-    return ring.to_bytes(limbs)
+    streams = {
+        peer: Cipher(algorithms.ChaCha20(key.shared(peer, b"mask " + request), bytes(16)), None).encryptor()
+        for peer in peers
+    }
+    parts = []
+    for block in ring.blocks(len(numbers)):
+        limbs = ring.from_floats(numbers[block])
+        for peer, stream in streams.items():
+            count = np.count_nonzero(shared := peers[peer][block])
+            digits = ring.from_bytes(stream.update(_ZEROS[: ring.BYTES * count]))
+            places = slice(None) if count == len(limbs) else shared
+            if key.public < peer:
+                limbs[places] += digits
+            else:
+                limbs[places] -= digits
+        parts.append(ring.to_bytes(limbs))
+    return b"".join(parts)
 
 
 def few_sites_note(sites: int) -> str:

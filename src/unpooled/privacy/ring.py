@@ -4,6 +4,7 @@ Sums of squares square a column's unit. Half as many bits would round away a col
 overflow on one in cents.
 """
 
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ Limbs: TypeAlias = NDArray[np.int64]
 
 _DIGITS = 8
 BYTES = 4 * _DIGITS
+BLOCK = 2048
 _PLACES = 2.0 ** (32 * np.arange(_DIGITS) - 128)
 
 MAX_TERMS = 1 << 10
@@ -25,30 +27,36 @@ def zeros(count: int) -> Limbs:
     return np.zeros((count, _DIGITS), np.int64)
 
 
+def blocks(count: int) -> Iterator[slice]:
+    """Runs of numbers whose digits stay in the processor's cache."""
+    return (slice(start, start + BLOCK) for start in range(0, count, BLOCK))
+
+
 def from_floats(numbers: NDArray[np.float64]) -> Limbs:
-    limbs, rest = zeros(len(numbers)), numbers.copy()
-    for digit in reversed(range(_DIGITS)):
-        whole = np.trunc(rest / _PLACES[digit])
-        limbs[:, digit], rest = whole, rest - whole * _PLACES[digit]
-    return limbs
+    wholes = np.trunc(numbers / _PLACES[:, None])
+    wholes[:-1] -= wholes[1:] * 2.0**32
+    return wholes.T.astype(np.int64, order="C")
 
 
 def to_floats(limbs: Limbs) -> NDArray[np.float64]:
-    limbs = _carried(limbs)
-    signs = np.where(limbs[:, -1] >> 31, -1, 1)
-    return np.asarray(signs * (_carried(limbs * signs[:, None]) * _PLACES).sum(axis=1))
+    numbers = np.empty(len(limbs))
+    for block in blocks(len(limbs)):
+        digits = _carried(limbs[block])
+        signs: Limbs = np.where(digits[:, -1] >> 31, -1, 1)
+        numbers[block] = signs * (_carried(signs[:, None] * digits) * _PLACES).sum(axis=1)
+    return numbers
 
 
 def to_bytes(limbs: Limbs) -> bytes:
-    return _carried(limbs).astype("<u4").tobytes()
+    return _carried(limbs).tobytes()
 
 
 def from_bytes(content: bytes) -> NDArray[np.uint32]:
     return np.frombuffer(content, "<u4").reshape(-1, _DIGITS)
 
 
-def _carried(limbs: Limbs) -> Limbs:
+def _carried(limbs: Limbs) -> NDArray[np.uint32]:
     limbs = limbs.copy()
     for digit in range(1, _DIGITS):
         limbs[:, digit] += limbs[:, digit - 1] >> 32
-    return limbs & 0xFFFFFFFF
+    return limbs.astype("<u4")
