@@ -1,5 +1,8 @@
 """The `unpooled` command."""
 
+import atexit
+import gc
+import io
 import os
 import signal
 import sys
@@ -18,6 +21,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from unpooled.report.layout import printable
 
     if arguments is None:
+        # Python would otherwise search all of its modules for garbage as it ends.
+        atexit.register(gc.freeze)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a letter of a site's name.
+            sys.stdout.reconfigure(errors="backslashreplace")
         # Leaving by an exception lets a command stop what it started.
         for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):
             if signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:

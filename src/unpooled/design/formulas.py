@@ -20,6 +20,7 @@ _ARGUMENTS = {
     "cr": ("df", "knots", "lower_bound", "upper_bound"),
     "poly": ("degree", "raw"),
 }
+_SUMMAND = re.compile(r"[A-Za-z_]\w*(\([A-Za-z_]\w*\))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,28 @@ def _listed(name: str) -> Variable:
 
 @lru_cache(maxsize=256)
 def _split(text: str) -> tuple[Terms | None, Terms]:
+    _check_expansion(text)
+    return _split_sum(text) or _split_any(text)
+
+
+def _split_sum(text: str) -> tuple[Terms | None, Terms] | None:
+    """Most formulas only add names and calls such as C(x). They need not wait for formulaic's imports."""
+    left, tilde, right = text.rpartition("~")
+    outcome, summands = left.strip(" "), [each.strip(" ") for each in right.split("+")]
+    if not all(map(_SUMMAND.fullmatch, [outcome, *summands] if tilde else summands)):
+        return None
+
+    def term(summand: str) -> tuple[Variable]:
+        return (_variable(summand) if "(" in summand else Variable(summand, Column(summand)),)
+
+    return (term(outcome),) if tilde else None, ((), *map(term, dict.fromkeys(summands)))
+
+
+def _split_any(text: str) -> tuple[Terms | None, Terms]:
     from formulaic import Formula
     from formulaic.errors import FormulaicError
     from formulaic.parser import DefaultFormulaParser
 
-    _check_expansion(text)
     try:
         parsed: Any = Formula(text, _parser=DefaultFormulaParser(feature_flags={"twosided"}))
     except (FormulaicError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
