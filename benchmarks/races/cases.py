@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
+from races import masks
 from races.analyses import ATE, COX, FEATURES, LOGISTIC, POISSON
 from races.clock import Answer, Case, Contender, printed_answer, python
 from races.inputs import Cohort, DesignA
@@ -85,6 +86,11 @@ def targets():
     )
     yield _case(name, FEATURES["glm"], large, *target, command=True)
     yield Case("`unpooled --help`, whole process", _help, 0, "importing pandas", "no slower", 1)
+
+    name, clear = "Masks on a sum of 100,000 numbers, 10 sites", "the same NVFlare round in the clear"
+    yield Case(name, partial(masks.contenders, masks.CLEAR), 1e-9, clear, "at most 1.5x the time", 1.5)
+    padded = "as many bytes in the clear"
+    yield Case(f"{name}: the masks alone", partial(masks.contenders, masks.PADDED), 1e-9, padded)
 
 
 def features(command):
