@@ -1,6 +1,7 @@
 """The federated estimate: local propensities aggregated by federation weights, checked for site effects."""
 
 from dataclasses import replace
+from typing import Any
 
 from unpooled.causal.cohort import Cohort
 from unpooled.causal.effects import Effect, estimate
@@ -34,18 +35,24 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
     within = (
         [each.adjusted for each in folds if each.adjusted] if all(each.adjusted for each in folds) else []
     )
-    support, effect, own, test = yield from together(
-        check_overlap(cohort, main, roster, local),
-        estimate(cohort, main),
-        attempt(_within_sites(cohort, roster, main, within, local), OverlapError, DataError)
-        if within
-        else done(None),
-        run_site_test(cohort, roster, folds) if folds[0].test else done(None),
+
+    def adjusting() -> Analysis[tuple[Any, SiteTest | None, Crossed, Effect | None]]:
+        own, test = yield from together(
+            attempt(_within_sites(cohort, roster, main, within, local), OverlapError, DataError)
+            if within
+            else done(None),
+            run_site_test(cohort, roster, folds) if folds[0].test else done(None),
+        )
+        if isinstance(own, tuple):
+            return own, test, within, own[0]
+        models = [] if cohort.plan.quick else _extrapolating(roster, main, within, test)
+        shifted = yield from attempt(estimate(cohort, models), DataError) if models else done(None)
+        return own, test, models, shifted if isinstance(shifted, Effect) else None
+
+    support, effect, (own, test, within, adjusted) = yield from together(
+        check_overlap(cohort, main, roster, local), estimate(cohort, main), adjusting()
     )
-    adjusted, adjusted_support = own if isinstance(own, tuple) else (None, support)
-    if adjusted is None and not cohort.plan.quick and (within := _extrapolating(roster, main, within, test)):
-        shifted = yield from attempt(estimate(cohort, within), DataError)
-        adjusted = shifted if isinstance(shifted, Effect) else None
+    adjusted_support = own[1] if isinstance(own, tuple) else support
 
     verdict = verdict_on(cohort, roster, test, adjusted, within=isinstance(own, tuple))
     if effect.clusters == cohort.flow.counts.sites and not cohort.flow.counts.within:

@@ -1,7 +1,7 @@
 """The federation weights P(site | x), by each method, and the choice among them."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from unpooled.design.matrices import Design, Layer, Products
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError, InputError
 from unpooled.numerics import gaussians
-from unpooled.numerics.linalg import solve
-from unpooled.numerics.newton import CHECKED, NUISANCE, PRECISE, Point, newton
+from unpooled.numerics.linalg import inverse, solve
+from unpooled.numerics.newton import CHECKED, NUISANCE, PRECISE, Point, Stopping, newton
 from unpooled.queries.learners import Membership
 from unpooled.queries.membership import (
     MAX_COMPONENTS,
@@ -24,7 +24,7 @@ from unpooled.queries.membership import (
     FederationWeights,
     MembershipScore,
 )
-from unpooled.queries.rounds import Analysis, ask, attempt, gather
+from unpooled.queries.rounds import Analysis, ask, attempt, done, gather
 from unpooled.queries.schema import CrossProducts
 
 # Squares and products are many, so their prior is tighter than the slopes'.
@@ -33,14 +33,23 @@ _MAX_PRODUCTS = 1_000
 _AUTO_DENSITY_SITES = 20
 # Until the last step, this many rows for each parameter give a Hessian that is good enough.
 _HESSIAN_ROWS = 200
+# Rivals' losses often differ by hundreds. If they differ by less than a few, it matters little which wins.
+_RACING = Stopping(
+    converged=100.0, separated=NUISANCE.separated, evaluations=NUISANCE.evaluations, rough=True
+)
+_CLOSE = replace(_RACING, converged=4.0)
 
 
 @dataclass(frozen=True)
 class Weights(Fitted[FederationWeights]):
-    """`loss` estimates the log-loss of the site label in new rows."""
+    """`loss` estimates the log-loss of the site label in new rows.
+
+    An unfinished fit may lower it by what is `left`.
+    """
 
     method: str
     loss: float
+    left: float = 0.0
 
 
 def fit_weights(cohort: Cohort, roster: Roster, method: str) -> Analysis[Weights]:
@@ -48,36 +57,60 @@ def fit_weights(cohort: Cohort, roster: Roster, method: str) -> Analysis[Weights
     if method == "auto":
         return (yield from _best(cohort, roster))
     if method == "membership":
-        return (yield from _membership(cohort, roster, design, ridge=False))
+        return (yield from _membership(cohort, roster, design, False, PRECISE))
     if method == "neural":
         hidden = yield from learning.features(cohort, Membership(design, roster.groups))
-        return (yield from _membership(cohort, roster, hidden, ridge=True))
+        return (yield from _membership(cohort, roster, hidden, True, NUISANCE))
     if Products(design).width > _MAX_PRODUCTS:
         raise InputError(f"weights={method!r} has a limit of 43 covariate columns. Use weights='auto'.")
     if method == "quadratic":
-        return (yield from _membership(cohort, roster, Products(design), ridge=True))
+        return (yield from _membership(cohort, roster, Products(design), True, NUISANCE))
     return (yield from _densities(cohort, roster, mixture=method == "mixture"))
 
 
 def _best(cohort: Cohort, roster: Roster) -> Analysis[Weights]:
+    """The candidates race until their losses are known well enough, and only the winner is finished."""
     design, products = cohort.propensity_design, Products(cohort.propensity_design)
-    candidates = {"membership": _membership(cohort, roster, design, ridge=True)}
+    candidates = {"membership": _membership(cohort, roster, design, True, _RACING)}
     if design.width > 1 and products.width <= min(roster.allowance.min(), _MAX_PRODUCTS):
         if (len(roster.groups) - 1) * products.width <= AUTO_PARAMETERS and not cohort.plan.quick:
-            candidates["quadratic"] = _membership(cohort, roster, products, ridge=True)
+            candidates["quadratic"] = _membership(cohort, roster, products, True, _RACING)
         if not cohort.discrete and len(roster.groups) <= _AUTO_DENSITY_SITES:
             candidates["density"] = _densities(cohort, roster, mixture=False)
     linear, *rivals = candidates.values()
     if cohort.candidate:
         return (yield from candidates.get(cohort.candidate, linear))
     fits = yield from gather([linear, *(attempt(each, ConvergenceError, DataError) for each in rivals)])
-    return min((fit for fit in fits if isinstance(fit, Weights)), key=lambda fit: fit.loss)
+    running = [fit for fit in fits if isinstance(fit, Weights)]
+    for stopping in (_CLOSE, NUISANCE):
+        best = min(running, key=lambda fit: fit.loss)
+        running = [
+            fit for fit in running if fit is best or (stopping == _CLOSE and fit.loss - fit.left < best.loss)
+        ]
+        running = yield from gather(
+            _further(cohort, roster, fit, stopping if running[1:] else NUISANCE) for fit in running
+        )
+    return running[0]
+
+
+def _further(cohort: Cohort, roster: Roster, fit: Weights, stopping: Stopping) -> Analysis[Weights]:
+    if fit.left <= stopping.converged:
+        return done(fit)
+    return _membership(cohort, roster, fit.model.design, True, stopping, fit.model.coefficients[1:])
 
 
 def _membership(
-    cohort: Cohort, roster: Roster, design: Design | Layer | Products, ridge: bool
+    cohort: Cohort,
+    roster: Roster,
+    design: Design | Layer | Products,
+    ridge: bool,
+    stopping: Stopping,
+    start: Floats | None = None,
 ) -> Analysis[Weights]:
     count, width = len(roster.groups), design.width
+    null = np.zeros((count - 1, width))
+    null[:, 0] = np.log(roster.sizes[1:] / roster.sizes[0])
+    ceiling = -1.05 * float(roster.sizes @ np.log(roster.sizes / roster.sizes.sum()))
 
     def model(theta: Floats) -> FederationWeights:
         return FederationWeights(
@@ -87,49 +120,56 @@ def _membership(
     def evaluate(theta: Floats, likely_last: bool) -> Analysis[Point]:
         stride = 1 if likely_last else max(cohort.n // (_HESSIAN_ROWS * len(theta)), 1)
         sums = yield from ask(MembershipScore(cohort.sample, roster.groups, model(theta), stride))
-        return Point(sums.loss, sums.score, sums.information, rough=stride > 1)
+        # Discriminants that do worse than knowing nothing are no start at all.
+        astray = guessed and sums.loss > ceiling and np.array_equal(theta, first)
+        return Point(np.inf if astray else sums.loss, sums.score, sums.information, rough=stride > 1)
 
-    start = np.zeros((count - 1, width))
-    start[:, 0] = np.log(roster.sizes[1:] / roster.sizes[0])
-    if cohort.plan.quick:
-        start = yield from _discriminants(cohort, roster)
     averaging = cohort.plan.solver is not None and not isinstance(design, Layer)
+    guessed = start is None and not averaging and not cohort.plan.quick
     if averaging:
         logits = yield from learning.learn(cohort, Membership(design, roster.groups))
         start = logits[1:] - logits[0]
+    elif start is None:
+        start = yield from _discriminants(cohort, roster, design)
+    first = start.ravel()
     extra = _PRODUCT_RIDGE if isinstance(design, Products) else WEAK_RIDGE
     precisions = np.where(np.arange(width) < cohort.propensity_design.width, WEAK_RIDGE, extra)
     # Shrinking toward the groups' mean, not the first group, makes the fit the same in any order of sites.
     penalty = np.kron(np.eye(count - 1) - 1 / count, np.diag(np.r_[0, precisions[1:]])) * ridge
-    fit = yield from newton(
-        evaluate,
-        start.ravel(),
-        CHECKED if averaging else cohort.stopping(NUISANCE if ridge else PRECISE),
-        penalty,
-    )
+    stopping = CHECKED if averaging else cohort.stopping(stopping)
+    fit = yield from newton(evaluate, first, stopping, penalty, null.ravel())
     if averaging and cohort.plan.weights != "auto":
         learning.check_trained(cohort, "The membership model", fit)
     if fit.status == "stalled":
         raise ConvergenceError("The membership model did not converge. Use weights='auto', or fewer terms.")
-
-    # Leaving each row out costs, to first order, the effective number of parameters.
-    bread, point, theta = bread_of(fit), fit.point, fit.coefficients
-    loss = point.loss - float(theta @ penalty @ theta + fit.step @ point.score) / 2
-    loss += np.trace(bread(point.information - penalty))
+    bread, point, theta, left = bread_of(fit), fit.point, fit.coefficients, float(fit.step @ fit.point.score)
+    loss = point.loss - float(theta @ penalty @ theta + left) / 2
+    if (
+        stopping != NUISANCE
+    ):  # Leaving each row out costs, to first order, the effective number of parameters.
+        loss += np.trace(bread(point.information - penalty))
     method = {Products: "quadratic", Layer: "neural"}.get(type(design), "membership")
     whole = None if method == "neural" else stacked([np.zeros_like, bread], [width, start.size])
-    return Weights(model(fit.coefficients), whole, method, loss)
+    return Weights(model(theta), whole, method, loss, max(left, point.rough) * stopping.rough)
 
 
-def _discriminants(cohort: Cohort, roster: Roster) -> Analysis[Floats]:
-    """Linear discriminant analysis, which comes near the membership model in one round."""
+def _discriminants(cohort: Cohort, roster: Roster, model: Design | Layer | Products) -> Analysis[Floats]:
+    """Discriminant analysis, which comes near the membership model in one round."""
     design = cohort.propensity_design
     moments = np.array((yield [CrossProducts(sample, design) for sample in roster.samples]))
-    means = moments[:, 0, 1:] / roster.sizes[:, None]
-    within = moments.sum(axis=0)[1:, 1:] - (means.T * roster.sizes) @ means
+    if isinstance(model, Products) and not cohort.discrete and not any(map(gaussians.is_degenerate, moments)):
+        logits = np.array([*map(gaussians.coefficients, moments)])
+        return np.asarray(logits[1:] - logits[0])
+    sizes = np.maximum(moments[:, 0, 0], 1)
+    means = moments[:, 0, 1:] / sizes[:, None]
+    within = moments.sum(axis=0)[1:, 1:] - (means.T * sizes) @ means
     # One more row of unit spread keeps the slopes finite for a column that is constant within sites.
-    slopes = solve((within + np.eye(len(within))) / cohort.n, means.T).T
-    logits = np.c_[np.log(roster.sizes) - (slopes * means).sum(axis=1) / 2, slopes]
+    slopes = solve((within + np.eye(len(within))) / sizes.sum(), means.T).T
+    logits = np.c_[
+        np.log(sizes) - (slopes * means).sum(axis=1) / 2,
+        slopes,
+        np.zeros((len(sizes), model.width - design.width)),
+    ]
     return np.asarray(logits[1:] - logits[0])
 
 
@@ -155,9 +195,7 @@ def _densities(cohort: Cohort, roster: Roster, mixture: bool) -> Analysis[Weight
     model = FederationWeights(
         products, coefficients, np.repeat(np.arange(len(groups)), counts), generative=True
     )
-    bread = stacked(
-        [partial(_density_bread, fit) for fit in fits], [count * products.width for count in counts]
-    )
+    bread = stacked([*map(_density_bread, fits)], [count * products.width for count in counts])
     loss = np.nan
     if cohort.plan.weights in ("auto", "shared") and not cohort.candidate:
         peaks = np.array([gaussians.peak(each) for each in moments])
@@ -167,10 +205,14 @@ def _densities(cohort: Cohort, roster: Roster, mixture: bool) -> Analysis[Weight
     return Weights(model, bread, "mixture" if mixture else "density", loss)
 
 
-def _density_bread(fit: DensitySums, right: Floats) -> Floats:
-    blocks = [gaussians.information(each) for each in fit.moments]
-    information = np.block([[a if a is b else np.zeros_like(a) for b in blocks] for a in blocks])
-    return solve(information if fit.lost is None else information - fit.lost, right)
+def _density_bread(fit: DensitySums) -> Bread:
+    @cache
+    def inverted() -> Floats:
+        blocks = [gaussians.information(each) for each in fit.moments]
+        information = np.block([[a if a is b else np.zeros_like(a) for b in blocks] for a in blocks])
+        return inverse(information if fit.lost is None else information - fit.lost)
+
+    return lambda right: inverted() @ right
 
 
 def uniform(design: Design) -> Weights:

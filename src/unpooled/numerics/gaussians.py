@@ -69,7 +69,7 @@ def fit_mixture(x: Floats, most: int) -> Floats:
     """Each component's share of each row, for the number of components that has the best BIC."""
     parameters = x.shape[1] * (x.shape[1] + 1) / 2
     spread = x @ np.r_[0, np.linalg.eigh(covariance(x.T @ x))[1][:, -1]]
-    ranks = np.argsort(np.argsort(spread))
+    x, ranks = np.asfortranarray(x), np.argsort(np.argsort(spread))
     fits = [_em(x, np.eye(count)[:, ranks * count // len(x)]) for count in range(1, most + 1)]
     return max(fits, key=lambda fit: fit[0] - len(fit[1]) * parameters * np.log(len(x)) / 2)[1]
 
@@ -81,9 +81,9 @@ def _em(x: Floats, shares: Floats) -> tuple[float, Floats]:
         # A component needs as many rows as parameters, or it would describe a few patients.
         if any(is_degenerate(each) or each[0, 0] < max(each.size / 2, 20) for each in components):
             return -np.inf, shares
-        logits = np.array([((x @ _quadratic_form(each)) * x).sum(axis=1) for each in components])
-        before, likelihood = likelihood, float(np.logaddexp.reduce(logits).sum())
+        logits = np.array([np.einsum("ij,ij->j", _quadratic_form(each) @ x.T, x.T) for each in components])
         shares = softmax(logits)
+        before, likelihood = likelihood, float((logits.max(axis=0) - np.log(shares.max(axis=0))).sum())
         if likelihood - before < 1e-6:
             break
     return likelihood, shares

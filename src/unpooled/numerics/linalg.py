@@ -22,8 +22,8 @@ def gram(x: Floats, weights: Floats) -> Floats:
 
 def independent(information: Floats) -> Mask:
     """Which columns earlier ones don't determine. Of two that repeat each other the later goes, as in R."""
-    keep: Mask = np.diag(information) != 0
-    scaled, _ = _unit_diagonal(information[np.ix_(keep, keep)])
+    keep: Mask = information.diagonal() != 0
+    scaled, _ = _unit_diagonal(_among(information, keep))
     if _is_positive(scaled, ALIASED):
         return keep
     factor, pivots = np.zeros_like(scaled), np.zeros(len(scaled))
@@ -42,7 +42,7 @@ def solve(information: Floats, right: Floats, active: Mask | None = None) -> Flo
     which keeps a Newton step pointing downhill.
     """
     active = independent(information) if active is None else active
-    scaled, scale = _unit_diagonal(information if active.all() else information[np.ix_(active, active)])
+    scaled, scale = _unit_diagonal(_among(information, active))
     target = (right[active].T / scale).T
     if _is_positive(scaled, 1e-15):
         answer = np.linalg.solve(scaled, target)
@@ -58,13 +58,17 @@ def inverse(information: Floats, active: Mask | None = None) -> Floats:
     return solve(information, np.eye(len(information)), active)
 
 
+def _among(matrix: Floats, keep: Mask) -> Floats:
+    return matrix if keep.all() else matrix[np.ix_(keep, keep)]
+
+
 def _unit_diagonal(matrix: Floats) -> tuple[Floats, Floats]:
-    scale = np.sqrt(np.maximum(np.abs(np.diag(matrix)), 1e-150))
+    scale = np.sqrt(np.maximum(np.abs(matrix.diagonal()), 1e-150))
     return matrix / scale / scale[:, None], scale
 
 
 def _is_positive(matrix: Floats, least_pivot: float) -> bool:
     try:
-        return bool(np.diag(np.linalg.cholesky(matrix)).min(initial=1) ** 2 > least_pivot)
+        return bool(np.linalg.cholesky(matrix).diagonal().min(initial=1) ** 2 > least_pivot)
     except np.linalg.LinAlgError:
         return False

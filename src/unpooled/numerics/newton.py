@@ -42,12 +42,14 @@ class Stopping:
     """Thresholds for the Newton decrement, which is the step's squared length in standard errors.
 
     A fit has also converged once its step moves no column's part in the linear predictor by `settled`.
+    It may end on a `rough` Hessian only if this says so.
     """
 
     converged: float
     separated: float
     evaluations: int
     settled: float = 0.0
+    rough: bool = False
 
 
 EXACT = Stopping(converged=1e-13, separated=1e-9, evaluations=60)
@@ -120,7 +122,7 @@ def newton(
     for _ in range(stopping.evaluations):
         if _is_separated(decrements, stopping.separated):
             return Solution(theta + step, point, step, active, "separated")
-        if not point.rough and _has_converged(point, step, decrements, stopping):
+        if (stopping.rough or not point.rough) and _has_converged(point, step, decrements, stopping):
             return Solution(theta + step, point, step, active, "converged")
         # Rough Hessians that stop paying their way are given up.
         exact = exact or (

@@ -81,7 +81,12 @@ def _membership(
     inverse: Floats | None,
 ) -> Part:
     x, scores, change = rows.matrix(model.design), model.scores(rows, rows.group(groups)), np.zeros(len(rows))
-    if inverse is not None and pull is not None:
+    if inverse is not None and pull is not None and model.generative and len(scores) == len(groups):
+        width = x.shape[1]  # A row moves its own group's density alone.
+        for place, own in enumerate(scores == 1):
+            block = slice(place * width, (place + 1) * width)
+            change[own] = -pull[place, own] * _quadratic(x.T.compress(own, axis=1).T, inverse[block, block])
+    elif inverse is not None and pull is not None:
         moved = inverse @ by_class(scores, x)
         change = -(pull * (moved.reshape(len(scores), *x.T.shape) * x.T).sum(axis=1)).sum(axis=0)
     return Part((_along(toward, x) * scores).sum(axis=1), change)
@@ -207,7 +212,9 @@ class Equations(Query[Spread], frozen=True):
 
 
 def _along(direction: Floats, x: Floats) -> Floats:
-    return direction.reshape(len(direction), -1, x.shape[1]) @ x.T
+    return (direction.reshape(-1, x.shape[1]) @ x.T).reshape(
+        len(direction), direction.shape[1] // x.shape[1], len(x)
+    )
 
 
 def _quadratic(x: Floats, matrix: Floats) -> Floats:

@@ -138,7 +138,7 @@ class CrossProducts(Query[Floats], frozen=True):
         return self.design.width
 
     def on_block(self, rows: Rows) -> Floats:
-        x = self.design.fill(rows)
+        x = rows.matrix(self.design) if getattr(self.design, "scales", ()) else self.design.fill(rows)
         return x.T @ x
 
 
