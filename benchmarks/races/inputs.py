@@ -1,5 +1,6 @@
 """Simulated patients, in frames and in files."""
 
+import os
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -101,7 +102,7 @@ class Scratch:
         cohort = self.sized(cohort)
         name = "-".join(map(str, [type(cohort).__name__, *vars(cohort).values()]))
         if not (path := self.folder / f"{name}.{suffix}").exists():
-            write(cohort, partial := self.folder / "partial")
+            write(cohort, partial := self.folder / f"partial-{os.getpid()}")
             partial.replace(path)
         return path
 

@@ -180,7 +180,7 @@ def sklearn_closer_looks(rows, names):
 
 
 def sklearn_boosting(rows, names):
-    """As many trees as ours and as deep, in as many folds, with one propensity model."""
+    """Our number of trees, depth and rates of learning, in as many folds, with one propensity model."""
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
     x, w, y, _ = _arrays(rows, names)
@@ -193,7 +193,9 @@ def sklearn_boosting(rows, names):
             e[held] = chances.predict_proba(x[held])[:, 1]
             for arm, kept in enumerate([~held & (w == 0), ~held & (w == 1)]):
                 means[arm, held] = (
-                    HistGradientBoostingRegressor(**options).fit(x[kept], y[kept]).predict(x[held])
+                    HistGradientBoostingRegressor(learning_rate=0.25, **options)
+                    .fit(x[kept], y[kept])
+                    .predict(x[held])
                 )
         return ([_scores(w, y, e, means).mean()],)
 
