@@ -46,13 +46,17 @@ def regression(seed, policy):
             fits[name].proportional_hazards.p_value["all terms"] > 0.05,
         )
     yield "Log-rank: no difference kept", up.log_rank(federation, **TIMES, by="noise").p_value > 0.05
-    grid = {"grid": np.arange(1, 13) / 4} if policy else {}
     curves = {
-        "Kaplan-Meier": up.kaplan_meier(federation, **TIMES, **grid),
-        "Cumulative incidence": up.cumulative_incidence(federation, **TIMES, competing="other", **grid),
+        "Kaplan-Meier": up.kaplan_meier(federation, **TIMES),
+        "Cumulative incidence": up.cumulative_incidence(federation, **TIMES, competing="other"),
     }
     for name, curve in curves.items():
         yield name, covers(curve.at(study.horizon).iloc[0], truth[curve.measure])
+    # Only the scale of time changes, so the truth is the same.
+    shifted = rows.with_columns(pl.col("time") + 1990, pl.col("entry") * (pl.col("patient") % 2) + 1990)
+    dated = up.Federation.from_frame(shifted, "site", policy=policy)
+    point = up.kaplan_meier(dated, **TIMES, **late).at(1990 + study.horizon).iloc[0]
+    yield "Kaplan-Meier, delayed entry in calendar time", covers(point, truth["survival"])
 
 
 def imputation(seed, policy):
@@ -64,9 +68,27 @@ def imputation(seed, policy):
             yield f"Cox, missing={missing!r}, {name}", low <= study.truth[name] <= high
 
 
+def imputed_effect(seed, policy):
+    study = treated_survival(seed, 600)
+    lost = pl.lit(pl.Series(np.random.default_rng([seed, 1]).random(600))) < 0.1 + 0.3 * (
+        pl.col("event") & pl.col("treated")
+    )
+    rows = study.rows.with_columns(pl.when(~lost).then("x1").alias("x1"))
+    return _effect(
+        study,
+        rows,
+        {"missing": "impute", "imputations": 5, "weights": "shared", "site_effects": "none"},
+        policy,
+    )
+
+
 def effect(design, options, seed, policy):
     study = treated_survival(seed, **design)
-    federation = up.Federation.from_frame(study.rows, "site", policy=policy)
+    return _effect(study, study.rows, options, policy)
+
+
+def _effect(study, rows, options, policy):
+    federation = up.Federation.from_frame(rows, "site", policy=policy)
     result = up.survival_effect(federation, *TIMES, "treated", study.covariates, study.horizon, **options)
     for name in ("hazard_ratio", "risk_difference", "rmst_difference"):
         low, high = getattr(result, name, result).conf_int()
@@ -84,6 +106,7 @@ SCENARIOS = {
     "sites confound": partial(effect, {"hidden": 0.5}, {}),
     "external controls": partial(effect, {"external": True}, {"estimand": "att"}),
     "informative dropout": partial(effect, {"dropout": -0.7}, {"censoring": "x1"}),
+    "an imputed confounder": imputed_effect,
 }
 
 

@@ -18,7 +18,7 @@ from unpooled.api.timing import timing_of
 from unpooled.cli import main
 from unpooled.design.parsing import parse_where
 from unpooled.models.survival.curves import CurvePlan
-from unpooled.models.survival.times import grid_of
+from unpooled.models.survival.grids import grid_of
 from unpooled.queries.follow_up import Axis
 from unpooled.queries.life_tables import EventTimes, TimeCounts
 from unpooled.queries.rounds import ask
@@ -103,6 +103,24 @@ def test_weighted_robust_errors_are_the_infinitesimal_jackknife(ties, site):
     np.testing.assert_allclose(fit.cov_params(), influence @ influence.T, 1e-4)
 
 
+def test_a_large_fit_loses_nothing_by_its_parts_or_by_stopping_early():
+    rows = cohort(n=4000).query("index % 2 == 0")
+    once, copied = (
+        up.cox(
+            up.Federation.from_frame(pd.concat([rows] * copies), "site"),
+            "x1 + x2",
+            **TIMES,
+            entry="entry",
+            ties="breslow",
+            cov="robust",
+        )
+        for copies in (1, 36)
+    )
+    np.testing.assert_allclose(copied.params, once.params, 1e-9)
+    np.testing.assert_allclose(6 * copied.bse, once.bse, 1e-6)
+    assert copied.log_likelihood / 36 == pytest.approx(once.log_likelihood - once.events * np.log(36), 1e-12)
+
+
 def test_clusters_undo_the_copying_of_rows_across_blocks():
     rows = cohort(n=2500).assign(patient=lambda rows: rows.index)
     once, twice = (
@@ -136,13 +154,15 @@ def test_crossing_hazards_are_found(options):
 
 
 def test_a_grid_gives_the_poisson_fit_on_person_time():
-    cuts = [0, 1, 2.5, 4, 99]
-    fit = up.cox(GUARDED, "x1 + x2", **TIMES, entry="entry", grid=cuts[:-1], cluster="ward")
+    rows = cohort(digits=9).assign(event=lambda rows: rows.event.mask(rows.time == rows.time.max(), 1))
+    guarded = up.Federation.from_frame(rows, "site", policy=up.Policy())
+    fit = up.cox(guarded, "x1 + x2", **TIMES, entry="entry", grid=4, cluster="ward")
+    cuts = [0, *fit.grid, 99]
     split = pd.concat(
-        ROWS.assign(
+        rows.assign(
             part=str(start),
-            exposed=ROWS.time.clip(start, end) - ROWS.entry.clip(start, end),
-            died=ROWS.event * ROWS.time.between(start, end, "right"),
+            exposed=rows.time.clip(start, end) - rows.entry.clip(start, end),
+            died=rows.event * rows.time.between(start, end, "right"),
         )
         for start, end in pairwise(cuts)
     ).query("exposed > 0")
@@ -152,7 +172,7 @@ def test_a_grid_gives_the_poisson_fit_on_person_time():
     theirs = model.fit(
         tol=1e-12, cov_type="cluster", cov_kwds={"groups": split.ward, "use_correction": False}
     )
-    assert fit.grid == cuts[1:-1]
+    assert 2 <= len(fit.grid) < 4
     np.testing.assert_allclose(fit.params, theirs.params[-2:], 1e-7)
     np.testing.assert_allclose(fit.bse, theirs.bse[-2:], 1e-6)
 
@@ -187,7 +207,9 @@ def test_without_censoring_a_grid_loses_nothing_at_its_points():
     rows = ROWS.assign(event=1)
     curve = up.kaplan_meier(up.Federation.from_frame(rows, "site", policy=up.Policy()), **TIMES).curves["all"]
     assert len(curve) > 15
-    np.testing.assert_allclose(curve.survival, [(rows.time > time).mean() for time in curve.time], atol=1e-12)
+    np.testing.assert_allclose(
+        curve.survival, [(rows.time > time + 1e-9).mean() for time in curve.time], atol=1e-12
+    )
 
 
 @given(st.integers(1, 1000), st.sampled_from([None, 10, (0.01, 0.5, 0.51, 1, 2, 3, 5.9, 7)]), st.booleans())
@@ -199,10 +221,16 @@ def test_published_curves_hold_no_small_cell(seed, grid, late):
     )
     for group, curve in found.curves.items():
         own, edges = rows[rows.x2 == int(group)], [*curve.time, np.inf]
-        kinds = [own.time[own.event == 1], own.time[own.other == 1], own.time[own.event + own.other == 0]]
-        cells = [pd.cut(times, edges).value_counts() for times in (*kinds, *[own.entry] * late)]
-        assert not any(each.between(1, 4).any() for each in (*cells, curve.at_risk))
-        assert list(curve.at_risk) == [((own.time > t) & (own.entry * late <= t)).sum() for t in curve.time]
+        counted = curve.dropna(subset="at_risk")
+        cells = [pd.cut(own.time[own.event == 1], edges).value_counts(sort=False)[:-1], counted.at_risk]
+        for times in (own.time[own.event == 1], own.time[own.event == 0], *[own.entry[own.entry > 0]] * late):
+            cells.append(pd.cut(times, np.unique([0, *counted.time, np.inf])).value_counts())
+        assert not any(each.between(1, 4).any() for each in cells)
+        assert list(counted.at_risk) == [
+            ((own.time > t) & (own.entry * late <= t)).sum() for t in counted.time
+        ]
+        later = own.event[own.time > curve.time.iloc[-1]].sum()
+        assert pd.isna(found.groups.events[group]) == (0 < later < 5)
 
 
 def test_a_site_itself_refuses_exact_times():
@@ -289,7 +317,7 @@ def test_bad_input_names_its_cause(options, error, words):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["cox", "--covariates", "x1 + stage", "--strata", "SITE"], "hazard ratio"),
+        (["cox", "--covariates", "x1 + stage", "--strata", "SITE,x2"], "hazard ratio"),
         (["kaplan-meier", "--by", "stage", "--grid", "1,2,3"], "at risk"),
         (["cumulative-incidence", "--competing", "other"], "incidence"),
         (["log-rank", "--by", "x2", "--grid", "10"], "chi-square"),
@@ -362,3 +390,5 @@ def test_real_data(data, name, slack):
         gridded = up.cox(up.Federation.from_frame(rows, "site", policy=up.Policy()), columns, **TIMES)
         assert gridded.grid
         np.testing.assert_allclose(np.exp(gridded.params), np.exp(ours.params), slack)
+        years = up.Federation.from_frame(rows.assign(time=rows.time / 365.25), "site", policy=up.Policy())
+        np.testing.assert_allclose(np.exp(up.cox(years, columns, **TIMES).params), np.exp(ours.params), slack)

@@ -13,6 +13,7 @@ from scipy.optimize import brentq
 
 import unpooled as up
 from unpooled.cli import main
+from unpooled.models.survival import times
 from unpooled.simulation import treated_survival
 
 CALL = {"time": "time", "event": "event", "treatment": "treated", "covariates": "x1 + x2", "horizon": 3}
@@ -103,7 +104,10 @@ def pooled(rows, counts, estimand, edges=None, by_site=False):
         ("ate", 9, np.array([0, 0.5, 1, 2, 3, 4, 99])),
     ],
 )
-def test_estimates_and_errors_are_the_pooled_ones_and_their_infinitesimal_jackknife(estimand, digits, edges):
+def test_estimates_and_errors_are_the_pooled_ones_and_their_infinitesimal_jackknife(
+    estimand, digits, edges, monkeypatch
+):
+    monkeypatch.setattr(times, "candidates", lambda *_: np.empty(0))
     rows = cohort(n=120, digits=digits, dropout=0.5)
     censoring = {} if edges is None else {"censoring": "x1", "grid": edges[:-1]}
     estimates, errors = figures(effect(rows, estimand=estimand, **PLAIN, **censoring))
@@ -125,10 +129,10 @@ def test_errors_allow_for_each_sites_own_propensity():
 
 def test_a_randomised_trial_gives_the_unweighted_analyses():
     rows = cohort(digits=2)
-    federation, times = up.Federation.from_frame(rows, "site"), {"time": "time", "event": "event"}
-    result, cox = effect(rows, propensity=0.5), up.cox(federation, "treated", **times, cov="robust")
+    federation, timed = up.Federation.from_frame(rows, "site"), {"time": "time", "event": "event"}
+    result, cox = effect(rows, propensity=0.5), up.cox(federation, "treated", **timed, cov="robust")
     np.testing.assert_allclose(figures(result)[:, 0], [cox.params.item(), cox.bse.item()], 1e-6)
-    plain = up.kaplan_meier(federation, **times, by="treated")
+    plain = up.kaplan_meier(federation, **timed, by="treated")
     for group, curve in enumerate(result.curves.values()):
         expected = pd.DataFrame([plain.at(time).iloc[group] for time in curve.time[1:]])
         np.testing.assert_allclose(curve.survival[1:], expected.survival, 1e-9)
@@ -181,22 +185,61 @@ def test_a_grid_is_near_the_exact_times_and_shows_no_small_cell(seed, digits):
     exact, gridded = (effect(rows, policy, horizon=31, **PLAIN) for policy in (None, up.Policy()))
     assert (abs(figures(gridded) - figures(exact)) < 0.15 * figures(exact)[1]).all()
     for arm, curve in enumerate(gridded.curves.values()):
-        own = rows[rows.treated == arm]
-        cells = own.groupby([pd.cut(own.time, [*curve.time, np.inf]), "event"], observed=True).size()
-        assert cells.min() >= 5 and 31 in list(curve.time)
-        assert list(curve.at_risk) == [(own.time > time).sum() for time in curve.time]
+        assert 31 in list(curve.time)
+        assert_no_small_cell(curve, rows[rows.treated == arm])
+
+
+def assert_no_small_cell(curve, own):
+    counted = curve.dropna(subset="at_risk")
+    assert not pd.cut(own.time[own.event == 1], curve.time).value_counts().between(1, 4).any()
+    assert not own.groupby([pd.cut(own.time, [*counted.time, np.inf]), "event"]).size().between(1, 4).any()
+    assert list(counted.at_risk) == [(own.time > time).sum() for time in counted.time]
+    assert (own.time >= curve.time.iloc[-1]).sum() >= 5
+
+
+@pytest.mark.parametrize("horizon", [None, 3])
+def test_curves_count_the_rows_that_trimming_keeps(horizon):
+    rows = cohort().assign(chance=lambda rows: np.where(rows.index % 12, 0.05, 0.5))
+    kept, options = rows[rows.chance == 0.5], {"propensity": "chance", "trim": 0.1, "horizon": horizon}
+    result, alone = effect(rows, up.Policy(), **options), effect(kept, **options)
+    assert result.events == kept.event.sum() == effect(rows, **options).events
+    assert np.log(result.estimate / alone.estimate) == pytest.approx(0, abs=0.1 * alone.std_error)
+    for arm, curve in enumerate(result.curves.values()):
+        assert len(curve) > 2
+        assert_no_small_cell(curve, kept[kept.treated == arm])
+    with pytest.raises(up.UnpooledError, match=r"[Tt]oo few"):
+        effect(rows.assign(chance=np.where(rows.index % 100, 0.05, 0.5)), up.Policy(), **options)
+
+
+def test_imputation_mends_the_bias_of_complete_cases():
+    rows = cohort(n=3000)
+    lost = (rows.event * rows.treated == 1) & (np.random.default_rng(0).random(len(rows)) < 0.4)
+    gappy, whole = rows.assign(x2=rows.x2.mask(lost)), figures(effect(rows, **PLAIN))
+    imputed = effect(gappy, up.Policy(), **PLAIN, censoring="x2", missing="impute", imputations=3, seed=1)
+    assert imputed.n == 3000 and imputed.to_dict()["imputation"]["imputations"] == 3
+    assert (abs(figures(imputed)[0] - whole[0]) < 0.6 * whole[1]).all()
+    assert (abs(figures(effect(gappy, **PLAIN))[0] - whole[0]) > 2 * whole[1]).all()
+    treated = imputed.curves["treated"].set_index("time").survival
+    assert treated[3] == pytest.approx(1 - imputed.risks["treated"].estimate)
+
+
+def test_the_propensity_can_have_its_own_covariates():
+    own = effect(cohort(), propensity_covariates="x1", **PLAIN)
+    assert own.estimate == pytest.approx(effect(cohort(), covariates="x1", **PLAIN).estimate)
 
 
 def test_real_sites_give_what_a_rehearsal_gives(tmp_path):
     rows = pd.concat([cohort(), cohort(1, n=20).assign(site=["t1", "t2"] * 10)])
+    rows = rows.assign(gappy=rows.x2.where(rows.index % 7 > 0))
     calls = [
         {},
+        {"trim": 0.2, "covariates": "x1 + gappy", "missing": "impute", "imputations": 2, **PLAIN},
         {"censoring": True, "cluster": "pair", "estimand": "att", "where": "SITE != 't1' and SITE != 't2'"},
     ]
     with Bench(tmp_path, rows).connected() as real:
         for options in calls:
             ours, rehearsed = (
-                up.survival_effect(real, **CALL, **options),
+                up.survival_effect(real, **CALL | options),
                 effect(rows, up.Policy(), **options),
             )
             np.testing.assert_allclose(figures(ours), figures(rehearsed), 1e-6)

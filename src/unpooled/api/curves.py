@@ -129,14 +129,13 @@ def _band(curve: Curve) -> tuple[Floats, Floats]:
 
 def curve_columns(curve: Curve, measure: str) -> dict[str, list[Any]]:
     low, high = _band(curve)
-    hidden = [None] * len(curve.time)
     return {
         "time": curve.time.tolist(),
         measure: curve.value.tolist(),
         "std_error": curve.std_error.tolist(),
         "low": low.tolist(),
         "high": high.tolist(),
-        "at_risk": hidden if curve.at_risk is None else curve.at_risk.astype(int).tolist(),
+        "at_risk": [None if math.isnan(count) else int(count) for count in curve.at_risk.tolist()],
     }
 
 
@@ -154,7 +153,8 @@ class CurvesResult(Result):
     ) -> None:
         super().__init__(found.flow, traffic, found.notes, None, arms=False)
         self.measure, self.exact = "incidence" if plan.competing else "survival", found.exact
-        self._curves, self._asked = found.curves, {**asked, "by": [each.label for each in plan.by]}
+        self._curves = {name: each.curve for name, each in found.curves.items()}
+        self._groups, self._asked = found.curves, {**asked, "by": [each.label for each in plan.by]}
 
     @property
     def curves(self) -> dict[str, "pd.DataFrame"]:
@@ -162,24 +162,21 @@ class CurvesResult(Result):
         return curve_frames(self._curves, self.measure)
 
     def at(self, time: float) -> "pd.DataFrame":
-        """Each curve's last point up to a time. On a grid, give that time in `grid` to have it exactly."""
-        records = []
-        for name, curve in self._curves.items():
-            place = int(np.searchsorted(curve.time, checked_time(time, "time"), "right")) - 1
-            columns = curve_columns(curve, self.measure)
-            records.append({"group": name} | {key: values[place] for key, values in columns.items()})
+        """Each curve at a time. Where a grid can't tell it, the estimate is NaN, and `reason` says why."""
+        time, records = checked_time(time, "time"), []
+        for name, group in self._groups.items():
+            point = group.at(time)
+            unknown = Curve(np.array([time]), *np.full((3, 1), np.nan))
+            columns = curve_columns(unknown if isinstance(point, str) else point, self.measure)
+            reason = {"reason": point} if isinstance(point, str) else {}
+            records.append({"group": name} | {key: values[0] for key, values in columns.items()} | reason)
         return frame(records, "group")
 
     def _group_records(self) -> list[dict[str, Any]]:
-        records = []
-        for name, curve in self._curves.items():
-            risk = curve.value if self.measure == "incidence" else 1 - curve.value
-            past = curve.time[risk >= 0.5 - 1e-12]
-            median = float(past[0]) if len(past) else None
-            if median is not None and not self.exact:
-                median = float(np.interp(0.5, risk, curve.time))
-            records.append({"group": name, "n": curve.n, "events": curve.events, "median": median})
-        return records
+        return [
+            {"group": name, "n": each.n, "events": each.events, "median": each.median}
+            for name, each in self._groups.items()
+        ]
 
     @property
     def groups(self) -> "pd.DataFrame":

@@ -9,8 +9,9 @@ from unpooled.api.calls import remembered
 from unpooled.api.curves import curve_columns, curve_frames
 from unpooled.api.effect import population_of
 from unpooled.api.federation import Federation, run
+from unpooled.api.imputing import announced, details_of, imputations_of
 from unpooled.api.inference import Estimate
-from unpooled.api.planning import plan_of
+from unpooled.api.planning import Covariates, plan_of
 from unpooled.api.student import estimate_of
 from unpooled.api.support import Supported
 from unpooled.api.timing import Grid, checked_time, timing_of
@@ -18,6 +19,7 @@ from unpooled.causal.cohort import ARMS
 from unpooled.causal.plan import CHOICES
 from unpooled.causal.survival.effect import SurvivalFindings, SurvivalPlan, analyse
 from unpooled.causal.survival.estimates import CURVES, LOG_RATIO, MEAN_GAP, MEANS, RISK_GAP, Estimates
+from unpooled.causal.survival.pooling import analyse_imputed
 from unpooled.design.formulas import parse_covariates, written
 from unpooled.errors import InputError, check_choice
 from unpooled.report.survival import survival_effect_summary
@@ -33,12 +35,13 @@ def survival_effect(
     time: str,
     event: str,
     treatment: str,
-    covariates: str | Iterable[str] | None = None,
+    covariates: Covariates = None,
     horizon: float | None = None,
     *,
     estimand: str = "ate",
     weights: str = "auto",
     propensity_model: str = "auto",
+    propensity_covariates: Covariates = None,
     site_effects: str = "test",
     treated: object = None,
     where: str | None = None,
@@ -47,6 +50,9 @@ def survival_effect(
     cluster: str | None = None,
     censoring: bool | str | Iterable[str] | None = None,
     grid: Grid = None,
+    missing: str = "drop",
+    imputations: int | None = None,
+    seed: int | None = None,
 ) -> "SurvivalEffectResult":
     """The marginal hazard ratio, with each arm weighted by the federated propensity. See docs/survival.md.
 
@@ -65,6 +71,9 @@ def survival_effect(
         None,
         treatment,
         covariates,
+        propensity_covariates=propensity_covariates,
+        imputations=imputations_of(missing, imputations),
+        seed=seed,
         treated=treated,
         where=where,
         cluster=cluster,
@@ -83,9 +92,11 @@ def survival_effect(
         raise InputError("Weights for censoring need a covariate. Name one, as in censoring='age'.")
     end = None if horizon is None else checked_time(horizon, "horizon")
     plan = SurvivalPlan(design, timing_of(time, event, None, grid), end, dropout)
-    findings, traffic = run(federation, plan, analyse)
     asked = {"time": time, "event": event, "treatment": treatment, "where": where}
-    return SurvivalEffectResult(plan, findings, traffic, asked)
+    if design.imputations:
+        (findings, imputed), traffic = run(federation, plan, announced(analyse_imputed))
+        return SurvivalEffectResult(plan, findings, traffic, asked, details_of(imputed))
+    return SurvivalEffectResult(plan, *run(federation, plan, analyse), asked)
 
 
 def _among(option: str, choice: str) -> str:
@@ -98,7 +109,7 @@ def _among(option: str, choice: str) -> str:
 
 def _estimate(found: Estimates, place: int) -> Estimate:
     error = math.sqrt(max(found.variances[place], 0))
-    return estimate_of(float(found.values[place]), error, found.df, place == LOG_RATIO)
+    return estimate_of(float(found.values[place]), error, float(found.df[place]), place == LOG_RATIO)
 
 
 def _by_arm(estimates: dict[str, Estimate] | None) -> dict[str, Any] | None:
@@ -113,10 +124,16 @@ class SurvivalEffectResult(Supported):
     """
 
     def __init__(
-        self, plan: SurvivalPlan, findings: SurvivalFindings, traffic: Traffic, asked: dict[str, str | None]
+        self,
+        plan: SurvivalPlan,
+        findings: SurvivalFindings,
+        traffic: Traffic,
+        asked: dict[str, str | None],
+        imputation: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(findings.cohort.flow, traffic, findings.notes, None, arms=True)
         self._set_support(findings.cohort, findings.support)
+        self.imputation = imputation
         self.population = population_of(plan.design, asked["where"])
         self._plan, self._findings, self._asked, found = plan, findings, asked, findings.estimates
         self._ratio = ratio = _estimate(found, LOG_RATIO)
@@ -168,6 +185,7 @@ class SurvivalEffectResult(Supported):
             "weights": findings.weights,
             "population": self.population,
             "censoring": plan.censoring and written(plan.censoring),
+            "imputation": self.imputation,
             "horizon": self.horizon,
             "events": self.events,
             "exact": self.exact,

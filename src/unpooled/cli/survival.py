@@ -11,9 +11,9 @@ from unpooled.cli.options import Imputations, Missing, Seed
 from unpooled.cli.output import Output, rounds
 from unpooled.errors import InputError
 
-By = Annotated[tuple[str, ...], Parameter(help="A column of groups. Repeat it to cross several.")]
+By = Annotated[tuple[str, ...], Parameter(help="A column of groups, or several to cross, as a,b.")]
 Strata = Annotated[
-    tuple[str, ...], Parameter(help="A column of strata, or SITE, which needs no grid. Repeat it for more.")
+    tuple[str, ...], Parameter(help="Columns of strata, as a,b. SITE among them needs no grid.")
 ]
 Cluster = Annotated[str | None, Parameter(help="The column of clusters, for cluster-robust errors.")]
 
@@ -28,7 +28,7 @@ class TimeOptions:
     where: str | None = None
     """An eligibility condition. SITE is the site's name."""
     grid: str | None = None
-    """The most intervals, as 20, or the times that part them, as 30,90,365. For one time, write 365,"""
+    """The most intervals, as 20, or times to report, as 30,90,365. For one time, write 365,"""
 
     def arguments(self) -> dict[str, Any]:
         grid: object = self.grid
@@ -56,6 +56,8 @@ class WeightingOptions:
     """A binary column or expression."""
     covariates: str | None = None
     """The right side of a formula, such as "age + sex"."""
+    propensity_covariates: str | None = None
+    """Other covariates for the propensity."""
     horizon: float | None = None
     """The time at which to compare risks and restricted mean survival."""
     treated: str | None = None
@@ -75,6 +77,14 @@ class WeightingOptions:
     cluster: Cluster = None
     censoring: str | None = None
     """The covariates of weights for censoring, as the right side of a formula."""
+    missing: Missing = "drop"
+    imputations: Imputations = None
+    seed: Seed = None
+
+
+def _columns(given: tuple[str, ...]) -> list[str]:
+    """Commas part plain names. Where there are brackets or quotes, they may belong to one expression."""
+    return [name.strip() for each in given for name in ([each] if {*each} & {*"([`'\""} else each.split(","))]
 
 
 @app.command(sort_key=3.01)
@@ -100,7 +110,7 @@ def cox(
 
         options: dict[str, Any] = {"ties": ties, "weights": weights, "cov": cov, "cluster": cluster}
         options |= {"missing": missing, "imputations": imputations, "seed": seed}
-        result = cox(data.open(files), covariates, strata=strata, **options, **times.arguments())
+        result = cox(data.open(files), covariates, strata=_columns(strata), **options, **times.arguments())
     output.show(result, cox_summary)
 
 
@@ -113,7 +123,7 @@ def kaplan_meier(
         from unpooled.api.curves import kaplan_meier
         from unpooled.report.survival import curves_summary
 
-        result = kaplan_meier(data.open(files), by=by, **times.arguments())
+        result = kaplan_meier(data.open(files), by=_columns(by), **times.arguments())
     output.show(result, curves_summary)
 
 
@@ -131,7 +141,9 @@ def cumulative_incidence(
         from unpooled.api.curves import cumulative_incidence
         from unpooled.report.survival import curves_summary
 
-        result = cumulative_incidence(data.open(files), competing=competing, by=by, **times.arguments())
+        result = cumulative_incidence(
+            data.open(files), competing=competing, by=_columns(by), **times.arguments()
+        )
     output.show(result, curves_summary)
 
 
@@ -149,7 +161,7 @@ def log_rank(
         from unpooled.api.curves import log_rank
         from unpooled.report.survival import log_rank_summary
 
-        result = log_rank(data.open(files), by=by, strata=strata, **times.arguments())
+        result = log_rank(data.open(files), by=_columns(by), strata=_columns(strata), **times.arguments())
     output.show(result, log_rank_summary)
 
 

@@ -1,60 +1,112 @@
 """Queries for Cox's model: over risk sets that span the sites, or over each site's own."""
 
-from typing import ClassVar
+from collections.abc import Callable, Iterable
+from copy import copy
+from functools import reduce
+from itertools import chain
+from typing import ClassVar, TypeVar
 
 import numpy as np
+from msgspec.structs import astuple
 
 from unpooled.design.expressions import Expression
-from unpooled.design.matrices import Design
+from unpooled.design.matrices import Design, Source, WithOnes
 from unpooled.design.values import Codes, Floats
-from unpooled.numerics.linalg import gram
 from unpooled.queries.follow_up import Exposure, FollowUp, OnAxis
 from unpooled.queries.glm import ClusterSums
 from unpooled.queries.partial_likelihood import Centres, Hazard, Partial, RiskSums, Steps
-from unpooled.queries.rounds import Query
+from unpooled.queries.rounds import Answer, Query
 from unpooled.queries.rows import BLOCK, Rows
-from unpooled.queries.sums import Sums
+from unpooled.queries.sums import Sums, add
+
+T = TypeVar("T")
+
+# A part of the rows has sums for every slot, so it must be far longer than the axis.
+_PART, _ROWS_A_SLOT, _CACHED = 4 * BLOCK, 8, 2048
+
+
+class _ByRows(WithOnes, frozen=True):
+    """Ones and then a design, with each row's values side by side, as a sparse product needs them."""
+
+    def fill(self, rows: Source) -> Floats:
+        assert isinstance(rows, Rows)
+        x = np.empty((len(rows), self.width))
+        x[:, 0], start = 1, 0
+        for block in rows.blocks:
+            x[start : (start := start + len(block)), 1:] = self.design.fill(block)
+        return x
+
+
+class Layout:
+    """What stays the same from round to round: some rows' exposure, and the slots that each row adds to.
+
+    `adds` has a column for each row. It has a row for each boundary between slots, and then each `tied` slot.
+    """
+
+    def __init__(self, rows: Rows, follow_up: FollowUp, exposure: Exposure, tied: Codes) -> None:
+        from scipy.sparse import csc_array
+
+        self.rows, self.exposure = rows, exposure
+        events, self.weights = follow_up.events(rows), follow_up.row_weights(rows)
+        self.mass = self.weights * events
+        self.observed: dict[tuple[Design, bytes], Floats] = {}
+        self.by_slot = exposure.leaving(self.mass)
+        terms, own = exposure.terms, np.zeros(exposure.size + 1, np.intp)
+        if len(tied):
+            own[tied] = exposure.size + 1 + np.arange(len(tied))
+            terms = [*terms, (own[exposure.slot], (events & (own[exposure.slot] > 0)).astype(float))]
+        places, shares = np.empty((len(rows), len(terms)), np.int32), np.empty((len(rows), len(terms)))
+        for column, term in enumerate(terms):
+            places[:, column], shares[:, column] = term
+        starts = np.arange(0, places.size + 1, len(terms), dtype=np.int32)
+        shape = (exposure.size + 1 + len(tied), len(rows))
+        self.adds = csc_array((shares.ravel(), places.ravel(), starts), shape)
+        self.adds.eliminate_zeros()
+        self.owners = np.repeat(np.arange(len(rows)), np.diff(self.adds.indptr))
 
 
 class RiskSets:
     """Some rows under a Cox model's coefficients."""
 
-    def __init__(
-        self, rows: Rows, follow_up: FollowUp, exposure: Exposure, design: Design, coefficients: Floats
-    ) -> None:
-        self.x, self._exposure = rows.matrix(design), exposure
-        self._events, self._weights = follow_up.events(rows), follow_up.row_weights(rows)
-        self._mass, self._risk = self._weights * self._events, self._weights * np.exp(self.x @ coefficients)
+    def __init__(self, layout: Layout, design: Design, coefficients: Floats) -> None:
+        self._layout, self._exposure, self._mass = layout, layout.exposure, layout.mass
+        self._design, self._x = design, layout.rows.matrix(_ByRows(design))
+        self._risk = layout.weights * (
+            np.exp(self._x @ np.r_[0.0, coefficients]) if coefficients.any() else 1.0
+        )
 
-    def totals(self, tied: Codes) -> tuple[Floats, Floats, Floats]:
-        """By slot: the events' weight, the risk of those exposed, and the risk of tied events."""
-        exposure = self._exposure
-        dying = exposure.leaving(self._risk * self._events)[tied]
-        return exposure.leaving(self._mass), exposure.at_risk(self._risk), dying
+    def totals(self) -> tuple[Floats, Floats, Floats]:
+        """By slot: the events' weight, and risk times 1 and each column, for those exposed and for tied
+        events.
+        """
+        layout, size = self._layout, self._exposure.size
+        adds = copy(layout.adds)
+        adds.data = adds.data * self._risk.take(layout.owners)
+        sums = np.asarray(adds @ self._x)
+        return layout.by_slot, sums[size:0:-1].cumsum(axis=0)[::-1].T, sums[size + 1 :].T
 
     def _expected(self, hazard: Hazard, rates: Floats, spared: Floats, power: Floats) -> Floats:
-        accrued = self._exposure.accrued(rates * power)
-        if len(spared):
-            accrued -= self._events * self._exposure.at_exit(hazard.in_slots(spared) * power)
-        return self._risk * accrued
+        accrued = np.r_[0.0, (rates * power).cumsum(), -spared * power[hazard.tied]]
+        return np.asarray(self._risk * (accrued @ self._layout.adds))
 
-    def sums(self, hazard: Hazard) -> RiskSums:
-        x, exposure, powers, count = self.x, self._exposure, hazard.powers, len(hazard.tied)
-        at_risk, tied = np.empty((x.shape[1] + 1, exposure.size)), np.empty((x.shape[1] + 1, count))
-        events, at_risk[0], tied[0] = self.totals(hazard.tied)
-        place = exposure.at_exit(hazard.in_slots(np.arange(1.0, count + 1))).astype(np.intp) * self._events
-        dying = np.flatnonzero(place)
-        place = place[dying] - 1
-        for row, column in enumerate(x.T, 1):
-            values = self._risk * column
-            at_risk[row], tied[row] = exposure.at_risk(values), np.bincount(place, values[dying], count)
-        observed = np.array([(self._mass * exposure.at_exit(power)) @ x for power in powers])
-        products = np.zeros((len(powers), x.shape[1], x.shape[1]))
-        for total, power in zip(products, powers, strict=True):
-            expected = self._expected(hazard, hazard.rates, hazard.spared, power)
-            for start in range(0, len(x), BLOCK):
-                total += gram(x[start : start + BLOCK], expected[start : start + BLOCK])
-        return RiskSums(events, at_risk, tied, observed, products)
+    def _observed(self, power: Floats) -> Floats:
+        known, key = self._layout.observed, (self._design, power.tobytes())
+        if key not in known:
+            known[key] = (self._mass * self._exposure.at_exit(power)) @ self._x
+        return known[key]
+
+    def sums(self, hazard: Hazard, totals: tuple[Floats, Floats, Floats]) -> RiskSums:
+        x, powers = self._x, hazard.powers
+        observed = np.array([*map(self._observed, powers[:2])])
+        # Weights of one sign halve the work, so the trend is lifted above 0 here and lowered after.
+        lift = np.eye(len(powers)) + np.diag([0.5, 0][: len(powers) - 1], -1)
+        expected = [self._expected(hazard, hazard.rates, hazard.spared, power) for power in lift @ powers]
+        roots, products = np.sqrt(np.maximum(expected, 0)), np.zeros((len(powers), x.shape[1], x.shape[1]))
+        for start in range(0, len(x), _CACHED):
+            for total, root in zip(products, roots[:, start : start + _CACHED, None], strict=True):
+                scaled = x[start : start + _CACHED] * root
+                total += scaled.T @ scaled
+        return RiskSums(*totals, observed[:, 1:], np.tensordot(np.linalg.inv(lift), products[:, 1:, 1:], 1))
 
     def scores(self, hazard: Hazard, centres: Centres) -> Floats:
         """Each row's part in the score of each column, and then of each column times the trend."""
@@ -62,7 +114,7 @@ class RiskSets:
         for power in hazard.powers[:2]:
             residual = self._mass * exposure.at_exit(power)
             residual -= self._expected(hazard, hazard.rates, hazard.spared, power)
-            for column, at_event, at_risk, spared in zip(self.x.T, *centres, strict=True):
+            for column, at_event, at_risk, spared in zip(self._x.T[1:], *centres, strict=True):
                 centre = self._mass * exposure.at_exit(at_event * power)
                 scores.append(column * residual - centre + self._expected(hazard, at_risk, spared, power))
         return np.array(scores).T
@@ -75,32 +127,52 @@ def outer_products(rows: Rows, scores: Floats, cluster: Expression | None) -> Cl
     return ClusterSums(np.asarray(totals.T @ totals), len(totals), shared)
 
 
-class CoxSums(OnAxis[RiskSums], frozen=True):
-    words: ClassVar[str] = "sums over those at risk in intervals of time, which fit a Cox model"
+class _OverRiskSets(OnAxis[Answer], frozen=True):
     design: Design
     coefficients: Floats
     hazard: Hazard
+
+    def in_parts(self, rows: Rows, kernel: Callable[[RiskSets], T]) -> Iterable[T]:
+        """A function of each part of the rows, on threads. The parts are laid out once for all rounds."""
+        size, tied = max(_PART, _ROWS_A_SLOT * len(self.axis)), self.hazard.tied
+        axis = (
+            each.tobytes() if isinstance(each, np.ndarray) else each for each in (*astuple(self.axis), tied)
+        )
+        layouts = rows.notes.setdefault((self.follow_up, *axis), {})
+
+        def task(start: int) -> T:
+            if start not in layouts:
+                part = rows.subset(np.arange(start, min(start + size, len(rows))))
+                layouts[start] = Layout(part, self.follow_up, self.follow_up.exposure(part, self.axis), tied)
+            with np.errstate(all="ignore"):
+                return kernel(RiskSets(layouts[start], self.design, self.coefficients))
+
+        threads, rest = rows.selection.workspace.threads, range(size, len(rows), size)
+        first = task(0)  # Alone, so that the threads find the selection's values ready.
+        return chain(
+            [first], threads.map(task, rest) if threads and not rows.selection.streams else map(task, rest)
+        )
+
+
+class CoxSums(_OverRiskSets[RiskSums], frozen=True):
+    words: ClassVar[str] = "sums over those at risk in intervals of time, which fit a Cox model"
 
     @property
     def designs(self) -> list[Design]:
         return [self.follow_up.strata, self.design]
 
     def on_axis(self, rows: Rows) -> RiskSums:
-        sets = RiskSets(rows, self.follow_up, self.exposure(rows), self.design, self.coefficients)
-        return sets.sums(self.hazard)
+        return reduce(add, self.in_parts(rows, lambda sets: sets.sums(self.hazard, sets.totals())))
 
 
-class CoxScores(OnAxis[ClusterSums], frozen=True):
+class CoxScores(_OverRiskSets[ClusterSums], frozen=True):
     words: ClassVar[str] = "sums for a Cox model's robust errors"
-    design: Design
-    coefficients: Floats
-    hazard: Hazard
     centres: tuple[Floats, Floats, Floats]
     cluster: Expression | None
 
     def on_axis(self, rows: Rows) -> ClusterSums:
-        sets = RiskSets(rows, self.follow_up, self.exposure(rows), self.design, self.coefficients)
-        return outer_products(rows, sets.scores(self.hazard, Centres(*self.centres)), self.cluster)
+        scores = self.in_parts(rows, lambda sets: sets.scores(self.hazard, Centres(*self.centres)))
+        return outer_products(rows, np.concatenate([*scores]), self.cluster)
 
 
 class SiteCoxSums(Sums, frozen=True):
@@ -126,15 +198,17 @@ class SiteCox(Query[SiteCoxSums], frozen=True):
         return self.design.width
 
     def answer(self, rows: Rows) -> SiteCoxSums:
-        def lay_out() -> tuple[Steps, Exposure]:
+        def lay_out() -> tuple[Steps, Layout]:
             axis, counts, exposure = self.follow_up.within_sites(rows)
-            return Steps(axis, counts, self.efron), exposure
+            steps = Steps(axis, counts, self.efron)
+            return steps, Layout(rows, self.follow_up, exposure, steps.tied)
 
-        steps, exposure = rows.selection.remember((self.sample, self.follow_up, self.efron), lay_out)
-        sets = RiskSets(rows, self.follow_up, exposure, self.design, self.coefficients)
-        jumps = steps.jumps(*sets.totals(steps.tied))
+        steps, layout = rows.selection.remember((self.sample, self.follow_up, self.efron), lay_out)
+        sets = RiskSets(layout, self.design, self.coefficients)
+        events, at_risk, tied = totals = sets.totals()
+        jumps = steps.jumps(events, at_risk[0], tied[0])
         hazard = steps.hazard(jumps, self.last)
-        sums, meat = sets.sums(hazard), None
+        sums, meat = sets.sums(hazard, totals), None
         if self.robust:
             meat = outer_products(rows, sets.scores(hazard, steps.centres(sums)), self.cluster)
         return SiteCoxSums(steps.likelihood(sums, self.coefficients, jumps, hazard), meat)

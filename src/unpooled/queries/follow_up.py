@@ -1,7 +1,7 @@
 """Follow-up laid on an axis of time, which every query about times to an event starts from."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal, TypeAlias
 
 import numpy as np
 
@@ -14,45 +14,96 @@ from unpooled.queries.rounds import Answer, Query
 from unpooled.queries.rows import Rows
 
 MAX_INTERVALS = 200
+# A slot this narrow, as a share of its end, is there to hold one time that many events share.
+INSTANT = 1e-7
+_LONG = 10_000
 ALONE = "Under the rule min_cell, no site gives sums over time for itself alone."
+
+
+_Side: TypeAlias = Literal["left", "right"]
+
+
+def _search(ends: Floats, times: Floats, side: _Side) -> Codes:
+    """`searchsorted`, which looks up each whole number once if many rows share a few."""
+    if (top := times.max(initial=0)) < len(times) and ((whole := times.astype(np.intp)) == times).all():
+        return np.searchsorted(ends, np.arange(top + 1), side)[whole]
+    # In order, each search starts where the last one ended, and finds its part of a long axis in the cache.
+    order, places = np.argsort(times) if len(ends) > _LONG else slice(None), np.empty(len(times), np.intp)
+    places[order] = np.searchsorted(ends, times[order], side)
+    return places
+
+
+def slack(unit: float) -> float:
+    """How far a time may lie from a multiple of a unit, having been written with three decimals."""
+    return min(unit / 5, 5.1e-4)
 
 
 class Axis(Record, frozen=True):
     """Slots of time, by stratum and then by their `ends`.
 
     An `exact` slot is an instant at which events happen. Any other runs from the end before it, or from 0.
-    If times are `whole` numbers, an event happens halfway through its last unit, as Efron's rule has it.
+    If events happen only at multiples of a `unit`, time is counted in whole units. With `efron`, an event
+    then comes halfway through its last one, as that rule has it, or through a slot that is a mere instant.
     """
 
     ends: Floats
     strata: Codes
     exact: bool
-    whole: bool = False
+    unit: float = 0.0
+    efron: bool = False
 
     def __len__(self) -> int:
         return len(self.ends)
 
     @classmethod
-    def of_events(cls, times: Floats, strata: Codes) -> tuple["Axis", Floats]:
+    def of_events(cls, times: Floats, strata: Codes, sizes: Floats | None = None) -> tuple["Axis", Floats]:
         """A slot for each distinct time in each stratum, and how many events share it."""
-        if not strata.any():
-            ends, counts = np.unique(times, return_counts=True)
-            return cls(ends, np.zeros(len(ends), np.intp), True), counts.astype(float)
-        ends, ranks = np.unique(times, return_inverse=True)
-        keys, counts = np.unique(strata * len(ends) + ranks, return_counts=True)
-        return cls(ends[keys % len(ends)], keys // len(ends), True), counts.astype(float)
+        ends = np.unique(times)
+        slots = strata * len(ends) + _search(ends, times, "left")
+        keys, counts = np.unique(slots, return_counts=True)
+        if sizes is not None:
+            counts = np.bincount(np.searchsorted(keys, slots), sizes)
+        return cls(ends[keys % max(len(ends), 1)], keys // max(len(ends), 1), True), counts.astype(float)
 
     @property
     def starts(self) -> Floats:
         return np.where(np.diff(self.strata, prepend=-1) > 0, 0.0, np.roll(self.ends, 1))
 
+    def ticks(self, times: Floats) -> Floats:
+        return np.floor((times + slack(self.unit)) / self.unit) if self.unit else times
+
+    @property
+    def spans(self) -> tuple[Floats, Floats]:
+        """Each slot's start and end, in ticks. One that ends at tick 0 has a unit for the events there."""
+        starts, ends = self.ticks(self.starts), self.ticks(self.ends)
+        return np.minimum(starts, ends - bool(self.unit)), ends
+
+    @property
+    def occasions(self) -> Floats:
+        """At how many times in each slot an event can happen."""
+        starts, ends = self.spans
+        if self.exact:
+            return np.ones(len(self))
+        return ends - starts if self.unit else np.where(ends - starts < INSTANT * ends, 1, np.inf)
+
+    def shares(self, times: Floats, place: Codes, events: Floats | float) -> Floats:
+        """How much of its slot on a grid lies before each time in ticks."""
+        starts, ends = map(np.append, self.spans, (0.0, 1.0))
+        early = self.efron * events / 2
+        if self.unit:
+            times = times - early
+        elif (instant := np.r_[self.occasions == 1, False]).any():
+            times = np.where(instant[place], ends[place] - early * (ends - starts)[place], times)
+        return np.asarray(np.maximum(times - starts[place], 0) / (ends - starts)[place])
+
     def passed(self, times: Floats, strata: Codes) -> Codes:
-        """How many slots lie behind each time, counting those of earlier strata."""
-        side = "right" if self.exact else "left"
+        """How many slots lie behind each time in ticks, counting those of earlier strata."""
+        side: _Side = "right" if self.exact else "left"
+        ends = self.ticks(self.ends)
         if not (self.strata.any() or strata.any()):
-            return np.asarray(np.searchsorted(self.ends, times, side))  # type: ignore[call-overload]
-        ends, ranks = np.unique(self.ends, return_inverse=True)
-        own = strata * (len(ends) + 1) + np.searchsorted(ends, times, side)  # type: ignore[call-overload]
+            return _search(ends, times, side)
+        ends, ranks = np.unique(ends, return_inverse=True)
+        own = strata * (len(ends) + 1) + _search(ends, times, side)
         return np.asarray(np.searchsorted(self.strata * (len(ends) + 1) + ranks, own))
 
 
@@ -78,15 +129,18 @@ class Exposure:
     def accrued(self, rates: Floats, stops: Codes | None = None) -> Floats:
         """For each row, the sum of exposure times rate over all slots, or up to each of the `stops`."""
         running = np.insert(rates, 0, 0.0, axis=-1).cumsum(axis=-1)
-        most = self.size if stops is None else stops[:, None] + 1
-        return np.asarray(sum(running[..., np.minimum(place, most)] * share for place, share in self.terms))
+        if stops is None:
+            return np.asarray(sum(running.take(place, axis=-1) * share for place, share in self.terms))
+        return np.asarray(
+            sum(running[np.minimum(place, stops[:, None] + 1)] * share for place, share in self.terms)
+        )
 
     def leaving(self, values: Floats | Mask) -> Floats:
         """For each slot, the sum of the values of the rows that leave in it."""
         return np.asarray(np.bincount(self.slot, values, self.size + 1)[:-1], float)
 
     def at_exit(self, values: Floats) -> Floats:
-        return np.insert(values, self.size, 0.0, axis=-1)[..., self.slot]
+        return np.insert(values, self.size, 0.0, axis=-1).take(self.slot, axis=-1)
 
 
 def factors_of(design: Design) -> list[Categorical]:
@@ -123,25 +177,25 @@ class FollowUp(Record, frozen=True):
         strata = crossed(rows, self.strata) if strata is None else strata
         size, bounds = len(axis), np.searchsorted(axis.strata, np.arange(strata.max(initial=0) + 2))
         first, last = bounds[strata], bounds[strata + 1]
-        starts, ends = np.r_[axis.starts, 0.0], np.r_[axis.ends, 1.0]
 
-        def reach(times: Floats, early: Floats | float = 0.0, up: Mask | None = None) -> Exposure:
+        def reach(times: Floats, events: Floats | float = 0.0, up: Mask | None = None) -> Exposure:
             place = axis.passed(times, strata)
             if axis.exact:
                 return Exposure(size, [(place, 1.0)], np.where(place > first, place - 1, size))
             inside = place < last
-            share: Floats = np.maximum(times - early - starts[place], 0) / (ends - starts)[place]
+            share = axis.shares(times, place, events)
             share = inside * (share if up is None else np.where(up, 1.0, share))
             return Exposure(
                 size, [(place, 1 - share), (place + inside, share)], np.where(inside, place, size)
             )
 
-        found = reach(
-            rows.numbers(self.time), rows.numbers(self.event) / 2 if axis.whole else 0.0, rounded_up
-        )
+        times, events = axis.ticks(rows.numbers(self.time)), rows.numbers(self.event)
+        found = reach(times, events, rounded_up)
         if self.entry is not None:
             rows.numbers(call("positive", call("-", self.time, self.entry)))
-            found.terms.extend((place, -share) for place, share in reach(rows.numbers(self.entry)).terms)
+            entries = axis.ticks(rows.numbers(self.entry))
+            entries = np.minimum(entries, times - events) if axis.unit else entries
+            found.terms.extend((place, -share) for place, share in reach(entries).terms)
         elif first.any():
             found.terms.append((first, -1.0))
         return found
@@ -193,10 +247,3 @@ class OnAxis(Query[Answer], frozen=True):
 
     def on_axis(self, rows: Rows) -> Answer:
         raise NotImplementedError
-
-    def exposure(self, rows: Rows) -> Exposure:
-        """The rows' exposure, kept for later rounds."""
-        key = (self.sample, self.follow_up, self.axis.ends.tobytes(), self.axis.strata.tobytes())
-        return rows.selection.remember(
-            (*key, self.axis.exact, self.axis.whole), lambda: self.follow_up.exposure(rows, self.axis)
-        )

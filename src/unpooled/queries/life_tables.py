@@ -1,22 +1,64 @@
 """Queries that count events and time at risk."""
 
+import math
 from typing import ClassVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from unpooled.design.expressions import Expression
 from unpooled.design.matrices import Design
 from unpooled.design.values import Codes, Floats, Mask
-from unpooled.queries.follow_up import Exposure, FollowUp, OnAxis, crossed, factors_of, refuse_exact_times
+from unpooled.queries.follow_up import (
+    Axis,
+    Exposure,
+    FollowUp,
+    OnAxis,
+    crossed,
+    factors_of,
+    refuse_exact_times,
+    slack,
+)
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import PerSite, Sums
 
 EVENTS, COMPETING, CENSORED, ENTERED = range(4)
+# Days in a week, a month or a year, and the parts of other spans. Times may be counted in these or divided by
+# them.
+_SPANS = (
+    2,
+    3,
+    4,
+    5,
+    6,
+    7,
+    10,
+    12,
+    14,
+    24,
+    28,
+    30,
+    52,
+    60,
+    90,
+    100,
+    180,
+    360,
+    365,
+    365.2425,
+    365.25,
+    1000,
+    1440,
+)
+_MONTHS = (30.4, 365 / 12, 30.42, 365.25 / 12, 30.44, 30.5)
+UNITS = sorted(
+    {1, *(each**power for each in (*_SPANS, *_MONTHS, 365.25 / 7) for power in (-1, 1))}, reverse=True
+)
 
 
 class EventTimes(Query[PerSite], frozen=True):
-    """Each event's time and stratum. Only sites without a policy, in the analyst's own process, answer it."""
+    """Each time and stratum with events, and how many. Only sites without a policy, in process, answer it."""
 
     words: ClassVar[str] = "exact times of events, which every site with a policy refuses"
     follow_up: FollowUp
@@ -26,8 +68,34 @@ class EventTimes(Query[PerSite], frozen=True):
         refuse_exact_times(rows)
         model = self.follow_up
         events = model.events(rows) | _competing(rows, self.competing)
-        names = np.array(rows.selection.table.sites, object)[rows.site[events]]
-        return PerSite(tuple(names), np.c_[rows.numbers(model.time), crossed(rows, model.strata)][events])
+        count = group_count(model.strata)
+        axis, sizes = Axis.of_events(
+            rows.numbers(model.time)[events], (rows.site * count + crossed(rows, model.strata))[events]
+        )
+        sites, strata = np.divmod(axis.strata, count)
+        return PerSite(
+            tuple(np.array(rows.selection.table.sites, object)[sites]), np.c_[axis.ends, strata, sizes]
+        )
+
+
+class EventUnits(Query[Floats], frozen=True):
+    """For each of the `UNITS`, 0 if every event's time is near a multiple of it, and 0 if it is one."""
+
+    words: ClassVar[str] = "whether times are whole days, months or the like"
+    follow_up: FollowUp
+    competing: Expression | None = None
+
+    def answer(self, rows: Rows) -> Floats:
+        def gap(times: Floats, unit: float) -> float:
+            return float(np.abs(times - np.maximum(np.rint(times / unit), 1) * unit).max(initial=0))
+
+        model = self.follow_up
+        times = np.unique(rows.numbers(model.time)[model.events(rows) | _competing(rows, self.competing)])
+        times = times[times > 0]
+        gaps = (math.inf if gap(times[-32:], unit) > slack(unit) else gap(times, unit) for unit in UNITS)
+        return np.array(
+            [[each > slack(unit), each > 1e-9 * unit] for each, unit in zip(gaps, UNITS, strict=True)], float
+        )
 
 
 def _competing(rows: Rows, competing: Expression | None) -> Mask:
@@ -42,12 +110,41 @@ class LifeTable(Sums, frozen=True):
     """For each group and slot: the rows of each kind, and the exposure.
 
     The kinds are events, competing events, censorings and late entries. `counts` ends with one more slot,
-    for all that lies off the axis. `fractional` is 0 if all times are whole numbers.
+    for all that lies off the axis. `closing` counts the rows that leave just as a slot ends.
     """
 
     counts: Floats
     exposure: Floats
-    fractional: int
+    closing: Floats
+
+    @classmethod
+    def of(
+        cls,
+        rows: Rows,
+        model: FollowUp,
+        axis: Axis,
+        exposure: Exposure,
+        kind: Codes,
+        group: Codes,
+        count: int,
+    ) -> "LifeTable":
+        """Rows whose `group` is `count` are left out."""
+
+        def tally(slot: Codes, chosen: Mask) -> Floats:
+            cells = np.bincount(group * (len(axis) + 1) + slot, chosen, (count + 1) * (len(axis) + 1))
+            return np.asarray(cells.reshape(count + 1, -1)[:count], float)
+
+        # Only events keep to the unit, so other rows are counted at their own times.
+        plain, slot, late = replace(axis, unit=0.0), exposure.slot, np.zeros(len(rows), bool)
+        if axis.unit:
+            slot = np.where(kind == CENSORED, model.exposure(rows, plain).slot, slot)
+        entered = slot
+        if model.entry is not None and not axis.exact:
+            entered = FollowUp(model.entry, model.event, strata=model.strata).exposure(rows, plain).slot
+            late = rows.numbers(model.entry) > 0
+        counts = [*(tally(slot, kind == each) for each in range(ENTERED)), tally(entered, late)]
+        closing = tally(slot, rows.numbers(model.time) >= np.r_[axis.ends, 0][slot] * (1 - 1e-9))
+        return cls(np.array(counts), _by_group(exposure, group, count), closing[:, :-1])
 
 
 class TimeCounts(OnAxis[LifeTable], frozen=True):
@@ -63,19 +160,25 @@ class TimeCounts(OnAxis[LifeTable], frozen=True):
         return [self.follow_up.strata, self.groups]
 
     def on_axis(self, rows: Rows) -> LifeTable:
-        model, size, group = self.follow_up, len(self.axis), crossed(rows, self.groups)
-        events = model.events(rows)
-        competing = _competing(rows, self.competing) & ~events
-        exposure = model.exposure(rows, self.axis, rounded_up=(events | competing) & self.actuarial)
-        counts = np.zeros((4, group_count(self.groups), size + 1))
-        np.add.at(
-            counts, (np.select([events, competing], [EVENTS, COMPETING], CENSORED), group, exposure.slot), 1
+        model, group = self.follow_up, crossed(rows, self.groups)
+        kind = np.select(
+            [model.events(rows), _competing(rows, self.competing)], [EVENTS, COMPETING], CENSORED
         )
-        if model.entry is not None and not self.axis.exact:
-            entries = FollowUp(model.entry, model.event, strata=model.strata).exposure(rows, self.axis)
-            np.add.at(counts[ENTERED], (group, entries.slot), rows.numbers(model.entry) > 0)
-        fractional = any((rows.numbers(each) % 1).any() for each in (model.time, model.entry) if each)
-        return LifeTable(counts, _by_group(exposure, group, counts.shape[1]), int(fractional))
+        exposure = model.exposure(rows, self.axis, rounded_up=(kind != CENSORED) & self.actuarial)
+        return LifeTable.of(rows, model, self.axis, exposure, kind, group, group_count(self.groups))
+
+
+class EventSpread(OnAxis[Floats], frozen=True):
+    """In each slot, sums of how far through it the events come, and of the squares."""
+
+    words: ClassVar[str] = "sums that tell whether the events in an interval of time are all tied"
+
+    def on_axis(self, rows: Rows) -> Floats:
+        axis, model = self.axis, self.follow_up
+        times = axis.ticks(rows.numbers(model.time)[model.events(rows)])
+        place = axis.passed(times, np.zeros(len(times), np.intp))
+        shares = axis.shares(times, place, 0.0)
+        return np.array([np.bincount(place, shares**power, len(axis) + 1)[:-1] for power in (1, 2)], float)
 
 
 def _by_group(exposure: Exposure, group: Codes, count: int) -> Floats:
@@ -90,11 +193,13 @@ class RankSums(Sums, frozen=True):
     covariance: Floats
 
     @classmethod
-    def of(cls, events: Floats, exposure: Floats, exact: bool) -> "RankSums":
-        """An instant's events are hypergeometric. An interval's are multinomial in the time at risk."""
+    def of(cls, events: Floats, exposure: Floats, occasions: Floats | float = 1.0) -> "RankSums":
+        """Events on one occasion are hypergeometric. On ever more, they are multinomial in time at risk."""
         total, at_risk = events.sum(axis=0), exposure.sum(axis=0)
         shares = exposure / np.where(at_risk > 0, at_risk, 1)
-        spread = total * (at_risk - total) / np.maximum(at_risk - 1, 1) if exact else total
+        spread = total * np.clip(
+            (at_risk - total / occasions) / np.maximum(at_risk - 1 / occasions, 1e-9), 0, 1
+        )
         return cls(
             events.sum(axis=1), shares @ total, np.diag(shares @ spread) - (shares * spread) @ shares.T
         )
@@ -115,4 +220,4 @@ class SiteRanks(Query[RankSums], frozen=True):
         _, _, exposure = self.follow_up.within_sites(rows)
         group, events, count = crossed(rows, self.groups), self.follow_up.events(rows), self.parameters
         observed = np.array([exposure.leaving(events & (group == each)) for each in range(count)])
-        return RankSums.of(observed, _by_group(exposure, group, count), True)
+        return RankSums.of(observed, _by_group(exposure, group, count))

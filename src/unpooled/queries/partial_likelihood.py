@@ -5,9 +5,11 @@ term of its information weights each row by its accrued hazard, so no slot needs
 hazard must be given beforehand. A forecast will do: it changes the information, and never the score.
 """
 
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unpooled.design.expressions import Record
 from unpooled.design.values import Codes, Floats
@@ -43,7 +45,7 @@ class Hazard(Record, frozen=True):
 class RiskSums(Sums, frozen=True):
     """By slot: the events' weight, and sums of risk times 1 and each column, over those at risk and the tied.
 
-    For each power of the trend: the events' columns, and their expected products.
+    For each power of the trend: the events' columns, up to the first power, and their expected products.
     """
 
     events: Floats
@@ -76,20 +78,23 @@ class Centres(NamedTuple):
 
 
 class Steps:
-    """The steps of the likelihood. Each lies in a `slot`, a `share` of whose tied events have gone before."""
+    """The steps of the likelihood. Each lies in a slot, a `share` of whose tied events have gone before."""
 
     def __init__(self, axis: Axis, counts: Floats, efron: bool) -> None:
-        repeats = counts.astype(np.intp) if efron and axis.exact else np.ones(len(axis), np.intp)
-        self._axis, self._counts = axis, counts
-        self.slot, self.tied = np.repeat(np.arange(len(axis)), repeats), np.flatnonzero(repeats > 1)
-        self._part = 1 / repeats[self.slot]
-        self.share = (np.arange(len(self.slot)) - (np.cumsum(repeats) - repeats)[self.slot]) * self._part
+        repeats = (
+            np.maximum(counts.astype(np.intp), 1) if efron and axis.exact else np.ones(len(axis), np.intp)
+        )
+        self._axis, self._counts, self._repeats = axis, counts, repeats
+        self._firsts = np.cumsum(repeats) - repeats
+        self.tied = np.flatnonzero(repeats > 1)
+        self._part = self._by_step(1 / repeats)
+        self.share = (np.arange(len(self._part)) - self._by_step(self._firsts)) * self._part
 
     @property
     def guess(self) -> Floats:
         """Jumps that weight every stratum by its size, which is all that a first Newton step needs."""
-        strata = self._axis.strata[self.slot]
-        return np.asarray(1 / np.bincount(strata)[strata])
+        strata = self._axis.strata
+        return self._by_step(1 / np.bincount(strata, self._repeats)[strata])
 
     @property
     def trend(self) -> Floats:
@@ -99,17 +104,20 @@ class Steps:
         ranks = np.cumsum(self._counts) - self._counts / 2 - (np.cumsum(totals) - totals)[strata]
         return np.asarray(ranks / np.maximum(totals, 1)[strata] - 0.5)
 
+    def _by_step(self, values: NDArray[Any]) -> Floats:
+        return np.repeat(values, self._repeats) if len(self.tied) else values
+
     def _by_slot(self, values: Floats) -> Floats:
-        return np.asarray(np.bincount(self.slot, values, len(self._axis)), float)
+        return np.add.reduceat(values, self._firsts) if len(self.tied) else values
 
     def _remaining(self, at_risk: Floats, tied: Floats) -> Floats:
         gone = np.zeros(len(at_risk))
         gone[self.tied] = tied
-        return np.asarray(at_risk[self.slot] - self.share * gone[self.slot])
+        return self._by_step(at_risk) - self.share * self._by_step(gone)
 
     def _risks(self, events: Floats, at_risk: Floats, tied: Floats) -> tuple[Floats, Floats]:
         """Each step's weight of events, and its total risk."""
-        mass, risk = events[self.slot] * self._part, self._remaining(at_risk, tied)
+        mass, risk = self._by_step(events / self._repeats), self._remaining(at_risk, tied)
         return mass, np.where((mass > 0) | (risk > 0), risk, 1.0)
 
     def jumps(self, events: Floats, at_risk: Floats, tied: Floats) -> Floats:
@@ -132,7 +140,9 @@ class Steps:
         actual, powers = self.hazard(mass / risk), hazard.powers
         at_risk, tied = sums.at_risk[1:], sums.tied[1:]
         expected = (powers * actual.rates) @ at_risk.T - (powers[:, self.tied] * actual.spared) @ tied.T
-        both, mixed, gone = (self._by_slot(jumps / risk * self.share**power) for power in range(3))
+        both, mixed, gone = map(
+            self._by_slot, accumulate([jumps / risk, self.share, self.share], np.multiply)
+        )
         information = sums.products.copy()
         for matrix, power in zip(information, powers, strict=True):
             cross = (at_risk[:, self.tied] * (power * mixed)[self.tied]) @ tied.T
@@ -143,7 +153,7 @@ class Steps:
         return Partial(
             loss=float(mass @ np.log(risk) - sums.observed[0] @ coefficients),
             weight=float(mass.sum()),
-            score=sums.observed - expected,
+            score=sums.observed - expected[:2],
             information=scale * information,
             squares=scale * np.diag(sums.products[0]),
         )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from unpooled.queries.cox import CoxScores, CoxSums, SiteCox
-from unpooled.queries.life_tables import EventTimes, SiteRanks, TimeCounts
+from unpooled.queries.life_tables import EventSpread, EventTimes, EventUnits, SiteRanks, TimeCounts
 from unpooled.queries.rounds import Query
 from unpooled.queries.schema import Cells, Census, Describe, Histogram, Powers
 from unpooled.queries.weighted_times import (
@@ -14,13 +14,13 @@ from unpooled.queries.weighted_times import (
     WeightedTimes,
 )
 
-CURVES = (Describe, Census, Cells, EventTimes, TimeCounts)
+_AXES = (EventUnits, EventTimes, EventSpread, TimeCounts)
+CURVES = (Describe, Census, Cells, *_AXES)
 RANKS_BY_SITE = (Describe, Census, Cells, SiteRanks)
 COX_BY_SITE = (Describe, Powers, Histogram, Census, Cells, SiteCox)
-COX = (*COX_BY_SITE, EventTimes, TimeCounts, CoxSums, CoxScores)
+COX = (*COX_BY_SITE, *_AXES, CoxSums, CoxScores)
 WEIGHTED = (
-    EventTimes,
-    TimeCounts,
+    *_AXES,
     CoxSums,
     WeightedTimes,
     WeightedSlopes,

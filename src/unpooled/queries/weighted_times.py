@@ -15,6 +15,7 @@ from unpooled.design.matrices import Design
 from unpooled.design.values import Codes, Floats
 from unpooled.queries.follow_up import Axis, Exposure, FollowUp, OnAxis
 from unpooled.queries.influence import Covariances, through_weights
+from unpooled.queries.life_tables import CENSORED, EVENTS, LifeTable
 from unpooled.queries.predictions import Propensity
 from unpooled.queries.rounds import Answer, Query
 from unpooled.queries.rows import Rows
@@ -103,25 +104,29 @@ class WeightedTable(Sums, frozen=True):
     """`totals` sums the three parts of the history, by arm and slot. `weights` are each arm's.
 
     `ties` counts the events with any weight. `slopes` are the totals' in the accrued hazard of censoring,
-    times 1 and each of that model's columns.
+    times 1 and each of that model's columns. `kept` counts the rows that trimming leaves.
     """
 
     totals: Floats
     ties: Floats
     weights: Floats
     slopes: Floats | None
+    kept: LifeTable | None
 
 
 class WeightedTimes(Weighted[WeightedTable], frozen=True):
     def on_block(self, rows: Rows) -> WeightedTable:
         weights, history = self.weigher.weighting(rows).weights, self.history(rows)
         events, exposure, rounded = history
-        ties = exposure.leaving(events * weights.any(axis=0))
+        ties, kept = exposure.leaving(events * weights.any(axis=0)), None
+        if self.weigher.trim:
+            kind, arm = np.where(events, EVENTS, CENSORED), np.select(list(weights > 0), [0, 1], 2)
+            kept = LifeTable.of(rows, self.follow_up, self.axis, exposure, kind, arm, 2)
         if self.censoring is None:
             totals = [
                 [exposure.leaving(w * events), exposure.at_risk(w), rounded.at_risk(w)] for w in weights
             ]
-            return WeightedTable(np.array(totals), ties, weights.sum(axis=1), None)
+            return WeightedTable(np.array(totals), ties, weights.sum(axis=1), None, kept)
         parts, x = history.by_slot(), np.c_[np.ones(len(rows)), rows.matrix(self.censoring.model.design)]
         factors = [self.censoring.weights(rows, arm) for arm in (0, 1)]
         return WeightedTable(
@@ -131,6 +136,7 @@ class WeightedTimes(Weighted[WeightedTable], frozen=True):
             np.array(
                 [parts * slope @ (x * w[:, None]) for (_, slope), w in zip(factors, weights, strict=True)]
             ),
+            kept,
         )
 
 

@@ -62,12 +62,13 @@ def curves_summary(result: Data) -> str:
     if result["measure"] == "incidence":
         title = f"Cumulative incidence of {result['event']}, with {result['competing']} competing"
     title += f", by {result['time']}" + ("." if result["exact"] else ", on a grid.")
+    unseen = "not reached" if result["exact"] else "not seen"
     groups = (
         [
             each["group"],
             each["n"],
             each["events"],
-            "not reached" if each["median"] is None else f"{each['median']:.4g}",
+            unseen if each["median"] is None else f"{each['median']:.4g}",
         ]
         for each in result["groups"]
     )

@@ -17,14 +17,16 @@ from unpooled.causal.site_test import SiteTest, judge
 from unpooled.causal.survival.estimates import CURVES, Estimates, Timeline, estimate
 from unpooled.causal.survival.hazards import by_arm, fit_censoring, fit_events
 from unpooled.causal.weights import fit_weights
-from unpooled.design.expressions import SITE, Constant, Expression, call, columns_in
+from unpooled.design.expressions import SITE, call, columns_in
 from unpooled.design.formulas import Terms, variables_in, written
 from unpooled.design.matrices import Design
-from unpooled.design.values import Codes, Floats
+from unpooled.design.values import Codes
 from unpooled.errors import ConvergenceError, DataError, InputError, OverlapError, PolicyError
 from unpooled.models.setup import agree, design_of, moments_of
-from unpooled.models.survival.curves import Curve, published
-from unpooled.models.survival.times import Survey, Timing, event_axis, has_small, is_exact, shared_grid
+from unpooled.models.survival.curves import Curve
+from unpooled.models.survival.grids import thinned
+from unpooled.models.survival.points import Group, has_small
+from unpooled.models.survival.times import Survey, Timing, event_axis, is_exact, shared_grid, unit_of
 from unpooled.queries.follow_up import Axis
 from unpooled.queries.life_tables import ENTERED, EVENTS, LifeTable, TimeCounts
 from unpooled.queries.membership import FederationWeights
@@ -52,27 +54,28 @@ class SurvivalPlan:
             raise InputError("The treatment is also the time or the event.")
 
     @property
-    def reaching(self) -> list[Expression]:
-        """Whether a row is followed to the horizon, and whether it is treated as well."""
-        reached = call(">=", self.timing.follow_up.time, Constant(self.horizon or 0.0))
-        return [reached, call("*", reached, self.design.arm)]
-
-    @property
     def scope(self) -> Scope:
         scope, timing = self.design.scope, self.timing
-        own = timing.sample(self.censoring or (), [], None)
+        own = timing.sample(self.censoring or (), [], None, bool(self.design.imputations))
+        needed = {name for each in (scope.sample, own) for name in each.columns if name not in each.optional}
         sample = structs.replace(
             scope.sample,
             columns=tuple(dict.fromkeys(scope.sample.columns + own.columns)),
             cells=tuple(dict.fromkeys(scope.sample.cells + own.cells)),
+            optional=tuple(
+                name for name in dict.fromkeys(scope.sample.optional + own.optional) if name not in needed
+            ),
         )
-        terms = (*scope.terms, *own.cells, *timing.terms, *self.reaching, call("not", timing.follow_up.event))
+        terms = (*scope.terms, *own.cells, *timing.terms, call("not", timing.follow_up.event))
         purpose = (
             f"The effect of {self.design.treatment} on {timing.event} by {timing.time}, with the model "
             f"{self.design.treatment} ~ {written(self.design.propensity_terms)}"
         )
         allowed = tuple(dict.fromkeys(scope.kinds + kinds(WEIGHTED)))
-        return structs.replace(scope, sample=sample, terms=terms, kinds=allowed, purpose=purpose)
+        own_terms = terms if self.design.imputations else scope.own_terms
+        return structs.replace(
+            scope, sample=sample, terms=terms, own_terms=own_terms, kinds=allowed, purpose=purpose
+        )
 
 
 @dataclass(frozen=True)
@@ -91,32 +94,20 @@ class SurvivalFindings:
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class _Shown:
-    """The slots at which an arm's curve may be shown, and the rows at risk at 0 and at each."""
-
-    slots: Codes
-    at_risk: Floats | None
-
-
 def analyse(plan: SurvivalPlan, scope: Scope) -> Analysis[SurvivalFindings]:
     sample, timing = scope.sample, plan.timing
-    cohort, agreed, (times, events, reached, treated) = yield from together(
+    cohort, agreed, (times, events), unit = yield from together(
         assemble(plan.design, scope),
         agree(sample, variables_in(plan.censoring or ())),
-        gather(moments_of(sample, each) for each in (*timing.terms, *plan.reaching)),
+        gather(moments_of(sample, each) for each in timing.terms),
+        unit_of(sample, timing.follow_up),
     )
-    survey = Survey(sample, cohort.flow, times, round(events.total)).checked(timing)
-    for arm, count in zip(ARMS, (reached.total - treated.total, treated.total), strict=True):
-        if count < max(survey.min_cell, 1) and plan.horizon:
-            raise DataError(
-                f"Too few {arm} rows are followed to the horizon, {plan.horizon:g}. Choose an earlier one."
-            )
+    survey = Survey(sample, cohort.flow, times, round(events.total), unit).checked(timing)
     whole = plan.censoring and design_of(plan.censoring, agreed)
     censoring = Design(whole.terms[1:], whole.centres[1:]) if whole else None
     roster = choose_groups(cohort)
     testing = _can_test(cohort)
-    fits, (line, shown), hazards, membership = yield from together(
+    fits, (line, table), hazards, membership = yield from together(
         fit_models(cohort, roster),
         _timeline(plan, cohort, survey, censoring),
         attempt(fit_events(cohort, survey, timing), ConvergenceError) if testing else done(None),
@@ -148,11 +139,12 @@ def analyse(plan: SurvivalPlan, scope: Scope) -> Analysis[SurvivalFindings]:
         notes.append(found.reason)
     if plan.censoring and line.censoring is None:
         notes.append("No row is censored before the last events, so none needs a weight for censoring.")
+    table = chosen.kept or table
     return SurvivalFindings(
         cohort,
         chosen,
-        {arm: _curve(line, chosen, place, shown[place], cohort) for place, arm in enumerate(ARMS)},
-        survey.events,
+        {arm: _curve(plan, line, chosen, table, place, survey.min_cell) for place, arm in enumerate(ARMS)},
+        round(table.counts[EVENTS].sum()),
         line.axis.exact,
         support,
         fits.weights,
@@ -195,51 +187,63 @@ def _test_sites(
 
 def _timeline(
     plan: SurvivalPlan, cohort: Cohort, survey: Survey, censoring: Design | None
-) -> Analysis[tuple[Timeline, list[_Shown]]]:
+) -> Analysis[tuple[Timeline, LifeTable]]:
     follow_up, horizon = plan.timing.follow_up, plan.horizon
     if is_exact(survey, plan.timing) and censoring is None:
         axis, _ = yield from event_axis(survey, follow_up)
         ends = np.union1d(axis.ends, [] if horizon is None else [horizon])
         axis = Axis(ends, np.zeros(len(ends), np.intp), True)
     else:
-        axis, _ = yield from shared_grid(survey, plan.timing, follow_up, 2, horizon)
+        fixed = [*plan.timing.asked, *filter(None, [horizon])]
+        axis, _ = yield from shared_grid(survey, follow_up, fixed, 2)
     table = yield from ask(TimeCounts(cohort.sample, follow_up, axis, by_arm(cohort.plan.arm)))
-    last = None if horizon is None else int(np.searchsorted(axis.ends, horizon))
-    shown = [_shown(table, arm, axis, last, survey.min_cell, plan.timing) for arm in (0, 1)]
-    stops = np.r_[last or 0, np.union1d(*(each.slots for each in shown))].astype(np.intp)
+    shown = (_shown(plan, axis, table, arm, survey.min_cell) for arm in (0, 1))
+    stops = np.r_[np.searchsorted(axis.ends, horizon or 0), np.union1d(*shown)].astype(np.intp)
     fit = None if censoring is None else (yield from fit_censoring(cohort, follow_up, censoring, axis, table))
-    return Timeline(follow_up, axis, stops, fit), shown
+    return Timeline(follow_up, axis, stops, fit), table
 
 
-def _shown(
-    table: LifeTable, arm: int, axis: Axis, horizon: int | None, min_cell: int, timing: Timing
-) -> _Shown:
-    counts, every = table.counts[:, arm], isinstance(timing.grid, tuple)
-    split = 0 if horizon is None else horizon + 1
-    if has_small(np.array([counts[EVENTS, :split].sum(), counts[EVENTS].sum()]), min_cell):
+def _shown(plan: SurvivalPlan, axis: Axis, table: LifeTable, arm: int, least: int) -> Codes:
+    """The slots at which an arm's curve may be shown. The horizon must be one."""
+    group, timing = Group.of(table, arm, least), plan.timing
+    followed = table.exposure[arm] > 0.5 if axis.exact else group.followed
+    horizon = np.searchsorted(axis.ends, [plan.horizon] if plan.horizon else [])
+    if not followed[horizon].all():
+        raise DataError(
+            f"Too few {ARMS[arm]} rows are followed to the horizon, {plan.horizon:g}. Choose an earlier one."
+        )
+    if has_small(group.counts[EVENTS].cumsum()[[*horizon, -1]], least):
         raise PolicyError(
-            f"The {ARMS[arm]} arm has too few events{' by the horizon' * bool(split)} for the sites' rule "
-            f"min_cell: {min_cell} rows."
+            f"The {ARMS[arm]} arm has too few events{' by the horizon' * len(horizon)} for the sites' rule "
+            f"min_cell: {least} rows.{' Lower trim.' * bool(plan.design.trim)}"
         )
-    total, visible = counts[:ENTERED].sum(), True
     if axis.exact:
-        slots, at_risk = np.flatnonzero(table.exposure.any(axis=0)), table.exposure[arm]
-    else:
-        at_risk = total - counts[:ENTERED, :-1].sum(axis=0).cumsum()
-        # The horizon is always a point, so the cells on each side of it are judged apart.
-        early, _, before = published(
-            np.pad(counts[:, :split], ((0, 0), (0, 2))), min_cell, every, counts[:, split:].sum()
-        )
-        late, _, after = published(counts[:, split:], min_cell, every)
-        slots, visible = np.r_[early, split + late], before and after
-        visible &= horizon is None or not has_small(at_risk[horizon], min_cell)
-    slots = slots[np.unique(np.linspace(0, len(slots) - 1, min(_POINTS, len(slots))).round().astype(np.intp))]
-    slots = np.union1d(slots[table.exposure[arm, slots] > 1e-9], np.arange(split)[-1:])
-    return _Shown(slots, np.r_[total, at_risk[slots]].round() if visible else None)
+        return np.union1d(thinned(np.flatnonzero(followed), _POINTS), horizon)
+    if timing.asked:
+        return group.granted([*horizon, *np.searchsorted(axis.ends, timing.asked)])
+    return group.points(min(timing.most, _POINTS), horizon)
 
 
-def _curve(line: Timeline, found: Estimates, arm: int, shown: _Shown, cohort: Cohort) -> Curve:
-    places = 1 + np.searchsorted(line.stops[1:], shown.slots)
+def _curve(
+    plan: SurvivalPlan, line: Timeline, found: Estimates, table: LifeTable, arm: int, least: int
+) -> Curve:
+    group, axis, slots = Group.of(table, arm, least), line.axis, _shown(plan, line.axis, table, arm, least)
+    if found.kept is not None:
+        # The stops were chosen before the weights were known, so the rows that are kept may allow fewer.
+        stops = line.stops[not plan.horizon :]
+        slots = np.unique(stops[table.exposure[arm, stops] > 0.5]) if axis.exact else group.granted(stops)
+    at_risk = (
+        np.r_[group.counts[:ENTERED].sum(), table.exposure[arm, slots]].round()
+        if axis.exact
+        else group.counted(slots)
+    )
+    places = 1 + np.searchsorted(line.stops[1:], slots)
     values, variances = (each[CURVES][arm::2][places] for each in (found.values, found.variances))
-    times, errors = np.r_[0.0, line.axis.ends[shown.slots]], np.sqrt(np.r_[0.0, variances])
-    return Curve(times, np.r_[1.0, values], errors, shown.at_risk, round(cohort.arms[arm]), None, found.df)
+    times, errors = np.r_[0.0, axis.ends[slots]], np.sqrt(np.r_[0.0, variances])
+    return Curve(
+        times,
+        np.r_[1.0, values],
+        errors,
+        at_risk,
+        float(found.df[CURVES][arm::2][places].min(initial=np.inf)),
+    )

@@ -16,6 +16,7 @@ from unpooled.models.fitting import check_converged
 from unpooled.models.survival.cox import point_of
 from unpooled.numerics.newton import EXACT, Point, newton
 from unpooled.queries.follow_up import Axis, FollowUp
+from unpooled.queries.life_tables import LifeTable
 from unpooled.queries.partial_likelihood import RiskSums, Steps
 from unpooled.queries.rounds import Analysis, ask, done
 from unpooled.queries.weighted_times import (
@@ -45,11 +46,15 @@ class Timeline:
 
 @dataclass(frozen=True)
 class Estimates:
-    """With `clusters`, intervals have `df` degrees of freedom."""
+    """Intervals have `df` degrees of freedom, which `clusters` limit.
+
+    `kept` counts the rows that trimming leaves.
+    """
 
     values: Floats
     variances: Floats
-    df: float = math.inf
+    kept: LifeTable | None
+    df: Floats
     clusters: int | None = None
     notes: tuple[str, ...] = ()
 
@@ -99,6 +104,8 @@ def estimate(cohort: Cohort, line: Timeline, models: Models) -> Analysis[Estimat
     found = Estimates(
         np.r_[log_ratio, means[1] - means[0], points[0] - points[1], means, points],
         np.r_[spread.squares[0], gaps, spread.squares[1:3], spread.squares[HEADLINES - 2 :] * points**2],
+        sums.kept,
+        np.full(5 + len(points), math.inf),
     )
     return found if cluster is None else _by_cluster(cohort, found, spread)
 
@@ -147,8 +154,10 @@ def _hazard_ratio(axis: Axis, sums: WeightedTable) -> Analysis[tuple[float, Floa
 def _widths(axis: Axis, horizon: int) -> Floats:
     """The time for which survival at 0, and at each slot's end, counts toward the restricted mean."""
     spans = np.diff(axis.ends, prepend=0) * (np.arange(len(axis)) <= horizon)
-    # Inside an interval survival falls steadily, or by a step at each whole number.
-    late = 0 * spans if axis.exact else np.maximum(spans - axis.whole, 0) / 2
+    # Inside an interval survival falls steadily, or by a step at each whole unit.
+    starts, ends = axis.spans
+    falls = axis.ends if axis.exact else (starts + ends + bool(axis.unit)) / 2 * (axis.unit or 1)
+    late = np.clip(axis.ends - falls, 0, spans)
     return np.asarray(np.r_[spans - late, 0] + np.r_[0, late])
 
 
@@ -163,7 +172,8 @@ def _by_cluster(cohort: Cohort, found: Estimates, spread: TimeSpread) -> Estimat
     return Estimates(
         found.values,
         found.variances * max(1 - spread.shares.max(), 0.5),
-        float(np.clip(df, 1, spread.units - 1)),
+        found.kept,
+        np.full(len(found.values), np.clip(df, 1, spread.units - 1)),
         spread.units,
         tuple(notes * bool(asked and spread.shared)),
     )

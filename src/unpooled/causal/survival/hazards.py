@@ -32,7 +32,7 @@ def _fit(
     sample: Sample, follow_up: FollowUp, design: Design, axis: Axis, counts: Floats
 ) -> Analysis[tuple[HazardModel, Solution, RiskSums]]:
     likelihood = AcrossSites(sample, follow_up, design, axis, Steps(axis, counts, False))
-    fit = yield from maximise(likelihood, design.width, round(counts.sum()), NUISANCE)
+    fit = yield from maximise(likelihood, round(counts.sum()), NUISANCE)
     if fit.status == "stalled" or likelihood.best is None:
         raise ConvergenceError(
             f"The Cox model of {str(follow_up.event)!r} did not converge. Use fewer terms."

@@ -1,35 +1,47 @@
 """The Cox analysis: the fit that the pooled rows would give, and a test of proportional hazards."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from msgspec import structs
 
 from unpooled.design.expressions import Expression
+from unpooled.design.factors import Categorical, Numeric
 from unpooled.design.formulas import Terms, Variable, variables_in, written
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats, Mask
-from unpooled.errors import DataError, InputError, listing
+from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.models.chains import Imputing
 from unpooled.models.fitting import check_converged
 from unpooled.models.flow import Flow
 from unpooled.models.imputation import with_imputation
 from unpooled.models.publishing import check_cells
-from unpooled.models.setup import design_of
-from unpooled.models.survival.times import Timing, categories, local_categories, risk_axis, take_survey
+from unpooled.models.setup import Agreed, design_of
+from unpooled.models.survival.points import has_small
+from unpooled.models.survival.times import (
+    Survey,
+    Timing,
+    categories,
+    local_categories,
+    risk_axis,
+    take_survey,
+)
 from unpooled.numerics.linalg import independent, inverse, solve
-from unpooled.numerics.newton import Point, Solution, Stopping, newton
+from unpooled.numerics.newton import EXACT, Point, Solution, Stopping, newton
 from unpooled.queries.cox import CoxScores, CoxSums, SiteCox
 from unpooled.queries.follow_up import Axis, FollowUp
 from unpooled.queries.glm import ClusterSums
 from unpooled.queries.partial_likelihood import Partial, RiskSums, Steps
 from unpooled.queries.rounds import Analysis, Sample, ask, together
+from unpooled.queries.schema import Cells
 from unpooled.queries.scope import Scope, kinds
 from unpooled.queries.survival import COX, COX_BY_SITE
 
-# One more evaluation follows, a step further on, where the error is about the square of this one's.
+# Unless it is nearer still, one more evaluation follows, where the error is about the square of this one's.
 _NEARLY = Stopping(converged=1e-7, separated=1e-4, evaluations=60)
 _FEW_CLUSTERS = 30
+# With this many events a pass is dear, and a step that moves each column's part by a millionth is the last.
+_MANY_EVENTS, _SETTLED = 10_000, 1e-6
 
 
 @dataclass(frozen=True)
@@ -119,12 +131,7 @@ class AcrossSites:
             self.best = partial.loss, theta, sums
         return partial, sums
 
-    def finish(
-        self, theta: Floats, robust: bool, cluster: Expression | None
-    ) -> Analysis[tuple[Partial, ClusterSums | None]]:
-        partial, sums = yield from self.evaluate(theta, True)
-        if not robust:
-            return partial, None
+    def meat(self, theta: Floats, sums: RiskSums, cluster: Expression | None) -> Analysis[ClusterSums]:
         hazard, (event, risk, spared) = (
             self.steps.hazard(self.steps.forecast(sums, 0 * theta), True),
             self.steps.centres(sums),
@@ -132,41 +139,72 @@ class AcrossSites:
         query = CoxScores(
             self.sample, self.follow_up, self.axis, self.design, theta, hazard, (event, risk, spared), cluster
         )
-        return partial, (yield from ask(query))
+        return ask(query)
 
 
 @dataclass(frozen=True)
 class _WithinSites:
     query: SiteCox
 
-    def evaluate(self, theta: Floats) -> Analysis[tuple[Partial, None]]:
-        return (yield from ask(structs.replace(self.query, coefficients=theta))).partial, None
-
-    def finish(
-        self, theta: Floats, robust: bool, cluster: Expression | None
-    ) -> Analysis[tuple[Partial, ClusterSums | None]]:
-        sums = yield from ask(
-            structs.replace(self.query, coefficients=theta, last=True, robust=robust, cluster=cluster)
-        )
+    def evaluate(self, theta: Floats, last: bool) -> Analysis[tuple[Partial, ClusterSums | None]]:
+        query = structs.replace(self.query, coefficients=theta, last=last, robust=last and self.query.robust)
+        sums = yield from ask(query)
         return sums.partial, sums.meat
 
 
-def maximise(
-    likelihood: AcrossSites | _WithinSites, width: int, events: int, stopping: Stopping
-) -> Analysis[Solution]:
+def _evaluate(
+    likelihood: AcrossSites | _WithinSites, events: int, theta: Floats, last: bool
+) -> Analysis[Point]:
+    partial, more = yield from likelihood.evaluate(theta, last)
+    with np.errstate(all="ignore"):
+        return replace(point_of(partial, events), details=(theta, partial, more, last))
+
+
+def maximise(likelihood: AcrossSites, events: int, stopping: Stopping) -> Analysis[Solution]:
+    return newton(
+        lambda theta, _: _evaluate(likelihood, events, theta, False),
+        np.zeros(likelihood.design.width),
+        stopping,
+    )
+
+
+def _converge(likelihood: AcrossSites | _WithinSites, design: Design, events: int) -> Analysis[Solution]:
+    """A fit whose last point has the trend too, and is so near the end that its information will serve."""
+    near = _SETTLED**2 * events * design.width / 2 if events >= _MANY_EVENTS else EXACT.converged
+    decrements: list[float] = []
 
     def evaluate(theta: Floats, _: bool) -> Analysis[Point]:
-        partial, _sums = yield from likelihood.evaluate(theta)
-        with np.errstate(all="ignore"):
-            return point_of(partial, events)
+        # Each decrement is about the square of the one before, times a constant.
+        last = len(decrements) > 1 and decrements[-1] ** 3 < 30 * near * decrements[-2] ** 2
+        point = yield from _evaluate(likelihood, events, theta, last)
+        if point.is_finite:
+            decrements.append(_decrement(point))
+        return point
 
-    return newton(evaluate, np.zeros(width), stopping)
+    fit = yield from newton(
+        evaluate, np.zeros(design.width), replace(_NEARLY, converged=max(near, _NEARLY.converged))
+    )
+    check_converged(
+        fit, design.names, "The Cox model", "Merge or drop those terms, as when a level has no events."
+    )
+    if fit.point.details[-1] and _decrement(fit.point) < near:
+        return fit
+    return replace(fit, point=(yield from _evaluate(likelihood, events, fit.coefficients, True)))
+
+
+def _decrement(point: Point) -> float:
+    return (
+        float(point.score @ solve(point.information, point.score, independent(point.information)))
+        / point.unit
+    )
 
 
 def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
     sample, timing = scope.sample, plan.timing
     shared = () if plan.by_site else plan.strata
-    survey, agreed, notes = yield from take_survey(sample, timing, [*variables_in(plan.terms), *shared])
+    survey, agreed, notes = yield from take_survey(
+        sample, timing, [*variables_in(plan.terms), *shared], plan.by_site
+    )
     whole = design_of(plan.terms, agreed)
     design, strata, efron = (
         Design(whole.terms[1:], whole.centres[1:]),
@@ -175,28 +213,31 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
     )
     if not design.width:
         raise InputError("The model has no columns: each of its categories has one level.")
-    cells = check_cells(sample, Design((*whole.terms, *strata.terms)), survey.min_cell)
+    cells = together(
+        check_cells(sample, Design((*whole.terms, *strata.terms)), survey.min_cell),
+        _check_events(survey, timing, design, agreed),
+    )
     follow_up, grid = structs.replace(timing.follow_up, weights=plan.weights, strata=strata), None
     likelihood: AcrossSites | _WithinSites
     if plan.by_site or (survey.flow.counts.sites == 1 and timing.grid is None):
         yield from cells
         follow_up = structs.replace(follow_up, strata=local_categories(plan.strata))
-        likelihood = _WithinSites(SiteCox(sample, follow_up, design, np.empty(0), efron))
+        likelihood = _WithinSites(
+            SiteCox(sample, follow_up, design, np.empty(0), efron, False, plan.robust, plan.cluster)
+        )
     else:
         _, (axis, counts) = yield from together(cells, risk_axis(survey, timing, follow_up, efron=efron))
         likelihood = AcrossSites(sample, follow_up, design, axis, Steps(axis, counts, efron))
         grid = None if axis.exact else np.unique(axis.ends)[:-1].tolist()
-    fit = yield from maximise(likelihood, design.width, survey.events, _NEARLY)
-    check_converged(
-        fit, design.names, "The Cox model", "Merge or drop those terms, as when a level has no events."
-    )
-    partial, meat = yield from likelihood.finish(fit.coefficients, plan.robust, plan.cluster)
-    point = point_of(partial, survey.events)
+    fit = yield from _converge(likelihood, design, survey.events)
+    point, (start, partial, meat, _) = fit.point, fit.point.details
+    if isinstance(likelihood, AcrossSites):
+        meat = (yield from likelihood.meat(start, meat, plan.cluster)) if plan.robust else None
     active = fit.active & independent(point.information)
     if not active.any():
         raise DataError("No column varies among those at risk at the same time in the same stratum.")
     covariance = inverse(point.information, active)
-    theta = fit.coefficients + covariance @ point.score
+    theta = start + covariance @ point.score
     if meat is not None:
         if meat.clusters < 2:
             raise DataError("Cluster-robust errors need at least two clusters.")
@@ -215,7 +256,7 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
         covariance=covariance[np.ix_(active, active)],
         aliased=aliased,
         events=survey.events,
-        log_likelihood=-partial.loss,
+        log_likelihood=float(point.score @ (theta - start)) / 2 - partial.loss,
         trends=_trends(design, active, partial, meat),
         grid=grid,
         clusters=meat.clusters if meat is not None and plan.cluster is not None else None,
@@ -224,13 +265,39 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
     )
 
 
+def _check_events(
+    survey: Survey, timing: Timing, design: Design, agreed: dict[Variable, Agreed]
+) -> Analysis[None]:
+    """The hazard ratio of a level with a few events would tell when they happened."""
+    binary = {each.factor for each in agreed.values() if each.moments and not each.moments.varied}
+    terms = tuple(
+        tuple(
+            structs.replace(each, reference=None) if isinstance(each, Categorical) else each for each in term
+        )
+        for term in design.terms
+        if all(isinstance(each, Categorical) or each in binary for each in term)
+    )
+    if not (survey.min_cell and terms):
+        return
+    event = Numeric("event", timing.follow_up.event)
+    within = (yield from ask(Cells(survey.sample, Design(tuple((*term, event) for term in terms)))))[0]
+    sides = zip(Design(terms).names, np.c_[within, survey.events - within], strict=True)
+    if few := [name for name, counts in sides if has_small(counts, survey.min_cell)]:
+        raise PolicyError(
+            f"The hazard ratios would rest on fewer than {survey.min_cell} events, in or outside "
+            f"{listing(few)}, "
+            "which the sites' rule min_cell forbids. Merge levels, drop the term, or make it one of the "
+            "strata."
+        )
+
+
 def _trends(
     design: Design, active: Mask, partial: Partial, meat: ClusterSums | None
 ) -> list[tuple[str, float, int]]:
     """Score tests that a term's coefficients change with the rank of time (Grambsch and Therneau)."""
     level, mixed, square = partial.information
     efficient = np.hstack([-solve(level, mixed, active).T, np.eye(design.width)])
-    score = efficient @ partial.score[:2].ravel()
+    score = efficient @ partial.score.ravel()
     joint = np.block([[level, mixed], [mixed, square]]) if meat is None else meat.products
     variance = efficient @ joint @ efficient.T
     labels = np.repeat(

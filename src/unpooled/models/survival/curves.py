@@ -10,17 +10,16 @@ from msgspec.structs import replace
 from unpooled.design.expressions import Expression
 from unpooled.design.formulas import Variable
 from unpooled.design.matrices import Design
-from unpooled.design.values import Codes, Floats
+from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.models.flow import Flow
 from unpooled.models.publishing import check_cells
+from unpooled.models.survival.points import Group, has_small
 from unpooled.models.survival.times import (
     Survey,
     Timing,
     categories,
-    cuts,
     event_axis,
-    has_small,
     is_exact,
     local_categories,
     risk_axis,
@@ -28,13 +27,16 @@ from unpooled.models.survival.times import (
     take_survey,
 )
 from unpooled.numerics.linalg import independent, solve
-from unpooled.queries.follow_up import check_unnamed, factors_of
+from unpooled.queries.follow_up import INSTANT, Axis, check_unnamed, factors_of
 from unpooled.queries.life_tables import CENSORED, ENTERED, EVENTS, RankSums, SiteRanks, TimeCounts
 from unpooled.queries.rounds import Analysis, ask, together
 from unpooled.queries.scope import Scope, kinds
 from unpooled.queries.survival import CURVES, RANKS_BY_SITE
 
 MAX_GROUPS = 100
+# A line between two points stands for the curve where it is within this many standard errors of it.
+_NEAR = 0.5
+_THIN = 10
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class CurvePlan:
 
 @dataclass(frozen=True)
 class Curve:
-    """The chance of no event by each time, or of the event. Counts that a policy hides are None.
+    """The chance of no event by each time, or of the event. Counts that a policy hides are NaN or None.
 
     Errors that rest on few clusters have `df` degrees of freedom.
     """
@@ -70,15 +72,45 @@ class Curve:
     time: Floats
     value: Floats
     std_error: Floats
-    at_risk: Floats | None
-    n: int
-    events: int | None
+    at_risk: Floats
     df: float = math.inf
 
 
 @dataclass(frozen=True)
+class GroupCurve:
+    """`fine` is the estimate at 0 and at the end of each slot of the `axis`. Only `curve` may be shown."""
+
+    curve: Curve
+    n: int
+    events: int | None
+    median: float | None
+    axis: Axis
+    fine: Floats
+
+    def at(self, time: float) -> Curve | str:
+        """The curve at one time, or why it can't be given."""
+        curve, axis, asked = self.curve, self.axis, np.array([time])
+        if axis.exact:
+            place = np.searchsorted(curve.time, asked, "right") - 1
+            return Curve(curve.time[place], curve.value[place], curve.std_error[place], curve.at_risk[place])
+        tick, known = axis.ticks(asked), axis.ticks(curve.time)
+        again = f"Run it again with grid=[{time:g}], which gives it if enough rows and events allow."
+        if tick[0] > known[-1]:
+            return f"The curve ends at {curve.time[-1]:g}. {again}"
+        # Events at this very time have happened, even if their slot ends a shade later.
+        tick = tick if axis.unit or time in curve.time else tick * (1 + INSTANT / 50)
+        value, variance = (np.interp(tick, known, each) for each in (curve.value, curve.std_error**2))
+        fine = np.interp(tick, axis.ticks(np.r_[0.0, axis.ends]), self.fine)
+        # Hazards often fall steeply at first, so there the fine curve is no line either.
+        unsure = abs(self.fine[1] - self.fine[0]) / 4 * (tick[0] < axis.spans[1][0])
+        if abs(value - fine)[0] + unsure > _NEAR * math.sqrt(variance[0]) + 1e-12:
+            return f"The curve is not straight between the points on either side. {again}"
+        return Curve(asked, value, np.sqrt(variance), np.r_[curve.at_risk[curve.time == time], np.nan][:1])
+
+
+@dataclass(frozen=True)
 class Curves:
-    curves: dict[str, Curve]
+    curves: dict[str, GroupCurve]
     exact: bool
     flow: Flow
     notes: list[str]
@@ -99,7 +131,9 @@ class Ranks:
 def _set_up(plan: CurvePlan, scope: Scope) -> Analysis[tuple[Survey, Design, Design, list[str], list[str]]]:
     """The survey, the groups, the strata, the groups' names and the notes."""
     shared = () if plan.by_site else plan.strata
-    survey, agreed, notes = yield from take_survey(scope.sample, plan.timing, [*plan.by, *shared])
+    survey, agreed, notes = yield from take_survey(
+        scope.sample, plan.timing, [*plan.by, *shared], plan.by_site, plan.competing
+    )
     groups = categories(plan.by, agreed)
     levels = [factor.levels for factor in factors_of(groups)]
     if np.prod([len(each) for each in levels], dtype=float) > MAX_GROUPS:
@@ -114,24 +148,6 @@ def _check_groups(survey: Survey, groups: Design, strata: Design) -> Analysis[No
     crossing = tuple(factors_of(groups))
     least = survey.min_cell if crossing else 0
     return check_cells(survey.sample, Design(((), crossing, *strata.terms)), least)
-
-
-def published(counts: Floats, min_cell: int, every: bool, staying: float = 0.0) -> tuple[Codes, Floats, bool]:
-    """The slots at whose ends a curve may be shown, the rows then at risk, and whether counts may be too.
-
-    `counts` has each kind in each slot. With `every`, a slot need hold no event. `staying` rows are at risk
-    throughout. The last two slots are open-ended.
-    """
-    left = staying + counts[:ENTERED].sum() - counts[ENTERED].sum()
-    at_risk = left + np.cumsum(counts[ENTERED] - counts[:ENTERED].sum(axis=0))
-    # A kind that is rare in all would block every cut, so the counts that would betray it are hidden instead.
-    kept = [
-        kind for kind, each in enumerate(counts) if kind < CENSORED or not has_small(each.sum(), min_cell)
-    ]
-    safe = (at_risk == 0) | (at_risk >= min_cell)
-    closing = [slot for slot in cuts(counts[kept], min_cell, 0 if every else 1) if safe[slot]]
-    slots = np.array([slot for slot in closing if slot < len(at_risk) - 2], np.intp)
-    return slots, np.r_[left, at_risk[slots]], len(kept) == len(counts)
 
 
 def _estimate(events: Floats, competing: Floats, at_risk: Floats, incidence: bool) -> tuple[Floats, Floats]:
@@ -159,41 +175,75 @@ def curves(plan: CurvePlan, scope: Scope) -> Analysis[Curves]:
     else:
         _, (axis, _) = yield from together(
             _check_groups(survey, groups, strata),
-            shared_grid(survey, timing, follow_up, len(names)),
+            shared_grid(survey, follow_up, timing.asked, len(names), to_close=True),
         )
     table = yield from ask(TimeCounts(scope.sample, follow_up, axis, groups, plan.competing, actuarial=True))
-    found, incidence = {}, plan.competing is not None
-    for name, counts, exposure in zip(names, table.counts.swapaxes(0, 1), table.exposure, strict=True):
-        if not counts.any():
-            continue
-        if has_small(counts[:CENSORED].sum(axis=1), least):
+    found = {}
+    for place, name in enumerate(names):
+        group = Group.of(table, place, least)
+        if has_small(group.counts[EVENTS].sum(), least):
             raise PolicyError(
-                f"The group {name!r} has too few events of a kind for the rule min_cell: {least} rows. "
+                f"The group {name!r} has too few events for the rule min_cell: {least} rows. "
                 "Merge groups, or leave it out with where."
             )
-        value, variance = _estimate(counts[0, :-1], counts[1, :-1], exposure, incidence)
-        n, shown = counts[:ENTERED].sum(), True
-        if axis.exact:
-            slots = np.flatnonzero(counts[:CENSORED, :-1].any(axis=0))
-            at_risk = np.r_[n * (timing.entry is None), exposure[slots]]
-        else:
-            slots, at_risk, shown = published(counts, least, isinstance(timing.grid, tuple))
-            # Past a group's last row the curve is unknown.
-            followed = exposure[slots] > 1e-9
-            slots, at_risk = slots[followed], at_risk[np.r_[True, followed]]
-        found[name] = Curve(
-            np.r_[0.0, axis.ends[slots]],
-            np.r_[float(not incidence), value[slots]],
-            np.sqrt(np.r_[0.0, np.maximum(variance[slots], 0)]),
-            at_risk.round() if shown else None,
-            round(n),
-            round(counts[EVENTS].sum()) if shown else None,
-        )
-    if bare := [name for name, curve in found.items() if len(curve.time) == 1 and curve.events != 0]:
+        if group.counts.any():
+            found[name] = _curve(plan, axis, group, table.exposure[place])
+    if timing.entry is not None and (
+        thin := [
+            name
+            for name, *own in zip(names, table.counts[EVENTS], table.exposure, strict=True)
+            if _starts_thin(*own)
+        ]
+    ):
         notes.append(
-            f"No time on the grid can be shown for {listing(bare)}. Merge groups, or change the grid."
+            f"For {listing(thin)}, an early event came while few had entered, which makes the whole curve "
+            "unsure. "
+            f"Start it at a later time T, with entry='max({timing.entry}, T)' and where='{timing.time} > T'."
         )
+    for name, each in found.items():
+        if missed := [f"{time:g}" for time in timing.asked if time not in each.curve.time]:
+            notes.append(f"For {name!r}, too few rows or events allow no point at {listing(missed)}.")
+        elif len(each.curve.time) == 1 and not axis.exact:
+            notes.append(f"No time on the grid can be shown for {name!r}. Merge groups.")
     return Curves(found, axis.exact, survey.flow, notes)
+
+
+def _starts_thin(events: Floats, exposure: Floats) -> bool:
+    peak = int(exposure.argmax())
+    return bool((events[:peak] * (exposure[:peak] < min(_THIN, exposure[peak] / 2))).any())
+
+
+def _curve(plan: CurvePlan, axis: Axis, group: Group, exposure: Floats) -> GroupCurve:
+    (events, competing), timing = group.counts[:CENSORED, :-1], plan.timing
+    n, incidence = group.counts[:ENTERED].sum(), plan.competing is not None
+    if axis.exact:
+        slots = np.flatnonzero(events + competing)
+        at_risk, end = np.r_[n * (timing.entry is None), exposure[slots]].round(), len(axis)
+    else:
+        slots = (
+            group.granted(np.searchsorted(axis.ends, timing.asked))
+            if timing.asked
+            else group.points(timing.most)
+        )
+        at_risk, end = group.counted(slots), np.flatnonzero(group.followed).max(initial=-1) + 1
+        # A row that enters late in an interval and outlives it keeps the curve from 0.
+        exposure = np.maximum(exposure, events + competing + (group.at_risk[1:] > 0))
+    value, variance = _estimate(events, competing, exposure, incidence)
+    fine, errors = np.r_[float(not incidence), value], np.sqrt(np.r_[0.0, np.maximum(variance[slots], 0)])
+    curve = Curve(np.r_[0.0, axis.ends[slots]], fine[np.r_[0, slots + 1]], errors, at_risk)
+    median = _median(axis, (fine if incidence else 1 - fine)[: end + 1])
+    return GroupCurve(curve, round(n), group.events(slots), median, axis, fine)
+
+
+def _median(axis: Axis, risk: Floats) -> float | None:
+    """The first time by which the risk, given at 0 and at the ends of some slots, is a half."""
+    if not (past := risk >= 0.5 - 1e-12).any():
+        return None
+    slot = int(past.argmax()) - 1
+    if axis.exact:
+        return float(axis.ends[slot])
+    tick = float(np.interp(0.5, risk[slot : slot + 2], [each[slot] for each in axis.spans]))
+    return math.ceil(tick - 1e-9) * axis.unit if axis.unit else tick
 
 
 def log_rank(plan: CurvePlan, scope: Scope) -> Analysis[Ranks]:
@@ -210,7 +260,7 @@ def log_rank(plan: CurvePlan, scope: Scope) -> Analysis[Ranks]:
         )
         table = yield from ask(TimeCounts(scope.sample, follow_up, axis, groups))
         exact = axis.exact
-        sums = RankSums.of(table.counts[EVENTS, :, :-1], table.exposure, exact)
+        sums = RankSums.of(table.counts[EVENTS, :, :-1], table.exposure, axis.occasions)
     varies = np.diag(sums.covariance) > 1e-9
     free = independent(sums.covariance * np.outer(varies, varies))
     if not free.any():

@@ -1,6 +1,5 @@
 """Agreeing the axis of time: every event's time where no policy forbids it, and otherwise a grid."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -11,23 +10,30 @@ from unpooled.design.expressions import Expression, call, columns_in
 from unpooled.design.factors import Categorical
 from unpooled.design.formulas import Terms, Variable
 from unpooled.design.matrices import Design
-from unpooled.design.values import Codes, Floats
+from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.setup import Agreed, agree, design_notes, moments_of, sample_of
+from unpooled.models.survival.grids import Histogram, candidates, cuts, grid_of, latest
 from unpooled.queries.follow_up import ALONE, MAX_INTERVALS, Axis, FollowUp
-from unpooled.queries.life_tables import ENTERED, EVENTS, EventTimes, TimeCounts, group_count
-from unpooled.queries.rounds import Analysis, Sample, ask, together
+from unpooled.queries.life_tables import (
+    EVENTS,
+    UNITS,
+    EventSpread,
+    EventTimes,
+    EventUnits,
+    TimeCounts,
+    group_count,
+)
+from unpooled.queries.rounds import Analysis, Sample, ask, done, together
 from unpooled.queries.schema import Moments
 
 _MAX_STRATA = 1_000
-# Round numbers about a tenth apart, since events often crowd the start of follow-up.
-_ROUND = (*range(10, 16), *range(16, 30, 2), 30, 33, 36, *range(40, 80, 5), 80, 90)
 
 
 @dataclass(frozen=True)
 class Timing:
-    """How follow-up is recorded. A `grid` is the most intervals, or the times that part them."""
+    """How follow-up is recorded. A `grid` is the most intervals, or times that must be among their cuts."""
 
     time: Expression
     event: Expression
@@ -47,6 +53,14 @@ class Timing:
                 )
 
     @property
+    def asked(self) -> tuple[float, ...]:
+        return self.grid if isinstance(self.grid, tuple) else ()
+
+    @property
+    def most(self) -> int:
+        return self.grid if isinstance(self.grid, int) else MAX_INTERVALS
+
+    @property
     def follow_up(self) -> FollowUp:
         entry = self.entry and call("nonnegative", self.entry)
         return FollowUp(call("nonnegative", self.time), call("condition", self.event), entry)
@@ -64,21 +78,18 @@ class Timing:
 
 @dataclass(frozen=True)
 class Survey:
-    """What the first round finds."""
+    """What the first round finds. `unit` is the longest of which all events' times are multiples, or 0."""
 
     sample: Sample
     flow: Flow
     times: Moments
     events: int
+    unit: float
+    entries: Moments | None = None
 
     @property
     def min_cell(self) -> int:
         return self.flow.counts.min_cell
-
-    @property
-    def bound(self) -> float:
-        """No time is later than this, by Samuelson's inequality."""
-        return 1.01 * (self.times.mean + self.times.sd * math.sqrt(self.times.n))
 
     def checked(self, timing: Timing) -> "Survey":
         if not self.events:
@@ -90,17 +101,31 @@ class Survey:
         return self
 
 
+def unit_of(sample: Sample, follow_up: FollowUp, competing: Expression | None = None) -> Analysis[float]:
+    near, exact = np.less((yield from ask(EventUnits(sample, follow_up, competing))), 0.5).T
+    units = np.array(UNITS, float)
+    longest = units[near].max(initial=0)
+    # Over a short follow-up, years of 360 and of 365 days are both near.
+    return float(max(units[exact & (units > 0.9 * longest)], default=longest))
+
+
 def take_survey(
-    sample: Sample, timing: Timing, variables: Iterable[Variable]
+    sample: Sample,
+    timing: Timing,
+    variables: Iterable[Variable],
+    by_site: bool,
+    competing: Expression | None = None,
 ) -> Analysis[tuple[Survey, dict[Variable, Agreed], list[str]]]:
     model = timing.follow_up
-    flow, times, events, agreed = yield from together(
+    flow, times, events, entries, unit, agreed = yield from together(
         take_census(sample),
         moments_of(sample, model.time),
         moments_of(sample, model.event),
+        moments_of(sample, model.entry) if model.entry else done(None),
+        done(0.0) if by_site else unit_of(sample, model, competing),
         agree(sample, variables),
     )
-    survey = Survey(sample, flow, times, round(events.total)).checked(timing)
+    survey = Survey(sample, flow, times, round(events.total), unit, entries).checked(timing)
     return survey, agreed, [*flow.notes, *design_notes(agreed)]
 
 
@@ -117,90 +142,73 @@ def is_exact(survey: Survey, timing: Timing) -> bool:
     return timing.grid is None and not survey.min_cell
 
 
-def has_small(counts: Floats, least: int) -> bool:
-    return bool(((counts > 0) & (counts < least)).any())
-
-
-def cuts(counts: Floats, least: int, enough: float) -> list[int]:
-    """The slots that close intervals, given counts of several kinds. The last slot never closes one.
-
-    Each interval has `enough` of the first kind. Of every kind it has `least` or none, as has what follows.
-    """
-    running, closed, before = counts.cumsum(axis=1).T, [], np.zeros(len(counts))
-    for slot, so_far in enumerate(running[:-1]):
-        cells = np.r_[so_far - before, running[-1] - so_far]
-        if cells[0] >= enough and not has_small(cells, least):
-            closed.append(slot)
-            before = so_far
-    return closed
-
-
-def grid_of(ends: Iterable[float]) -> Axis:
-    times = np.unique(np.fromiter(ends, float))
-    return Axis(times, np.zeros(len(times), np.intp), False)
-
-
-def _candidates(survey: Survey, timing: Timing) -> list[float]:
-    if isinstance(timing.grid, tuple):
-        return [*timing.grid, max(survey.bound, 2 * timing.grid[-1])]
-    low, high = survey.times.mean / 200, survey.bound
-    powers = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 1)
-    times = [float(f"{digits}e{power}") for power in powers for digits in _ROUND]
-    return [time for time in times if low < time < 1.2 * high][2 - MAX_INTERVALS :]
-
-
 def shared_grid(
-    survey: Survey, timing: Timing, follow_up: FollowUp, groups: int = 1, horizon: float | None = None
+    survey: Survey,
+    follow_up: FollowUp,
+    fixed: Sequence[float] = (),
+    groups: int = 1,
+    most: int = MAX_INTERVALS,
+    to_close: bool = False,
 ) -> Analysis[tuple[Axis, Floats]]:
-    """Intervals in which enough rows leave, with their events, from one histogram of all groups and sites.
+    """Intervals in which enough rows come or go, with their events, from histograms of all groups and sites.
 
-    The last runs past all follow-up, and may be empty.
+    The `fixed` times are among the cuts. The last interval runs past all follow-up, and may be empty. A spike
+    of events takes one more round to place, and so does one of censorings for a curve that runs `to_close`.
     """
-    if survey.min_cell and survey.flow.counts.sites == 1:
+    least, finest = survey.min_cell, most == MAX_INTERVALS
+    if least and survey.flow.counts.sites == 1:
         raise PolicyError(f"{ALONE} All the rows are at one site. Analyse it together with others.")
-    fixed = [] if horizon is None else [horizon]
-    fine = grid_of([*_candidates(survey, timing), *fixed])
-    table = yield from ask(TimeCounts(survey.sample, replace(follow_up, strata=Design(())), fine))
-    counts, whole = table.counts[:, 0, :-1], not table.fractional
-    ends, leaving, enough = fine.ends, counts[:ENTERED].sum(axis=0), 0.0
-    if not isinstance(timing.grid, tuple):
-        enough = max(leaving.sum() / (timing.grid or MAX_INTERVALS), survey.min_cell * groups)
-        kept = np.r_[np.flatnonzero(ends[:-1] % 1 * whole == 0), len(ends) - 1]
-        ends, leaving = ends[kept], _merged(leaving, kept)
-    grid = grid_of([*ends[cuts(leaving[None], survey.min_cell, enough)], *fixed, ends[-1]])
-    return replace(grid, whole=whole), _merged(counts[EVENTS], np.searchsorted(fine.ends, grid.ends))
+    always = [*fixed, max(latest(survey.times), 2 * max(fixed, default=0))]
 
+    def histogram(ends: Floats) -> Analysis[Histogram]:
+        axis = grid_of([*ends, *always], survey.unit)
+        asked = survey.sample, replace(follow_up, strata=Design(())), axis
+        table, spread = yield [TimeCounts(*asked), EventSpread(*asked)]
+        return Histogram(axis, table.counts[:, 0, :-1], spread, least)
 
-def _merged(counts: Floats, closing: Codes | list[int]) -> Floats:
-    return np.diff(counts.cumsum()[closing], prepend=0)
+    fine = yield from histogram(
+        candidates(survey.times, survey.entries, survey.unit, MAX_INTERVALS - len(always))
+    )
+    if finest and len(cells := fine.blurred(to_close)):
+        fine = yield from histogram(fine.split(cells, always))
+    closing = cuts(fine.moves, least, max(0 if finest else fine.moves.sum() / most, least * groups), finest)
+    ends = np.union1d(fine.axis.ends[closing + (fine.edges(groups) if to_close else [])], always)
+    return fine.grid(ends, finest * (MAX_INTERVALS - len(ends)) // 2)
 
 
 def event_axis(
     survey: Survey, follow_up: FollowUp, competing: Expression | None = None
 ) -> Analysis[tuple[Axis, Floats]]:
-    times, strata = (yield from ask(EventTimes(survey.sample, follow_up, competing))).values.T
-    return Axis.of_events(times, strata.astype(np.intp))
+    times, strata, sizes = (yield from ask(EventTimes(survey.sample, follow_up, competing))).values.T
+    return Axis.of_events(times, strata.astype(np.intp), sizes)
 
 
 def risk_axis(
     survey: Survey, timing: Timing, follow_up: FollowUp, groups: int = 1, efron: bool = True
 ) -> Analysis[tuple[Axis, Floats]]:
-    """An axis that covers all of follow-up in each stratum, with the events in each slot."""
+    """An axis that covers the events of each stratum, with the events in each slot."""
     if is_exact(survey, timing):
         return (yield from event_axis(survey, follow_up))
     if (count := group_count(follow_up.strata)) > _MAX_STRATA:
         raise InputError(
             f"On a grid, the limit is {_MAX_STRATA:,} strata. Add SITE to them, which needs none."
         )
-    grid, overall = yield from shared_grid(survey, timing, follow_up, groups)
+    grid, overall = yield from shared_grid(survey, follow_up, timing.asked, groups, timing.most)
     apart, ends, counts = overall[None], [], []
     if count > 1:
         query = TimeCounts(survey.sample, replace(follow_up, strata=Design(())), grid, follow_up.strata)
         apart = (yield from ask(query)).counts[EVENTS, :, :-1]
+        # A small stratum has few, long intervals. That biases the fit, the more so if its rows enter late.
+        bias = (apart.any(axis=1).sum() - 1) * (3 if follow_up.entry else 1)
+        if survey.min_cell and bias**2 > survey.events:
+            raise PolicyError(
+                "The strata have too few events each for a grid under the rule min_cell. Merge them, or add "
+                "SITE to them, which keeps exact times."
+            )
     for events in apart:
-        # The last interval with events takes in all later time, so no risk set rests on a few late rows.
-        closing = [*cuts(np.r_[events, 0][None], survey.min_cell, 1)[:-1], len(grid) - 1]
+        # Time after the last events is left off, so no risk set rests on a few late rows.
+        closing = cuts(np.r_[events, 0], survey.min_cell, 1) or [len(grid) - 1]
         ends.append(grid.ends[closing])
-        counts.append(_merged(events, closing))
+        counts.append(np.diff(events.cumsum()[closing], prepend=0))
     strata = np.repeat(np.arange(count), [len(each) for each in ends])
-    return Axis(np.concatenate(ends), strata, False, grid.whole and efron), np.concatenate(counts)
+    return Axis(np.concatenate(ends), strata, False, grid.unit, efron), np.concatenate(counts)

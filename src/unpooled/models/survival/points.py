@@ -1,0 +1,92 @@
+"""The points of a curve on a grid that may be shown, and the counts that may stand beside them."""
+
+from bisect import bisect
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from unpooled.design.values import Codes, Floats, Mask
+from unpooled.models.survival.grids import thinned
+from unpooled.queries.life_tables import CENSORED, COMPETING, ENTERED, EVENTS, LifeTable
+
+
+def has_small(counts: Floats, least: int) -> bool:
+    return bool(((counts > 0) & (counts < least)).any())
+
+
+def _spaced(counts: Floats, least: int, wanted: Iterable[int]) -> Codes:
+    """The slots, granted in turn, that part each kind of count into cells of `least` or none."""
+    running = np.insert(counts.cumsum(axis=1).T, 0, 0, axis=0)
+    edges = [0, len(running) - 1]
+    for slot in dict.fromkeys(wanted):
+        place = bisect(edges, slot + 1)
+        if not has_small(np.diff(running[[edges[place - 1], slot + 1, edges[place]]], axis=0), least):
+            edges.insert(place, slot + 1)
+    return np.array(edges[1:-1], np.intp) - 1
+
+
+@dataclass(frozen=True)
+class Group:
+    """One group's part of a life table, under the rule that a cell has `least` rows or none."""
+
+    counts: Floats
+    closing: Floats
+    least: int
+
+    @classmethod
+    def of(cls, table: LifeTable, place: int, least: int) -> "Group":
+        return cls(table.counts[:, place], table.closing[place], least)
+
+    @property
+    def at_risk(self) -> Floats:
+        """The rows at risk at 0, and just after each slot."""
+        moves = self.counts[ENTERED] - self.counts[:ENTERED].sum(axis=0)
+        return np.asarray(np.r_[0, moves[:-1].cumsum()] - moves.sum())
+
+    @property
+    def waiting(self) -> Mask:
+        """The slots that end before anyone has entered."""
+        return np.asarray((self.counts[:, :-1].sum(axis=0).cumsum() == 0) & (self.at_risk[0] == 0))
+
+    @property
+    def followed(self) -> Mask:
+        """The slots to whose ends enough rows are followed.
+
+        Elsewhere a curve is unknown, or tells of a few.
+        """
+        return np.asarray((self.at_risk[1:] + self.closing >= max(self.least, 1)) | self.waiting)
+
+    def granted(self, asked: Iterable[int]) -> Codes:
+        """Those of some slots that the events up to them allow.
+
+        Later events are no bar, since they stay hidden.
+        """
+        events, followed = np.r_[self.counts[EVENTS, :-1], self.least], self.followed
+        return _spaced(events[None], self.least, (slot for slot in asked if followed[slot]))
+
+    def points(self, most: int, first: Iterable[int] = ()) -> Codes:
+        """The `first` slots, the curve's two ends, and as many others as its events allow."""
+        events = self.counts[EVENTS]
+        later = events.sum() - events[:-1].cumsum()
+        free = np.flatnonzero(self.followed & ((later == 0) | (later >= self.least)))
+        first = [*first]
+        wanted = [*first, *np.flatnonzero(self.waiting)[-1:], *free[-1:], *free[events[free] > 0]]
+        # The eve of a jump, so that a line does not spread it over the quiet time before.
+        wanted += [*free[events[free + 1] >= max(self.least, 2)]]
+        return np.union1d(thinned(self.granted(wanted), most), np.array(first, np.intp))
+
+    def counted(self, slots: Codes) -> Floats:
+        """The rows at risk at 0 and after each slot, or NaN where subtraction would give a small count."""
+        counts, at_risk = self.counts, self.at_risk
+        kinds = np.array([counts[EVENTS], counts[COMPETING] + counts[CENSORED], counts[ENTERED]])
+        safe = (at_risk == 0) | (at_risk >= self.least)
+        shown = np.isin(slots, _spaced(kinds, self.least, slots[safe[slots + 1]]))
+        start = safe[0] and not has_small(counts[ENTERED].sum(), self.least)
+        return np.where(np.r_[start, shown], at_risk[np.r_[0, slots + 1]].round(), np.nan)
+
+    def events(self, slots: Codes) -> int | None:
+        """Its events, unless they would betray a few rows without one, or a few after the last point."""
+        events = self.counts[EVENTS]
+        rest = [self.counts[COMPETING:ENTERED].sum(), events[slots.max(initial=-1) + 1 :].sum()]
+        return None if has_small(np.array(rest), self.least) else round(events.sum())
