@@ -49,7 +49,7 @@ _FIRTH = replace(EXACT, separated=0.0)
 # Under these links, a step this short changes no error by a millionth.
 _UNITLESS = replace(EXACT, settled=1e-6)
 # Until the last step, this many rows for each column give as good a Hessian as all of them.
-_HESSIAN_ROWS, _LONGEST_STRIDE = 4000, 16
+_HESSIAN_ROWS, _LONGEST_STRIDE = 2000, 16
 
 
 @dataclass(frozen=True)
