@@ -31,7 +31,6 @@ SCENARIOS = {
     "discrete, binary outcome, external controls": partial(discrete, binary=True, external=True),
 }
 ESTIMATORS = {"default": {}, "ignoring sites": {"site_effects": "none"}}
-NETWORKS = {"weights": {"weights": "neural"}, "outcome_model": {"outcome_model": "neural"}}
 
 
 def main(runs="1000", part=""):
@@ -43,17 +42,6 @@ def main(runs="1000", part=""):
             ours, ignoring = (summarise(studies, each) for each in ESTIMATORS)
             row = "| {bias:.4f} | {sd:.4f} | {std_error:.4f} | {coverage:.1%} | {site_test:.1%} | {refused} |"
             print(f"| {name} {row.format(**ours)} {ignoring['coverage']:.1%} |", flush=True)
-    if part in "neural":
-        print(
-            "\n| Design, no overlap | Network | Bias | SD | Mean error | Coverage | Refused |\n"
-            + "|---" * 7
-            + "|"
-        )
-        for name, design in DESIGNS.items():
-            studies = list(repeat(partial(design, "none"), NETWORKS, range(int(runs) // 5), os.cpu_count()))
-            for network in NETWORKS:
-                row = "| {bias:.3f} | {sd:.3f} | {std_error:.3f} | {coverage:.1%} | {refused} |"
-                print(f"| {name} | {network} {row.format(**summarise(studies, network))}", flush=True)
     if part in "oracle":
         print("\n| Design | Overlap | Federated minus pooled | SD, federated | SD, meta-analysis |")
         print("|---" * 5 + "|")

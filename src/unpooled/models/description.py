@@ -1,7 +1,7 @@
 """The rounds of Table 1: what each column holds, and then its sums by arm and by site."""
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from unpooled.models.flow import Flow, take_census
 from unpooled.models.hiding import small
 from unpooled.models.setup import Agreed, agree
 from unpooled.queries import summaries
-from unpooled.queries.rounds import Analysis, Sample, ask, done, gather, together
+from unpooled.queries.rounds import Analysis, Round, Sample, ask, done, gather, relayed, together
 from unpooled.queries.schema import Census, Describe
 from unpooled.queries.scope import Scope, kinds
 from unpooled.queries.summaries import DescribeRecorded, Tallies, Tally
@@ -111,14 +111,12 @@ def analyse(plan: DescriptionPlan, scope: Scope) -> Analysis[Gathered]:
 
 def _among_recorded(analysis: Analysis[T]) -> Analysis[T]:
     """Have each column described by the rows that hold it, and not by the complete ones alone."""
-    totals = None
-    while True:
-        try:
-            queries = analysis.send(totals)
-        except StopIteration as stop:
-            return stop.value  # type: ignore[no-any-return]
+
+    def relay(queries: Round) -> Analysis[list[Any]]:
         asked = (each for each in queries if isinstance(each, Describe))
-        totals = yield [DescribeRecorded(each.sample, each.expression, each.known) for each in asked]
+        return gather(ask(DescribeRecorded(each.sample, each.expression, each.known)) for each in asked)
+
+    return relayed(analysis, relay)
 
 
 def _arms(agreed: Agreed) -> Categorical:

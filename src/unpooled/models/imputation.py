@@ -12,7 +12,7 @@ from unpooled.design.values import Floats
 from unpooled.models.chains import Imputing, candidates, chain_of
 from unpooled.models.flow import take_census
 from unpooled.queries.imputation import Chain, Impute, Unknown
-from unpooled.queries.rounds import Analysis, Query, Round, Sample, ask, gather, together
+from unpooled.queries.rounds import Analysis, Query, Round, Sample, ask, gather, relayed, together
 from unpooled.queries.schema import Census, Describe, Histogram, Powers
 from unpooled.queries.scope import Scope
 
@@ -121,16 +121,6 @@ def _posterior(
     return mode, mode + deviation * np.linalg.cholesky(covariance) @ rng.standard_normal(len(mode)), deviation
 
 
-def _relayed(analysis: Analysis[T], relay: Callable[[Round], Analysis[list[Any]]]) -> Analysis[T]:
-    answers = None
-    while True:
-        try:
-            queries = analysis.send(answers)
-        except StopIteration as stop:
-            return stop.value  # type: ignore[no-any-return]
-        answers = yield from relay(queries)
-
-
 def _under(imputation: Impute, analysis: Analysis[T]) -> Analysis[T]:
     def relay(queries: Round) -> Analysis[list[Any]]:
         filled = [
@@ -143,7 +133,7 @@ def _under(imputation: Impute, analysis: Analysis[T]) -> Analysis[T]:
         answers: list[Any] = yield [*[imputation] * needed, *filled]
         return answers[needed:]
 
-    return _relayed(analysis, relay)
+    return relayed(analysis, relay)
 
 
 def _sharing_setup(analysis: Analysis[T]) -> Analysis[T]:
@@ -157,4 +147,4 @@ def _sharing_setup(analysis: Analysis[T]) -> Analysis[T]:
         known.update(zip(new, answers, strict=False))
         return [known[each] if isinstance(each, _SETUP) else next(answers) for each in queries]
 
-    return _relayed(analysis, relay)
+    return relayed(analysis, relay)

@@ -139,12 +139,21 @@ def together(*analyses: Analysis[Any]) -> Analysis[list[Any]]:
     return gather(analyses)
 
 
-def drive(analysis: Analysis[T], exchange: Callable[[Round], Sequence[Any]]) -> T:
-    """Run an analysis to its end, with `exchange` making each round trip."""
+def relayed(analysis: Analysis[T], relay: Callable[[Round], Analysis[Sequence[Any]]]) -> Analysis[T]:
+    """An analysis whose every round goes through `relay`, which may change, add to or answer its queries."""
     totals = None
     while True:
         try:
             queries = analysis.send(totals)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
-        totals = exchange(queries)
+        totals = yield from relay(queries)
+
+
+def drive(analysis: Analysis[T], exchange: Callable[[Round], Sequence[Any]]) -> T:
+    """Run an analysis to its end, with `exchange` making each round trip."""
+    try:
+        next(relayed(analysis, lambda queries: done(exchange(queries))))
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    raise AssertionError("Every round was answered.")
