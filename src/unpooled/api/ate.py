@@ -170,12 +170,14 @@ class AteResult(EffectResult, Supported):
         return frame(self._local_records(), "site")
 
     def _subgroup_records(self) -> list[dict[str, Any]]:
+        told = self.n_trimmed is not None  # The levels' sizes add up to the rows that trimming kept.
         return [
             {
                 "variable": variable,
                 "p_value": _interaction(found),
                 "levels": [
-                    {"level": level, "n": found.sizes.get(level)} | self._on_scale(effect).to_dict()
+                    {"level": level, "n": found.sizes.get(level) if told else None}
+                    | self._on_scale(effect).to_dict()
                     for level, effect in found.effects.items()
                 ],
             }
@@ -213,7 +215,11 @@ class AteResult(EffectResult, Supported):
 
     @property
     def sensitivity(self) -> dict[str, Any] | None:
-        return sensitivity_records(self._findings, self._on_scale)
+        records = sensitivity_records(self._findings, self._on_scale)
+        for each in records["trimming"] if records else ():
+            if "n" in each and self._flow.shown(self.n - each["n"]) is None:
+                del each["n"]
+        return records
 
     def to_dict(self) -> dict[str, Any]:
         cohort, plan = self._findings.cohort, self._findings.cohort.plan
@@ -229,7 +235,7 @@ class AteResult(EffectResult, Supported):
             "folds": plan.folds or None,
             "clusters": self.clusters,
             "imputation": self.imputation,
-            "weighted_for_missing": None if 0 < lacking < cohort.flow.counts.min_cell else lacking,
+            "weighted_for_missing": cohort.flow.shown(lacking),
             "subgroups": self._subgroup_records(),
             "projection": self._projection_records(),
             "sensitivity": self.sensitivity,

@@ -60,10 +60,14 @@ def remembered(function: Callable[P, R]) -> Callable[P, R]:
         result: Any = function(*given.args, **given.kwargs)
         (_, federation), *named = given.arguments.items()
         result._call = Call(analysis, dict(named))
-        result._federation = federation if isinstance(federation._transport, InProcess) else None
+        result._federation = federation if is_in_process(federation) else None
         return result  # type: ignore[no-any-return]
 
     return analysis
+
+
+def is_in_process(federation: Federation) -> bool:
+    return isinstance(federation._transport, InProcess)
 
 
 def is_guarded(federation: Federation) -> bool:
@@ -73,7 +77,7 @@ def is_guarded(federation: Federation) -> bool:
 
 def for_plan(federation: Federation, title: str, digest: str, scopes: int) -> Federation:
     """The same federation, whose requests tell real sites which plan they belong to."""
-    if isinstance(federation._transport, InProcess):
+    if is_in_process(federation):
         return federation
     from unpooled.transports.messages import MAX_TITLE, PlanLabel
 

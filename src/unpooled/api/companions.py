@@ -31,15 +31,24 @@ def companions(call: Call, federation: Federation) -> dict[str, Call]:
     roles = _roles(call)
     if "baseline" in roles:
         columns = list(_covariates(call))
-        # Beside the count of complete cases, one of all eligible rows could give a small count away.
-        complete = (f"not is_missing({_quoted(name)})" for name in call.scope(federation).sample.columns)
-        rows = all_of([where, *complete] if guarded else [where])
+        # Beside the count of analysed rows, one of all eligible rows could give a small count away.
+        rows = _analysed(call, federation) if guarded else where
         found["baseline"] = Call(describe, {"columns": columns, "by": _arm(call), "where": rows})
         if where and not guarded:
             found["screened"] = Call(describe, {"columns": columns[:1]})
     if "local" in roles and len(federation.sites) > 1:
         found["local"] = call.changed(*EXTRAS, "weights", "site_effects", **_LOCAL[call.kind])
     return found
+
+
+def _analysed(call: Call, federation: Federation) -> str | None:
+    """A condition for the call's own rows. It is never unknown, so it leaves none to be counted apart."""
+    where, sample = call.options.get("where"), call.scope(federation).sample
+    needed = [name for name in sample.columns if name not in sample.optional]
+    known = [*map(_quoted, needed)]
+    if where and not {*columns_in(sample.where)} <= {*needed, SITE}:
+        known.append(where)
+    return all_of([where, *(f"not is_missing({each})" for each in known)])
 
 
 def _roles(call: Call) -> list[str]:

@@ -57,13 +57,10 @@ class TableOne(Result):
 
     def __init__(self, found: Gathered, traffic: Traffic, where: str | None) -> None:
         super().__init__(found.flow, traffic, found.flow.notes, None, arms=False)
-        min_cell = found.flow.counts.min_cell
-        if 0 < self.n_missing < min_cell:
-            self.n_missing = None  # type: ignore[assignment]
         self._figures: dict[str, Any] = {
             "by": found.arms and found.arms.label,
             "where": where,
-            "min_cell": min_cell,
+            "min_cell": self.min_cell,
         }
         self._figures |= figures(found)
         self.notes = footnotes(self._figures | {"n_missing": self.n_missing})

@@ -76,7 +76,8 @@ class Result(Shown):
     """`n` rows were used from `n_sites` sites, in `rounds` trips. `largest_reply` is in bytes.
 
     With quick=True, `last_step` is how far the last step moved the result, in standard errors. Under
-    privacy, counts are noisy, and `privacy` says what was spent.
+    privacy, counts are noisy, and `privacy` says what was spent. Under a policy, `n_missing` is None if
+    fewer than `min_cell` rows were left out.
     """
 
     def __init__(
@@ -88,7 +89,8 @@ class Result(Shown):
         arms: bool,
         privacy: Privacy | None = None,
     ) -> None:
-        self.n, self.n_sites, self.n_missing = flow.n, flow.counts.sites, int(flow.counts.missing.sum())
+        self.n, self.n_sites, self.min_cell = flow.n, flow.counts.sites, flow.counts.min_cell
+        self.n_missing = flow.shown(flow.counts.missing.sum())
         self.rounds, self.bytes_sent, self.largest_reply = (
             traffic.rounds,
             traffic.bytes_sent,
@@ -131,6 +133,7 @@ class Result(Shown):
             "n",
             "n_sites",
             "n_missing",
+            "min_cell",
             "rounds",
             "bytes_sent",
             "largest_reply",

@@ -1,6 +1,7 @@
 """What a result tells of overlap and balance."""
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from unpooled.api.inference import Result, frame
 from unpooled.causal.cohort import ARMS, Cohort
 from unpooled.causal.overlap import Support, balance
+from unpooled.causal.telling import telling_columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,10 +19,14 @@ class Supported(Result):
     """`overlap` is the mean of 1 / (e (1 - e)): 4 in a balanced trial, and larger as overlap worsens."""
 
     def _set_support(self, cohort: Cohort, support: Support) -> None:
+        if cohort.plan.strategy == "meta-able":  # Its sums are over the sites that stand alone.
+            own = cohort.flow.counts.used_by_site
+            cohort = replace(cohort, arms=own.values[np.isin(own.sites, support.groups), :2].sum(axis=0))
         self._cohort, self._support = cohort, support
-        self.overlap = support.sums.inverse_variance / self.n
+        n = cohort.n + round(cohort.flow.counts.used[2])
+        self.overlap = support.sums.inverse_variance / n
         self.effective_n = dict(zip(ARMS, support.effective_sizes.tolist(), strict=True))
-        self.n_trimmed = self.n - support.sums.kept
+        self.n_trimmed = cohort.flow.shown(n - support.sums.kept)
         if cohort.has_bystander:
             self._columns = self._columns | {"covariates_only": 2}
 
@@ -35,8 +41,9 @@ class Supported(Result):
         ]
 
     def _balance_records(self) -> list[dict[str, Any]]:
-        cohort = self._cohort
-        rows = zip(cohort.balance.names, balance(cohort, self._support.sums).tolist(), strict=True)
+        cohort, sums = self._cohort, self._support.sums
+        differences = np.where(telling_columns(cohort, sums)[:, None], None, balance(cohort, sums))  # type: ignore[call-overload]
+        rows = zip(cohort.balance.names, differences.tolist(), strict=True)
         return [{"covariate": name, "before": before, "after": after} for name, (before, after) in rows]
 
     @property
@@ -46,7 +53,7 @@ class Supported(Result):
 
     @property
     def balance(self) -> "pd.DataFrame":
-        """Standardised differences between the arms, before and after weighting."""
+        """Standardised differences between the arms, before and after weighting. A policy may hide some."""
         return frame(self._balance_records(), "covariate")
 
     @property

@@ -29,6 +29,10 @@ class Flow:
     def n(self) -> int:
         return int(self.counts.used.sum())
 
+    def shown(self, count: float) -> int | None:
+        """A count of rows, or None if it is too small to tell."""
+        return None if 0 < count < self.counts.min_cell else round(count)
+
 
 def take_census(sample: Sample, treatment: Expression | None = None) -> Analysis[Flow]:
     census = Census(sample, treatment)
@@ -50,7 +54,7 @@ def take_census(sample: Sample, treatment: Expression | None = None) -> Analysis
         notes.append(
             f"There is no value of {', '.join(sorted(counts.unrecorded)[:20])}. Other sites' rows stand in."
         )
-    return Flow(counts, *_publishable(counts, treatment is not None), notes)
+    return Flow(counts, *_publishable(counts), notes)
 
 
 def noisy_flow(used: float, missing: float, sites: int, notes: list[str]) -> Flow:
@@ -60,7 +64,7 @@ def noisy_flow(used: float, missing: float, sites: int, notes: list[str]) -> Flo
     return Flow(counts, ["all sites"], table, notes)
 
 
-def _publishable(counts: Counts, by_arm: bool) -> tuple[list[str], Floats]:
+def _publishable(counts: Counts) -> tuple[list[str], Floats]:
     """Sites that withhold their counts share a line. More join it until subtraction reveals no small cell."""
     places = {site: place for place, site in enumerate(counts.used_by_site.sites)}
     sites = list(counts.missing_by_site.sites)
@@ -77,7 +81,9 @@ def _publishable(counts: Counts, by_arm: bool) -> tuple[list[str], Floats]:
         if not rest.any() or (counts.sites - shown.sum() > 1 and not has_small(rest[:3])):
             break
         shown[place], rest = False, rest + table[place]
-    if by_arm and has_small(rest[3:]):
+    if has_small(rest[3:]):
+        if has_small(rest[3:].sum(keepdims=True)):  # The total less the sites' counts would give it.
+            table[:, 3:] = np.nan
         rest[3:] = np.nan
     sites = [site for site, show in zip(sites, shown, strict=True) if show]
     return ([*sites, "other sites"], np.vstack([table[shown], rest])) if rest.any() else (sites, table)

@@ -24,6 +24,8 @@ def accounts(material: Material) -> Iterator[Block]:
         rules = (
             "under a site policy" if material.guarded else "with no site policy, so small counts are shown"
         )
+        if material.primary.data.get("privacy"):
+            rules = "and only sums with noise added reached this report"
         yield Text(
             f"This analysis ran on one computer, which held every site's rows, {rules}. Nothing travelled "
             "and nothing was masked. These tables show what was asked of each site's rows."

@@ -3,11 +3,21 @@
 from collections.abc import Iterator
 
 from unpooled.report.blocks import Block, Text
-from unpooled.report.checks import checks, largest_imbalance
+from unpooled.report.checks import AGREEMENT, Check, checks, largest_imbalance
 from unpooled.report.estimates import regression_scale
 from unpooled.report.layout import paragraph, table
 from unpooled.report.material import PLANNED, Material, Part
-from unpooled.report.scales import RISK_DIFFERENCE, counted, effect_scale, is_risk, joined, mean_scale, tested
+from unpooled.report.scales import (
+    RISK_DIFFERENCE,
+    counted,
+    effect_scale,
+    is_risk,
+    joined,
+    mean_scale,
+    size,
+    tested,
+)
+from unpooled.report.terms import entangled, standalone
 
 _MOST_TERMS = 5
 
@@ -76,12 +86,20 @@ def _survival(material: Material, part: Part) -> str:
 
 def _regression(material: Material, part: Part) -> str:
     scale, terms = regression_scale(part)
-    slopes = [term for term in terms if term["name"] != "Intercept"]
+    alone, tied = standalone(part), joined(map(material.label, entangled(part)))
+    slopes = [term for term in terms if term["name"] in alone]
     named = [f"{scale.phrase(term)} for {material.label(term['name'])}" for term in slopes[:_MOST_TERMS]]
-    if not named:
-        return f"The model has an intercept alone, and was fitted to {_sample(part)}."
+    lead = (
+        f"With the model's other terms held fixed, the {scale.name.lower()} is {joined(named)}."
+        if named
+        else f"The model has {counted(len(terms), 'coefficient')}."
+    )
     rest = f" The table has {counted(len(slopes) - len(named), 'more term')}." * (len(slopes) > len(named))
-    return f"With the model's other terms held fixed, the {scale.name.lower()} is {joined(named)}.{rest}"
+    together = (
+        f" No one {scale.name.lower()} describes a variable that enters as a curve or through several terms: "
+        f"here, {tied}."
+    )
+    return lead + rest + together * bool(tied)
 
 
 def _reading(part: Part) -> str:
@@ -104,8 +122,20 @@ def _reading(part: Part) -> str:
     return f"The estimate is for {part.population}, and rests on {_sample(part)}. {chance} {cause}"
 
 
+def differences(material: Material) -> Iterator[Text]:
+    """What the check of a plan's columns found. It comes before any number that it may spoil."""
+    for each in material.differences or ():
+        advice = "The plan accepts this." if each["accepted"] else each["cure"]
+        yield Text(f"{each['text']} {advice}", "caution", f"Check “{each['column']}”")
+
+
+def _cautions(material: Material) -> list[Check]:
+    return [each for each in checks(material) if each.verdict == "Caution" and each.topic != AGREEMENT]
+
+
 def answer(material: Material) -> Iterator[Block]:
     part = material.primary
+    yield from differences(material)
     yield Text(headline(material, part), "lead")
     if question := material.words.get("question"):
         yield Text(question, title="Question")
@@ -117,9 +147,7 @@ def answer(material: Material) -> Iterator[Block]:
         yield Text(f"The design rests on {_sample(part)}. Settle it now, before anyone sees an outcome.")
     if privacy := material.privacy or (part.data.get("privacy") or {}).get("statement"):
         yield Text(privacy, title="Privacy")
-    for check in checks(material):
-        if check.verdict == "Caution":
-            yield Text(check.finding, "caution", check.topic)
+    yield from (Text(check.finding, "caution", check.topic) for check in _cautions(material))
     for note in dict.fromkeys(part.data.get("warnings", ())):
         if not any(note in check.finding for check in checks(material)):
             yield Text(note, "caution", "Warning")
@@ -132,15 +160,21 @@ def study_summary(material: Material) -> str:
     """A plan's results for a terminal."""
     sections = [
         f"{paragraph(material.title)}\nPlan {material.digest}",
+        *(paragraph(f"{each.title}: {each.text}") for each in differences(material)),
         paragraph(headline(material, material.primary)),
     ]
     rows = [
-        [each.name, effect_scale(each).title.lower(), effect_scale(each).cell(each.data), each.data["n"]]
+        [each.name, effect_scale(each).title.lower(), effect_scale(each).cell(each.data), size(each.data)]
         for each in material.parts
         if each.is_effect and each.role in PLANNED
     ]
     if rows:
         sections.append(table(["analysis", "measure", "estimate (95% CI)", "patients"], rows))
-    sections += [paragraph(material.privacy)] * bool(material.privacy)
-    cautions = (check for check in checks(material) if check.verdict == "Caution")
+    sections += (
+        paragraph(f"{each.name}: {headline(material, each)}")
+        for each in material.parts[1:]
+        if each.data and not each.is_effect and each.role in PLANNED
+    )
+    sections += map(paragraph, filter(None, (material.privacy, material.unchecked)))
+    cautions = _cautions(material)
     return "\n\n".join([*sections, *(paragraph(f"{each.topic}: {each.finding}") for each in cautions)])

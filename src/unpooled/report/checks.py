@@ -6,10 +6,11 @@ from typing import NamedTuple
 from unpooled.report.blocks import Block, Marked, Table
 from unpooled.report.comparability import BALANCED
 from unpooled.report.material import Material, Part
-from unpooled.report.methods import filling
+from unpooled.report.methods import NOISY_MISSING, filling
 from unpooled.report.probes import negative_controls
-from unpooled.report.scales import counted, effect_scale, joined, mean_scale, tested
+from unpooled.report.scales import effect_scale, joined, mean_scale, patients_in, tested
 
+AGREEMENT = "Agreement of the sites"
 _FEW_EFFECTIVE_ROWS = 30
 _MUCH_MISSING = 0.05
 _LEVEL = 0.05
@@ -28,26 +29,42 @@ def _verdict(passed: bool) -> str:
 
 
 def largest_imbalance(material: Material, part: Part) -> str:
-    if not (records := part.data["balance"]):
-        return "There are no covariates to balance."
+    records = [each for each in part.data["balance"] if each["after"] is not None]
+    hidden = len(part.data["balance"]) - len(records)
+    unjudged = f" The policy hides {hidden:,}, which would reveal small counts and went unchecked." * bool(
+        hidden
+    )
+    if not records:
+        return (
+            f"No standardised difference is shown.{unjudged}"
+            if hidden
+            else "There are no covariates to balance."
+        )
     worst = max(records, key=lambda each: abs(each["after"]))
     over = sum(abs(each["after"]) > BALANCED for each in records)
     return (
         f"After weighting, the largest standardised difference between the arms is {abs(worst['after']):.3f} "
         f"({material.label(worst['covariate'])}); {over or 'none'} of {len(records):,} "
-        f"{'is' if over < 2 else 'are'} above {BALANCED}."
+        f"{'is' if over < 2 else 'are'} above {BALANCED}.{unjudged}"
     )
 
 
 def checks(material: Material) -> list[Check]:
     part = material.primary
     found = [*_causal(material, part)] if "treatment" in part.data else []
+    if material.unchecked:
+        found.append(Check(AGREEMENT, "Assumed", material.unchecked))
+    elif material.differences is not None:
+        columns = joined(dict.fromkeys(material.label(each["column"]) for each in material.differences))
+        finding = f"The sites differ in how they record {columns}, as the report's first lines say."
+        agree = "No difference in the sites' codings, units or missing values stands out."
+        found.append(Check(AGREEMENT, _verdict(not columns), finding if columns else agree))
     if part.is_regression:
         form = "The terms enter as the formula has them. No check of fit was made."
         found.append(Check("The model's form", "Assumed", form))
     if part.is_survival or part.kind in ("cox", "kaplan_meier", "cumulative_incidence", "log_rank"):
         found += _times(part)
-    if part.data.get("n_missing") is not None and part.kind != "describe":
+    if "n_missing" in part.data and part.kind != "describe":
         found.append(_missing(part))
     if part.is_effect or part.is_regression:
         cluster = part.options.get("cluster")
@@ -90,17 +107,17 @@ def _causal(material: Material, part: Part) -> Iterator[Check]:
             f"The weights leave effective sizes of {sizes['treated']:,.0f} treated and "
             f"{sizes['control']:,.0f} controls."
         )
-        trimmed = (
-            f" Trimming set aside {counted(data['n_trimmed'], 'patient')}." if data.get("n_trimmed") else ""
-        )
+        trimmed = f" Trimming set aside {patients_in(data, 'n_trimmed')}." * (data["n_trimmed"] != 0)
         yield Check("Overlap", _verdict(min(sizes.values()) >= _FEW_EFFECTIVE_ROWS), weighted + trimmed)
     elif not part.is_randomised:
         yield Check(
             "Overlap", "Assumed", "Every patient could have been in either arm. This was not checked."
         )
     if data.get("balance"):
-        balanced = all(abs(each["after"]) <= BALANCED for each in data["balance"])
-        yield Check("Balance", _verdict(balanced), largest_imbalance(material, part))
+        after = [each["after"] for each in data["balance"]]
+        balanced = all(abs(each or 0) <= BALANCED for each in after)
+        verdict = "Assumed" if balanced and None in after else _verdict(balanced)
+        yield Check("Balance", verdict, largest_imbalance(material, part))
     if isinstance(data.get("site_effects"), dict) and data["n_sites"] > 1:
         yield from _sites(part)
     if part.is_effect:
@@ -140,20 +157,22 @@ def _times(part: Part) -> Iterator[Check]:
 
 
 def _missing(part: Part) -> Check:
-    lost = part.data["n_missing"]
+    if part.data.get("privacy"):
+        return Check("Missing values", "Assumed", f"{NOISY_MISSING} This is taken to bring no bias.")
+    lost, patients = part.data["n_missing"], patients_in(part.data, "n_missing")
     if filled := filling(part):
-        rest = f" It leaves out {counted(lost, 'patient')} all the same." * bool(lost)
+        rest = f" It leaves out {patients} all the same." * (lost != 0)
         return Check(
             "Missing values", "Assumed", f"The analysis takes them to be missing at random. {filled}{rest}"
         )
-    if not lost and not part.data.get("privacy"):
+    if lost == 0:
         return Check("Missing values", "Passed", "No eligible patient lacks a value.")
-    share = max(lost, 0) / max(lost + part.data["n"], 1)
+    share = 0 if lost is None else lost / (lost + part.data["n"])
+    patients += f" ({share:.1%})" * bool(share)
     return Check(
         "Missing values",
         "Caution" if share > _MUCH_MISSING else "Assumed",
-        f"The analysis leaves out {counted(lost, 'patient')} ({share:.1%}) for a missing value, and assumes "
-        "that this brings no bias.",
+        f"The analysis leaves out {patients} for a missing value, and assumes that this brings no bias.",
     )
 
 

@@ -7,7 +7,7 @@ from unpooled.report.blocks import Block, Plot, Table, Text
 from unpooled.report.material import Material
 from unpooled.report.patients import MOST_SITES
 from unpooled.report.scales import site_name
-from unpooled.report.text import Data
+from unpooled.report.text import Data, balance_row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,7 +26,10 @@ def comparability(material: Material) -> Iterator[Block]:
     if len(data.get("site_overlap") or ()) > 1 and not material.primary.is_randomised:
         yield _site_overlap(data)
     if data.get("balance"):
-        yield from (_balance(material), balance_table(material))
+        if any(each["after"] is not None for each in data["balance"]):
+            yield from (_balance(material), balance_table(material))
+        else:
+            yield Text("Balance is hidden, since it would reveal small counts.", "absent")
 
 
 def _propensities(material: Material, counts: Data) -> Iterator[Block]:
@@ -95,7 +98,7 @@ def _differences(material: Material) -> list[Data]:
 
 
 def _balance(material: Material) -> Plot:
-    named = _differences(material)
+    named = [each for each in _differences(material) if each["after"] is not None]
     worst = sorted(named, key=lambda each: -abs(each["after"]))[:_MOST_COVARIATES]
     worst.sort(key=lambda each: -abs(each["before"]))
 
@@ -109,13 +112,13 @@ def _balance(material: Material) -> Plot:
     note = (
         f"Both differences are over the unweighted pooled standard deviation. Below {BALANCED} is the usual "
         "aim."
-    )
+    ) + " Those that would reveal a small count are hidden." * (named != _differences(material))
     return Plot("balance", f"Balance of the covariates{which}", draw, note)
 
 
 def balance_table(material: Material) -> Table:
     named = _differences(material)
-    rows = [[each["covariate"], f"{each['before']:z.3f}", f"{each['after']:z.3f}"] for each in named]
+    rows = [*map(balance_row, named)]
     header = ["Covariate", "Before weighting", "After weighting"]
     return Table(
         "balance-table", "The same as a table, treated minus control", header, rows, "", named, most=0

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from unpooled.report.accounts import accounts
-from unpooled.report.answer import answer, headline
+from unpooled.report.answer import answer, differences, headline
 from unpooled.report.blocks import Block, Section, Text
 from unpooled.report.checks import assumptions
 from unpooled.report.comparability import balance_table, comparability
@@ -53,7 +53,12 @@ def glance(material: Material) -> list[Block]:
     if not part.is_effect and "balance" in part.data:
         tables.append(replace(balance_table(material), caption="Standardised differences", most=None))
     cautions = [Text(note, title="Warning") for note in part.data.get("warnings", ())]
-    return [*[Text(headline(material, part))] * ("treatment" in part.data), *tables, *cautions]
+    return [
+        *differences(material),
+        *[Text(headline(material, part))] * ("treatment" in part.data),
+        *tables,
+        *cautions,
+    ]
 
 
 def _title(material: Material) -> str:

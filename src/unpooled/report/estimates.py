@@ -16,11 +16,13 @@ from unpooled.report.scales import (
     counted,
     effect_scale,
     exponentiated,
+    joined,
     mean_scale,
     record,
     site_name,
     tested,
 )
+from unpooled.report.terms import bases, entangled
 from unpooled.report.text import Data
 
 if TYPE_CHECKING:
@@ -126,12 +128,13 @@ def regression_scale(part: Part) -> tuple[Scale, list[Data]]:
 
 def _regression(material: Material, part: Part) -> Iterator[Block]:
     (scale, shown), terms = regression_scale(part), part.data["terms"]
+    curves, tied = bases(part), joined(map(material.label, entangled(part)))
     rows = [
         [
             material.label(term["name"]),
             *[number(term["estimate"])] * scale.ratio,
             number(term["std_error"]),
-            scale.cell(each),
+            "" if scale.ratio and term["name"] in curves else scale.cell(each),
             p_value(term["p_value"]),
         ]
         for term, each in zip(terms, shown, strict=True)
@@ -143,11 +146,16 @@ def _regression(material: Material, part: Part) -> Iterator[Block]:
         ["Term", *["Coefficient"] * scale.ratio, "Std. error", f"{scale.name} (95% CI)", "p"],
         rows,
         "A number's term is for one unit more of it, and a level's is against the reference level."
+        + f" The terms of {tied} must be read together: a curve's columns mean nothing one by one, and a "
+        "term within an interaction holds only where its partner is 0 or at its reference level."
+        * bool(tied)
         + (f" Dropped as aliased: {', '.join(aliased)}." if aliased else ""),
         [record(term, term=term["name"]) for term in terms],
     )
     lines: list[Row] = [
-        (material.label(each["name"]), each, "major") for each in shown if each["name"] != "Intercept"
+        (material.label(each["name"]), each, "major")
+        for each in shown
+        if each["name"] not in {"Intercept", *curves}
     ]
     if lines and part.role == "primary":
         first = f": the first {MOST_LINES}" * (len(lines) > MOST_LINES)

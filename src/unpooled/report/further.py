@@ -9,7 +9,7 @@ from unpooled.report.layout import p_value
 from unpooled.report.material import Material, Part
 from unpooled.report.patients import absent
 from unpooled.report.probes import fragility, subgroups, variations
-from unpooled.report.scales import effect_scale, record
+from unpooled.report.scales import effect_scale, record, size
 
 
 def secondary(material: Material) -> Iterator[Block]:
@@ -46,7 +46,7 @@ def _several(material: Material, role: str, caption: str) -> Iterator[Block]:
             [
                 each.name,
                 _described(material, each),
-                each.data["n"],
+                size(each.data),
                 effect_scale(each).cell(each.data),
                 p_value(each.data["p_value"]),
             ]

@@ -34,6 +34,11 @@ def cell(value: object) -> str:
     return "hidden" if value is None else f"{value:,}" if isinstance(value, int) else printable(str(value))
 
 
+def few(result: Mapping[str, Any], name: str) -> str:
+    """A result's count, or the bound of one that its policy hides."""
+    return f"fewer than {result['min_cell']:,}" if result[name] is None else f"{result[name]:,}"
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """The first column is flush left and the rest flush right."""
     cells = [[cell(each) for each in row] for row in (header, *rows)]

@@ -64,7 +64,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Material:
-    """`words` are the authors' own, by the keys of a plan file. `plan` is its text, and `digest` its hash."""
+    """`words` are the authors' own, by the keys of a plan file. `plan` is its text, and `digest` its hash.
+
+    `differences` are what a check of the plan's columns found. If none was made, `unchecked` says why.
+    """
 
     parts: Sequence[Part]
     title: str = ""
@@ -74,6 +77,8 @@ class Material:
     plan: str = ""
     digest: str = ""
     privacy: str = ""
+    differences: Sequence[Data] | None = None
+    unchecked: str = ""
 
     @property
     def primary(self) -> Part:

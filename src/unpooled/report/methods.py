@@ -6,7 +6,10 @@ from importlib.metadata import version
 
 from unpooled.report.blocks import Block, Text
 from unpooled.report.material import Material, Part
-from unpooled.report.scales import counted, effect_scale, joined
+from unpooled.report.scales import counted, effect_scale, joined, patients_in
+from unpooled.report.trials import METHODS
+
+NOISY_MISSING = "Any patients with a missing value were left out; under privacy their number is not known."
 
 _ESTIMANDS = {
     "ate": "the average treatment effect",
@@ -74,8 +77,11 @@ def filling(part: Part) -> str:
             f"Missing covariates were imputed {imputed['imputations']} times, and results pooled by Rubin's "
             "rules."
         )
-    if part.options.get("missing_outcomes") == "weight":
-        done.append("Patients with an outcome were weighted to stand for those without one.")
+    if part.data.get("weighted_for_missing", 0) != 0:
+        done.append(
+            f"The outcome was missing for {patients_in(part.data, 'weighted_for_missing')}, and those with "
+            "an outcome were weighted to stand for them."
+        )
     return " ".join(done)
 
 
@@ -108,6 +114,8 @@ def _effect(material: Material, part: Part) -> Iterator[str]:
     )
     if "weights" in data:
         yield from _propensity(material, part)
+    if part.kind == "trial_ate":
+        yield from _trials(material, part)
     if part.is_survival:
         grid = "" if data["exact"] else ", with times grouped on a grid"
         yield (
@@ -143,6 +151,17 @@ def _effect(material: Material, part: Part) -> Iterator[str]:
             + f", clustered by {cluster}" * bool(cluster)
             + "."
         )
+
+
+def _trials(material: Material, part: Part) -> Iterator[str]:
+    data, terms = part.data, covariates(material, part)
+    yield "Treatment was randomised within each site, so no propensity was modelled."
+    yield f"Each arm's linear model adjusted for {terms}." if terms else "No covariate was adjusted for."
+    if data["n_sites"] > 1:
+        yield f"The sites were combined through {METHODS[data['method']]}."
+        if not data["method"].startswith("meta"):
+            own = data["site_effects"] == "adjust"
+            yield "Each site had an intercept of its own." if own else "Site was not adjusted for."
 
 
 def _model(name: str) -> str:
@@ -206,8 +225,10 @@ def _paragraph(material: Material) -> Iterator[str]:
         yield f"Time zero: {zero.rstrip('.')}."
     yield analysis(material, part)
     yield filling(part)
-    if data.get("n_missing") and part.kind != "describe":
-        yield f"We left out {counted(data['n_missing'], 'patient')} for a missing value."
+    if data.get("n_missing", 0) != 0 and part.kind != "describe" and not data.get("privacy"):
+        yield f"We left out {patients_in(data, 'n_missing')} for a missing value."
+    elif data.get("privacy") and "n_missing" in data:
+        yield NOISY_MISSING
     if privacy := material.privacy or (data.get("privacy") or {}).get("statement"):
         yield privacy
     if names := [each.name for each in material.having("sensitivity")]:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 from unpooled.design.values import read_answer
 from unpooled.report.blocks import Block, Marked, Plot, Table, Text
+from unpooled.report.layout import few
 from unpooled.report.material import Material, Part
-from unpooled.report.scales import counted
+from unpooled.report.scales import counted, patients_in
 from unpooled.report.table_one import main_table
 from unpooled.report.text import Data
 
@@ -41,36 +42,59 @@ def patients(material: Material) -> Iterator[Block]:
     if part.kind == "describe" or "variables" in part.data:
         yield from baseline(material, part)
         return
-    if part.data.get("n_missing") is not None and "sites" in part.data:
+    if part.data.get("privacy") and "n" in part.data:
+        noisy = f"The analysis used {patients_in(part.data, 'n')}. That count is noisy, so no flow is drawn."
+        yield Text(noisy, "absent")
+    elif "n_missing" in part.data and "sites" in part.data:
         yield _flow(material)
     if table := material.companion("baseline"):
         yield from baseline(material, table) if table.data else [absent(table)]
 
 
-def _flow(material: Material) -> Plot:
+def _stages(material: Material) -> list[tuple[str, str]]:
+    """Each box, and who is left out after it. Rows whose eligibility is unknown are among `n_missing`."""
     data, screened = material.primary.data, material.companion("screened")
-    eligible, lost = data["n"] + data["n_missing"], f"Left out for a missing value: {data['n_missing']:,}"
-    by_arm = [total(data, f"missing_{arm}") for arm in _ARMS]
-    if data["n_missing"] and None not in by_arm:
-        lost += "\n({:,} treated, {:,} control)".format(*by_arm)
-    stages = [
-        (f"Eligible\n{counted(eligible, 'patient')}", lost),
-        (f"Analysed\n{counted(data['n'], 'patient')} at {counted(data['n_sites'], 'site')}", ""),
-    ]
-    notes = [f"Eligibility: {where}."] if (where := material.primary.options.get("where")) else []
+    n, lost = data["n"], data["n_missing"]
+    unknown = data.get("n_undecided") if material.primary.options.get("where") and lost != 0 else 0
+    whole = f"{n:,} patients and a few more" if lost is None else counted(n + lost, "patient")
+    stages, reason = [], f"Left out for a missing value: {few(data, 'n_missing')}"
     if screened and screened.data:
         records = screened.data["n"]
-        stages.insert(0, (f"Assessed\n{counted(records, 'record')}", f"Not eligible: {records - eligible:,}"))
+        stages.append((f"Assessed\n{counted(records, 'record')}", f"Not eligible: {records - n - lost:,}"))
+    if unknown != 0:
+        rest = f"Eligibility unknown: {unknown:,}" if unknown else reason
+        stages.append((f"Possibly eligible\n{whole}", rest))
+    if unknown:
+        whole, reason = (
+            counted(n + lost - unknown, "patient"),
+            f"Left out for a missing value: {lost - unknown:,}",
+        )
+    elif lost and None not in (by_arm := [total(data, f"missing_{arm}") for arm in (*_ARMS, "arm")]):
+        words = ("treated", "control", "arm unknown")
+        reason += (
+            f"\n({', '.join(f'{size:,} {arm}' for size, arm in zip(by_arm, words, strict=True) if size)})"
+        )
+    if unknown is not None:
+        stages.append((f"Eligible\n{whole}", reason))
+    return [*stages, (f"Analysed\n{counted(n, 'patient')} at {counted(data['n_sites'], 'site')}", "")]
+
+
+def _flow(material: Material) -> Plot:
+    data, stages = material.primary.data, _stages(material)
+    notes = [f"Eligibility: {where}."] if (where := material.primary.options.get("where")) else []
     notes.append("Records that a site left out of its export, or with its own filter, are not counted.")
-    if data.get("n_trimmed"):
-        notes.append(f"Trimming gave no weight to {data['n_trimmed']:,} of those analysed.")
+    if data.get("weighted_for_missing", 0) != 0:
+        notes.append(
+            f"The outcome is missing for {few(data, 'weighted_for_missing')} of those analysed, and the rest "
+            "are weighted to stand for them."
+        )
+    if data.get("n_trimmed", 0) != 0:
+        notes.append(f"Trimming gave no weight to {few(data, 'n_trimmed')} of those analysed.")
     if bystanders := total(data, "covariates_only"):
         notes.append(
             f"The target site adds the covariates of {counted(bystanders, 'patient')}, who are in neither "
             "arm."
         )
-    if data.get("privacy"):
-        notes.append("These counts are noisy.")
 
     def draw() -> "Figure":
         from unpooled.report.drawing import short

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from unpooled.report.layout import few
 from unpooled.report.material import Part
 from unpooled.report.text import Data
 
@@ -95,6 +96,17 @@ def record(each: Data, **names: object) -> dict[str, Any]:
 
 def counted(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{'s' * (count != 1)}"
+
+
+def patients_in(data: Data, name: str) -> str:
+    """A count that may be hidden, or noisy."""
+    if data.get("privacy"):
+        return f"about {counted(data[name], 'patient')}"
+    return f"{few(data, name)} patient{'s' * (data[name] != 1)}"
+
+
+def size(data: Data) -> int | str:
+    return f"about {data['n']:,}" if data.get("privacy") else int(data["n"])
 
 
 def joined(words: Iterable[str]) -> str:

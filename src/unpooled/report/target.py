@@ -146,7 +146,7 @@ def checklist(material: Material, places: Mapping[str, int]) -> Iterator[Block]:
             found(
                 "flow",
                 "baseline",
-                further="Counts by variable." * bool(material.guarded and part.data["n_missing"]),
+                further="Counts by variable." * bool(material.guarded and part.data["n_missing"] != 0),
             ),
         ),
         ("Outcomes by arm", found("effect", further="Crude counts, if wanted beside the adjusted figures.")),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from unpooled.report.closer import for_whom, fragility
-from unpooled.report.layout import estimates, interval, number, p_value, paragraph, table
+from unpooled.report.layout import estimates, few, interval, number, p_value, paragraph, table
 
 Data: TypeAlias = Mapping[str, Any]
 
@@ -145,7 +145,7 @@ def _meta(result: Data) -> str:
 
 def overlap_text(result: Data) -> str:
     sizes = " and ".join(f"{size:,.0f} {arm}" for arm, size in result["effective_n"].items())
-    trimmed = f" Trimming left out {result['n_trimmed']:,} rows." if result["trim"] else ""
+    trimmed = f" Trimming left out {few(result, 'n_trimmed')} rows." if result["trim"] else ""
     heading = f"Overlap: {number(result['overlap'])} overall (4 is best). Effective sizes: {sizes}.{trimmed}"
     shown, more = _first(result["site_overlap"], lambda each: each["n"] or 0, "site_overlap")
     rows = (
@@ -154,9 +154,14 @@ def overlap_text(result: Data) -> str:
     return f"{paragraph(heading)}\n{table(['site', 'rows', 'overlap'], rows)}{more}"
 
 
+def balance_row(record: Data) -> list[str | None]:
+    ends = (record["before"], record["after"])
+    return [record["covariate"], *(None if each is None else f"{each:z.3f}" for each in ends)]
+
+
 def balance_text(result: Data) -> str:
-    shown, more = _first(result["balance"], lambda each: abs(each["after"]), "balance")
-    rows = ([each["covariate"], f"{each['before']:.3f}", f"{each['after']:.3f}"] for each in shown)
+    shown, more = _first(result["balance"], lambda each: abs(each["after"] or 0), "balance")
+    rows = map(balance_row, shown)
     return f"Balance, as standardised differences:\n{table(['covariate', 'before', 'after'], rows)}{more}"
 
 
@@ -176,7 +181,7 @@ def closing(result: Data) -> list[str]:
         rows.append(["all sites", *(None if None in each else sum(each) for each in counts)])
     heading = (
         f"Rows: {result['n']:,} used, from {result['n_sites']:,} site{'s' * (result['n_sites'] > 1)}; "
-        f"{result['n_missing']:,} left out for missing values."
+        f"{few(result, 'n_missing')} left out for missing values."
     )
     flow = f"{heading}\n{table(['site', *(name.replace('_', ' ') for name in columns)], rows)}{more}"
     if imputation := result.get("imputation"):

@@ -3,9 +3,12 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from unpooled.design.expressions import Column
+from unpooled.design.formulas import parse_covariates
 from unpooled.errors import InputError, listing
 from unpooled.report.layout import paragraph, printable
 from unpooled.report.target import PROTOCOL, STATEMENTS
@@ -75,7 +78,7 @@ def _has_two(column: Data) -> bool:
 def _role(role: str, chosen: str | None, candidates: Sequence[str]) -> Iterator[str]:
     if chosen is None:
         yield _comment(f"The {role} could be {listing(candidates, 30) or 'no column as it is'}.")
-    yield f'# {role} = ""' if chosen is None else f"{role} = {_value(chosen)}"
+    yield f'# {role} = ""' if chosen is None else f"{role} = {_term(chosen)}"
 
 
 def _treated(column: Data | None) -> Iterator[str]:
@@ -93,10 +96,18 @@ def _covariate(column: Data) -> str:
     )
     note = printable(holds + f"; {missing:.0%} missing" * (missing >= 0.005))
     return (
-        f"    {_value(column['name'])},  # {note}"
+        f"    {_term(column['name'])},  # {note}"
         if usable
-        else f"    # {printable(_value(column['name']))},  # {note}"
+        else f"    # {printable(_term(column['name']))},  # {note}"
     )
+
+
+def _term(name: str) -> str:
+    """A name that a plan would read as an expression is quoted."""
+    with suppress(InputError):
+        if parse_covariates([name])[1][0].expression == Column(name):
+            return _value(name)
+    return _value(f"Q({name!r})" if "`" in name else f"`{name}`")
 
 
 def _comment(text: str) -> str:

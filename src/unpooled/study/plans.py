@@ -42,6 +42,10 @@ class Extras(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     local_estimates: bool = True
 
 
+class Screening(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    accept: tuple[str, ...] = ()
+
+
 class Arms(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     treated: str
     control: str
@@ -61,6 +65,7 @@ class PlanFile(Settings, frozen=True, kw_only=True):
     arms: Arms | None = None
     labels: dict[str, str] = field(default_factory=dict)
     report: Extras = Extras()
+    check: Screening = Screening()
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from unpooled.report.document import Report, check_page, fragment
 from unpooled.report.guarantees import statement
 from unpooled.report.material import COMPANIONS, PLANNED, Material, Part
 from unpooled.study.plans import Plan, Step, located, read_plan
+from unpooled.study.screening import screen, why_unchecked
 from unpooled.transports.remote import Unapproved, replay_note
 
 
@@ -77,6 +78,12 @@ class Study:
     def run(self) -> "StudyResult":
         """An analysis that waits for the sites lets the others ask too, so that all share each exchange."""
         plan, scopes = self.plan, len({each.digest for each in self.scopes})
+        unchecked, differences = why_unchecked(self.federation, plan.privacy is not None), None
+        if not unchecked:
+            count = sum(step.role in PLANNED for step in self.steps)
+            differences = screen(
+                self.federation, self.steps[:count], self.scopes[:count], plan.settings.check.accept
+            )
         federation = for_plan(self.federation, plan.settings.title, plan.digest, scopes)
         parts, results, held = [], {}, list[tuple[Step, UnpooledError]]()
         for step in self.steps:
@@ -92,7 +99,7 @@ class Study:
                 parts.append(refused(step.name, step.role, error))
         if held:
             raise _held_up(held, len(self.steps))
-        result = StudyResult(plan, parts, results)
+        result = StudyResult(plan, parts, results, differences, unchecked)
         for note in result.warnings:
             warnings.warn(note, UnpooledWarning, stacklevel=3)
         return result
@@ -140,6 +147,9 @@ def _compiled(plan: Plan, federation: Federation, design_only: bool) -> Study:
             return step.call.scope(federation)
 
     steps, scopes = plan.steps, [*map(scope, plan.steps)]
+    used = {name for each in scopes for name in each.columns}
+    if steps and (unused := [name for name in plan.settings.check.accept if name not in used]):
+        raise InputError(f"In {str(plan.path)!r}, [check]: no analysis uses the column {listing(unused)}.")
     if design_only:
         steps = [plan.blinded()]
         scopes = [scope(steps[0])]
@@ -171,7 +181,14 @@ def _check_blind(plan: Plan, scope: Scope) -> None:
 class StudyResult:
     """`results` has each analysis that gave one, by its name in the plan. `digest` is the plan's SHA-256."""
 
-    def __init__(self, plan: Plan, parts: list[Part], results: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        parts: list[Part],
+        results: dict[str, Any],
+        differences: list[dict[str, Any]] | None,
+        unchecked: str,
+    ) -> None:
         self.results, self.primary, self.digest = results, results[parts[0].name], plan.digest
         settings, planned = plan.settings, [part for part in parts if part.role in PLANNED]
         notes = [
@@ -182,6 +199,10 @@ class StudyResult:
         ]
         firsts = {note: part for part, note in reversed(notes)}
         self.warnings = [f"{part.name}: {note}" for part, note in notes if firsts[note] is part]
+        if columns := dict.fromkeys(each["column"] for each in differences or () if not each["accepted"]):
+            self.warnings.insert(
+                0, f"The sites differ in {listing(columns)}. The summary's first lines say how."
+            )
         runs = [part.traffic for part in parts if part.traffic]
         if all(run.replayed for run in runs):
             self.warnings.append(replay_note(runs[0].began))
@@ -194,6 +215,8 @@ class StudyResult:
             plan.text,
             plan.digest,
             _privacy(planned),
+            differences,
+            unchecked,
         )
 
     def report(self, path: Place | None = None) -> Report:
@@ -216,7 +239,12 @@ class StudyResult:
             }
             for part in material.parts
         ]
-        plan = {"title": material.title, "sha256": self.digest, "privacy": material.privacy or None}
+        plan = {
+            "title": material.title,
+            "sha256": self.digest,
+            "privacy": material.privacy or None,
+            "findings": material.differences,
+        }
         return {**material.primary.data, "plan": plan, "analyses": analyses, "warnings": self.warnings}
 
     def summary(self) -> str:

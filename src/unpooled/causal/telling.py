@@ -1,0 +1,42 @@
+"""The standardised differences that a policy hides, since each could be solved for a small count."""
+
+import numpy as np
+
+from unpooled.causal.cohort import Cohort
+from unpooled.design.expressions import columns_in
+from unpooled.design.factors import Categorical
+from unpooled.design.values import Floats, Mask
+from unpooled.models.hiding import hidden_levels, small
+from unpooled.queries.diagnostics import OverlapSums
+
+
+def telling_columns(cohort: Cohort, sums: OverlapSums) -> Mask:
+    """Over the columns of `cohort.balance`. A category loses the levels that Table 1 would hide."""
+    counts, hidden = cohort.flow.counts, np.zeros(cohort.balance.width, bool)
+    if not (min_cell := counts.min_cell):
+        return hidden
+    if cohort.arms.sum() < counts.used[:2].sum():  # Table 1 less these sites would describe the rest.
+        return ~hidden
+    gaps = zip(cohort.sample.optional, () if counts.gaps is None else counts.gaps, strict=False)
+    few_imputed = {name for name, size in gaps if 0 < size < min_cell}
+    (totals, _, squares), start = sums.moments, 0
+    for (factor,) in cohort.balance.terms:
+        own = slice(start, start := start + len(factor.names))
+        if isinstance(factor, Categorical):
+            hidden[own] = hidden_levels(np.c_[totals[:, own].round(), [0, 0]], min_cell)[:-1]
+        else:
+            hidden[own] = _few_differ(cohort.arms, totals[:, own.start], squares[:, own.start], min_cell)
+        if few_imputed & {*columns_in(factor.expression)}:
+            hidden[own] |= (totals[:, own] == squares[:, own]).all()
+    return hidden
+
+
+def _few_differ(sizes: Floats, totals: Floats, squares: Floats, min_cell: int) -> bool:
+    """Whether a number is 0, or one whole number, in all but a few rows of an arm."""
+    usual = np.array([np.zeros(2), np.round(totals / sizes)])
+    gap, spread = totals - sizes * usual, squares - 2 * usual * totals + sizes * usual**2
+    # If the other rows share one value, this counts them. Otherwise it is next to never whole.
+    others = gap**2 / np.where(spread > 0, spread, np.inf)
+    sharing = small(others.round(), min_cell) & np.isclose(others, others.round(), rtol=1e-9, atol=0)
+    # Among whole numbers, each of the other rows adds 1 or more to the spread.
+    return bool((sharing | (small(spread, min_cell) & (gap % 1 == 0) & (spread % 1 == 0))).any())
