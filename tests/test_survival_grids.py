@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import unpooled as up
+from unpooled.models.survival.points import Group
 
 TIMES = {"time": "time", "event": "event"}
 VISITS = np.array([30, 91, 182, 365, 730, 1461, 2922, 1e6])
@@ -117,6 +118,15 @@ def test_a_thin_start_is_pointed_out_and_its_cure_works():
         assert "few had entered" in found.summary()
     for found in both(up.kaplan_meier, rows, **TIMES, entry="max(entry, 45)", where="time > 45"):
         assert "few had entered" not in found.summary()
+
+
+def test_points_obey_the_events_of_a_rival_that_widens_their_errors():
+    def group(events):
+        return Group(np.array([[*events, 0], [0] * 5, [0] * 4 + [50], [0] * 5], float), np.zeros(4), 5)
+
+    own, rival = group([0, 5, 5, 5]), group([1, 4, 2, 6])
+    assert list(own.granted(range(4))) == [0, 1, 2, 3]
+    assert list(own.granted(range(4), rival)) == [1, 3]
 
 
 def test_levels_and_strata_with_few_events_are_refused():

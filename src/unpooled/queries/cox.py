@@ -22,7 +22,9 @@ from unpooled.queries.sums import Sums, add
 T = TypeVar("T")
 
 # A part of the rows has sums for every slot, so it must be far longer than the axis.
-_PART, _ROWS_A_SLOT, _CACHED = 4 * BLOCK, 8, 2048
+_PART, _ROWS_A_SLOT = 4 * BLOCK, 8
+# Rows to turn or to multiply at a time, so that they stay in the processor's cache.
+_CACHED = 2048
 
 
 class _ByRows(WithOnes, frozen=True):
@@ -83,7 +85,14 @@ class RiskSets:
         adds = copy(layout.adds)
         adds.data = adds.data * self._risk.take(layout.owners)
         sums = np.asarray(adds @ self._x)
-        return layout.by_slot, sums[size:0:-1].cumsum(axis=0)[::-1].T, sums[size + 1 :].T
+        turned = np.concatenate(
+            [sums[start : start + _CACHED].T for start in range(0, len(sums), _CACHED)],
+            axis=1,
+            out=np.empty(sums.shape[::-1]),
+        )
+        backward = turned[:, size:0:-1]
+        np.cumsum(backward, axis=1, out=backward)
+        return layout.by_slot, turned[:, 1 : size + 1], turned[:, size + 1 :]
 
     def _expected(self, hazard: Hazard, rates: Floats, spared: Floats, power: Floats) -> Floats:
         accrued = np.r_[0.0, (rates * power).cumsum(), -spared * power[hazard.tied]]

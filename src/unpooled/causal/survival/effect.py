@@ -139,12 +139,12 @@ def analyse(plan: SurvivalPlan, scope: Scope) -> Analysis[SurvivalFindings]:
         notes.append(found.reason)
     if plan.censoring and line.censoring is None:
         notes.append("No row is censored before the last events, so none needs a weight for censoring.")
-    table = chosen.kept or table
+    tables = chosen.kept or (table,)
     return SurvivalFindings(
         cohort,
         chosen,
-        {arm: _curve(plan, line, chosen, table, place, survey.min_cell) for place, arm in enumerate(ARMS)},
-        round(table.counts[EVENTS].sum()),
+        {arm: _curve(plan, line, chosen, tables, place, survey.min_cell) for place, arm in enumerate(ARMS)},
+        round(tables[0].counts[EVENTS].sum()),
         line.axis.exact,
         support,
         fits.weights,
@@ -225,13 +225,19 @@ def _shown(plan: SurvivalPlan, axis: Axis, table: LifeTable, arm: int, least: in
 
 
 def _curve(
-    plan: SurvivalPlan, line: Timeline, found: Estimates, table: LifeTable, arm: int, least: int
+    plan: SurvivalPlan, line: Timeline, found: Estimates, tables: tuple[LifeTable, ...], arm: int, least: int
 ) -> Curve:
-    group, axis, slots = Group.of(table, arm, least), line.axis, _shown(plan, line.axis, table, arm, least)
-    if found.kept is not None:
+    """A rival's rows, after the estimate's own in `tables`, show through the errors that it widens."""
+    axis, table, (group, *rivals) = line.axis, tables[0], (Group.of(each, arm, least) for each in tables)
+    slots, *_ = [_shown(plan, axis, each, arm, least) for each in tables]
+    if found.kept:
         # The stops were chosen before the weights were known, so the rows that are kept may allow fewer.
         stops = line.stops[not plan.horizon :]
-        slots = np.unique(stops[table.exposure[arm, stops] > 0.5]) if axis.exact else group.granted(stops)
+        slots = (
+            np.unique(stops[table.exposure[arm, stops] > 0.5])
+            if axis.exact
+            else group.granted(stops, *rivals)
+        )
     at_risk = (
         np.r_[group.counts[:ENTERED].sum(), table.exposure[arm, slots]].round()
         if axis.exact

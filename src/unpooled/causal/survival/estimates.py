@@ -48,21 +48,20 @@ class Timeline:
 class Estimates:
     """Intervals have `df` degrees of freedom, which `clusters` limit.
 
-    `kept` counts the rows that trimming leaves.
+    `kept` counts the rows that trimming leaves, here and then in any rival.
     """
 
     values: Floats
     variances: Floats
-    kept: LifeTable | None
+    kept: tuple[LifeTable, ...]
     df: Floats
     clusters: int | None = None
     notes: tuple[str, ...] = ()
 
     def widened(self, rival: "Estimates") -> "Estimates":
         """The same estimates, no surer than a rival's, with their distance from those counted as error."""
-        return replace(
-            self, variances=np.maximum(self.variances, rival.variances) + (rival.values - self.values) ** 2
-        )
+        variances = np.maximum(self.variances, rival.variances) + (rival.values - self.values) ** 2
+        return replace(self, variances=variances, kept=self.kept + rival.kept)
 
 
 def estimate(cohort: Cohort, line: Timeline, models: Models) -> Analysis[Estimates]:
@@ -104,7 +103,7 @@ def estimate(cohort: Cohort, line: Timeline, models: Models) -> Analysis[Estimat
     found = Estimates(
         np.r_[log_ratio, means[1] - means[0], points[0] - points[1], means, points],
         np.r_[spread.squares[0], gaps, spread.squares[1:3], spread.squares[HEADLINES - 2 :] * points**2],
-        sums.kept,
+        (sums.kept,) if sums.kept else (),
         np.full(5 + len(points), math.inf),
     )
     return found if cluster is None else _by_cluster(cohort, found, spread)

@@ -35,7 +35,7 @@ from unpooled.queries.survival import CURVES, RANKS_BY_SITE
 
 MAX_GROUPS = 100
 # A line between two points stands for the curve where it is within this many standard errors of it.
-_NEAR = 0.5
+_NEAR = 0.3
 _THIN = 10
 
 

@@ -57,13 +57,14 @@ class Group:
         """
         return np.asarray((self.at_risk[1:] + self.closing >= max(self.least, 1)) | self.waiting)
 
-    def granted(self, asked: Iterable[int]) -> Codes:
-        """Those of some slots that the events up to them allow.
+    def granted(self, asked: Iterable[int], *others: "Group") -> Codes:
+        """Those of some slots that the events up to them allow, here and in any `others`.
 
-        Later events are no bar, since they stay hidden.
+        Events after the last are no bar, since their number can be hidden.
         """
-        events, followed = np.r_[self.counts[EVENTS, :-1], self.least], self.followed
-        return _spaced(events[None], self.least, (slot for slot in asked if followed[slot]))
+        events = np.array([np.r_[each.counts[EVENTS, :-1], self.least] for each in (self, *others)])
+        followed = self.followed
+        return _spaced(events, self.least, (slot for slot in asked if followed[slot]))
 
     def points(self, most: int, first: Iterable[int] = ()) -> Codes:
         """The `first` slots, the curve's two ends, and as many others as its events allow."""
