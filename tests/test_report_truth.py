@@ -46,7 +46,7 @@ def test_balance_hides_a_covariate_with_a_small_cell(patients, codes):
     rows = patients.assign(hiv=np.where(rare(patients), codes[1], codes[0]))
     result = up.ate(sites(rows, True), **EFFECT, covariates="age + sex + hiv")
     hidden = result.balance.index.str.startswith("hiv")
-    assert (result.balance.isna().to_numpy().T == hidden).all()
+    assert (hidden == result.balance.isna().to_numpy().T).all()
     assert re.search(r"hiv\S* +hidden +hidden", result.summary())
     tables = result.report().tables
     assert tables["balance-table"].before.isna().tolist() == hidden.tolist()
@@ -98,7 +98,7 @@ def test_a_small_count_left_out_does_not_follow_from_larger_ones(patients):
 
     patients.loc[oslo[:2], ["dose", "age"]] = 5, np.nan
     result = up.ate(sites(patients, True), **EFFECT, covariates="age", where="dose > 0")
-    assert result.n_missing == 42
+    assert (result.n_missing, result.n_undecided) == (42, None)
     assert not re.search(r"\b40 (rows|patients)|: 40\b", Page(result.report().html).text)
 
 
@@ -134,6 +134,39 @@ def test_the_flow_counts_unknown_arms_and_missing_outcomes(patients):
     assert "missing value: 40 | (40 arm unknown)" in flow(report)
     assert "missing for 60 of those analysed" in Page(report.html).text
     assert "missing for 60 patients" in words(report, "methods")[0]
+
+
+def test_patients_of_unknown_eligibility_are_not_called_eligible(patients, tmp_path):
+    patients.loc[:99, "age"] = np.nan
+    patients.loc[100:199, "dose"] = np.nan
+    older, asked = patients[patients.age >= 65], EFFECT | {"covariates": "dose", "where": "age >= 65"}
+    expected = (
+        f"Eligibility unknown: 100 | Eligible | {len(older)} patients | "
+        f"Left out for a missing value: {older.dose.isna().sum()} | Analysed"
+    )
+    assert expected in flow(up.ate(sites(patients), **asked).report())
+    with Bench(tmp_path, patients).connected() as federation:
+        assert expected in flow(up.ate(federation, **asked).report())
+
+
+@pytest.mark.parametrize("analysis", [up.ate, up.trial_ate])
+@pytest.mark.parametrize("outcome", ["rare", "I(rare == 0)"])
+def test_an_arm_with_two_events_is_refused_under_a_policy(patients, analysis, outcome):
+    rows = patients.assign(rare=rare(patients).astype(int))
+    with pytest.raises(up.PolicyError, match="too few patients with the outcome"):
+        analysis(sites(rows, True), outcome, "treated")
+    assert analysis(sites(rows), outcome, "treated").n == 900
+
+
+def test_a_subgroup_or_a_negative_control_with_two_events_in_an_arm_gets_no_effect(patients):
+    treated_men = patients.index[(patients.sex == "M") & (patients.treated == 1)]
+    patients.loc[treated_men, "binomial"] = (np.arange(len(treated_men)) < 2).astype(int)
+    rows = patients.assign(rare=rare(patients).astype(int))
+    asked = {"subgroups": "sex", "sensitivity": {"negative_controls": ["rare"], "sites": False, "trims": []}}
+    with pytest.warns(up.UnpooledWarning, match="Level 'M'"):
+        result = up.ate(sites(rows, True), **EFFECT, covariates="sex", **asked)
+    assert "min_cell" in result.sensitivity["negative_controls"][0]["reason"]
+    assert result.subgroups.level.tolist() == ["F"]
 
 
 def test_a_trials_methods_say_what_was_adjusted_for_and_how_sites_were_combined(patients):
@@ -190,7 +223,8 @@ def test_a_run_opens_with_what_differs_in_its_covariates(patients, plan, capsys)
     )
     path = plan(
         rows,
-        'secondary = [{ name = "Cox", analysis = "cox", covariates = "sex", time = "days", event = "binomial" }]',
+        '[[secondary]]\nname = "Cox"\nanalysis = "cox"\n'
+        'covariates = "sex"\ntime = "days"\nevent = "binomial"',
     )
     path.write_text(path.read_text().replace("primary = {", 'primary = { estimand = "overlap",'))
     assert main(["run", str(path)]) == 0

@@ -77,7 +77,7 @@ class Result(Shown):
 
     With quick=True, `last_step` is how far the last step moved the result, in standard errors. Under
     privacy, counts are noisy, and `privacy` says what was spent. Under a policy, `n_missing` is None if
-    fewer than `min_cell` rows were left out.
+    fewer than `min_cell` rows were left out. `n_undecided` of those lack a value that `where` needs.
     """
 
     def __init__(
@@ -91,6 +91,9 @@ class Result(Shown):
     ) -> None:
         self.n, self.n_sites, self.min_cell = flow.n, flow.counts.sites, flow.counts.min_cell
         self.n_missing = flow.shown(flow.counts.missing.sum())
+        undecided, missing = flow.counts.undecided, flow.counts.missing.sum()
+        told = not privacy and flow.shown(missing - undecided) is not None
+        self.n_undecided = flow.shown(undecided) if told else None
         self.rounds, self.bytes_sent, self.largest_reply = (
             traffic.rounds,
             traffic.bytes_sent,
@@ -133,6 +136,7 @@ class Result(Shown):
             "n",
             "n_sites",
             "n_missing",
+            "n_undecided",
             "min_cell",
             "rounds",
             "bytes_sent",

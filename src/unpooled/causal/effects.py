@@ -12,6 +12,7 @@ from unpooled.design.factors import Categorical, Numeric
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
 from unpooled.errors import DataError
+from unpooled.models.publishing import check_events
 from unpooled.queries.rounds import Analysis, ask, done, together
 from unpooled.queries.schema import ColumnSums
 
@@ -45,6 +46,8 @@ def estimate(cohort: Cohort, folds: Crossed) -> Analysis[Effect]:
         arm_means(cohort, folds, Lens.of_levels(None)),
         crude_means(cohort) if cohort.binary or cohort.plan.measure != "difference" else done((None, None)),
     )
+    if cohort.binary:
+        check_events(crude[0], crude[1], cohort.flow.counts.min_cell)
     effect = contrast(cohort, means, *crude)
     if means.step is None:
         return effect

@@ -13,7 +13,7 @@ from unpooled.design.factors import Categorical
 from unpooled.design.matrices import Design, Groups
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, listing
-from unpooled.models.publishing import check_cells
+from unpooled.models.publishing import check_cells, check_events
 from unpooled.numerics.linalg import independent
 from unpooled.queries.diagnostics import Overlap
 from unpooled.queries.rounds import Analysis, ask, gather, together
@@ -74,6 +74,8 @@ def subgroups(cohort: Cohort, chosen: Chosen, design: Design) -> Analysis[Contra
     counted = np.sum([each.counted[:, 1:] for each in found], axis=0)
     for place in np.flatnonzero(counted[:3].min(axis=0) >= max(_FEWEST_ROWS, min_cell)).tolist():
         try:
+            if cohort.binary:
+                check_events(sizes[place], crude[place], min_cell)
             effects[place] = _widened(
                 [contrast(cohort, _pair(each, place), sizes[place], crude[place]) for each in variants]
             )

@@ -18,6 +18,7 @@ from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError, OverlapError, PolicyError, listing
 from unpooled.models.flow import Flow, take_census
+from unpooled.models.publishing import check_events
 from unpooled.models.setup import agree, design_of, fit_expression, moments_of
 from unpooled.queries import trials
 from unpooled.queries.rounds import Analysis, Sample, ask, done, together
@@ -248,6 +249,7 @@ def _contrast(study: Trials, arms: Floats, crude: Floats, means: Floats, covaria
     crude, means, measure = crude + study.outcome.mean, means + study.outcome.mean, study.plan.measure
     if not study.outcome.varied:
         crude = np.round(crude * arms) / arms
+        check_events(arms, crude, study.flow.counts.min_cell)
     uniform = (crude * (1 - crude) == 0) & (not study.outcome.varied)
     # Such an arm shows no variance, so its interval is given the reach of the exact binomial one.
     covariance = covariance + np.diag(uniform * (np.expm1(np.log(0.025) / arms) / 1.96) ** 2)

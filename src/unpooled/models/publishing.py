@@ -5,9 +5,25 @@ from msgspec.structs import replace
 
 from unpooled.design.factors import RARE, Categorical
 from unpooled.design.matrices import Design
-from unpooled.errors import PolicyError, listing
+from unpooled.design.values import Floats
+from unpooled.errors import DataError, PolicyError, listing
+from unpooled.models.hiding import small
 from unpooled.queries.rounds import Analysis, Sample, ask
 from unpooled.queries.schema import Cells, Counts
+
+
+class FewEvents(PolicyError, DataError):
+    """As a DataError, it costs a result only the subgroup or the further analysis that raised it."""
+
+
+def check_events(sizes: Floats, risks: Floats, min_cell: int) -> None:
+    """An arm's risk times its size is a count, and so a contrast with its error gives that count too."""
+    events = np.round(sizes * risks)
+    if small(np.r_[events, np.round(sizes) - events], min_cell).any():
+        raise FewEvents(
+            f"An arm has too few patients with the outcome, or without it, for the sites' rule min_cell: "
+            f"{min_cell} rows or none. Widen the outcome or the sample."
+        )
 
 
 def check_sample(counts: Counts) -> None:

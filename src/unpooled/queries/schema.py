@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 import numpy as np
 from msgspec import Meta
 
-from unpooled.design.expressions import Call, Column, Expression, text_comparisons
+from unpooled.design.expressions import Call, Column, Expression, call, text_comparisons
 from unpooled.design.matrices import Design, Matrix
 from unpooled.design.values import Codes, Floats, Labels, as_labels, as_numbers
 from unpooled.errors import DataError
@@ -178,6 +178,7 @@ class Counts(Sums, frozen=True):
     Without a treatment every row counts as a control. `within` sums the treatment's variance inside sites,
     and `matches` tells whether any row equals each text that a condition compares with. `unrecorded` names
     the optional columns of which a site has no value, and `gaps` counts the rows used that lack each.
+    `undecided` counts the rows left out that may or may not meet the condition.
     """
 
     used: Floats
@@ -192,6 +193,7 @@ class Counts(Sums, frozen=True):
     allowance: PerSite
     unrecorded: tuple[str, ...] = ()
     gaps: Floats | None = None
+    undecided: int = 0
 
     @property
     def min_cell(self) -> int:
@@ -231,6 +233,11 @@ class Census(Query[Counts], frozen=True):
             missing = tally(
                 table.site[left_out], as_numbers(selection.evaluate(self.treatment, left_out), "")
             )
+        where, undecided = self.sample.where, 0
+        if where is not None:
+            undecided = int(
+                np.isnan(as_numbers(selection.evaluate(call("condition", where), left_out), "")).sum()
+            )
         present = selection.sizes > 0
         lost = ~present & (missing.sum(axis=1) >= max(selection.min_cell, 1)) & table.named
         allowed = (selection.allowance > 0) & (present | lost)
@@ -250,6 +257,7 @@ class Census(Query[Counts], frozen=True):
             missing_by_site=released(missing, allowed & ~small),
             allowance=released(selection.allowance, allowed),
             gaps=np.array([selection.gaps(Column(name)).sum() for name in self.sample.optional], float),
+            undecided=undecided,
             unrecorded=tuple(
                 f"{name!r} at site {table.sites[code]!r}"
                 for name in self.sample.optional

@@ -55,7 +55,7 @@ def _stages(material: Material) -> list[tuple[str, str]]:
     """Each box, and who is left out after it. Rows whose eligibility is unknown are among `n_missing`."""
     data, screened = material.primary.data, material.companion("screened")
     n, lost = data["n"], data["n_missing"]
-    unknown = data.get("n_undecided") if material.primary.options.get("where") and lost != 0 else 0
+    unknown = data["n_undecided"] if material.primary.options.get("where") and lost != 0 else 0
     whole = f"{n:,} patients and a few more" if lost is None else counted(n + lost, "patient")
     stages, reason = [], f"Left out for a missing value: {few(data, 'n_missing')}"
     if screened and screened.data:
