@@ -108,6 +108,7 @@ def test_a_few_trimmed_rows_are_never_counted(patients):
     result = up.ate(sites(rows, True), **EFFECT, propensity="chance", trim=0.1, **asked)
     assert result.n_trimmed is None
     assert result.subgroups.n.isna().all()
+    assert [size % 5 for size in result.effective_n.values()] == [0, 0]
     assert not re.search(r"\b898\b", result.summary())
     assert "no weight to fewer than 5 of" in Page(result.report().html).text
 

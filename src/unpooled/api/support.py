@@ -25,7 +25,10 @@ class Supported(Result):
         self._cohort, self._support = cohort, support
         n = cohort.n + round(cohort.flow.counts.used[2])
         self.overlap = support.sums.inverse_variance / n
-        self.effective_n = dict(zip(ARMS, support.effective_sizes.tolist(), strict=True))
+        sizes = support.effective_sizes
+        if cohort.plan.trim and self.min_cell:  # Under equal weights, these count the rows that were kept.
+            sizes = sizes.round(6) // self.min_cell * self.min_cell
+        self.effective_n = dict(zip(ARMS, sizes.tolist(), strict=True))
         self.n_trimmed = cohort.flow.shown(n - support.sums.kept)
         if cohort.has_bystander:
             self._columns = self._columns | {"covariates_only": 2}
