@@ -305,6 +305,7 @@ def test_columns_that_risk_sets_cannot_tell_apart_are_dropped():
         ({"covariates": "x1 + other", "strata": "SITE"}, up.SeparationError, "'other'"),
         ({"covariates": "x2", "strata": "x2"}, up.DataError, "No column varies"),
         ({"grid": [1, -1]}, up.InputError, "grid must"),
+        ({"grid": range(1, 102)}, up.InputError, "up to 100"),
         ({"grid": 5, "strata": "SITE"}, up.InputError, "no grid"),
         ({"ties": "exact"}, up.InputError, "ties must"),
     ],

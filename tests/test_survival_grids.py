@@ -31,6 +31,10 @@ def simulated(shape, n=3000):
             end = np.full(n, 777.7)
         case "visits" | "visits in an odd unit":
             days, unit = VISITS[np.searchsorted(VISITS, days)], 1 if shape == "visits" else np.pi
+        case "half on the first day":
+            days, end, unit = np.floor(days / 1000), np.floor(end / 1000), np.pi
+        case "nothing for years":
+            days, end = days + 20_000, end + 20_000
         case "few days, in years":
             days, end, unit = np.floor(days / 400), np.floor(end / 400), 365.25
     time, event = entry + np.minimum(days, end) / unit, days <= end
@@ -46,9 +50,9 @@ def both(analysis, rows, *arguments, **options):
 def assert_curves_agree(exact, gridded, times):
     """At its points a curve is right. Between them it is near, or says why it is unknown."""
     measure = exact.measure
-    for group, curve in gridded.curves.items():
-        theirs = exact.curves[group]
-        theirs = theirs.iloc[np.searchsorted(theirs.time, curve.time * (1 + 1e-9)).clip(1) - 1]
+    for group, whole in gridded.curves.items():
+        curve, theirs = whole[1:], exact.curves[group]
+        theirs = theirs.iloc[np.searchsorted(theirs.time, curve.time * (1 + 1e-9), "right") - 1]
         assert (abs(curve[measure] - theirs[measure].to_numpy()) <= 0.3 * curve.std_error + 1e-6).all()
     ours, theirs = (pd.concat(map(each.at, times)) for each in (gridded, exact))
     known = ours[measure].notna().to_numpy()
@@ -68,6 +72,8 @@ def assert_curves_agree(exact, gridded, times):
         "visits",
         "visits in an odd unit",
         "few days, in years",
+        "half on the first day",
+        "nothing for years",
     ],
 )
 def test_a_grid_agrees_with_exact_times(shape):
@@ -90,6 +96,14 @@ def test_a_grid_agrees_with_exact_times(shape):
             (each.rmst["treated"] for each in (gridded, exact)),
         ):
             assert ours.estimate == pytest.approx(theirs.estimate, abs=0.2 * theirs.std_error)
+
+
+@pytest.mark.parametrize("unit", [1, 365.25, np.pi])
+@pytest.mark.parametrize("ties", ["efron", "breslow"])
+def test_a_few_crowded_times_give_the_exact_fit(unit, ties):
+    rows = simulated("plain").assign(time=lambda rows: np.floor(rows.time / 1000) / unit)
+    exact, gridded = both(up.cox, rows, "x + group", **TIMES, ties=ties, cov="robust")
+    np.testing.assert_allclose([gridded.params, gridded.bse], [exact.params, exact.bse], 1e-6)
 
 
 def test_a_curve_ends_with_follow_up_and_says_so():

@@ -15,7 +15,8 @@ from unpooled.queries.follow_up import MAX_INTERVALS
 Grid: TypeAlias = int | Iterable[float] | None
 Names: TypeAlias = str | Iterable[str] | None
 
-_MOST_CUTS = MAX_INTERVALS - 2
+# A list of times leaves half of the cuts for the fine grid that they join.
+_MOST_INTERVALS, _MOST_CUTS = MAX_INTERVALS - 2, MAX_INTERVALS // 2
 
 
 def timing_of(time: str, event: str, entry: str | None, grid: Grid) -> Timing:
@@ -26,7 +27,7 @@ def timing_of(time: str, event: str, entry: str | None, grid: Grid) -> Timing:
 def _checked(grid: Grid) -> int | tuple[float, ...] | None:
     if grid is None:
         return None
-    if isinstance(grid, Integral) and 2 <= int(grid) <= _MOST_CUTS:
+    if isinstance(grid, Integral) and 2 <= int(grid) <= _MOST_INTERVALS:
         return int(grid)
     try:
         times = sorted({float(time) for time in grid} - {0.0})  # type: ignore[union-attr]
@@ -34,8 +35,8 @@ def _checked(grid: Grid) -> int | tuple[float, ...] | None:
         times = []
     if isinstance(grid, str) or not 0 < len(times) <= _MOST_CUTS or not all(0 < t < 1e100 for t in times):
         raise InputError(
-            f"grid must be a number of intervals from 2 to {_MOST_CUTS}, or a list of up to {_MOST_CUTS} "
-            f"times above 0, not {str(grid)[:100]}."
+            f"grid must be a number of intervals from 2 to {_MOST_INTERVALS}, or a list of up to "
+            f"{_MOST_CUTS} times above 0, not {str(grid)[:100]}."
         )
     return tuple(times)
 

@@ -42,8 +42,8 @@ class Axis(Record, frozen=True):
     """Slots of time, by stratum and then by their `ends`.
 
     An `exact` slot is an instant at which events happen. Any other runs from the end before it, or from 0.
-    If events happen only at multiples of a `unit`, time is counted in whole units. With `efron`, an event
-    then comes halfway through its last one, as that rule has it, or through a slot that is a mere instant.
+    If events happen only at multiples of a `unit`, time is counted in whole units. With `efron`, an event in
+    a slot of several then comes halfway through its last one, which mirrors that rule.
     """
 
     ends: Floats
@@ -76,7 +76,7 @@ class Axis(Record, frozen=True):
     def spans(self) -> tuple[Floats, Floats]:
         """Each slot's start and end, in ticks. One that ends at tick 0 has a unit for the events there."""
         starts, ends = self.ticks(self.starts), self.ticks(self.ends)
-        return np.minimum(starts, ends - bool(self.unit)), ends
+        return np.minimum(starts, ends - ((ends == 0) | bool(self.unit))), ends
 
     @property
     def occasions(self) -> Floats:
@@ -84,17 +84,18 @@ class Axis(Record, frozen=True):
         starts, ends = self.spans
         if self.exact:
             return np.ones(len(self))
-        return ends - starts if self.unit else np.where(ends - starts < INSTANT * ends, 1, np.inf)
+        return (
+            ends - starts
+            if self.unit
+            else np.where((ends - starts < INSTANT * ends) | (ends == 0), 1, np.inf)
+        )
 
     def shares(self, times: Floats, place: Codes, events: Floats | float) -> Floats:
         """How much of its slot on a grid lies before each time in ticks."""
         starts, ends = map(np.append, self.spans, (0.0, 1.0))
-        early = self.efron * events / 2
-        if self.unit:
-            times = times - early
-        elif (instant := np.r_[self.occasions == 1, False]).any():
-            times = np.where(instant[place], ends[place] - early * (ends - starts)[place], times)
-        return np.asarray(np.maximum(times - starts[place], 0) / (ends - starts)[place])
+        early = bool(self.efron and self.unit) * events / 2
+        shares = np.maximum(times - early - starts[place], 0) / (ends - starts)[place]
+        return np.where(np.r_[self.occasions == 1, False][place], 1.0, shares)
 
     def passed(self, times: Floats, strata: Codes) -> Codes:
         """How many slots lie behind each time in ticks, counting those of earlier strata."""

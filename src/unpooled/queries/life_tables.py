@@ -26,34 +26,11 @@ from unpooled.queries.sums import PerSite, Sums
 EVENTS, COMPETING, CENSORED, ENTERED = range(4)
 # Days in a week, a month or a year, and the parts of other spans. Times may be counted in these or divided by
 # them.
-_SPANS = (
-    2,
-    3,
-    4,
-    5,
-    6,
-    7,
-    10,
-    12,
-    14,
-    24,
-    28,
-    30,
-    52,
-    60,
-    90,
-    100,
-    180,
-    360,
-    365,
-    365.2425,
-    365.25,
-    1000,
-    1440,
-)
-_MONTHS = (30.4, 365 / 12, 30.42, 365.25 / 12, 30.44, 30.5)
+_PARTS = (2, 3, 4, 5, 6, 7, 10, 12, 14, 24, 28, 52, 60, 90, 100, 180, 1000, 1440, 3600, 86_400)
+_MONTHS = (30, 30.4, 365 / 12, 30.42, 365.25 / 12, 30.44, 30.5)
+_YEARS = (365.25 / 7, 360, 365, 365.2425, 365.25)
 UNITS = sorted(
-    {1, *(each**power for each in (*_SPANS, *_MONTHS, 365.25 / 7) for power in (-1, 1))}, reverse=True
+    {1, *(each**power for each in (*_PARTS, *_MONTHS, *_YEARS) for power in (-1, 1))}, reverse=True
 )
 
 

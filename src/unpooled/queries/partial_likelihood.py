@@ -1,6 +1,6 @@
 """Cox's partial likelihood, from sums over risk sets. A site and the coordinator share this arithmetic.
 
-The likelihood is a product of steps: one for each slot or, under Efron's rule, one for each event. The first
+The likelihood is a product of steps: one for each slot or, under Efron's rule, each tied event. The first
 term of its information weights each row by its accrued hazard, so no slot needs a matrix of its own. That
 hazard must be given beforehand. A forecast will do: it changes the information, and never the score.
 """
@@ -81,9 +81,7 @@ class Steps:
     """The steps of the likelihood. Each lies in a slot, a `share` of whose tied events have gone before."""
 
     def __init__(self, axis: Axis, counts: Floats, efron: bool) -> None:
-        repeats = (
-            np.maximum(counts.astype(np.intp), 1) if efron and axis.exact else np.ones(len(axis), np.intp)
-        )
+        repeats = np.where(efron & (axis.occasions == 1), np.maximum(counts, 1), 1).astype(np.intp)
         self._axis, self._counts, self._repeats = axis, counts, repeats
         self._firsts = np.cumsum(repeats) - repeats
         self.tied = np.flatnonzero(repeats > 1)

@@ -98,7 +98,7 @@ class Histogram:
         events, unit, (starts, ends) = self.counts[EVENTS], self.axis.unit, self.axis.spans
         mean, square = self.spread / np.maximum(events, 1)
         ticks = starts + mean * (ends - starts)
-        tied = (events >= max(self.least, _TIED)) & (square - mean**2 < 1e-12) & self._wide & (ticks > 0)
+        tied = (events >= max(self.least, _TIED)) & (square - mean**2 < 1e-12) & self._wide
         cells = np.flatnonzero(tied)[np.argsort(-events[tied], kind="stable")]
         if unit:
             return cells, np.round((np.rint(ticks[cells, None]) + np.array([-1, 0])) * unit, 12)
@@ -107,14 +107,19 @@ class Histogram:
         )
 
     def blurred(self, censorings: bool) -> Codes:
-        """The cells to look closer at: spikes, as at the end of a study, and wide ones with entries."""
+        """The cells to look closer at: spikes, as at the end of a study, and wide ones at its start."""
         counts, (starts, ends), (tied, _) = self.counts, self.axis.spans, self._ties()
         leaving = counts[: ENTERED if censorings else COMPETING].sum(axis=0)
         leaving[tied] -= counts[EVENTS, tied]
         density, widths = leaving / (ends - starts), self.axis.ends - self.axis.starts
         tall = density > _SPIKE_HEIGHT * np.maximum(np.r_[density[1:], 0], np.r_[0, density[:-1]])
         tall &= leaving >= max(_SPIKE_SHARE * counts[:ENTERED].sum(), 4 * self.least)
-        early = (counts[ENTERED] > 0) & (widths > 4 * np.minimum.accumulate(widths[::-1])[::-1])
+        middle = np.searchsorted(self.moves.cumsum(), self.moves.sum() / 2)
+        early = (
+            (self.moves > 0)
+            & (widths > 4 * widths[middle : middle + 3].max())
+            & (np.arange(len(ends)) < middle)
+        )
         return np.flatnonzero((tall | early) & self._wide)
 
     def split(self, cells: Codes, always: list[float]) -> Floats:
@@ -129,6 +134,11 @@ class Histogram:
                 found.append(_even(start, end, each))
         return np.concatenate(found)
 
+    @property
+    def lead(self) -> list[int]:
+        """The cut before any row comes or goes, since that time would swamp the first interval."""
+        return [*np.flatnonzero(self.moves.cumsum() == 0)[-1:].tolist()]
+
     def edges(self, groups: int) -> list[int]:
         """The cuts that curves need: while few have entered, when each event weighs much, and at the end."""
         moves, entries = self.moves, self.counts[ENTERED]
@@ -141,6 +151,6 @@ class Histogram:
         """An axis with some of these cuts, and a slot each for up to so many tied times, with its events."""
         (cells, around), when = self._ties(), self.axis.ends.copy()
         cells, around = cells[:ties], around[:ties]
-        when[cells], grid = around[:, 1], grid_of([*ends, *around[around > 0]], self.axis.unit)
+        when[cells], grid = around[:, 1], grid_of([*ends, *around[around >= 0]], self.axis.unit)
         events = np.bincount(grid.passed(grid.ticks(when), self.axis.strata), self.counts[EVENTS], len(grid))
         return replace(grid, efron=True), events.astype(float)

@@ -172,7 +172,7 @@ def shared_grid(
     if finest and len(cells := fine.blurred(to_close)):
         fine = yield from histogram(fine.split(cells, always))
     closing = cuts(fine.moves, least, max(0 if finest else fine.moves.sum() / most, least * groups), finest)
-    ends = np.union1d(fine.axis.ends[closing + (fine.edges(groups) if to_close else [])], always)
+    ends = np.union1d(fine.axis.ends[fine.lead + closing + (fine.edges(groups) if to_close else [])], always)
     return fine.grid(ends, finest * (MAX_INTERVALS - len(ends)) // 2)
 
 
