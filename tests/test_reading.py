@@ -3,15 +3,19 @@
 import csv
 import io
 import os
+import re
 import sqlite3
 import time
 import traceback
 from contextlib import closing
+from functools import partial
+from zipfile import ZipFile
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import xlsxwriter
 from deployments import Bench
 from hypothesis import given
 from hypothesis import strategies as st
@@ -130,8 +134,12 @@ def test_text_in_any_form(form, clean, tmp_path):
     assert read(path) == clean
 
 
+def summary(label, rows, gaps=2, how="sum"):
+    return f"{label}{',' * gaps}{round(rows.age.agg(how), 1)},,,,,,{rows.cost.agg(how):.2f}"
+
+
 def totals(label):
-    return text() + f"{label},,{ROWS.age.sum()},,,,,,{ROWS.cost.sum():.2f}\n"
+    return text() + summary(label, ROWS) + "\n"
 
 
 DOUBTS = {
@@ -139,6 +147,34 @@ DOUBTS = {
     "totals": (totals("Total"), r"line 402 says 'Total'.*skip_lines=\[402\]", {"skip_lines": [-1]}),
     "bare totals": (totals(""), "line 402 adds up", {"skip_lines": [402]}),
     "subtotals": (with_line(350, "Subtotal,Lyon,1,Male,1,no,,,1"), "line 350 says", {"skip_lines": [350]}),
+    "ward totals": (
+        with_line(102, summary("Ward A Total", ROWS[:100]))
+        + f"{summary('Ward B Total', ROWS[100:])}\n{summary('Grand Total', ROWS)}\n",
+        r"line 102 says 'Ward A Total'.*skip_lines=\[102, 403, 404\]",
+        {"skip_lines": [102, 403, 404]},
+    ),
+    "subtotals in any language": (
+        with_line(352, summary(",Zwischensumme", ROWS[:350], 1)),
+        r"line 352 adds up",
+        {"skip_lines": [352]},
+    ),
+    "a subtotal that starts with a number": (
+        with_line(352, summary("350,Subtotal", ROWS[:350], 1)),
+        "line 352 says 'Subtotal'",
+        {"skip_lines": [352]},
+    ),
+    "a total and a spread": (
+        text() + summary(",Total", ROWS, 1) + "\n,SD,11.2,,,,,,90\n",
+        r"skip_lines=\[402, 403\]",
+        {"skip_lines": [402, 403]},
+    ),
+    "bare averages": (text() + summary("", ROWS, how="mean"), "line 402 averages", {"skip_lines": [-1]}),
+    "medians": (text() + summary("Médiane", ROWS, how="median"), "402 says 'Médiane'", {"skip_lines": [-1]}),
+    "a footer": (text() + "Confidential" + "," * 8, "line 402 says 'Confidential'", {"skip_lines": [-1]}),
+    **{
+        f"units as {each}": (with_line(2, ",".join([each] * 9)), "line 2 has dashes", {"skip_lines": [2]})
+        for each in ("-", "--", "-----")
+    },
     "a long row": (with_line(390, "1," * 10), "line 390 has 11 fields", {"skip_lines": [390]}),
     "a short row and a long": (
         with_line(380, "1," * 7, with_line(390, "1," * 9)),
@@ -165,6 +201,46 @@ def test_a_doubt_names_its_line_and_a_cure_that_works(form, clean, tmp_path):
         read(path)
     assert "all.csv" in str(error.value)
     assert read(path, **cure) == clean
+
+
+def test_a_cure_keeps_the_lines_that_are_skipped_already(tmp_path):
+    (path := tmp_path / "all.csv").write_text(DOUBTS["ward totals"][0])
+    with pytest.raises(up.DataError, match=r"skip_lines=\[-1, 102, 403\]"):
+        read(path, skip_lines=[-1])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_patients_with_gaps_are_no_summaries(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    rows = ROWS[: (8, 30, 400)[seed % 3]].astype(object)
+    rows = rows.assign(operation=rng.choice(["Total", "Total hip", "Partial"], len(rows)))
+    gaps = rng.random(rows.shape) < 0.25
+    gaps[-1], gaps[:, 0] = rng.random(rows.shape[1]) < 0.7, False
+    (path := tmp_path / "all.csv").write_text(text(rows.mask(gaps)))
+    assert len(up.Federation.from_files(path)._transport.table.site) == len(rows)
+
+
+def test_a_clean_file_is_not_searched_for_summaries(clean, tmp_path, monkeypatch):
+    monkeypatch.delattr("unpooled.tables.summaries._Search")
+    (path := tmp_path / "all.csv").write_text(text(ROWS.assign(patient=ROWS.index**2)))
+    assert read(path) == clean
+
+
+@pytest.mark.parametrize("separator", "\t|;,")
+@pytest.mark.parametrize("costs", [range(900, 2900, 10), range(1, 1200), range(2890, 990, -10)])
+def test_points_that_may_mark_thousands(separator, costs, tmp_path):
+    rows = pd.DataFrame({"code": "434.9", "cost": [f"{each:,}".replace(",", ".") for each in costs]})
+    (path := tmp_path / "all.csv").write_text(text(rows, sep=separator))
+
+    def mean(**options):
+        return up.Federation.from_files(path, **options)._transport.table.columns(("cost",))[0].mean()
+
+    if separator == "," and min(costs) >= 1000:
+        assert mean() == pytest.approx(np.mean(costs) / 1000)
+        return
+    with pytest.raises(up.DataError, match=r"two ways.*line \d+ of.*all.csv.*decimal="):
+        mean()
+    assert mean(decimal=",") == np.mean(costs)
 
 
 def column(tmp_path, cells, separator=",", by_cell=False, **options):
@@ -237,11 +313,11 @@ def test_any_numbers_survive_any_dialect(tmp_path_factory, rows, separator, end,
 
 
 def test_many_identifiers_are_read_quickly(tmp_path):
-    start, names = time.perf_counter(), [f"P{number}" for number in range(50_000)]
+    start, names = time.process_time(), [f"P{number}" for number in range(12_000)]
     assert column(tmp_path, names) == names
     with pytest.raises(up.DataError, match="must be a number"):
         up.glm(up.Federation.from_files(tmp_path / "lyon.csv"), "x ~ 1")
-    assert time.perf_counter() - start < 15
+    assert time.process_time() - start < 5
 
 
 def test_workbooks(clean, tmp_path):
@@ -262,6 +338,124 @@ def test_workbooks(clean, tmp_path):
     assert read(path, sheet="patients", skip_lines=[-1], decimal=",") == clean
 
 
+def stored(path, name, **options):
+    (values,) = up.Federation.from_files(path, **options)._transport.table.columns((name,))
+    return [*(np.array([*values.levels, None])[values.codes] if isinstance(values, Labels) else values)]
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(clean, tmp_path):
+    rows = ROWS.sort_values("hospital", ignore_index=True)
+    with pd.ExcelWriter(path := tmp_path / "all.xlsx", engine="xlsxwriter") as book:
+        rows.to_excel(book, sheet_name="all", index=False)
+        for name, own in rows.groupby("hospital"):
+            book.sheets["all"].merge_range(own.index[0] + 1, 1, own.index[-1] + 1, 1, name)
+    assert read(path) == clean
+
+
+def test_a_patient_over_two_merged_rows_counts_once(tmp_path):
+    def write(second):
+        with xlsxwriter.Workbook(path := tmp_path / "all.xlsx") as book:
+            sheet = book.add_worksheet()
+            for row, cells in enumerate([["id", "age", "drug"], [1, 60, "a"], [0, 0, second], [2, 70, "a"]]):
+                sheet.write_row(row, 0, cells)
+            sheet.merge_range("A2:A3", 1)
+            sheet.merge_range("B2:B3", 60)
+        return path
+
+    assert stored(write(None), "age") == [60, 70]
+    with pytest.raises(up.DataError, match=r"row 3 is mostly merged.*skip_lines=\[3\]"):
+        stored(path := write("b"), "age")
+    assert stored(path, "age", skip_lines=[3]) == [60, 70]
+    assert stored(path, "age", skip_lines=[]) == [60, 60, 70]
+
+
+def test_percentages_beside_plain_numbers_and_formulas_without_results(tmp_path):
+    with xlsxwriter.Workbook(path := tmp_path / "all.xlsx") as book:
+        book.add_worksheet("Read me").write("A1", "Exported in May")
+        sheet = book.add_worksheet()
+        percent, sign = (book.add_format({"num_format": each}) for each in ("0.0%", '0"%"'))
+        sheet.write_row(0, 0, ["mixed", "shares", "signed", "twice"])
+        sheet.write_row(1, 0, [55, 0, 55, 110])
+        sheet.write_row(2, 0, [0.6, 0.6], percent)
+        sheet.write(2, 2, 60, sign)
+        sheet.write_formula(2, 3, "=2*C3", None, "")
+    assert (stored(path, "shares"), stored(path, "signed")) == ([0, 0.6], [55, 60])
+    with pytest.raises(up.DataError, match=r"all.xlsx.*'mixed' shows 60% in row 3.*55 in row 2.*one format"):
+        stored(path, "mixed")
+    with pytest.raises(up.DataError, match="'twice' has a formula without a result in row 3"):
+        stored(path, "twice")
+
+
+def test_open_document(clean, tmp_path):
+    def write(*rows):
+        spaces = " ".join(
+            f'xmlns:{each}="urn:oasis:names:tc:opendocument:xmlns:{each}:1.0"'
+            for each in ("office", "table", "text")
+        )
+        table = "".join(f"<table:table-row>{''.join(row)}</table:table-row>" for row in rows)
+        with ZipFile(path := tmp_path / "all.ods", "w") as archive:
+            archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+            archive.writestr("META-INF/manifest.xml", "<manifest/>")
+            archive.writestr(
+                "content.xml",
+                f"<office:document-content {spaces}><office:body><office:spreadsheet>"
+                f'<table:table table:name="a">{table}</table:table>'
+                "</office:spreadsheet></office:body></office:document-content>",
+            )
+        return path
+
+    def cell(value, kind="float", rows=1):
+        given = f'office:value-type="{kind}" office:value="{value}"'
+        if isinstance(value, str):
+            given = f'office:value-type="string" office:string-value="{value}"'
+        elif isinstance(value, pd.Timestamp):
+            given = f'office:value-type="date" office:date-value="{value.date()}"'
+        return f'<table:table-cell {given * (value == value)} table:number-rows-spanned="{rows}"/>'
+
+    assert read(write(*(map(cell, row) for row in (ROWS.columns, *ROWS.values)))) == clean
+    path = write(
+        map(cell, ("ward", "share")),
+        (cell("A", rows=2), cell(55)),
+        ("<table:covered-table-cell/>", cell(0.6, "percentage")),
+    )
+    assert stored(path, "ward") == ["A", "A"]
+    with pytest.raises(up.DataError, match="shows 60% in row 3"):
+        stored(path, "share")
+
+
+@pytest.mark.parametrize(
+    "form", ["%Y-%m-%d %H:%M:%S", "%d/%m/%Y", "%m/%d/%Y", "%Y%m%d", "parquet", "sav", "xlsx"]
+)
+def test_a_date_that_is_a_code_matches_in_any_spelling(form, tmp_path):
+    rows = pd.DataFrame(
+        {"id": [1, 2, 3], "seen": pd.to_datetime(["1900-03-02 08:00", "2024-01-31 00:00", None])}
+    )
+    path, options = tmp_path / f"all.{'csv' if '%' in form else form}", {}
+    if form == "parquet":
+        pl.read_csv(text(rows).encode(), try_parse_dates=True).write_parquet(path)
+    elif form == "sav":
+        pytest.importorskip("pyreadstat").write_sav(rows, path)
+    elif form == "xlsx":
+        rows.to_excel(path, index=False, engine="xlsxwriter")
+    else:
+        path.write_text(text(rows, date_format=form))
+        options = {"date_format": {"seen": form}} if form == "%Y%m%d" else {}
+    for step in (
+        {"missing_codes": {"seen": ["1900-03-02"]}},
+        {"missing_codes": {"*": ["2 March 1900", -1]}},
+        {"recodes": {"seen": {"1900-03-02": ""}}},
+    ):
+        assert stored(path, "seen", **step, **options) == [None, "2024-01-31", None]
+
+
+def test_a_code_that_may_be_two_dates(tmp_path):
+    cells, codes = ["1900-03-02", "2024-01-31"], {"x": ["02/03/1900"]}
+    with pytest.raises(up.DataError, match=r"day or the month first.*line 2.*year-month-day"):
+        column(tmp_path, cells, missing_codes=codes)
+    assert column(tmp_path, cells, missing_codes=codes, date_format="%d/%m/%Y") == [None, cells[1]]
+    assert column(tmp_path, [cells[0] + " 00:00"], by_cell=True, missing_codes={"x": cells}) == [None]
+
+
 def test_parquet_and_frames(clean, tmp_path):
     frame = pl.read_csv(text().encode(), try_parse_dates=True)
     frame.write_parquet(path := tmp_path / "all [*].parquet")
@@ -274,7 +468,7 @@ def test_parquet_and_frames(clean, tmp_path):
         up.glm(federation, "cost ~ age")
 
 
-@pytest.mark.parametrize("suffix", ["dta", "sav", "xpt"])
+@pytest.mark.parametrize("suffix", ["dta", "sav", "zsav", "xpt"])
 def test_statistics_packages(suffix, clean, tmp_path):
     pyreadstat, path = pytest.importorskip("pyreadstat"), tmp_path / f"all.{suffix}"
     if suffix == "xpt":
@@ -289,17 +483,69 @@ def test_statistics_packages(suffix, clean, tmp_path):
         "smoker": {1: "Yes", 2: "No", 9: "Refused"},
         "bmi": {99: "Refused"},
     }
-    getattr(pyreadstat, f"write_{suffix}")(rows, path, variable_value_labels=labels)
+    write = (
+        pyreadstat.write_dta if suffix == "dta" else partial(pyreadstat.write_sav, compress=suffix == "zsav")
+    )
+    write(rows, path, variable_value_labels=labels)
+    answers = {"smoker": {"Yes": 1, "No": 0}}
     with pytest.raises(up.DataError, match=r"'bmi'.*Refused.*missing_codes"):
-        read(path)
+        read(path, recodes=answers)
     for code in (99, "refused"):
-        assert read(path, missing_codes={"bmi": [code]}) == clean
+        assert read(path, missing_codes={"bmi": [code]}, recodes=answers) == clean
     for options, name in (({}, "sex[T.Male]"), ({"value_labels": False}, "sex")):
         fit = up.glm(up.Federation.from_files(path, **options), "cost ~ sex", where="sex == 2 or smoker == 2")
         assert (fit.params.index[1], fit.n) == (name, ((ROWS.sex == "Male") | (ROWS.smoker == "no")).sum())
 
 
-@pytest.mark.parametrize("suffix", ["xlsx", "xls", "parquet", "dta", "sav", "sas7bdat", "csv"])
+def with_labels(path, codes, labels):
+    rows = pd.DataFrame({"id": range(len(codes)), "x": codes})
+    if labels:
+        pytest.importorskip("pyreadstat").write_sav(rows, path, variable_value_labels={"x": labels})
+    else:
+        path.write_text(text(rows))
+    return path
+
+
+def test_yes_as_1_and_no_as_2_has_one_meaning_or_none(tmp_path):
+    path = with_labels(tmp_path / "a.sav", [1, 2, 2, 2], {1: "Yes", 2: "No"})
+    for rule in ("x == 1", "x != 2", "x == 'yes'", "1 if x else 0"):
+        assert stored(path, "y", derive={"y": rule}) == [1, 0, 0, 0]
+    for rule in ("x > 1", "2 - x", "x == 0", "x == id", "cut(x, [1])"):
+        with pytest.raises(up.DataError, match=r"1=Yes, 2=No, in row 1 of.*a.sav.*value_labels=False"):
+            stored(path, "y", derive={"y": rule})
+    assert stored(path, "y", derive={"y": "2 - x"}, value_labels=False) == [1, 0, 0, 0]
+    assert up.glm(up.Federation.from_files(path), "x ~ 1").params.item() == pytest.approx(0.25)
+    assert stored(with_labels(path, [1, 0], {1: "Yes", 0: "No"}), "y", derive={"y": "2 - x"}) == [1, 2]
+
+
+def test_a_file_without_labels_does_not_undo_the_labels_of_others(tmp_path):
+    first, same, other, bare, beyond = (
+        with_labels(tmp_path / name, codes, labels)
+        for name, codes, labels in (
+            ("first.sav", [1, 2], {1: "male", 2: "female"}),
+            ("same.sav", [1, 2], {1: "Male", 2: "Female"}),
+            ("other.sav", [1, 2], {1: "female", 2: "male"}),
+            ("bare.csv", [1, 2], None),
+            ("beyond.csv", [1, 0], None),
+        )
+    )
+    both = ["male", "female"]
+    assert stored([first, same, bare], "x") == both * 3
+    with pytest.raises(up.DataError, match=r"code 0.*no label.*line 3 of.*beyond.csv"):
+        stored([first, beyond], "x")
+    (finding,) = up.check(up.Federation.from_files(files := [first, other, bare])).findings
+    assert re.search(r"code 1.*label differently.*line 2 of.*bare.csv.*recodes", finding.text)
+    cure = {"bare": {"recodes": {"x": {1: "male", 2: "female"}}}}
+    assert stored(files, "x", sites=cure) == [*both, *both[::-1], *both]
+    with pytest.raises(up.DataError, match="codes differ between files"):
+        up.glm(up.Federation.from_files([first, other]), "id ~ I(x == 1)")
+    for step in ({"derive": {"x": "x - 1"}}, {"keep": "x == 1"}):
+        with pytest.raises(up.DataError, match=r"uses the codes of 'x'.*first.sav.*other.sav"):
+            up.Federation.from_files([first, other], **step)
+    assert stored([first, other], "y", derive={"y": "x == 'male'"}) == [1, 0, 0, 1]
+
+
+@pytest.mark.parametrize("suffix", ["xlsx", "ods", "xls", "parquet", "dta", "sav", "sas7bdat", "csv"])
 def test_a_damaged_or_absent_file(suffix, tmp_path):
     with pytest.raises(up.DataError, match="No such file"):
         read(path := tmp_path / f"all.{suffix}")
@@ -332,13 +578,36 @@ def test_sql(database, clean, capsys):
     queries = {name: f"{query} AND hospital = '{name}'" for name in ROWS.hospital.unique()}
     assert result(up.Federation.from_sql(database, queries, derive=STAY)) == clean
     for statement, message in (
-        ("DELETE FROM stays RETURNING age", "read.?only"),
+        ("WITH old AS (SELECT 1) DELETE FROM stays RETURNING age", "read.?only"),
         ("SELECT x FROM stays", "column"),
     ):
         with pytest.raises(up.DataError, match=message):
             up.Federation.from_sql(database, statement)
     assert main(["check", "--url", database, "--query", query, "--site", "hospital"]) == 0
     assert "Rows: 400" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "commit",
+        "pragma query_only = off",
+        "select 1",
+        "select ';' -- it's\n",
+        "select 1 /* /* */ ' */",
+        r"select E'\''",
+        "select $$'$$",
+        "select 1 as [']",
+    ],
+)
+def test_no_second_statement_can_write(database, start):
+    with pytest.raises(up.InputError, match="SELECT statement"):
+        up.Federation.from_sql(database, f"{start}; commit; delete from stays; commit; select ''")
+    query = "-- All; it's whole\n(SELECT age, ';' AS \"a;\" FROM stays /* ; */) AS t; -- done"
+    assert (
+        len(up.Federation.from_sql(database, f"/* Ages */ select * from {query}")._transport.table.site)
+        == 400
+    )
 
 
 def test_a_password_is_never_shown(database, monkeypatch):

@@ -13,10 +13,13 @@ from unpooled.design.values import (
     Floats,
     Labels,
     Values,
+    answers,
     as_days,
     as_labels,
     as_numbers,
+    as_operand,
     folded,
+    has_two_numberings,
     level_name,
     meanings,
     missing,
@@ -24,6 +27,7 @@ from unpooled.design.values import (
     read_answer,
     read_number,
     stacked,
+    two_numberings,
 )
 from unpooled.errors import InputError
 
@@ -149,6 +153,19 @@ def text_comparisons(*expressions: Expression | None) -> list[Call]:
     ]
 
 
+def numbers_in(expression: Expression) -> list[str]:
+    """The columns that are in arithmetic, or are compared with a number."""
+    return [
+        argument.name
+        for part in walk(expression)
+        if isinstance(part, Call) and part.operation in (*_ARITHMETIC, "==", "cut", "cut_left")
+        if part.operation != "=="
+        or any(isinstance(getattr(each, "value", ""), float) for each in part.arguments)
+        for argument in part.arguments
+        if isinstance(argument, Column)
+    ]
+
+
 def as_written(expression: Expression) -> Expression:
     """An expression without the centres and scales that were fitted for it."""
     if isinstance(expression, Call):
@@ -172,7 +189,7 @@ def evaluate(expression: Expression, column: Callable[[str], Values], size: int)
             case Call("==", (left, Constant(constant))) | Call("==", (Constant(constant), left)):
                 return _equals_constant(value(left), constant, str(left))
             case Call("==", (left, right)):
-                return _equals(value(left), value(right))
+                return _equals(value(left), value(right), str(left), str(right))
             case Call(operation, (argument,)) if operation in REQUIREMENTS:
                 return _require(operation, value(argument), str(argument))
             case Call("not", (argument,)):
@@ -201,12 +218,12 @@ def evaluate(expression: Expression, column: Callable[[str], Values], size: int)
             case Call(operation, arguments) if operation in _ARITHMETIC:
                 given = [value(argument) for argument in arguments]
                 dated = operation[0] in "<>" and any(map(_is_date, arguments, given))
-                inputs = [*map(as_days if dated else as_numbers, given, map(str, arguments))]
+                inputs = [*map(as_days if dated else as_operand, given, map(str, arguments))]
                 return np.where(np.isnan(inputs).any(axis=0), np.nan, _ARITHMETIC[operation](*inputs))
         raise InputError(f"{node} is not an operation that a site can evaluate.")
 
     def numbers(node: Expression) -> Floats:
-        return as_numbers(value(node), str(node))
+        return as_operand(value(node), str(node))
 
     def truth(node: Expression) -> Floats:
         return _require("condition", value(node), str(node))
@@ -261,7 +278,12 @@ def _equals_constant(values: Values, constant: float | str, name: str) -> Floats
     if not isinstance(values, Labels):
         return np.where(np.isnan(values), np.nan, values == read_answer(level))
     if not isinstance(constant, str) and values.stored:
-        return np.array([*(code == constant for code in values.stored), np.nan])[values.codes]
+        by_code = [code == constant for code in values.stored]
+        by_label = [read_answer(each) == constant for each in values.levels]
+        doubtful = np.isnan(values.stored).any() or (any(by_label) and by_label != by_code)
+        if doubtful and has_two_numberings(values) and not missing(values).all():
+            raise two_numberings(values, name)
+        return np.array([*by_code, np.nan])[values.codes]
     if not isinstance(constant, str) and all(math.isnan(read_number(each)) for each in values.levels):
         return _equals_constant(as_numbers(values, name), constant, name)
     if constant in values.levels and not math.isnan(read_number(level)):
@@ -275,8 +297,11 @@ def _equals_constant(values: Values, constant: float | str, name: str) -> Floats
     return matches
 
 
-def _equals(left: Values, right: Values) -> Floats:
+def _equals(left: Values, right: Values, *names: str) -> Floats:
     unknown = missing(left) | missing(right)
+    texts = [side for side in (left, right) if isinstance(side, Labels)]
+    if len(texts) == 1 and (texts[0].stored or answers(texts[0].levels)):
+        left, right = map(as_operand, (left, right), names)
     if isinstance(left, Labels) or isinstance(right, Labels):
         ours, theirs = as_labels(left), as_labels(right)
         codes = {level: code for code, level in enumerate(theirs.levels)}

@@ -30,7 +30,8 @@ class Labels:
 
     The origin says what to make of numerals: "text" may turn out to be numbers, "quoted" is a typed text
     column of numerals alone, "category" was declared one, and "ordered" also declares its order. The levels
-    of a "date" are in ISO 8601. `stored` holds the numbers behind a statistics package's value labels.
+    of a "date" are in ISO 8601. `stored` holds the numbers behind a statistics package's value labels,
+    with NaN where files number a label differently.
     """
 
     codes: Codes
@@ -140,13 +141,14 @@ def stacked(parts: Sequence[Labels]) -> Labels:
     whole = [part for part in parts if part.origin == "ordered" and len(part.levels) == len(levels)]
     levels = whole[0].levels if whole else levels
     origins = {part.origin for part in whole or parts if part.levels}
-    stored = {pair for part in parts for pair in zip(part.levels, part.stored, strict=False)}
-    agreed = len(stored) == len(dict(stored)) == len(levels)
+    stored: dict[str, float] = {}
+    for level, code in (pair for part in parts for pair in zip(part.levels, part.stored, strict=False)):
+        stored[level] = code if stored.get(level, code) == code else math.nan
     return Labels(
         np.concatenate([relevelled(part.codes, part.levels, levels) for part in parts]),
         levels,
         origins.pop() if len(origins) == 1 else "text",
-        tuple(map(dict(stored).__getitem__, levels)) if agreed else (),
+        tuple(map(stored.__getitem__, levels)) if len(stored) == len(levels) else (),
     )
 
 
@@ -156,12 +158,42 @@ def relevelled(codes: Codes, old: Sequence[str], new: Sequence[str]) -> Codes:
     return np.array([*(places.get(level, -1) for level in old), -1])[codes]
 
 
+def has_two_numberings(values: Values) -> bool:
+    """Whether value labels have other codes in another file, or say 1 and 0 where their codes do not."""
+    if not isinstance(values, Labels) or not values.stored:
+        return False
+    said, stored = np.array([*map(read_answer, values.levels)]), np.array(values.stored)
+    return bool(np.isnan(stored).any() or ({*said} >= {0, 1} and (np.abs(said - stored) > 0).any()))
+
+
+def two_numberings(labels: Labels, name: str) -> BadValue:
+    pairs = [*zip(labels.stored, labels.levels, strict=True)]
+    problem = (
+        f"{name!r} has value labels whose codes differ between files"
+        if np.isnan(labels.stored).any()
+        else f"{name!r} could count as its labels say or as its codes do, which are "
+        + ", ".join(f"{numeral(code)}={level[:40]}" for code, level in pairs[:4])
+    )
+    cure = (
+        f"Compare it with a label, as in {name} == {labels.levels[0][:40]!r}, give the labels numbers with "
+        "recodes, or read the codes alone with value_labels=False."
+    )
+    return BadValue(~missing(labels), problem, cure)
+
+
+def as_operand(values: Values, name: str) -> Floats:
+    """Numbers for arithmetic, which unlike an outcome or a treatment could mean the codes."""
+    if isinstance(values, Labels) and has_two_numberings(values) and not missing(values).all():
+        raise two_numberings(values, name)
+    return as_numbers(values, name)
+
+
 def as_numbers(values: Values, name: str) -> Floats:
     """Numerals as numbers, and yes and no as 1 and 0. Other text is refused."""
     if not isinstance(values, Labels):
         return values
     # Where labels say yes and no, those decide, since 1 for yes and 2 for no is a common coding.
-    stored = () if {*map(read_answer, values.levels if values.stored else ())} >= {0, 1} else values.stored
+    stored = () if has_two_numberings(values) else values.stored
     if known := answers(values.levels) or stored:
         return np.array([*known, np.nan])[values.codes]
     _refuse_dates(values, name)

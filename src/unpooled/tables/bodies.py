@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from unpooled.design.values import EXACT_INTEGERS, read_number
 from unpooled.tables.layout import SAMPLE, Header, Line, filled
-from unpooled.tables.numerals import MISSING
+from unpooled.tables.numerals import MISSING, has_decimal_points
 
 if TYPE_CHECKING:
     import polars as pl
@@ -36,34 +36,40 @@ class Body:
     sample: Sequence[Sequence[str]]
     numbered: bool = False
 
-    def columns(self, places: Sequence[int], typed: bool) -> "list[pl.Series]":
-        """Text, or if `typed`, numbers for the columns that hold nothing but measurements."""
-        measured = [*filter(self._is_measured, places)] if typed else []
+    def columns(self, places: Sequence[int], declared: str | None, shown: str | None) -> "list[pl.Series]":
+        """Text, or numbers for the columns that hold nothing but measurements with no decimal comma."""
+        types = {place: self._type(place, declared, shown) for place in places if (declared or shown) != ","}
+        measured = {place: each for place, each in types.items() if each}
         return (measured and self._mixed(places, measured)) or self.texts(places)
 
     def texts(self, places: Sequence[int]) -> "list[pl.Series]":
-        return self._scan(places, []).collect().head(len(self.numbers)).get_columns() if places else []
+        return self._scan(places, {}).collect().head(len(self.numbers)).get_columns() if places else []
 
-    def _is_measured(self, place: int) -> bool:
-        """Whether the sample holds many distinct plain numbers, as a column of codes would not."""
+    def _type(self, place: int, declared: str | None, shown: str | None) -> type | None:
+        """A number's, if the sample holds many distinct plain numbers, as a column of codes would not."""
         cells = {row[place] for row in self.sample} - {*MISSING}
-        return len(cells) > SAMPLE // 2 and all(abs(read_number(cell)) < EXACT_INTEGERS for cell in cells)
+        if len(cells) <= SAMPLE // 2 or not all(abs(read_number(cell)) < EXACT_INTEGERS for cell in cells):
+            return None
+        if declared or has_decimal_points(cells, shown):
+            return float
+        # Further down, 999 may be followed by 1.000.
+        return None if any("." in cell for cell in cells) else int
 
-    def _scan(self, places: Sequence[int], measured: Sequence[int]) -> "pl.LazyFrame":
+    def _scan(self, places: Sequence[int], measured: Mapping[int, type]) -> "pl.LazyFrame":
         import polars as pl
 
-        schema: dict[str, Any] = dict.fromkeys(map(str, range(self.width)), pl.String)
+        schema: dict[str, Any] = {str(place): measured.get(place, str) for place in range(self.width)}
         absent = {row[place] for place in measured for row in self.sample} & {*MISSING} - {""}
         return pl.scan_csv(
             self.content,
             has_header=False,
             separator=self.separator,
             skip_lines=self.skip,
-            schema=schema | dict.fromkeys(map(str, measured), pl.Float64),
+            schema=pl.Schema(schema),
             null_values=sorted(absent) or None,
         ).select(map(str, places))
 
-    def _mixed(self, places: Sequence[int], measured: Sequence[int]) -> "list[pl.Series] | None":
+    def _mixed(self, places: Sequence[int], measured: Mapping[int, type]) -> "list[pl.Series] | None":
         """None if text or a long identifier turns up further down. Batches keep one copy in memory."""
         import polars as pl
 

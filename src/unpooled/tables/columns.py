@@ -1,8 +1,7 @@
 """A column of a pandas or polars frame as numbers or labels."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -21,12 +20,13 @@ from unpooled.design.values import (
     as_numbers,
     level_name,
     meanings,
+    missing,
     numeral,
     read_number,
     relevelled,
     stacked,
 )
-from unpooled.errors import DataError
+from unpooled.errors import DataError, listing
 from unpooled.tables.numerals import DASHES, MISSING
 
 _IDENTIFIERS = 10_000
@@ -166,18 +166,57 @@ def recoded(values: Values, recodes: Mapping[str, object]) -> Labels:
     return _tidy(Labels(labels.codes, tuple(levels)))
 
 
-def concatenate(parts: Sequence[Values]) -> Values:
+def concatenate(parts: Sequence[Values], name: str, infer: bool) -> Values:
     """One column from several files. If any holds text all become labels, and their use decides the rest."""
     if len(parts) == 1:
         return parts[0]
-    numbers = [part for part in parts if not isinstance(part, Labels)]
-    texts = [part for part in parts if isinstance(part, Labels)]
-    if not texts or (all(part.stored for part in texts) and not all(np.isnan(x).all() for x in numbers)):
-        with suppress(BadValue):
-            return np.concatenate([as_numbers(part, "") for part in parts])
+    if not (texts := [part for part in parts if isinstance(part, Labels)]):
+        return np.concatenate(parts)  # type: ignore[arg-type]
+    if any(part.stored for part in texts):
+        parts = _with_shared_labels(parts, name, infer)
     origin: Any = "text" if len({part.origin for part in texts}) > 1 else texts[0].origin
     labels = (part if isinstance(part, Labels) else replace(as_labels(part), origin=origin) for part in parts)
     return stacked([*labels])
+
+
+def _with_shared_labels(parts: Sequence[Values], name: str, infer: bool) -> list[Values]:
+    """Bare codes take the value labels of the other files, if those agree on them."""
+    books = [part for part in parts if isinstance(part, Labels) and part.stored]
+    meaning = meanings([level for book in books for level in book.levels])
+    spelled = {meaning(level): level for book in books[::-1] for level in book.levels}
+    names = defaultdict[str, set[str]](set)
+    for book in books:
+        for code, level in zip(book.stored, book.levels, strict=True):
+            names[numeral(code)].add(spelled[meaning(level)])
+    agreed = {code: min(levels) for code, levels in names.items() if len(levels) == 1}
+
+    def shared(at: int, part: Values) -> Values:
+        labels = as_labels(part)
+        if labels.stored:
+            levels = tuple(spelled[meaning(level)] for level in labels.levels)
+            return replace(labels, levels=levels) if len({*levels}) == len(levels) else part
+        present = labels.present()
+        if not present or any(np.isnan(read_number(level)) for level in present):
+            return part
+        if infer and (unknown := {*present} - agreed.keys()):
+            rows = [np.zeros(len(missing(each)), bool) for each in parts]
+            rows[at] = labels.map(unknown.__contains__) == 1
+            code = labels.levels[labels.codes[rows[at].argmax()]]
+            verdict = (
+                f"label differently ({listing(sorted(names[code]))})"
+                if code in names
+                else "have no label for"
+            )
+            raise BadValue(
+                np.concatenate(rows),
+                f"{name!r} has the bare code {code}, which the other files {verdict}",
+                "Give this file's codes their labels with recodes, under sites, or use value_labels=False.",
+            )
+        return labelled(
+            np.where(labels.map(agreed.__contains__) == 1, labels.map(read_number), np.nan), agreed
+        )
+
+    return [*map(shared, range(len(parts)), parts)]
 
 
 def harmonised(values: Values) -> Values:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
 
 # These guard against a slip. Only the database's own grants can forbid a write.
 _READ_ONLY = {"sqlite": "PRAGMA query_only = ON", "postgresql": "SET TRANSACTION READ ONLY"}
+_COMMENT = r"--[^\r\n]*|/\*(?:(?!/\*|\*/).)*\*/"
+_SELECT = re.compile(rf"(?is)(?:[\s(]|{_COMMENT})*+(?:select|with|values|table)\b")
+# Text that every database divides alike. Past a backslash, or another kind of quote, any semicolon counts.
+_CERTAIN = re.compile(rf"""(?s)(?:'[^'\\]*'|"[^"\\]*"|(?!/\*!|--\S)(?:{_COMMENT})|(?!/\*|--)[^;'"`$#\[])*+""")
+_END = re.compile(rf"(?s)(?:\s|{_COMMENT})*+")
 
 
 def read(
@@ -27,8 +33,7 @@ def read(
     except ImportError:
         raise DataError(f"Reading {label} needs an extra: pip install 'unpooled[sql]'.") from None
 
-    if not isinstance(query, str) or not query.strip():
-        raise InputError("query must be the text of a SELECT statement.")
+    _check_query(query)
     address, digest, connected = _address(url, password_env, folder), hashlib.sha256(), False
 
     def texts(result: Any) -> Iterator[tuple[int, list[str]]]:
@@ -56,6 +61,15 @@ def read(
             reason = _without_secrets(str(getattr(error, "orig", error)).partition("\n")[0], address)
     # Raised out here, so that not even the error's context holds the address.
     raise DataError(f"Can't read {label}: {reason}")
+
+
+def _check_query(query: str) -> None:
+    """A second statement could end the read-only transaction, and then write."""
+    if not isinstance(query, str) or not _SELECT.match(query):
+        raise InputError("query must be the text of a SELECT statement, which may start with WITH.")
+    _, *later = _CERTAIN.sub("", query, count=1).split(";")
+    if not all(map(_END.fullmatch, later)):
+        raise InputError("query must be one SELECT statement. Take out each semicolon but the last.")
 
 
 def _address(url: str, password_env: str | None, folder: Path) -> "URL":

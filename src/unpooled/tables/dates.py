@@ -1,9 +1,9 @@
 """Dates as they are written in different places, turned into ISO 8601."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime, time
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,11 +22,12 @@ _FORMS = [
     )
 ]
 
+_Reader: TypeAlias = Callable[[str], datetime | None]
+
 
 def dated(labels: Labels, name: str, form: str | None, forced: bool, infer: bool) -> Labels:
     """Labels as dates, if they are `forced` to be or most are. Unless it may `infer`, each is read alone."""
-    levels = labels.levels
-    readers = [_by_format(form)] if form else [_by_shape(True), _by_shape(False)]
+    levels, readers = labels.levels, _readers(form)
     if not infer:
         return _labels(labels, [*map(readers[0], levels)], labels.origin) if form else labels
     head = levels[:: len(levels) // 50 + 1]
@@ -47,6 +48,41 @@ def dated(labels: Labels, name: str, form: str | None, forced: bool, infer: bool
     raise BadValue(np.array([*doubtful, False])[labels.codes], problem, cure, labels)
 
 
+def spellings(
+    labels: Labels, name: str, codes: Iterable[str], form: str | None, infer: bool
+) -> dict[str, str]:
+    """The levels that are the same date as a code, each with its code. A day covers all its times."""
+    readers = _readers(form)
+    if not (codes := [code for code in codes if _shape(code) or readers[0](code)]):
+        return {}
+    if infer:
+        counts = [sum(map(bool, map(reader, labels.levels))) for reader in readers]
+        readers = [reader for reader, count in zip(readers, counts, strict=True) if count == max(counts)]
+
+    def moments(text: str, by: list[_Reader]) -> set[datetime]:
+        return {each.replace(tzinfo=None) for reader in by if (each := reader(text))}
+
+    wanted = {code: moments(code, readers) or moments(code, _readers(None)) for code in codes}
+    meant = {moment: code for code, each in wanted.items() for moment in each}
+    found = {}
+    for level in labels.levels:
+        if level in wanted or len(own := moments(level, readers)) != 1:
+            continue
+        moment = own.pop()
+        if (code := meant.get(moment) or meant.get(datetime.combine(moment, time()))) is None:
+            continue
+        if len(wanted[code]) == 1:
+            found[level] = code
+        elif infer:
+            problem = f"The code {code!r} for {name!r} may have the day or the month first"
+            raise BadValue(labels.map(level.__eq__) == 1, problem, "Write it as year-month-day.", labels)
+    return found
+
+
+def _readers(form: str | None) -> list[_Reader]:
+    return [_by_format(form)] if form else [_by_shape(True), _by_shape(False)]
+
+
 def _labels(labels: Labels, moments: list[datetime | None], origin: Any) -> Labels:
     names = [
         each.isoformat().removesuffix("T00:00:00") if each else level
@@ -60,7 +96,7 @@ def _shape(text: str) -> dict[str, str] | None:
     return next((match.groupdict() for form in _FORMS if (match := form.fullmatch(text))), None)
 
 
-def _by_shape(day_first: bool) -> Callable[[str], datetime | None]:
+def _by_shape(day_first: bool) -> _Reader:
     def read(text: str) -> datetime | None:
         if (parts := _shape(text)) is None:
             return None
@@ -76,7 +112,7 @@ def _by_shape(day_first: bool) -> Callable[[str], datetime | None]:
     return read
 
 
-def _by_format(form: str) -> Callable[[str], datetime | None]:
+def _by_format(form: str) -> _Reader:
     """Typed dates arrive in ISO 8601, whatever the format of the text beside them."""
 
     def read(text: str) -> datetime | None:

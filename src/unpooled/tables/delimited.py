@@ -3,7 +3,6 @@
 import codecs
 import csv
 import io
-import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -12,11 +11,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from unpooled.design.values import read_number
 from unpooled.errors import DataError
-from unpooled.tables import layout
+from unpooled.tables import layout, summaries
 from unpooled.tables.bodies import Body, regular
 from unpooled.tables.layout import SAMPLE, Line
 from unpooled.tables.numerals import decimal_shown
@@ -46,7 +42,7 @@ def from_rows(
     lines: Iterable[Line], label: str, reading: Reading, count: int, word: str, separator: str = ","
 ) -> Source:
     """The table among any rows of text. `count` is the last row's number, and `word` names a row."""
-    skipped = {number if number > 0 else count + 1 + number for number in reading.skip_lines or ()}
+    skipped = layout.skipped(reading, count)
     lines = (line for line in lines if line[0] not in skipped)
     sample = [*islice(lines, SAMPLE + (reading.header_line or 0))]
     header = layout.find_header(sample, label, reading)
@@ -95,39 +91,14 @@ def _source(
     decimal = decimal_shown(chain.from_iterable(body.sample), body.separator)
 
     def columns(places: Sequence[int]) -> Sequence[Any]:
-        return body.columns(places, typed=(reading.decimal or decimal) == ".")
+        return body.columns(places, reading.decimal, decimal)
 
-    def place(row: int) -> str:
-        return f"{word} {body.numbers[row]}"
-
-    if body.numbers and not patients_only and reading.skip_lines != []:
-        _check_totals(body, label, word)
-    return Source(label, names, len(body.numbers), columns, place, untyped=True, decimal=decimal)
-
-
-def _check_totals(body: Body, label: str, word: str) -> None:
-    """A row of totals says so where no other row has such a word, or is last and adds up its column."""
-    tail = body.content[-_CHUNK:].rstrip().rpartition(b"\n")[2].decode(errors="replace")
-    last = next(csv.reader([tail.replace("\r", " ")], delimiter=body.separator), [])[: body.width]
-    named = [place for place, cell in enumerate(last) if re.match(layout.TOTAL, cell)]
-    for cells in body.texts(sorted({*named[:1], *[0] * (not body.numbered)})):
-        marked = cells.str.contains(layout.TOTAL).fill_null(False)
-        if marked.any():
-            row, others = marked.arg_true()[0], cells.filter(~marked).drop_nulls()
-            bare = cells.filter(marked).str.contains(layout.TOTAL + r"\W*$").all()
-            closing = row >= len(cells) - 3 and len(cells) > 5
-            among_names = bare and 2 * others.n_unique() > len(others)
-            if (closing or among_names) if cells.name == "0" else (closing and bare):
-                number = body.numbers[row]
-                raise layout.not_a_patient(label, f"{word} {number}", number, f"says {cells[row][:40]!r}")
-    for place, cell in enumerate(last):
-        first = np.array([read_number(row[place].replace(",", ".")) for row in body.sample[:-1]])
-        total = read_number(cell.replace(",", "."))
-        if (first > 0).sum() >= 10 and total >= 0.999 * np.nansum(first) and total > 3 * np.nanmax(first):
-            numbers = body.texts([place])[0].str.replace(",", ".").cast(float, strict=False)
-            if abs(float(numbers[:-1].sum()) - total) <= 1e-4 * total:
-                number = body.numbers[-1]
-                raise layout.not_a_patient(label, f"{word} {number}", number, "adds up the rows above it")
+    if not patients_only and reading.skip_lines != []:
+        signs = summaries.find(body, reading.decimal or decimal, reading.codes)
+        if signs:
+            numbers = [body.numbers[row] for row in signs]
+            raise layout.not_patients(label, word, numbers, next(iter(signs.values())), reading)
+    return Source(label, names, len(body.numbers), columns, word, body.numbers, True, decimal)
 
 
 def _as_utf8(content: bytes, label: str, encoding: str | None) -> bytes:

@@ -15,8 +15,9 @@ Line: TypeAlias = tuple[int, list[str]]
 """A row's number in its file, and its cells."""
 
 SAMPLE = 300
-TOTAL = r"(?i)^\s*((grand |sub-?)?totals?|totaal|totale|sum|summe|gesamt|mean|average|median)\b"
 _UNIT = re.compile(r"[^\d<>≤≥~+-].*|10\W.*")
+_DASHES = re.compile(r"-+")
+_LISTED = 200
 
 
 class Header(NamedTuple):
@@ -80,28 +81,42 @@ def _is_title(cells: Sequence[str], header: Sequence[str], row: Sequence[str]) -
 
 
 def check_units(rows: Sequence[Line], label: str, reading: Reading, word: str) -> None:
-    """Refuse a first row that has words, and no number, over the columns of numbers."""
+    """Refuse a first row that has words or dashes, and no number, over the columns of numbers."""
     if len(rows) < 3 or reading.skip_lines == []:
         return
     (number, first), rest = rows[0], [cells for _, cells in rows[1:50]]
-    declared = {
-        str(code) for codes in (*reading.missing_codes.values(), *reading.recodes.values()) for code in codes
-    }
-    heads = []
+    codes, heads = {*MISSING, *reading.codes} - {"--"}, []
     for place, head in enumerate(map(str.strip, first)):
         cells = [row[place].strip() for row in rest if row[place].strip() not in MISSING]
-        if cells and all(map(is_numeral, cells)) and head not in (*MISSING, "-", *declared):
+        if cells and all(map(is_numeral, cells)) and head not in codes:
+            if is_numeral(head):
+                return
             heads.append(head)
-    if heads and all(map(_UNIT.fullmatch, heads)) and not any(map(is_numeral, heads)):
-        raise not_a_patient(label, f"{word} {number}", number, f"has words ({heads[0][:40]!r}) over numbers")
+    words = [head for head in heads if not _DASHES.fullmatch(head)]
+    if words and all(map(_UNIT.fullmatch, words)):
+        raise not_patients(label, word, [number], f"has words ({words[0][:40]!r}) over numbers", reading)
+    # One dash may be a patient's missing value.
+    if heads and not words and (heads[1:] or not any(map(str.isalnum, "".join(first)))):
+        raise not_patients(label, word, [number], "has dashes over numbers", reading)
 
 
-def not_a_patient(label: str, place: str, number: int | str, sign: str) -> DataError:
+def not_patients(label: str, word: str, numbers: Sequence[int], sign: str, reading: Reading) -> DataError:
+    more = f", and {len(numbers) - 1:,} more like it" * (len(numbers) > 1)
     return DataError(
-        f"In {label}, {place} {sign}, like a row of units or totals. Leave it out with "
-        f"skip_lines=[{number}], or say that every row is a patient with skip_lines=[]. "
-        "If it is the header, give header_line."
+        f"In {label}, {word} {numbers[0]} {sign}, like a row of units, totals or notes. "
+        f"Leave it out{more and more + ','} with {skipping(numbers, reading)}, or say that every row is a "
+        "patient with skip_lines=[]. If it is the header, give header_line."
     )
+
+
+def skipped(reading: Reading, count: int) -> set[int]:
+    """The lines to leave out, of `count`."""
+    return {number if number > 0 else count + 1 + number for number in reading.skip_lines or ()}
+
+
+def skipping(numbers: Sequence[int], reading: Reading) -> str:
+    """The option that leaves these lines out, and those that are left out already."""
+    return f"skip_lines={[*(reading.skip_lines or ()), *numbers[:_LISTED]]}"
 
 
 def patients(
@@ -121,7 +136,7 @@ def patients(
             )
             raise DataError(
                 f"In {label}, {word} {number} has {len(cells)} fields, but the header has {width}. {cure}. "
-                f"If it is no patient, leave it out with skip_lines=[{number}]."
+                f"If it is no patient, leave it out with {skipping([number], reading)}."
             )
         return number, (cells + [""] * width)[:width]
 

@@ -1,7 +1,7 @@
 """Numbers as they are written in different places, and the spellings of missing."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from unpooled.design.values import BadValue, Labels
@@ -37,6 +37,9 @@ _WRITTEN = {".": _FORM.format(group=",", mark=r"\."), ",": _FORM.format(group=r"
 _GAPS = "[ '\u2019\u00a0\u2009\u202f]"
 _SPACED = rf"^[+-]?[1-9]\d{{0,2}}({_GAPS}\d{{3}})+([.,]\d+)?$"
 _POINT, _COMMA = map(re.compile, _WRITTEN.values())
+_GROUPED = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
+# Codes such as 434.9 and 250.01 look like decimals, but have no sign, no lone zero and no third decimal.
+_NO_CODE = re.compile(r"-|0?\.|.*\.\d{3}")
 
 
 def is_numeral(cell: str) -> bool:
@@ -52,7 +55,28 @@ def decimal_shown(cells: Iterable[str], separator: str) -> str | None:
         return None if comma and not point else "."
     if comma:
         return None if point else ","
-    return "." if point or separator != ";" else None
+    sure = any(_NO_CODE.match(cell) and _POINT.match(cell) and not _COMMA.match(cell) for cell in marked)
+    return "." if sure else None
+
+
+def has_decimal_points(sample: Collection[str], shown: str | None) -> bool:
+    """Whether the points in a column's first numerals can't be marks of thousands."""
+    pointed = [cell for cell in sample if "." in cell]
+    return not all(map(_COMMA.match, pointed)) or (shown == "." and len(pointed) == len(sample))
+
+
+def are_plain(cells: "pl.Series", declared: str | None, shown: str | None) -> bool:
+    """Whether cells are numbers as they stand, with no point that may mark thousands."""
+    if cells.dtype.is_float():
+        return True
+    if (declared or shown) == "," or cells.cast(float, strict=False).null_count() > cells.null_count():
+        return False
+    if declared or not (cells.str.len_bytes() > 4).any():
+        return True
+    pointed = cells.filter(cells.str.contains(".", literal=True))
+    return pointed.is_empty() or not all(
+        each.str.contains(_GROUPED).all() for each in (pointed[:50], pointed)
+    )
 
 
 def plain(cells: "pl.Series", name: str, declared: str | None, shown: str | None, infer: bool) -> "pl.Series":
@@ -101,6 +125,22 @@ def _mark(
     if only_comma.any() and (shown == "," or text.n_unique() > 20):
         return ","
     unclear = commas if commas.any() else points
-    if not unclear.any() or (shown == ("," if commas.any() else ".") and not only_point.any()):
+    if not unclear.any():
+        return shown or "."
+    is_decimal = shown == ("," if commas.any() else ".") and not only_point.any()
+    if is_decimal and not _look_grouped(text.filter(unclear), text.filter(fits["."] & ~unclear)):
         return shown or "."
     raise doubt(unclear, "can be read in two ways", "Name the decimal mark, with decimal=',' or decimal='.'.")
+
+
+def _look_grouped(marked: "pl.Series", others: "pl.Series") -> bool:
+    """Whoever writes 900 for 900.000 would write 2.89 for 2.890.
+
+    So beside 900, that mark is for thousands.
+    """
+    whole = others.cast(float, strict=False).abs()
+    whole = whole.filter(whole.is_between(1, 999) & ~others.str.contains(r"^-?9+$|^-1$"))
+    if whole.is_empty():
+        return False
+    largest = marked.str.replace(",", ".").cast(float, strict=False).abs().max()
+    return bool(marked.str.ends_with("0").any() or (whole / 10 > largest).any())

@@ -1,7 +1,7 @@
 """Rows of one source, prepared as one `Reading` says. A column is worked out when it is first used."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -17,13 +17,14 @@ from unpooled.design.expressions import (
     call,
     columns_in,
     evaluate,
+    numbers_in,
     text_comparisons,
 )
 from unpooled.design.values import BadValue, Codes, Labels, Values, as_labels, folded, level_name, numeral
 from unpooled.errors import DataError, InputError, listing
 from unpooled.tables import numerals
 from unpooled.tables.columns import convert, harmonised, labelled, recoded, without
-from unpooled.tables.dates import dated
+from unpooled.tables.dates import dated, spellings
 from unpooled.tables.reading import EVERY_COLUMN, Reading
 from unpooled.tables.sources import Source
 
@@ -101,6 +102,13 @@ class Part:
                 with suppress(DataError):  # It is reported if the column is used.
                     yield str(each), bool(np.any(self._evaluate(each, "", (name,)) == 1))
 
+    def coded(self, rule: Expression, deriving: str) -> Iterator[tuple[str, Labels]]:
+        """The columns of labels that a rule uses as numbers."""
+        for name in filter(self.has, numbers_in(rule)):
+            with suppress(DataError):
+                if isinstance(values := self.columns([name], (deriving,))[0], Labels):
+                    yield name, values
+
     def columns(self, names: Sequence[str], chain: tuple[str, ...] = ()) -> list[Values]:
         """`chain` holds the derived columns that wait for these."""
         keys = [self.find(name, chain[-1] if chain else None) for name in names]
@@ -135,9 +143,9 @@ class Part:
         return places[0]
 
     def _hint(self, name: str) -> str:
-        spellings = {each.casefold(): each for each in self.names}
-        if near := get_close_matches(name.casefold(), spellings, n=1):
-            return f"Did you mean {spellings[near[0]]!r}? If so, use renames."
+        names = {each.casefold(): each for each in self.names}
+        if near := get_close_matches(name.casefold(), names, n=1):
+            return f"Did you mean {names[near[0]]!r}? If so, use renames."
         hint = f"Its columns are {listing(self.header, 12)}."
         if any(map(numerals.is_numeral, self.header)) or self.header.count("") > 1:
             hint += " If that is not its header, give header_line, or names if it has none."
@@ -145,10 +153,8 @@ class Part:
 
     def _stored(self, place: int, series: Any) -> Values:
         name, source, decimal = self.header[place], self.source, self.reading.decimal
-        if source.untyped and not series.dtype.is_float():
-            numbers = series.cast(float, strict=False)
-            if numbers.null_count() > series.null_count() or (decimal or source.decimal) != ".":
-                series = numerals.plain(series, name, decimal, source.decimal, self.infer)
+        if source.untyped and not numerals.are_plain(series, decimal, source.decimal):
+            series = numerals.plain(series, name, decimal, source.decimal, self.infer)
         values = convert(series, name, source.untyped)
         if (
             decimal
@@ -205,15 +211,24 @@ class Part:
 
     def _cleaned(self, values: Values, key: int | str, name: str) -> Values:
         reading = self.reading
-        values = without(values, self._codes(key))
-        for column in self._meant(reading.recodes, key):
-            values = recoded(values, reading.recodes[column])
         forms = reading.date_format if isinstance(reading.date_format, dict) else {}
-        form = next((forms[column] for column in self._meant(forms, key)), None)
-        if form is not None:
-            return dated(as_labels(values), name, form, True, self.infer)
+        own = next((forms[column] for column in self._meant(forms, key)), None)
+        form = reading.date_format if isinstance(reading.date_format, str) else own
+
+        def dates_among(codes: Iterable[str]) -> dict[str, str]:
+            return spellings(values, name, codes, form, self.infer) if isinstance(values, Labels) else {}
+
+        if own is not None:
+            values = as_labels(values)
+        values = without(values, [*self._codes(key), *dates_among(self._codes(key))])
+        for column in self._meant(reading.recodes, key):
+            recodes = reading.recodes[column]
+            values = recoded(
+                values, {**{at: recodes[old] for at, old in dates_among(recodes).items()}, **recodes}
+            )
+        if own is not None:
+            return dated(as_labels(values), name, own, True, self.infer)
         if isinstance(values, Labels) and values.origin == "text":
-            form = reading.date_format if isinstance(reading.date_format, str) else None
             values = dated(values, name, form, False, self.infer)
         return harmonised(values) if self.infer else values
 
@@ -234,14 +249,15 @@ class Part:
         try:
             yield
         except BadValue as bad:
-            row, values = int(bad.rows.argmax()), bad.values
-            example = ""
-            if values is not None:
-                text = (
-                    values.levels[values.codes[row]] if isinstance(values, Labels) else numeral(values[row])
-                )
-                example = f" (such as {text[:40]!r})"
-            raise DataError(f"{bad.problem}{example}, in {self.locate(row)}. {bad.cure}") from None
+            raise explained(bad, self.locate) from None
+
+
+def explained(bad: BadValue, locate: Callable[[int], str]) -> DataError:
+    row, values, example = int(bad.rows.argmax()), bad.values, ""
+    if values is not None:
+        text = values.levels[values.codes[row]] if isinstance(values, Labels) else numeral(values[row])
+        example = f" (such as {text[:40]!r})"
+    return DataError(f"{bad.problem}{example}, in {locate(row)}. {bad.cure}")
 
 
 def _matches(name: str, names: Sequence[str]) -> list[int]:

@@ -84,6 +84,13 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         values = {name: getattr(self, name) for name in Reading.__struct_fields__}
         return {name: value for name, value in values.items() if value not in (None, {})}
 
+    @property
+    def codes(self) -> set[str]:
+        """Each value that is declared missing or is recoded, in any column."""
+        return {
+            str(code) for codes in (*self.missing_codes.values(), *self.recodes.values()) for code in codes
+        }
+
     def at(self, site: str) -> "Reading":
         shared = Reading(**{name: value for name, value in self.given().items() if name != "sites"})
         return shared.then(self.sites[site]) if site in self.sites else shared

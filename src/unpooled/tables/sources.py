@@ -22,7 +22,8 @@ class Source:
     header: Sequence[str]
     size: int
     read: Callable[[Sequence[int]], Sequence[Any]]
-    place: Callable[[int], str] = lambda row: f"row {row + 1}"
+    word: str = "row"
+    lines: Sequence[int] = ()
     untyped: bool = False
     decimal: str | None = None
     labels: Mapping[int, Mapping[Any, str]] = field(default_factory=dict)
@@ -30,6 +31,9 @@ class Source:
 
     def __post_init__(self) -> None:
         check_width(len(self.header), self.label)
+
+    def place(self, row: int) -> str:
+        return f"{self.word} {self.lines[row] if self.lines else row + 1}"
 
 
 def check_width(width: int, label: str) -> None:

@@ -10,10 +10,10 @@ from typing import Self
 import numpy as np
 
 from unpooled.design.expressions import SITE
-from unpooled.design.values import Codes, Labels, Values, as_labels, in_order, level_name
+from unpooled.design.values import BadValue, Codes, Labels, Values, as_labels, folded, in_order, level_name
 from unpooled.errors import DataError, InputError, listing
 from unpooled.tables.columns import concatenate, harmonised
-from unpooled.tables.parts import Part, name_key
+from unpooled.tables.parts import Part, explained, name_key
 from unpooled.tables.reading import EVERY_COLUMN, FILE_OPTIONS, Reading
 from unpooled.tables.sources import Source
 
@@ -51,6 +51,7 @@ class SegmentedTable:
         if own:
             parts = [*self._split(parts, own, [name for name, _ in sources])]
         _check_columns(reading, parts)
+        _check_codes(reading, parts)
         verdicts = {each for part in parts for each in part.comparisons()}
         unmet = sorted(text for text, _ in verdicts if (text, True) not in verdicts)
         self.notes = [f"No row meets {text}, in derive or keep. Is it misspelt?" for text in unmet]
@@ -90,7 +91,8 @@ class SegmentedTable:
     def _gapped(self, name: str) -> Values:
         parts = self._parts
         return self._joined(
-            [part.columns([name])[0] if part.has(name) else np.full(part.size, np.nan) for part in parts]
+            name,
+            [part.columns([name])[0] if part.has(name) else np.full(part.size, np.nan) for part in parts],
         )
 
     def locate(self, row: int) -> str:
@@ -161,10 +163,13 @@ class SegmentedTable:
         return ""
 
     def _read(self, names: Sequence[str]) -> list[Values]:
-        return [*map(self._joined, zip(*(part.columns(names) for part in self._parts), strict=True))]
+        return [*map(self._joined, names, zip(*(part.columns(names) for part in self._parts), strict=True))]
 
-    def _joined(self, pieces: Sequence[Values]) -> Values:
-        values = concatenate(pieces)
+    def _joined(self, name: str, pieces: Sequence[Values]) -> Values:
+        try:
+            values = concatenate(pieces, name, self._parts[0].infer)
+        except BadValue as bad:
+            raise explained(bad, self.locate) from None
         return harmonised(values) if pieces[1:] and self._parts[0].infer else values
 
     def _split(self, parts: list[Part], own: Mapping[str, Reading], files: list[str]) -> Iterator[Part]:
@@ -211,3 +216,21 @@ def _check_columns(reading: Reading, parts: Sequence[Part]) -> None:
     for name in (*reading.missing_codes, *reading.recodes, *forms):
         if name != EVERY_COLUMN and not any(part.has(name) for part in parts):
             parts[0].find(name)
+
+
+def _check_codes(reading: Reading, parts: Sequence[Part]) -> None:
+    """A rule for all files must not use a code that means one thing here and another there."""
+    derived, keep = reading.rules()
+    for name, rule in (*derived.items(), *([("", keep)] if keep else [])):
+        seen: dict[tuple[str, str], tuple[float, Part]] = {}
+        for part in (part for part in parts if part.source.labels and part.derived.get(name, rule) == rule):
+            for column, values in part.coded(rule, name):
+                for level, code in zip(values.levels, values.stored, strict=False):
+                    theirs, other = seen.setdefault((column, folded(level)), (code, part))
+                    if theirs != code:
+                        raise DataError(
+                            f"{name or 'keep'!r} uses the codes of {column!r}, but {level!r} is "
+                            f"{theirs:g} in "
+                            f"{other.source.label} and {code:g} in {part.source.label}. Compare it with a "
+                            f"label, as in {column} == {level!r}, or give each site its own rule."
+                        )
