@@ -225,3 +225,36 @@ def test_large_data_take_short_cuts_and_lose_nothing(family, formula):
     theirs = sm.GLM(rows.y, x, getattr(sm.families, family.title())()).fit(tol=1e-12, cov_type="HC0")
     assert list(ours.params) == pytest.approx(list(theirs.params), rel=1e-6, abs=1e-9)
     assert list(ours.bse) == pytest.approx(list(theirs.bse), rel=1e-6)
+
+
+def rare_carriers(seed, n=60_000):
+    rng = np.random.default_rng(seed)
+    rows = pd.DataFrame(
+        {"site": np.arange(n) % 3, "x": rng.normal(size=n), "b": 1 * (rng.permutation(n) < 20)}
+    )
+    return rows.assign(y=1 * (rng.random(n) < expit(rows.x - 1 + rows.b)), cycle=np.arange(n) % 4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_short_cuts_cost_rare_columns_few_rounds_and_long_tails_no_accuracy(seed):
+    rows = rare_carriers(seed)
+    rows = rows.assign(tail=np.exp(2.5 * rows.x), count=np.random.default_rng(seed).poisson(1, len(rows)))
+    federation = up.Federation.from_frame(rows, "site")
+    assert up.glm(federation, "y ~ x + b + cycle", "binomial").rounds <= 11
+    theirs = sm.GLM(rows["count"], sm.add_constant(rows[["tail"]]), sm.families.Poisson()).fit(
+        method="newton", tol=1e-14, cov_type="HC0"
+    )
+    assert list(up.glm(federation, "count ~ tail", "poisson", cov="robust").bse) == pytest.approx(
+        list(theirs.bse), rel=1e-6
+    )
+    with pytest.raises(up.SeparationError, match="'b'"):
+        up.glm(federation, "I(y * (1 - b)) ~ x + b", "binomial")
+
+
+def test_under_a_policy_no_sum_is_over_some_of_the_rows(monkeypatch):
+    """One in twenty of a level's few patients could be a single one."""
+    monkeypatch.setattr("unpooled.queries.rows.Rows.chances", lambda rows: pytest.fail("Rows were thinned."))
+    federation = up.Federation.from_frame(
+        rare_carriers(0).assign(w=lambda rows: 1 * (rows.cycle > 1)), "site", policy=up.Policy()
+    )
+    assert up.glm(federation, "y ~ x + b", "binomial").n == up.ate(federation, "y", "w", "x").n == 60_000

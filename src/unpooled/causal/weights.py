@@ -12,6 +12,7 @@ from unpooled.causal.nuisance import WEAK_RIDGE, Bread, Fitted, bread_of, stacke
 from unpooled.design.matrices import Design, Layer, Products
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError, InputError
+from unpooled.models.fitting import stride_for
 from unpooled.numerics import gaussians
 from unpooled.numerics.linalg import inverse, solve
 from unpooled.numerics.newton import CHECKED, NUISANCE, PRECISE, Point, Stopping, newton
@@ -118,7 +119,8 @@ def _membership(
         )
 
     def evaluate(theta: Floats, likely_last: bool) -> Analysis[Point]:
-        stride = 1 if likely_last else max(cohort.n // (_HESSIAN_ROWS * len(theta)), 1)
+        exact = likely_last or cohort.flow.counts.min_cell
+        stride = 1 if exact else stride_for(cohort.n, _HESSIAN_ROWS * len(theta))
         sums = yield from ask(MembershipScore(cohort.sample, roster.groups, model(theta), stride))
         # Discriminants that do worse than knowing nothing are no start at all.
         astray = guessed and sums.loss > ceiling and np.array_equal(theta, first)
@@ -144,13 +146,14 @@ def _membership(
         raise ConvergenceError("The membership model did not converge. Use weights='auto', or fewer terms.")
     bread, point, theta, left = bread_of(fit), fit.point, fit.coefficients, float(fit.step @ fit.point.score)
     loss = point.loss - float(theta @ penalty @ theta + left) / 2
-    if (
-        stopping != NUISANCE
-    ):  # Leaving each row out costs, to first order, the effective number of parameters.
+    # Leaving each row out costs, to first order, the effective number of parameters.
+    if stopping != NUISANCE:
         loss += np.trace(bread(point.information - penalty))
     method = {Products: "quadratic", Layer: "neural"}.get(type(design), "membership")
     whole = None if method == "neural" else stacked([np.zeros_like, bread], [width, start.size])
-    return Weights(model(theta), whole, method, loss, max(left, point.rough) * stopping.rough)
+    if point.rough:  # It has yet to be finished, however little is left.
+        left = max(left, 1.0)
+    return Weights(model(theta), whole, method, loss, left if stopping in (_RACING, _CLOSE) else 0.0)
 
 
 def _discriminants(cohort: Cohort, roster: Roster, model: Design | Layer | Products) -> Analysis[Floats]:

@@ -17,6 +17,10 @@ _START_ROWS = 500
 _MAX_LOCAL_FITS = 50
 
 
+def stride_for(n: int, enough: int) -> int:
+    return max(n // enough, 1)
+
+
 def fit_glm(
     sample: Sample,
     model: Glm,
@@ -31,12 +35,10 @@ def fit_glm(
     evaluate = evaluate or (lambda theta, _: score_point(sample, model, theta))
     if start is not None:
         return (yield from newton(evaluate, start, stopping, penalty))
-    stride = max(n // (_START_ROWS * model.design.width), 1) if stopping.converged else 1
+    stride = stride_for(n, _START_ROWS * model.design.width) if stopping.converged else 1
     rough = yield from ask(GlmStart(sample, model, mean, n // _MAX_LOCAL_FITS, stride))
-    if model.is_linear and stopping in (
-        NUISANCE,
-        PRECISE,
-    ):  # Its start is its fit, and a prediction needs no deviance.
+    # A linear model's start is its fit, and a prediction needs no deviance.
+    if model.is_linear and stopping in (NUISANCE, PRECISE):
         information = rough.information + (0 if penalty is None else penalty)
         active, nothing = independent(information), np.zeros(model.design.width)
         return Solution(

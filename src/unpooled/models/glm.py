@@ -12,7 +12,7 @@ from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, listing
 from unpooled.models.chains import Imputing
 from unpooled.models.fedavg import FedAvg, Setting
-from unpooled.models.fitting import check_converged, fit_glm, quick_note
+from unpooled.models.fitting import check_converged, fit_glm, quick_note, stride_for
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.imputation import with_imputation
 from unpooled.models.publishing import check_cells, may_be_sparse
@@ -46,10 +46,10 @@ from unpooled.queries.scope import REGRESSION, TRAINING, Scope, cap, kinds
 MAX_FIRTH_COLUMNS = 150
 # Firth's coefficients are always finite, so slow steps there are no sign of separation.
 _FIRTH = replace(EXACT, separated=0.0)
-# Under these links, a step this short changes no error by a millionth.
-_UNITLESS = replace(EXACT, settled=1e-6)
+# A step that changes the Hessian this little changes no error by a millionth.
+_SETTLED = replace(EXACT, settled=1e-6)
 # Until the last step, this many rows for each column give as good a Hessian as all of them.
-_HESSIAN_ROWS, _LONGEST_STRIDE = 2000, 16
+_HESSIAN_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -137,16 +137,8 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
     ridge = np.diag([plan.penalty * flow.n * (name != "Intercept") for name in design.names])
     ridge *= 1 if mass is None else mass.mean
 
-    steps = _Steps(plan, sample, model, flow.n)
-    stopping = (
-        CHECKED
-        if plan.quick or plan.solver
-        else _FIRTH
-        if plan.firth
-        else _UNITLESS
-        if plan.link in ("logit", "log") and plan.family != "gaussian"
-        else EXACT
-    )
+    steps = _Steps(plan, sample, model, flow)
+    stopping = CHECKED if plan.quick or plan.solver else _FIRTH if plan.firth else _SETTLED
     cells, start, trained = check_cells(sample, design, flow.counts.min_cell), None, None
     if plan.solver or (may_be_sparse(design) and not plan.quick):
         yield from cells
@@ -240,10 +232,11 @@ def _cure(plan: GlmPlan, fit: Solution) -> str:
 class _Steps:
     """Newton's evaluations. One that is likely to be the last also fetches what the covariance needs."""
 
-    def __init__(self, plan: GlmPlan, sample: Sample, model: Glm, n: int) -> None:
+    def __init__(self, plan: GlmPlan, sample: Sample, model: Glm, flow: Flow) -> None:
         self._plan, self._sample, self._model = plan, sample, model
-        thinned = not (plan.firth or model.is_linear or coded_parts(model.design))
-        self._stride = int(np.clip(thinned * n // (_HESSIAN_ROWS * model.design.width), 1, _LONGEST_STRIDE))
+        thinned = not (flow.counts.min_cell or plan.firth or model.is_linear or coded_parts(model.design))
+        self._stride = stride_for(flow.n * thinned, _HESSIAN_ROWS * model.design.width)
+        self._reach: Floats | None = None
         self._recent = np.zeros((model.design.width,) * 2)
 
     def meat(self, theta: Floats) -> Analysis[Floats | ClusterSums | None]:
@@ -255,8 +248,14 @@ class _Steps:
         return ask(GlmInformation(sample, model, theta, plan.cov == "robust"))
 
     def evaluate(self, theta: Floats, likely_last: bool) -> Analysis[Point]:
+        stride = 1 if likely_last else self._stride
+        # Under these links the Hessian's logarithm changes no faster than the linear predictor.
+        tails = (
+            self._plan.link in ("logit", "log") and self._plan.family != "gaussian" and not self._plan.firth
+        )
+        tails &= stride > 1 or (likely_last and self._reach is None)
         point, meat, extra = yield from together(
-            score_point(self._sample, self._model, theta, 1 if likely_last else self._stride),
+            score_point(self._sample, self._model, theta, stride, tails),
             self.meat(theta) if likely_last else done(None),
             ask(FirthTerms(self._sample, self._model, theta, self._recent))
             if self._plan.firth
@@ -266,7 +265,9 @@ class _Steps:
             active = independent(point.information)
             self._recent = inverse(point.information, active)
             point = firth.penalised(point, extra.slopes, extra.curvature, active)
-        result: Point = replace(point, details=(point.details, meat))
+        if tails and point.is_finite:
+            self._reach = point.details.cubes / np.maximum(np.abs(point.information.diagonal()), 1e-300)
+        result: Point = replace(point, details=(point.details, meat), reach=self._reach)
         return result
 
 

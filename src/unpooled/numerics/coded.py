@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.numerics.linalg import Floats
+from unpooled.numerics.linalg import Floats, cubes
 
 Places = NDArray[np.intp]
 
@@ -36,6 +36,9 @@ class Coded:
         return np.asarray(
             self._dense @ dense + sum(each[codes] for each, codes in zip(levels, self._codes, strict=True))
         )
+
+    def cubes(self, weights: Floats) -> Floats:
+        return np.asarray(np.r_[cubes(self._dense, weights), self._levels_by_row @ weights][self._places])
 
     def products(self, values: Floats, weights: Floats) -> tuple[Floats, Floats]:
         """x' values, and x' diag(weights) x."""

@@ -20,6 +20,10 @@ def gram(x: Floats, weights: Floats) -> Floats:
     return z @ z.T
 
 
+def cubes(x: Floats, weights: Floats) -> Floats:
+    return np.asarray(weights @ (np.abs(x) * x * x))
+
+
 def independent(information: Floats) -> Mask:
     """Which columns earlier ones don't determine. Of two that repeat each other the later goes, as in R."""
     keep: Mask = information.diagonal() != 0

@@ -22,7 +22,8 @@ _RETREAT = [0.7, 0.4, 0.15, 0.03]
 class Point:
     """A loss with minus its gradient and its Hessian. `unit` is its scale: a dispersion, or a weight.
 
-    A `rough` Hessian is from some of the rows. It serves for a step, but not as the last.
+    A `rough` Hessian is from some of the rows. It serves for a step, but not as the last. A coefficient's
+    step times its `reach` is about the share by which that step changes the Hessian.
     """
 
     loss: float
@@ -31,17 +32,20 @@ class Point:
     unit: float = 1.0
     details: Any = None
     rough: bool = False
+    reach: Floats | None = None
 
     @property
     def is_finite(self) -> bool:
-        return bool(np.isfinite(self.loss + self.score.sum() + self.information.sum()))
+        return bool(
+            np.isfinite(self.loss) and np.isfinite(self.score).all() and np.isfinite(self.information).all()
+        )
 
 
 @dataclass(frozen=True)
 class Stopping:
     """Thresholds for the Newton decrement, which is the step's squared length in standard errors.
 
-    A fit has also converged once its step moves no column's part in the linear predictor by `settled`.
+    A fit has also converged once its step would change the Hessian by less than `settled`.
     It may end on a `rough` Hessian only if this says so.
     """
 
@@ -108,7 +112,7 @@ def newton(
     if not point.is_finite:
         return Solution(theta, point, np.zeros_like(theta), np.ones(len(theta), bool), "stalled")
     active = independent(point.information)
-    if point.rough and not active.all():
+    if exact := point.rough and not active.all():
         point = yield from at(theta, True)
         active = independent(point.information)
     if stopping == CHECKED:
@@ -117,7 +121,7 @@ def newton(
         theta = solve(point.information, point.information @ theta, active)
 
     step, lengths = solve(point.information, point.score, active), [1.0]
-    small, exact = len(theta) <= _SEARCHED_PARAMETERS, False
+    small = len(theta) <= _SEARCHED_PARAMETERS
     decrements = [float(step @ point.score) / point.unit]
     for _ in range(stopping.evaluations):
         if _is_separated(decrements, stopping.separated):
@@ -141,16 +145,22 @@ def newton(
             decrements.append(float(step @ point.score) / point.unit)
             struggling = decrements[-1] > max(1, decrements[-2] / 20)
             lengths = _SEARCH if struggling and small else [1.0]
+        elif point.rough:
+            point, exact = (yield from at(theta, True)), True
+            step = solve(point.information, point.score, active)
+            decrements[-1] = float(step @ point.score) / point.unit
         else:
             lengths = [min(lengths) * each for each in (_RETREAT if small else [0.4])]
     return Solution(theta, point, step, active, "stalled")
 
 
 def _has_converged(point: Point, step: Floats, decrements: list[float], stopping: Stopping) -> bool:
-    if stopping.settled and decrements[-1] < 1e-5 and decrements[-1] < np.r_[np.inf, decrements][-2] / 100:
-        sizes = np.abs(np.diag(point.information))
-        if (np.abs(step) * np.sqrt(np.maximum(sizes / max(sizes[0], 1e-300), 1))).max() < stopping.settled:
-            return True
+    if (
+        point.reach is not None
+        and decrements[-1] < 1e-5
+        and np.abs(step * point.reach).max() < stopping.settled
+    ):
+        return True
     return decrements[-1] < stopping.converged
 
 

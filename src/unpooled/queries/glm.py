@@ -8,7 +8,7 @@ from unpooled.design.expressions import Expression, Record
 from unpooled.design.matrices import Extended, Matrix
 from unpooled.design.values import Codes, Floats
 from unpooled.numerics.families import FAMILIES, LINKS, Residuals, residuals
-from unpooled.numerics.linalg import gram, solve
+from unpooled.numerics.linalg import cubes, gram, solve
 from unpooled.numerics.newton import Point, Stopping, newton
 from unpooled.queries.ensembles import Trees
 from unpooled.queries.rounds import Analysis, Answer, Query, Sample, ask, drive
@@ -54,14 +54,11 @@ class Glm(Record, frozen=True):
             eta[places] = x @ coefficients[columns]
         return residuals(self.family, self.link, eta + self.offsets(rows), rows.numbers(self.outcome))
 
-    def products(self, rows: Rows, values: Floats, weights: Floats, stride: int = 1) -> tuple[Floats, Floats]:
-        """x' values, and x' diag(weights) x. With a `stride`, the second may be estimated from fewer rows."""
+    def products(self, rows: Rows, values: Floats, weights: Floats) -> tuple[Floats, Floats]:
+        """x' values, and x' diag(weights) x."""
         if coded := rows.coded(self.design):
             return coded.products(values, weights)
         first, *rest = rows.pieces(self.design)
-        if stride > 1 and not rest:
-            some = np.flatnonzero(rows.every(stride))
-            return values @ first[2], gram(first[2].T.take(some, axis=1).T, stride * weights[some])
         if not rest:
             return values @ first[2], gram(first[2], weights)
         vector, matrix = np.zeros(self.design.width), np.zeros((self.design.width,) * 2)
@@ -88,21 +85,33 @@ class Scores(Sums, frozen=True):
     n: int
     score: Floats
     information: Floats
+    cubes: Floats | None
 
 
 class GlmScore(GlmQuery[Scores], frozen=True):
-    """The deviance with its gradient and the observed information, which a `stride` makes rough."""
+    """The deviance with its gradient and the observed information, which a `stride` makes rough.
+
+    With `cubes`, each column's weighted absolute cubes are summed too, which tells how long its tails are.
+    """
 
     words: ClassVar[str] = "sums that fit a regression"
     coefficients: Floats
     stride: Stride = 1
+    cubes: bool = False
 
     def on_block(self, rows: Rows) -> Scores:
         model, family = self.model, FAMILIES[self.model.family]
         y, weights = rows.numbers(model.outcome), model.prior_weights(rows)
         fit = model.residuals(rows, self.coefficients)
         pearson = weights @ (fit.score**2 / fit.expected) if family.has_dispersion else 0.0
-        score, information = model.products(rows, weights * fit.score, weights * fit.observed, self.stride)
+        curvature = weights * fit.observed
+        some: Codes | slice = slice(None)
+        if (stride := rows.stride(self.stride)) > 1 and len(rows):
+            x, (kept, factors) = rows.matrix(model.design), rows.thinned(model.design, curvature, stride)
+            some, curvature = kept, curvature[kept] * factors
+            score, information = (weights * fit.score) @ x, gram(x.T.take(kept, axis=1).T, curvature)
+        else:
+            score, information = model.products(rows, weights * fit.score, curvature)
         return Scores(
             deviance=float(weights @ family.deviance(y, fit.mean)),
             pearson=float(pearson),
@@ -110,12 +119,20 @@ class GlmScore(GlmQuery[Scores], frozen=True):
             n=int(np.count_nonzero(weights)),
             score=score,
             information=information,
+            cubes=self._cubes(rows, some, np.abs(curvature)) if self.cubes else None,
         )
 
+    def _cubes(self, rows: Rows, some: Codes | slice, weights: Floats) -> Floats:
+        if coded := rows.coded(self.model.design):
+            return coded.cubes(weights)
+        return cubes(rows.matrix(self.model.design).T[:, some].T, weights)
 
-def score_point(sample: Sample, model: Glm, coefficients: Floats, stride: int = 1) -> Analysis[Point]:
+
+def score_point(
+    sample: Sample, model: Glm, coefficients: Floats, stride: int = 1, cubes: bool = False
+) -> Analysis[Point]:
     """A model's loss at some coefficients, as Newton's method takes it."""
-    sums = yield from ask(GlmScore(sample, model, coefficients, stride))
+    sums = yield from ask(GlmScore(sample, model, coefficients, stride, cubes))
     unit = sums.weight / sums.n if sums.n else 1.0
     if FAMILIES[model.family].has_dispersion:
         # The floor lets a perfect fit, whose residuals are rounding error, count as converged.
@@ -134,7 +151,7 @@ class Quadratic(Sums, frozen=True):
 class GlmStart(GlmQuery[Quadratic], frozen=True):
     """A start that saves rounds. `mean` is the outcome's.
 
-    A site with `large` rows or more fits the model to every `stride`-th row, and approximates its loss at
+    A site with `large` rows or more fits the model to one row in `stride`, and approximates its loss at
     that fit. The rest approximate theirs at means halfway between each outcome and the overall mean.
     """
 
@@ -160,17 +177,18 @@ class GlmStart(GlmQuery[Quadratic], frozen=True):
     def answer(self, rows: Rows) -> Quadratic:
         if self.model.is_linear:
             return rows.sum(self.on_block)
-        sizes = np.bincount(rows.site)
-        large = sizes >= max(self.large, _ROWS_A_PARAMETER * self.model.design.width * self.stride)
+        sizes, stride = np.bincount(rows.site), rows.stride(self.stride)
+        large = sizes >= max(self.large, _ROWS_A_PARAMETER * self.model.design.width * stride)
         total = (rows.subset((~large)[rows.site], passing=True) if large.any() else rows).sum(self.on_block)
-        some = rows if self.stride == 1 or not large.any() else rows.subset(rows.every(self.stride))
+        some = rows if stride == 1 or not large.any() else rows.subset(rows.chances() < 1 / stride)
         for site in np.flatnonzero(large):
             total = add(
-                total, self._local_fit(some if sizes[site] == len(rows) else some.subset(some.site == site))
+                total,
+                self._local_fit(some if sizes[site] == len(rows) else some.subset(some.site == site), stride),
             )
         return total
 
-    def _local_fit(self, rows: Rows) -> Quadratic:
+    def _local_fit(self, rows: Rows, stride: int) -> Quadratic:
         rough = rows.sum(self.on_block)
         if np.isfinite(rough.information).all() and np.ptp(rows.numbers(self.model.outcome)):
             # A faint ridge keeps the fit finite where this site alone is separated.
@@ -185,7 +203,7 @@ class GlmStart(GlmQuery[Quadratic], frozen=True):
                 rough = Quadratic(
                     sums.information, sums.information @ (fit.coefficients - fit.step) + sums.score
                 )
-        return Quadratic(self.stride * rough.information, self.stride * rough.target)
+        return Quadratic(stride * rough.information, stride * rough.target)
 
 
 class GlmInformation(GlmQuery[Floats], frozen=True):

@@ -1,6 +1,5 @@
 """Chained imputation at a site. Imputed values follow from the models drawn so far, and never leave."""
 
-import copy
 from collections.abc import Iterator
 from typing import Annotated, ClassVar
 
@@ -127,8 +126,7 @@ class Imputed(Selection):
     def of(
         cls, source: Selection, chain: Chain, completed: list[Floats], history: tuple[object, ...]
     ) -> "Imputed":
-        new = cls.__new__(cls)
-        vars(new).update(vars(source), _cache={}, parts={}, imputed={}, _columns=copy.copy(source._columns))
+        new = source._copied(cls, _columns=dict(source._columns))
         new._source, new.completed, new.history, new._filled = source, completed, history, {}
         for place, (unknown, values) in enumerate(zip(chain.unknowns, completed, strict=True)):
             new._filled[unknown.factor.expression] = Column(f"\0{place}")

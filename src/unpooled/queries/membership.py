@@ -87,15 +87,14 @@ class MembershipScore(Query[MembershipSums], frozen=True):
             rows.group(self.groups),
             self.weights.logits(rows),
         )
-        logits -= logits.max(axis=0)
-        odds = np.exp(logits)
-        total = odds.sum(axis=0)
-        loss, chances = np.log(total).sum() - logits[group, np.arange(len(rows))].sum(), odds[1:] / total
-        score = ((np.arange(1, len(self.groups))[:, None] == group) - chances) @ x
-        if self.stride > 1:
-            some = np.flatnonzero(rows.every(self.stride))
-            x, chances = x.T.take(some, axis=1).T, chances.take(some, axis=1)
-        return MembershipSums(float(loss), score.ravel(), self.stride * softmax_information(x, chances))
+        chances = gaussians.softmax(logits)
+        own = chances[group, np.arange(len(rows))]
+        loss = float(-np.log(own).sum()) if own.min(initial=1) > 1e-300 else log_loss(logits, group)
+        score = ((np.arange(1, len(self.groups))[:, None] == group) - chances[1:]) @ x
+        if (stride := rows.stride(self.stride)) > 1 and len(rows):
+            some, factors = rows.thinned(self.weights.design, 1 - (chances**2).sum(axis=0), stride)
+            x, chances = (x.T.take(some, axis=1) * np.sqrt(factors)).T, chances.take(some, axis=1)
+        return MembershipSums(loss, score.ravel(), softmax_information(x, chances[1:]))
 
 
 class DensitySums(Sums, frozen=True):

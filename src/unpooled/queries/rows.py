@@ -28,6 +28,7 @@ Stride = Annotated[int, Meta(ge=1)]
 BLOCK = 8192
 _BLOCKS_A_TASK = 2
 WINDOW = 64 * BLOCK
+_GOLDEN = 0x9E3779B9
 
 
 class Rows:
@@ -62,9 +63,26 @@ class Rows:
         rows._blocks = [block for part in parts for block in part.blocks]
         return rows
 
-    def every(self, stride: int) -> Mask:
-        """Every `stride`-th row of each site, which is the same on any transport."""
-        return np.asarray(self.of(self.selection.ranks) % stride == 0)
+    def chances(self) -> Floats:
+        """Numbers from 0 to 1 that are evenly spread over any run, or any cycle, of a site's rows."""
+        return np.asarray(self.of(self.selection.ranks) * np.uint32(_GOLDEN) / 2.0**32)
+
+    def stride(self, asked: int) -> int:
+        """Sums over some of the rows would slip past a policy's rules, which count them all."""
+        return 1 if self.selection.min_cell else asked
+
+    def thinned(self, design: Matrix, weights: Floats, stride: int) -> tuple[Codes, Floats]:
+        """About one row in `stride`, and how many each stands for.
+
+        Those that weigh most in a Hessian all stay.
+        """
+        if (sizes := self.notes.get(("sizes", design))) is None:
+            squares = np.square(self.matrix(design))
+            sizes = self.notes["sizes", design] = squares @ (1 / np.maximum(squares.sum(axis=0), 1e-300))
+        shares = np.abs(weights) * sizes
+        shares = np.minimum((shares / max(shares.mean(), 1e-300) + 1) / (2 * stride), 1)
+        some = np.flatnonzero(~(self.chances() >= shares))
+        return some, 1 / shares[some]
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
         """What several of a round's queries need of a block, worked out for the first."""

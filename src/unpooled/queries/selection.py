@@ -29,6 +29,7 @@ from unpooled.numerics import draws
 from unpooled.queries.rounds import Fold, Sample
 
 T = TypeVar("T")
+S = TypeVar("S", bound="Selection")
 
 # A site of this many rows, none with a value, lacks the column. A smaller one may just be unlucky.
 _LACKING = 50
@@ -114,6 +115,12 @@ class Selection:
     def window(self, index: Codes | slice) -> "Selection | None":
         """Some selected rows with their values in memory, or None if all have."""
         return None
+
+    def _copied(self, kind: type[S], **changes: Any) -> S:
+        """The same rows under another class, with nothing remembered."""
+        new = kind.__new__(kind)
+        vars(new).update(vars(self), _cache={}, parts={}, imputed={}, **changes)
+        return new
 
     def _summarise(self) -> dict[str, Summary]:
         """One pass over each number shows that it has no gap or infinity, and gives its moments too."""

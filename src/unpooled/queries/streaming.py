@@ -62,11 +62,8 @@ class Streamed(Selection):
     def window(self, index: Codes | slice) -> Selection:
         rows = np.arange(*index.indices(len(self.site))) if isinstance(index, slice) else index
         rows = rows if isinstance(self.index, slice) else self.index[rows]
-        held, table = Selection.__new__(Selection), cast(Streaming, self.table).window(rows)
+        table = cast(Streaming, self.table).window(rows)
         names = tuple(name for name in self.sample.columns if name not in self._columns)
         columns = {name: values[rows] for name, values in self._columns.items()}
         columns |= zip(names, table.columns(names), strict=True)
-        vars(held).update(
-            vars(self), table=table, index=slice(None), site=table.site, _columns=columns, _cache={}
-        )
-        return held
+        return self._copied(Selection, table=table, index=slice(None), site=table.site, _columns=columns)

@@ -1,19 +1,14 @@
 """The one door between a query and the rows: the scope and the policy are checked here."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import compress
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from msgspec.structs import replace
-from threadpoolctl import ThreadpoolController
 
 from unpooled.design.expressions import SITE, Call, Expression, columns_in, walk
 from unpooled.design.matrices import Groups
-from unpooled.design.values import Codes, Values
 from unpooled.errors import PolicyError, listing
 from unpooled.numerics.draws import keys_of
 from unpooled.queries.guarantee import GuardedSelection
@@ -22,55 +17,19 @@ from unpooled.queries.rows import BLOCK, Rows
 from unpooled.queries.schema import Histogram
 from unpooled.queries.scope import EFFECTS, Scope, SiteLabels, by_name, contents, kinds, reachable
 from unpooled.queries.selection import Selection, Table, Workspace
-from unpooled.queries.streaming import Streamed, Streaming, should_stream
+from unpooled.queries.streaming import Streamed, should_stream
 from unpooled.queries.training import Update
 from unpooled.queries.trees import TreeHistograms
 from unpooled.site.policy import Policy
+from unpooled.site.threads import threads
+from unpooled.site.withholding import Without
 
 T = TypeVar("T")
-_MAX_THREADS = 8
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-@cache
-def _threads(process: int) -> ThreadPoolExecutor:
-    """Threads don't survive a fork, so each process has its own."""
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
-
-
-def one_blas_thread() -> AbstractContextManager[object]:
-    """Blocks run side by side, which beats BLAS's own threads on matrices this small."""
-    return _blas().limit(limits=1)  # type: ignore[no-any-return]
 
 
 def _compares_sites(expression: Expression) -> bool:
     logical = isinstance(expression, Call) and expression.operation in ("==", "not", "and", "or")
     return logical and columns_in(expression) == (SITE,)
-
-
-class _Without:
-    """A table in which the optional columns that a site does not offer are empty."""
-
-    def __init__(self, table: Table, withheld: set[str]) -> None:
-        self._table, self._withheld = table, withheld
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._table, name)
-
-    def window(self, rows: Codes | None) -> "_Without":
-        return _Without(cast(Streaming, self._table).window(rows), self._withheld)
-
-    def columns(self, names: tuple[str, ...], may_lack: tuple[str, ...] = ()) -> list[Values]:
-        read = iter(
-            self._table.columns(tuple(name for name in names if name not in self._withheld), may_lack)
-        )
-        return [
-            np.full(len(self._table.site), np.nan) if name in self._withheld else next(read) for name in names
-        ]
 
 
 class Answerer:
@@ -81,10 +40,10 @@ class Answerer:
             policy.check_scope(scope, analyst, table.sites)
         # Rules on cells would make a refusal depend on the rows, and noise does their job.
         self._policy, self._scope, self._sites = None if scope.privacy else policy, scope, table.sites
-        self._capping, space = policy, Workspace(_threads(os.getpid()))
+        self._capping, space = policy, Workspace(threads())
         offered = policy.offered(analyst) if policy else None
         if offered is not None and (withheld := {*scope.columns} - {SITE, *offered}):
-            table = cast(Table, _Without(table, withheld))
+            table = cast(Table, Without(table, withheld))
         streams = {*scope.kinds} <= {*kinds(EFFECTS)} and should_stream(table, scope.sample)
         self._selection = (
             GuardedSelection(table, scope.sample, space, scope.privacy, scope.terms)

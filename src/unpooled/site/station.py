@@ -11,10 +11,11 @@ from unpooled.queries.private import cost
 from unpooled.queries.scope import Scope
 from unpooled.queries.shapes import Split, split
 from unpooled.site import approvals
-from unpooled.site.answering import Answerer, one_blas_thread
+from unpooled.site.answering import Answerer
 from unpooled.site.holdings import Holdings, Unreadable
 from unpooled.site.log import Entry
 from unpooled.site.settings import Home, SiteSettings
+from unpooled.site.threads import one_blas_thread
 from unpooled.transports import secure_sum
 from unpooled.transports.messages import Message, Refusal, Reply, Request
 from unpooled.transports.roster import Roster

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 from unpooled.queries.rounds import Analysis, Round, drive
 from unpooled.queries.selection import Table
 from unpooled.queries.sums import parts
-from unpooled.site.answering import Answerer, one_blas_thread
+from unpooled.site.answering import Answerer
 from unpooled.site.policy import Policy
+from unpooled.site.threads import one_blas_thread
 from unpooled.transports.traffic import Traffic
 
 T = TypeVar("T")
