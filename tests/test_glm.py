@@ -213,7 +213,7 @@ def test_clusters_are_within_sites(patients):
 @pytest.mark.parametrize("family", ["binomial", "poisson"])
 @pytest.mark.parametrize("formula", ["x + rare", "x + ward + C(team, Treatment(3)) + x:rare", "0 + ward + x"])
 def test_large_data_take_short_cuts_and_lose_nothing(family, formula):
-    """Early Hessians come from some of the rows, and wide categories stay as codes."""
+    """Sites start from some of their rows, and wide categories stay as codes."""
     rng, n = np.random.default_rng(2), 30_000
     rows = pd.DataFrame(
         {"site": rng.integers(3, size=n), "x": rng.normal(size=n), "team": rng.integers(14, size=n)}

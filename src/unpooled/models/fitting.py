@@ -13,7 +13,7 @@ from unpooled.queries.glm import Glm, GlmStart, score_point
 from unpooled.queries.rounds import Analysis, Sample, ask
 
 # Past this many rows a parameter, more rows in a site's starting fit save no round.
-_START_ROWS = 500
+_START_ROWS = 1000
 _MAX_LOCAL_FITS = 50
 
 

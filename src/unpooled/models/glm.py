@@ -7,12 +7,12 @@ from msgspec import structs
 
 from unpooled.design.expressions import Expression, call
 from unpooled.design.formulas import Terms, variables_in, written
-from unpooled.design.matrices import Design, coded_parts
+from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, listing
 from unpooled.models.chains import Imputing
 from unpooled.models.fedavg import FedAvg, Setting
-from unpooled.models.fitting import check_converged, fit_glm, quick_note, stride_for
+from unpooled.models.fitting import check_converged, fit_glm, quick_note
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.imputation import with_imputation
 from unpooled.models.publishing import check_cells, may_be_sparse
@@ -48,8 +48,6 @@ MAX_FIRTH_COLUMNS = 150
 _FIRTH = replace(EXACT, separated=0.0)
 # A step that changes the Hessian this little changes no error by a millionth.
 _SETTLED = replace(EXACT, settled=1e-6)
-# Until the last step, this many rows for each column give as good a Hessian as all of them.
-_HESSIAN_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -137,7 +135,7 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
     ridge = np.diag([plan.penalty * flow.n * (name != "Intercept") for name in design.names])
     ridge *= 1 if mass is None else mass.mean
 
-    steps = _Steps(plan, sample, model, flow)
+    steps = _Steps(plan, sample, model)
     stopping = CHECKED if plan.quick or plan.solver else _FIRTH if plan.firth else _SETTLED
     cells, start, trained = check_cells(sample, design, flow.counts.min_cell), None, None
     if plan.solver or (may_be_sparse(design) and not plan.quick):
@@ -232,11 +230,10 @@ def _cure(plan: GlmPlan, fit: Solution) -> str:
 class _Steps:
     """Newton's evaluations. One that is likely to be the last also fetches what the covariance needs."""
 
-    def __init__(self, plan: GlmPlan, sample: Sample, model: Glm, flow: Flow) -> None:
+    def __init__(self, plan: GlmPlan, sample: Sample, model: Glm) -> None:
         self._plan, self._sample, self._model = plan, sample, model
-        thinned = not (flow.counts.min_cell or plan.firth or model.is_linear or coded_parts(model.design))
-        self._stride = stride_for(flow.n * thinned, _HESSIAN_ROWS * model.design.width)
         self._reach: Floats | None = None
+        self._before: tuple[Floats, Floats] | None = None
         self._recent = np.zeros((model.design.width,) * 2)
 
     def meat(self, theta: Floats) -> Analysis[Floats | ClusterSums | None]:
@@ -247,15 +244,24 @@ class _Steps:
             return done(None)
         return ask(GlmInformation(sample, model, theta, plan.cov == "robust"))
 
+    def _is_near(self, theta: Floats) -> bool:
+        """Whether the weights have all but settled, under a link that lets a short step be the last."""
+        plan = self._plan
+        if (
+            self._before is None
+            or plan.link not in ("logit", "log")
+            or plan.family == "gaussian"
+            or plan.firth
+        ):
+            return False
+        step, information = theta - self._before[0], self._before[1]
+        with np.errstate(all="ignore"):
+            return bool(step @ information @ step < 0.02 * information[0, 0])
+
     def evaluate(self, theta: Floats, likely_last: bool) -> Analysis[Point]:
-        stride = 1 if likely_last else self._stride
-        # Under these links the Hessian's logarithm changes no faster than the linear predictor.
-        tails = (
-            self._plan.link in ("logit", "log") and self._plan.family != "gaussian" and not self._plan.firth
-        )
-        tails &= stride > 1 or (likely_last and self._reach is None)
+        tails = self._reach is None and self._is_near(theta)
         point, meat, extra = yield from together(
-            score_point(self._sample, self._model, theta, stride, tails),
+            score_point(self._sample, self._model, theta, tails),
             self.meat(theta) if likely_last else done(None),
             ask(FirthTerms(self._sample, self._model, theta, self._recent))
             if self._plan.firth
@@ -265,6 +271,7 @@ class _Steps:
             active = independent(point.information)
             self._recent = inverse(point.information, active)
             point = firth.penalised(point, extra.slopes, extra.curvature, active)
+        self._before = theta, point.information
         if tails and point.is_finite:
             self._reach = point.details.cubes / np.maximum(np.abs(point.information.diagonal()), 1e-300)
         result: Point = replace(point, details=(point.details, meat), reach=self._reach)

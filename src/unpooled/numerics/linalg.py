@@ -21,7 +21,9 @@ def gram(x: Floats, weights: Floats) -> Floats:
 
 
 def cubes(x: Floats, weights: Floats) -> Floats:
-    return np.asarray(weights @ (np.abs(x) * x * x))
+    powers = np.abs(x)
+    powers *= x
+    return np.asarray(np.einsum("ij,ij,i->j", powers, x, weights))
 
 
 def independent(information: Floats) -> Mask:

@@ -89,14 +89,13 @@ class Scores(Sums, frozen=True):
 
 
 class GlmScore(GlmQuery[Scores], frozen=True):
-    """The deviance with its gradient and the observed information, which a `stride` makes rough.
+    """The deviance with its gradient and the observed information.
 
     With `cubes`, each column's weighted absolute cubes are summed too, which tells how long its tails are.
     """
 
     words: ClassVar[str] = "sums that fit a regression"
     coefficients: Floats
-    stride: Stride = 1
     cubes: bool = False
 
     def on_block(self, rows: Rows) -> Scores:
@@ -105,13 +104,7 @@ class GlmScore(GlmQuery[Scores], frozen=True):
         fit = model.residuals(rows, self.coefficients)
         pearson = weights @ (fit.score**2 / fit.expected) if family.has_dispersion else 0.0
         curvature = weights * fit.observed
-        some: Codes | slice = slice(None)
-        if (stride := rows.stride(self.stride)) > 1 and len(rows):
-            x, (kept, factors) = rows.matrix(model.design), rows.thinned(model.design, curvature, stride)
-            some, curvature = kept, curvature[kept] * factors
-            score, information = (weights * fit.score) @ x, gram(x.T.take(kept, axis=1).T, curvature)
-        else:
-            score, information = model.products(rows, weights * fit.score, curvature)
+        score, information = model.products(rows, weights * fit.score, curvature)
         return Scores(
             deviance=float(weights @ family.deviance(y, fit.mean)),
             pearson=float(pearson),
@@ -119,26 +112,24 @@ class GlmScore(GlmQuery[Scores], frozen=True):
             n=int(np.count_nonzero(weights)),
             score=score,
             information=information,
-            cubes=self._cubes(rows, some, np.abs(curvature)) if self.cubes else None,
+            cubes=self._cubes(rows, np.abs(curvature)) if self.cubes else None,
         )
 
-    def _cubes(self, rows: Rows, some: Codes | slice, weights: Floats) -> Floats:
+    def _cubes(self, rows: Rows, weights: Floats) -> Floats:
         if coded := rows.coded(self.model.design):
             return coded.cubes(weights)
-        return cubes(rows.matrix(self.model.design).T[:, some].T, weights)
+        return cubes(rows.matrix(self.model.design), weights)
 
 
-def score_point(
-    sample: Sample, model: Glm, coefficients: Floats, stride: int = 1, cubes: bool = False
-) -> Analysis[Point]:
+def score_point(sample: Sample, model: Glm, coefficients: Floats, cubes: bool = False) -> Analysis[Point]:
     """A model's loss at some coefficients, as Newton's method takes it."""
-    sums = yield from ask(GlmScore(sample, model, coefficients, stride, cubes))
+    sums = yield from ask(GlmScore(sample, model, coefficients, cubes))
     unit = sums.weight / sums.n if sums.n else 1.0
     if FAMILIES[model.family].has_dispersion:
         # The floor lets a perfect fit, whose residuals are rounding error, count as converged.
         rounding = 1e-14 * abs(float(coefficients @ sums.information @ coefficients))
         unit = max(sums.pearson / max(sums.n, 1), rounding, 1e-300)
-    return Point(sums.deviance / 2, sums.score, sums.information, unit, sums, stride > 1)
+    return Point(sums.deviance / 2, sums.score, sums.information, unit, sums)
 
 
 class Quadratic(Sums, frozen=True):
