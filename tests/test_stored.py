@@ -76,7 +76,7 @@ def _primary(plan):
 
 
 def store(folder):
-    rows = pd.DataFrame(up.simulation.varied(0, n=450).rows.to_dict(as_series=False))
+    rows = pd.DataFrame(up.simulation.varied(0, n=900).rows.to_dict(as_series=False))
     rows = rows.assign(
         site="s" + rows.site.astype(str), died=1 * (rows.y > 1), days=(50 * rows.y.abs()).round() + 1
     )
