@@ -6,7 +6,8 @@
 Ours in Python include building the federation from a pandas frame, and standard errors. Peers get a ready
 matrix, but glum gets categories as such, and lifelines and the formula API get a frame. scikit-learn and glum
 compute no errors. A command is a whole process that reads a CSV file, and so is its peer, with pandas'
-pyarrow engine. Times to an event are whole days. races/peers.py has each peer's settings.
+pyarrow engine. Times to an event are whole days. Each time is the best within a budget, so a quick contender
+gets more runs than a slow one. races/peers.py has each peer's settings.
 """
 
 import argparse

@@ -211,6 +211,13 @@ def test_curves_count_the_rows_that_trimming_keeps(horizon):
         effect(rows.assign(chance=np.where(rows.index % 100, 0.05, 0.5)), up.Policy(), **options)
 
 
+def test_numbers_at_risk_don_t_give_away_a_few_trimmed_rows():
+    rows = cohort().assign(chance=0.5)
+    rows.loc[rows.index[rows.treated == 1][:2], "chance"] = 0.05
+    curves = effect(rows, up.Policy(), propensity="chance", trim=0.1).curves
+    assert curves["treated"].at_risk.isna().all() and curves["control"].at_risk.notna().any()
+
+
 def test_imputation_mends_the_bias_of_complete_cases():
     rows = cohort(n=3000)
     lost = (rows.event * rows.treated == 1) & (np.random.default_rng(0).random(len(rows)) < 0.4)

@@ -88,10 +88,11 @@ class Analysis:
             flags += [f"--{name.replace('_', '-')}", *[each] * (each is not True)]
         command = python("-m", "unpooled", self.function.replace("_", "-"), path, *flags)
         script = partial(python, "-m", "races.peers")
+        covariates = () if "time" in self.options and "covariates" not in self.options else cohort.covariates
         yield [
             Contender("unpooled", command, lambda text: self.read(json.loads(text))),
             *(
-                Contender(_title(peer), script(peer, path, *cohort.covariates), printed_answer)
+                Contender(_title(peer), script(peer, path, *covariates), printed_answer)
                 for peer in self.peers
             ),
         ]

@@ -5,6 +5,7 @@ and their errors where they should equal ours. As a process, all of it is timed,
 """
 
 import json
+import re
 import sys
 import warnings
 from functools import partial
@@ -326,5 +327,7 @@ def pandas_check(rows, _):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     peer, path, *covariates = sys.argv[1:]
-    answer = globals()[peer](pd.read_csv(path, engine="pyarrow"), covariates)()
+    unused = {name for name in pd.read_csv(path, nrows=0) if re.fullmatch(r"[xc]\d+", name)} - {*covariates}
+    columns = [name for name in pd.read_csv(path, nrows=0) if name not in unused]
+    answer = globals()[peer](pd.read_csv(path, engine="pyarrow", usecols=columns), covariates)()
     print(json.dumps([np.asarray(each).tolist() for each in answer]))

@@ -143,7 +143,10 @@ def analyse(plan: SurvivalPlan, scope: Scope) -> Analysis[SurvivalFindings]:
     return SurvivalFindings(
         cohort,
         chosen,
-        {arm: _curve(plan, line, chosen, tables, place, survey.min_cell) for place, arm in enumerate(ARMS)},
+        {
+            arm: _curve(plan, line, chosen, tables, place, survey.min_cell, cohort.arms[place])
+            for place, arm in enumerate(ARMS)
+        },
         round(tables[0].counts[EVENTS].sum()),
         line.axis.exact,
         support,
@@ -225,7 +228,13 @@ def _shown(plan: SurvivalPlan, axis: Axis, table: LifeTable, arm: int, least: in
 
 
 def _curve(
-    plan: SurvivalPlan, line: Timeline, found: Estimates, tables: tuple[LifeTable, ...], arm: int, least: int
+    plan: SurvivalPlan,
+    line: Timeline,
+    found: Estimates,
+    tables: tuple[LifeTable, ...],
+    arm: int,
+    least: int,
+    size: float,
 ) -> Curve:
     """A rival's rows, after the estimate's own in `tables`, show through the errors that it widens."""
     axis, table, (group, *rivals) = line.axis, tables[0], (Group.of(each, arm, least) for each in tables)
@@ -243,6 +252,10 @@ def _curve(
         if axis.exact
         else group.counted(slots)
     )
+    if (
+        0.5 < size - group.counts[:ENTERED].sum() < least
+    ):  # Beside the arm's size, these would count a few trimmed.
+        at_risk = np.full(len(at_risk), np.nan)
     places = 1 + np.searchsorted(line.stops[1:], slots)
     values, variances = (each[CURVES][arm::2][places] for each in (found.values, found.variances))
     times, errors = np.r_[0.0, axis.ends[slots]], np.sqrt(np.r_[0.0, variances])
