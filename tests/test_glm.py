@@ -258,3 +258,15 @@ def test_under_a_policy_no_sum_is_over_some_of_the_rows(monkeypatch):
         rare_carriers(0).assign(w=lambda rows: 1 * (rows.cycle > 1)), "site", policy=up.Policy()
     )
     assert up.glm(federation, "y ~ x + b", "binomial").n == up.ate(federation, "y", "w", "x").n == 60_000
+
+
+def test_a_policy_refuses_a_model_that_would_count_a_few_events(patients):
+    rows = patients.assign(
+        rare=1 * (patients.groupby("treated").cumcount() < 2 + 30 * patients.treated),
+        rarer=1 * (patients.index < 3),
+    )
+    federation = up.Federation.from_frame(rows, "site", policy=up.Policy())
+    for formula in ("rare ~ treated", "rare ~ C(treated) + sex", "rarer ~ age"):
+        with pytest.raises(up.PolicyError, match="too few patients"):
+            up.glm(federation, formula, "binomial")
+    assert up.glm(federation, "binomial ~ treated * sex", "binomial").n == 900

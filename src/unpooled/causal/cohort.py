@@ -111,7 +111,7 @@ def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
         designs = [_roughly_standardised(design, agreed) for design in designs]
     else:
         designs = yield from gather(_standardise(sample, design) for design in designs)
-    discrete = any(_is_discrete(agreed[variable]) for term in plan.propensity_terms for variable in term)
+    discrete = any(agreed[variable].is_discrete for term in plan.propensity_terms for variable in term)
     joined = [
         f"{listing(plan.joined)} joined the covariates, for the headline too, which needs its values."
     ] * bool(plan.joined)
@@ -176,12 +176,6 @@ def _roughly_standardised(design: Design, agreed: Mapping[Variable, Agreed]) -> 
 def indicators(design: Design) -> Mask:
     """Which columns of a standardised design are 0 or 1 at heart."""
     return np.asarray(np.array(design.scales)[list(design.kept or ())] == _INDICATOR_SCALE)
-
-
-def _is_discrete(agreed: Agreed) -> bool:
-    return isinstance(agreed.factor, Categorical) or (
-        agreed.moments is not None and not agreed.moments.varied
-    )
 
 
 def _balance(agreed: Mapping[Variable, Agreed]) -> Design:

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from unpooled.design.expressions import Expression, call
 from unpooled.design.formulas import Terms, variables_in, written
-from unpooled.design.matrices import Design
+from unpooled.design.matrices import MAX_COLUMNS, Design
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, listing
 from unpooled.models.chains import Imputing
@@ -15,7 +15,7 @@ from unpooled.models.fedavg import FedAvg, Setting
 from unpooled.models.fitting import check_converged, fit_glm, quick_note
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.imputation import with_imputation
-from unpooled.models.publishing import check_cells, may_be_sparse
+from unpooled.models.publishing import check_cells, check_outcomes, may_be_sparse
 from unpooled.models.setup import (
     agree,
     check_quick,
@@ -145,9 +145,14 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
         setting = Setting(sample, scope.roster, flow.n, moments.mean, plan.seed, flow.counts.min_cell)
         learner, trained = yield from train_openly(plan.solver, model, moments.sd, setting)
         start = first_layer(learner, trained.theta)[0]
-    fit, _ = yield from together(
+    outcomes = done(None)
+    if flow.counts.min_cell and not moments.varied:
+        discrete = all(each.is_discrete for each in agreed.values()) and design.width < MAX_COLUMNS // 4
+        outcomes = check_outcomes(sample, design if discrete else Design(()), response, flow.counts.min_cell)
+    fit, *_ = yield from together(
         fit_glm(sample, model, flow.n, moments.mean, stopping, ridge, steps.evaluate, start),
         cells,
+        outcomes,
     )
     check_converged(fit, design.names, "The model", _cure(plan, fit))
     sums, meat = fit.point.details

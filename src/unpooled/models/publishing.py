@@ -3,13 +3,14 @@
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.factors import RARE, Categorical
+from unpooled.design.expressions import Expression
+from unpooled.design.factors import RARE, Categorical, Numeric
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, PolicyError, listing
 from unpooled.models.hiding import small
 from unpooled.queries.rounds import Analysis, Sample, ask
-from unpooled.queries.schema import Cells, Counts
+from unpooled.queries.schema import Cells, ColumnSums, Counts
 
 
 class FewEvents(PolicyError, DataError):
@@ -42,15 +43,33 @@ def may_be_sparse(design: Design) -> bool:
     return any(len(term) > 1 or RARE in getattr(term[0], "levels", ()) for term in design.terms if term)
 
 
-def check_cells(sample: Sample, design: Design, min_cell: int) -> Analysis[None]:
-    """A coefficient that rests on a few rows would give their outcomes away."""
-    if not min_cell:
-        return
+def _every_level(design: Design) -> Design:
     for_every_level = (
         tuple(replace(each, reference=None) if isinstance(each, Categorical) else each for each in term)
         for term in design.terms
     )
-    cells = Design(tuple(dict.fromkeys(for_every_level)))
+    return Design(tuple(dict.fromkeys(for_every_level)))
+
+
+def check_outcomes(sample: Sample, design: Design, outcome: Expression, min_cell: int) -> Analysis[None]:
+    """A model of a binary outcome on discrete columns alone can be solved for each level's events."""
+    terms = dict.fromkeys([(), *_every_level(design).terms])
+    cells = Design((*terms, *((*term, Numeric("outcome", outcome)) for term in terms)))
+    sizes, events = (yield from ask(ColumnSums(sample, cells))).reshape(2, -1)
+    counts = np.array([events, sizes - events])
+    if small(np.round([counts, counts[:, :1] - counts]), min_cell).any():
+        raise FewEvents(
+            "The model would count too few patients with the outcome, or without it, in all or in a "
+            "level, for "
+            f"the sites' rule min_cell: {min_cell} rows or none. Merge levels, or widen the outcome."
+        )
+
+
+def check_cells(sample: Sample, design: Design, min_cell: int) -> Analysis[None]:
+    """A coefficient that rests on a few rows would give their outcomes away."""
+    if not min_cell:
+        return
+    cells = _every_level(design)
     counts = yield from ask(Cells(sample, cells))
     names, (sites, withholding) = np.array(cells.names), counts[2:]
     if (alone := names[(sites == 1) & (withholding == 1)].tolist()) and sites.max() > 1:

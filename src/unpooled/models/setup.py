@@ -24,6 +24,10 @@ class Agreed:
     factor: Factor
     moments: Moments | None = None
 
+    @property
+    def is_discrete(self) -> bool:
+        return isinstance(self.factor, Categorical) or (self.moments is not None and not self.moments.varied)
+
 
 def sample_of(
     formulas: Sequence[Terms],

@@ -49,6 +49,7 @@ MAX_ROUNDS = 100
 _SETUP = (schema.Describe, schema.Powers, schema.Histogram, schema.Census, schema.Cells)
 REGRESSION = (
     *_SETUP,
+    schema.ColumnSums,
     *(glm.GlmStart, glm.GlmScore, glm.GlmInformation, glm.GlmClusters, glm.FirthTerms),
 )
 TRAINING = (*_SETUP, schema.CrossProducts, training.Update)
@@ -57,7 +58,6 @@ EFFECTS = (
     *REGRESSION,
     *(
         schema.CrossProducts,
-        schema.ColumnSums,
         membership.MembershipScore,
         membership.Density,
         membership.DensityLoss,
