@@ -126,7 +126,7 @@ SCENARIOS = {
     "Curved": (300, partial(headlines, curved, FLEXIBLE)),
     "Curved, twice the confounding": (100, partial(headlines, partial(curved, confounding=0.7), FLEXIBLE)),
     "Design B, networks": (
-        100,
+        200,
         partial(
             headlines,
             partial(design_b, "none"),

@@ -44,9 +44,7 @@ def plan_of(
         raise InputError("Each of subgroups is a category or a condition, as in 'sex + I(age >= 65)'.")
     if folds is not None and (isinstance(folds, bool) or folds not in range(2, MAX_FOLDS + 1)):
         raise InputError(f"folds must be a whole number from 2 to {MAX_FOLDS}, not {folds!r}.")
-    flexible = any(
-        choices.get(name) in _FLEXIBLE for name in ("weights", "propensity_model", "outcome_model")
-    )
+    flexible = any(choices.get(name) in _FLEXIBLE for name in ("propensity_model", "outcome_model"))
     given = [
         shared if own is None else parse_covariates(own)
         for own in (propensity_covariates, outcome_covariates)

@@ -150,7 +150,11 @@ def _membership(
     if stopping != NUISANCE:
         loss += np.trace(bread(point.information - penalty))
     method = {Products: "quadratic", Layer: "neural"}.get(type(design), "membership")
-    whole = None if method == "neural" else stacked([np.zeros_like, bread], [width, start.size])
+    whole = (
+        None
+        if method == "neural" and cohort.plan.folds
+        else stacked([np.zeros_like, bread], [width, start.size])
+    )
     if point.rough:  # It has yet to be finished, however little is left.
         left = max(left, 1.0)
     return Weights(model(theta), whole, method, loss, left if stopping in (_RACING, _CLOSE) else 0.0)
