@@ -72,10 +72,8 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
         notes.append(verdict.reason)
     if cohort.plan.quick and verdict.status == "rejected":
         notes.append(_HASTY)
-    if folds[0].weights == "neural":
-        notes.append(
-            "Neural weights overfit, so the interval may be too narrow. Compare with weights='auto'."
-        )
+    if "neural" in (folds[0].weights, cohort.plan.outcome_model):
+        notes.append("With a network the interval may be too narrow. Compare with the default, or boosting.")
     if folds[0].weights in ("density", "mixture") and cohort.discrete:
         notes.append("Gaussian densities describe discrete covariates poorly. Compare with weights='auto'.")
     notes = [*cohort.notes, *support.notes, *notes]

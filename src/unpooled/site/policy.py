@@ -127,6 +127,7 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             rules[np.flatnonzero(_largest_shares(values, groups) > self.max_share) // per_site] = "max_share"
             if (found := _discrete_codes(values, selection)).any():
                 codes[cell] = found
+            del values, found  # A streamed column makes way for the next.
         for crossing in ((), *((cell,) for cell in codes), *sample.crossings):
             cells = groups
             for levels in (codes[cell] for cell in crossing if cell in codes):
