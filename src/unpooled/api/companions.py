@@ -11,7 +11,7 @@ from unpooled.design.expressions import SITE, Column, columns_in
 from unpooled.design.expressions import Call as Operation
 from unpooled.design.formulas import parse_covariates, parse_formula, variables_in
 from unpooled.design.parsing import parse_variable
-from unpooled.design.values import level_name
+from unpooled.design.values import treated_level
 from unpooled.errors import UnpooledError, UnpooledWarning
 from unpooled.report.material import COMPANIONS, Part
 
@@ -110,7 +110,7 @@ def _arm(call: Call) -> str | None:
     treatment, treated = call.options.get("treatment"), call.options.get("treated")
     if treatment is None or treated is None:
         return treatment
-    level = level_name(int(treated) if isinstance(treated, bool) else treated)
+    level = treated_level(treated)
     name = treatment.strip()
     side = _quoted(name) if parse_variable(name, "treatment") == Column(name) else f"({name})"
     return f"I({side} == {level!r})"

@@ -9,7 +9,7 @@ from unpooled.causal.plan import MAX_FOLDS, NO_OUTCOME, AtePlan
 from unpooled.design.expressions import Constant, Expression, call, columns_in
 from unpooled.design.formulas import Terms, Variable, parse_covariates, variables_in
 from unpooled.design.parsing import parse_variable, parse_where
-from unpooled.design.values import level_name
+from unpooled.design.values import treated_level
 from unpooled.errors import InputError
 
 Covariates: TypeAlias = str | Iterable[str] | None
@@ -53,7 +53,7 @@ def plan_of(
     return AtePlan(
         NO_OUTCOME if outcome is None else parse_variable(outcome, "outcome"),
         parse_variable(treatment, "treatment"),
-        None if treated is None else level_name(int(treated) if isinstance(treated, bool) else treated),
+        None if treated is None else treated_level(treated),
         propensity_terms,
         outcome_terms,
         where=parse_where(where),

@@ -14,7 +14,7 @@ from unpooled.causal.trial_plan import TrialPlan
 from unpooled.causal.trials import TrialFindings, analyse
 from unpooled.design.formulas import parse_covariates, written
 from unpooled.design.parsing import parse_variable, parse_where
-from unpooled.design.values import level_name
+from unpooled.design.values import treated_level
 from unpooled.report.trials import trial_summary
 from unpooled.transports.traffic import Traffic
 
@@ -45,12 +45,10 @@ def trial_ate(
     >>> low < study.effect < high, result.rounds
     (True, 3)
     """
-    if isinstance(treated, bool):
-        treated = int(treated)
     plan = TrialPlan(
         parse_variable(outcome, "outcome"),
         parse_variable(treatment, "treatment"),
-        None if treated is None else level_name(treated),
+        None if treated is None else treated_level(treated),
         parse_covariates(covariates),
         parse_where(where),
         method,

@@ -68,12 +68,16 @@ def crude_means(cohort: Cohort, factor: Categorical | None = None) -> Analysis[t
     return (sizes[0], means[0]) if factor is None else (sizes, means)
 
 
+def uniform_variance(sizes: Floats) -> Floats:
+    """For an arm with one outcome, whose sandwich is zero. The interval ends at the exact binomial limit."""
+    return ((1 - 0.025 ** (1 / np.maximum(sizes, 1))) / 1.96) ** 2
+
+
 def contrast(cohort: Cohort, found: Means, sizes: Floats, crude: Floats) -> Effect:
     measure, means, covariance = cohort.plan.measure, found.values, found.covariance
     uniform = np.isin(crude, (0, 1)) if cohort.binary else np.zeros(2, bool)
     if uniform.any():
-        # The sandwich would be zero. This error puts the interval's far end at the exact binomial limit.
-        covariance = covariance + np.diag(uniform * ((1 - 0.025 ** (1 / np.maximum(sizes, 1))) / 1.96) ** 2)
+        covariance = covariance + np.diag(uniform * uniform_variance(sizes))
         means = np.where(uniform, crude, means)
     notes = (
         f"The {ARMS[place]} arm has the same outcome in every row, so the interval is only rough."

@@ -106,9 +106,7 @@ def projection(cohort: Cohort, chosen: Chosen, design: Design) -> Analysis[Contr
         raise DataError(
             f"The modifier {listing(aliased)} follows from the others, or never varies. Take it out."
         )
-    uncentre = np.eye(design.width)
-    uncentre[0] -= design.centres
-    both = np.kron(np.eye(2), uncentre)
+    both = np.kron(np.eye(2), design.uncentring)
     variants = [
         replace(each, values=both @ each.values, covariance=both @ each.covariance @ both.T)
         for each in variants

@@ -16,6 +16,7 @@ from unpooled.design.expressions import Expression
 from unpooled.design.matrices import Design, Products
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, OverlapError
+from unpooled.models.fitting import recurring_note
 from unpooled.numerics.linalg import inverse
 from unpooled.queries.effects import PREDICTED, RESIDUAL, TARGET, WEIGHT, EffectScores, EffectSums
 from unpooled.queries.influence import Covariances, Equations, Influence, Spread
@@ -197,14 +198,11 @@ def _by_cluster(cohort: Cohort, means: Means, spread: Spread) -> Means:
             return means
         raise DataError(f"An arm has only one cluster of {str(asked)!r}, so its error can't be estimated.")
     shrink = np.sqrt(np.maximum(1 - 1 / np.maximum(effective, 1), 0.5))
-    notes = [f"Values of {str(asked)!r} recur across sites. At each site they are a new cluster."] * bool(
-        asked and found.shared
-    )
     covariance = found.products * np.outer(shrink, shrink)
     return replace(
         means,
         covariance=covariance,
         df=np.maximum(effective - 1, 1),
         clusters=found.clusters,
-        notes=tuple(notes),
+        notes=(recurring_note(asked),) if asked and found.shared else (),
     )

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import structs
 
 from unpooled.causal.cohort import ARMS
-from unpooled.causal.effects import Effect, on_scale
+from unpooled.causal.effects import Effect, on_scale, uniform_variance
 from unpooled.causal.findings import Heterogeneity
 from unpooled.causal.meta import heterogeneity_of
 from unpooled.causal.trial_plan import MAX_STEPS, TrialPlan
@@ -251,8 +251,7 @@ def _contrast(study: Trials, arms: Floats, crude: Floats, means: Floats, covaria
         crude = np.round(crude * arms) / arms
         check_events(arms, crude, study.flow.counts.min_cell)
     uniform = (crude * (1 - crude) == 0) & (not study.outcome.varied)
-    # Such an arm shows no variance, so its interval is given the reach of the exact binomial one.
-    covariance = covariance + np.diag(uniform * (np.expm1(np.log(0.025) / arms) / 1.96) ** 2)
+    covariance = covariance + np.diag(uniform * uniform_variance(arms))
     means = np.where(uniform, crude, means)
     both = np.r_[means, crude]
     if measure != "difference" and (both.min() <= 0 or (measure == "odds-ratio" and both.max() >= 1)):

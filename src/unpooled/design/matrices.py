@@ -66,6 +66,14 @@ class Design(Record, frozen=True):
         ]
         return names if self.kept is None else [names[column] for column in self.kept]
 
+    @property
+    def uncentring(self) -> Floats:
+        """The matrix that turns the centred columns' coefficients into those of the plain columns."""
+        matrix = np.eye(self.width)
+        if self.centres:
+            matrix[self.names.index("Intercept")] -= self.centres
+        return matrix
+
     def fill(self, rows: Source) -> Floats:
         widths, centres = _widths(self), self.centres
         columns, start = np.empty((sum(widths), len(rows))), 0

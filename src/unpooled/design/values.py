@@ -91,6 +91,11 @@ def level_name(value: object) -> str:
     return numeral(number) if abs(number) < EXACT_INTEGERS else text
 
 
+def treated_level(treated: object) -> str:
+    """The level that a user's `treated` names. True and False stand for 1 and 0."""
+    return level_name(int(treated) if isinstance(treated, bool) else treated)
+
+
 def folded(level: str) -> str:
     """What is left of a level without case, width, spacing or a closing full stop."""
     return re.sub(r"[\s\0]+", " ", unicodedata.normalize("NFKC", level).casefold()).rstrip(". ")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from unpooled.design.expressions import Expression
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, SeparationError, listing
 from unpooled.numerics.families import LINKS
@@ -62,6 +63,10 @@ def quick_note(last_step: float, subject: str) -> str:
     if last_step < 1:
         return f"{note}, and what remains is usually much less."
     return f"{note}, so the result may be well off. Run it without quick before you rely on it."
+
+
+def recurring_note(cluster: Expression | None) -> str:
+    return f"Values of {str(cluster)!r} recur across sites. At each site they are a new cluster."
 
 
 def check_converged(fit: Solution, names: Sequence[str], subject: str, cure: str) -> None:

@@ -12,7 +12,7 @@ from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, listing
 from unpooled.models.chains import Imputing
 from unpooled.models.fedavg import FedAvg, Setting
-from unpooled.models.fitting import check_converged, fit_glm, quick_note
+from unpooled.models.fitting import check_converged, fit_glm, quick_note, recurring_note
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.imputation import with_imputation
 from unpooled.models.publishing import check_cells, check_outcomes, may_be_sparse
@@ -162,10 +162,7 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
         meat = yield from steps.meat(fit.coefficients)
 
     covariance, dispersion = _covariance(plan, fit, sums, meat, ridge)
-    uncentre = np.eye(design.width)
-    if design.centres:
-        uncentre[design.names.index("Intercept")] -= design.centres
-    uncentre = uncentre[fit.active]
+    uncentre = design.uncentring[fit.active]
     aliased = [name for name, active in zip(design.names, fit.active, strict=True) if not active]
     notes, last_step = [*flow.notes, *design_notes(agreed)], None
     if stopping == CHECKED:
@@ -181,9 +178,7 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
             "product or a power of numbers far from zero, such as years. If so, use center()."
         )
     if isinstance(meat, ClusterSums) and meat.shared:
-        notes.append(
-            f"Values of {str(plan.cluster)!r} recur across sites. At each site they are a new cluster."
-        )
+        notes.append(recurring_note(plan.cluster))
     return GlmFit(
         model=model,
         design=Design(design.terms, kept=tuple(np.flatnonzero(fit.active).tolist())),

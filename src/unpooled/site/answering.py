@@ -136,8 +136,8 @@ class Answerer:
         if not (singled := self.singled_out(query)):
             return
         codes = [code for code, site in enumerate(self._sites) if site in singled]
-        alone = len(self.adding(query)) == 1
-        if codes and (isinstance(query, Histogram) or (alone and isinstance(query, TreeHistograms))):
+        lone_trees = isinstance(query, TreeHistograms) and len(self.adding(query)) == 1
+        if codes and (isinstance(query, Histogram) or lone_trees):
             raise PolicyError(
                 f"Site {self._sites[codes[0]]!r} refuses a histogram of itself alone, under its rule "
                 "min_cell. Give a spline its knots, lower_bound and upper_bound. Boosting needs more sites."

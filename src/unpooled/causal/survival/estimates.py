@@ -12,7 +12,7 @@ from unpooled.causal.sandwich import clusters_of
 from unpooled.causal.survival.hazards import CensoringFit
 from unpooled.design.values import Codes, Floats
 from unpooled.errors import DataError
-from unpooled.models.fitting import check_converged
+from unpooled.models.fitting import check_converged, recurring_note
 from unpooled.models.survival.cox import point_of
 from unpooled.numerics.newton import EXACT, Point, newton
 from unpooled.queries.follow_up import Axis, FollowUp
@@ -167,12 +167,11 @@ def _by_cluster(cohort: Cohort, found: Estimates, spread: TimeSpread) -> Estimat
         cure = "" if asked else " With site_effects='none', rows are the units."
         raise DataError(f"An arm has only one cluster, so its error can't be estimated.{cure}")
     df = spread.shares.sum() ** 2 / (spread.shares**2 / (effective - 1)).sum()
-    notes = [f"Values of {str(asked)!r} recur across sites. At each site they are a new cluster."]
     return Estimates(
         found.values,
         found.variances * max(1 - spread.shares.max(), 0.5),
         found.kept,
         np.full(len(found.values), np.clip(df, 1, spread.units - 1)),
         spread.units,
-        tuple(notes * bool(asked and spread.shared)),
+        (recurring_note(asked),) if asked and spread.shared else (),
     )

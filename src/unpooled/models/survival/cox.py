@@ -12,7 +12,7 @@ from unpooled.design.matrices import Design
 from unpooled.design.values import Floats, Mask
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.models.chains import Imputing
-from unpooled.models.fitting import check_converged
+from unpooled.models.fitting import check_converged, recurring_note
 from unpooled.models.flow import Flow
 from unpooled.models.imputation import with_imputation
 from unpooled.models.publishing import check_cells
@@ -245,9 +245,7 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
         if plan.cluster is not None and meat.clusters < _FEW_CLUSTERS:
             notes.append(f"With only {meat.clusters} clusters, the intervals may be too narrow.")
         if meat.shared:
-            notes.append(
-                f"Values of {str(plan.cluster)!r} recur across sites. At each site they are a new cluster."
-            )
+            notes.append(recurring_note(plan.cluster))
     if aliased := np.array(design.names)[~active].tolist():
         notes.append(f"Dropped {listing(aliased, 20)}: aliased with earlier columns, or with the strata.")
     return CoxFit(
