@@ -268,11 +268,13 @@ def test_planted_values_never_leave(patients, tmp_path):
     assert sum(bool(reply.masked) for reply in replies) > 50
     assert [each for each in planted if each in left] == []
     with bench.homes["oslo"].log() as log:
-        released = [
-            each for entry in log.verified() if entry.sums for each in decode(entry.sums, list[Released])
-        ]
-    # Nothing about Oslo alone may rest on the planted row, which dominates its dose.
-    assert not any(each.alone for each in released)
+        answered = [entry for entry in log.verified() if entry.sums]
+    # Nothing about Oslo alone may sum the planted row's dose or stage, which rule their columns there.
+    for entry in answered:
+        queries = [each for each in decode(entry.request, Request).queries if each.sample.covers("oslo")]
+        for query, released in zip(queries, decode(entry.sums, list[Released]), strict=True):
+            if released.alone and released.kind not in ("Overlap", "Propensities", "SiteResiduals"):
+                assert not re.search(b"dose|stage", encode(replace(query, sample=None)))
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ class Supported(Result):
             cohort = replace(cohort, arms=own.values[np.isin(own.sites, support.groups), :2].sum(axis=0))
         self._cohort, self._support = cohort, support
         n = cohort.n + round(cohort.flow.counts.used[2])
+        self.shared_slopes = list(support.shared_slopes)
         self.overlap = support.sums.inverse_variance / n
         sizes = support.effective_sizes
         if cohort.plan.trim and self.min_cell:  # Under equal weights, these count the rows that were kept.
@@ -92,6 +93,7 @@ class Supported(Result):
         return super().to_dict() | {
             "overlap": self.overlap,
             "site_overlap": overlaps,
+            "shared_slopes": self.shared_slopes,
             "effective_n": self.effective_n,
             "n_trimmed": self.n_trimmed,
             "balance": self._balance_records(),

@@ -71,6 +71,16 @@ class Cohort:
         sample = replace(self.sample, fold=replace(fold, held=False))
         return dataclasses.replace(self, sample=sample, arms=self.arms * (1 - 1 / fold.count))
 
+    def without_columns(self, names: frozenset[str]) -> "Cohort":
+        """The cohort as sites' own models see it, with no term of the propensity that reads these columns."""
+        design = self.propensity_design.without(names)
+        if design.terms == self.propensity_design.terms:
+            return self
+        categories = any(isinstance(factor, Categorical) for term in design.terms for factor in term)
+        return dataclasses.replace(
+            self, propensity_design=design, discrete=categories or bool(indicators(design).any())
+        )
+
     def with_outcome(self, outcome: Expression, moments: Moments) -> "Cohort":
         observed = present(outcome) if moments.n < self.flow.n else None
         outcome = outcome if observed is None else filled(outcome)

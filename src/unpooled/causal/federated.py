@@ -11,7 +11,7 @@ from unpooled.causal.groups import Roster, choose_groups
 from unpooled.causal.overlap import Support, check_overlap
 from unpooled.causal.site_test import LEVEL, SiteTest, run_site_test
 from unpooled.errors import DataError, OverlapError
-from unpooled.queries.predictions import Propensity
+from unpooled.queries.propensities import Propensity
 from unpooled.queries.rounds import Analysis, attempt, done, together
 
 _UNSETTLED = (
@@ -45,7 +45,7 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
         )
         if isinstance(own, tuple):
             return own, test, within, own[0]
-        models = [] if cohort.plan.quick else _extrapolating(roster, main, within, test)
+        models = [] if cohort.plan.quick else _extrapolating(cohort, roster, main, within, test)
         shifted = yield from attempt(estimate(cohort, models), DataError) if models else done(None)
         return own, test, models, shifted if isinstance(shifted, Effect) else None
 
@@ -80,16 +80,20 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
     return Findings(cohort, effect, support, folds[0].weights, verdict, notes, chosen=chosen)
 
 
-def _extrapolating(roster: Roster, main: Crossed, within: Crossed, test: SiteTest | None) -> list[Models]:
+def _extrapolating(
+    cohort: Cohort, roster: Roster, main: Crossed, within: Crossed, test: SiteTest | None
+) -> list[Models]:
     """Models that adjust for site where sites lack overlap of their own."""
     if not within or test is None:
         return []
-    # One shift for all of the small sites would adjust nothing among them.
-    outcomes, many = within[0].outcomes, roster.sizes[-1] > roster.sizes.sum() / 10
-    varies = outcomes and outcomes.model.sites and outcomes.model.sites.means.width
-    if varies and (many or test.small_sites_differ):
+    # One shift for all of the other sites would adjust nothing among them.
+    many = roster.sizes[-1] > roster.sizes.sum() / 10
+    others_differ = roster.other_sites > 1 and (many or test.small_sites_differ)
+    # A site's shift in a subgroup would describe its patients there.
+    withheld = any(design.without(roster.withheld).terms != design.terms for design in cohort.lenses)
+    if within[0].outcomes and (others_differ or withheld):
         return [replace(each, outcomes=own.outcomes) for each, own in zip(main, within, strict=True)]
-    shifts = [] if test.small_sites_differ else test.shifts
+    shifts = [] if test.small_sites_differ or withheld else test.shifts
     return [replace(each, shifts=own) for each, own in zip(main, shifts, strict=False)]
 
 

@@ -7,14 +7,23 @@ from typing import TypeAlias, TypeVar
 from msgspec import structs
 
 from unpooled.causal.cohort import Cohort
-from unpooled.causal.groups import Roster, one_group, outcome_site_terms, site_terms
-from unpooled.causal.nuisance import Fitted, fit_local, fit_outcomes, fit_recorded, local_models
+from unpooled.causal.groups import Roster, for_adjustment, one_group
+from unpooled.causal.nuisance import (
+    Fitted,
+    Local,
+    fit_local,
+    fit_outcomes,
+    fit_recorded,
+    fit_shared_slopes,
+    local_models,
+)
 from unpooled.causal.weights import Weights, fit_weights, uniform
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError
 from unpooled.queries.effects import Estimator
 from unpooled.queries.membership import FederationWeights
-from unpooled.queries.predictions import KnownPropensity, Outcomes, Propensity
+from unpooled.queries.outcomes import Outcomes
+from unpooled.queries.propensities import KnownPropensity, Propensity
 from unpooled.queries.rounds import Analysis, Fold, Sample, attempt, done, gather, together
 from unpooled.queries.site_effects import Shifts, SiteModels
 from unpooled.queries.weighting import Slopes, Target, Weigher
@@ -86,13 +95,17 @@ def direction(fitted: object, gradient: Floats, derivatives: Floats | None) -> F
 
 @dataclass(frozen=True)
 class Fits:
-    """`adjusted` has each row's own propensity and site terms. `test` is what the site test needs."""
+    """`adjusted` has each row's own propensity and site terms. `test` is what the site test needs.
+
+    `local` and `membership` are the two parts of the aggregated propensity.
+    """
 
     main: Models
     weights: str
     local: Propensity | None = None
     adjusted: Models | None = None
     test: SiteModels | None = None
+    membership: Weights | None = None
 
 
 def fit_folds(cohort: Cohort, roster: Roster) -> Analysis[list[Fits]]:
@@ -129,7 +142,7 @@ def _fit_outcomes_only(cohort: Cohort, roster: Roster) -> Analysis[Fits]:
     plan = cohort.plan
     assert plan.propensity is not None
     adjusting = plan.site_effects == "adjust" and _can_adjust(cohort)
-    terms = [None, *[outcome_site_terms(cohort, roster)] * adjusting]
+    terms = [None, for_adjustment(cohort, roster)] if adjusting else [None]
     fits, recorded, weights = yield from together(
         gather(fit_outcomes(cohort, each) if plan.models_outcomes else done(None) for each in terms),
         gather(fit_recorded(cohort, each) for each in terms),
@@ -149,47 +162,58 @@ def _fit_both(cohort: Cohort, roster: Roster) -> Analysis[Fits]:
     shared = plan.weights == "shared" and count > 1
     minding = plan.site_effects != "none" and cohort.flow.counts.sites - cohort.has_bystander > 1
     testing, adjusting = minding and not plan.is_blind, minding and _can_adjust(cohort)
-    means = site_terms(cohort, roster, cohort.propensity_design, False)
-    terms = outcome_site_terms(cohort, roster)
-    fits, weights, pooled, outcomes, recorded, *by_site = yield from together(
-        gather(
-            fit_local(cohort, roster, group, plan.is_plain and not shared)
-            if minding or not shared
-            else done(None)
-            for group in range(count)
-        ),
-        fit_weights(cohort, roster, "auto" if shared else plan.weights)
-        if count > 1 and (testing or not shared)
-        else done(uniform(cohort.propensity_design)),
+    sites, by_site = cohort.without_columns(roster.withheld), for_adjustment(cohort, roster)
+    last, rest_differs = len(by_site.groups) - 1, by_site.other_sites > 1
+
+    def aggregating() -> Analysis[tuple[list[Local | None], Weights, Models]]:
+        fits, weights = yield from together(
+            gather(
+                fit_local(sites, roster, group, plan.is_plain and not shared)
+                if minding or not shared
+                else done(None)
+                for group in range(count)
+            ),
+            fit_weights(sites, roster, "auto" if shared else plan.weights)
+            if count > 1 and (testing or not shared)
+            else done(uniform(sites.propensity_design)),
+        )
+        models = Models(local_models(sites, roster, fits), weights)
+        if sites is not cohort and not shared and isinstance(base := models.propensity, Propensity):
+            models = Models((yield from fit_shared_slopes(cohort, base)))
+        return fits, weights, models
+
+    (fits, weights, main), pooled, outcomes, recorded, *adjusted_fits = yield from together(
+        aggregating(),
         fit_local(cohort, everyone, 0, plan.is_plain) if shared else done(None),
         fit_outcomes(cohort) if testing or plan.models_outcomes else done(None),
         fit_recorded(cohort),
         *(
             attempt(analysis, ConvergenceError) if adjusting and needed else done(None)
             for analysis, needed in (
-                (fit_local(cohort, roster, count - 1, False, means), means.width),
-                (fit_outcomes(cohort, terms), plan.models_outcomes),
-                (fit_recorded(cohort, terms), True),
+                (fit_local(cohort, by_site, last, False, by_site=True), rest_differs),
+                (fit_outcomes(cohort, by_site), plan.models_outcomes),
+                (fit_recorded(cohort, by_site), True),
             )
         ),
     )
-    local, target = local_models(cohort, roster, fits), _target(cohort, roster, weights)
-    aggregated = main = Models(local, weights, outcomes, None, recorded, target)
+    local, target = local_models(sites, roster, fits), _target(cohort, roster, weights)
     if shared:
-        main = replace(main, local=local_models(cohort, everyone, [pooled]), weights=None)
+        main = Models(local_models(cohort, everyone, [pooled]))
+    main = replace(main, outcomes=outcomes, recorded=recorded, target=target)
 
     adjusted = test = None
-    if adjusting and not any(isinstance(fit, Exception) for fit in by_site):
-        own = local_models(cohort, roster, [*fits[:-1], by_site[0]], means) if means.width else local
-        adjusted = Models(own, None, by_site[1], None, by_site[2], target)
-    if testing and isinstance(propensity := aggregated.propensity, Propensity):
-        test = SiteModels(
-            propensity, outcomes.model, target.model.place if target and cohort.has_bystander else None
-        )
+    if adjusting and not any(isinstance(fit, Exception) for fit in adjusted_fits):
+        rest, site_outcomes, site_recorded = adjusted_fits
+        own = local_models(cohort, by_site, [*fits[:last], rest]) if rest_differs else local
+        adjusted = Models(own, None, site_outcomes, None, site_recorded, target)
+    if testing:
+        bystander = target.model.place if target and cohort.has_bystander else None
+        test = SiteModels(structs.replace(local.model, weights=weights.model), outcomes.model, bystander)
     return Fits(
         main,
         "shared" if shared else weights.method,
         local.model if minding or not shared else None,
         adjusted,
         test,
+        weights,
     )

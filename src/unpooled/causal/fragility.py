@@ -11,11 +11,12 @@ from unpooled.causal.cohort import Cohort
 from unpooled.causal.effects import Effect, crude_means, estimate
 from unpooled.causal.findings import Chosen, Findings, Fragility
 from unpooled.causal.fits import Models
-from unpooled.causal.groups import outcome_site_terms
+from unpooled.causal.groups import for_adjustment
 from unpooled.causal.nuisance import fit_outcomes, fit_recorded
 from unpooled.causal.overlap import check_overlap
 from unpooled.causal.plan import Probes, present
 from unpooled.design.expressions import Expression
+from unpooled.design.matrices import SMALL_SITE
 from unpooled.errors import ConvergenceError, DataError, InputError, OverlapError, listing
 from unpooled.models.setup import fit_expression, moments_of
 from unpooled.queries.rounds import Analysis, attempt, done, gather, together
@@ -75,14 +76,15 @@ def _without(cohort: Cohort, site: str) -> Cohort:
     others = np.array(counts.used_by_site.sites) != site
     own = counts.used_by_site.values[~others][0]
     names = tuple(name for name in counts.used_by_site.sites if name != site)
+    by_site = ("used_by_site", "allowance", "withheld", "allowance_without")
     within = counts.within - own[0] * own[1] / own.sum()
     counts = structs.replace(
         counts,
         used=counts.used - own,
         sites=counts.sites - 1,
         within=within if within > 1e-6 else 0.0,
-        used_by_site=PerSite(names, counts.used_by_site.values[others]),
-        allowance=PerSite(names, counts.allowance.values[others]),
+        small_sites=counts.small_sites - int(own.sum() <= SMALL_SITE),
+        **{name: PerSite(names, each.values[others]) for name in by_site if (each := getattr(counts, name))},
     )
     share = counts.used[:2].sum() / cohort.n
     return replace(
@@ -182,7 +184,7 @@ def _on_outcome(
     def refit(models: Models, adjusted: bool) -> Analysis[Models]:
         rows, sites = (
             cohort.training(models.fold),
-            outcome_site_terms(cohort, chosen.roster) if adjusted else None,
+            for_adjustment(cohort, chosen.roster) if adjusted else None,
         )
         outcomes, recorded = yield from together(
             done(None) if plan.estimator == "ipw" else fit_outcomes(rows, sites), fit_recorded(rows, sites)

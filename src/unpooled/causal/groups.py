@@ -1,5 +1,6 @@
 """Which sites get models of their own, and which share the label "other sites"."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,8 +8,8 @@ from msgspec.structs import replace
 
 from unpooled.causal.cohort import Cohort
 from unpooled.causal.learning import HIDDEN
-from unpooled.design.factors import Numeric
-from unpooled.design.matrices import Design, Groups, Products, SiteTerms
+from unpooled.design.expressions import Expression, columns_in
+from unpooled.design.matrices import SMALL_SITE, Groups, Products
 from unpooled.design.values import Floats
 from unpooled.errors import DataError
 from unpooled.queries.rounds import Fold, Sample
@@ -16,23 +17,28 @@ from unpooled.queries.rounds import Fold, Sample
 # The membership model's information is square in its parameters: 250 of them make half a megabyte.
 AUTO_PARAMETERS = 250
 MAX_PARAMETERS = 1_000
+ROWS_A_COLUMN = 5
 _FEWEST_ROWS = 3
 _FEW_SITES = 10
 # Rows with no arm are a target site's, and pass for controls.
 _AS_ARMS = np.array([[1, 0], [0, 1], [1, 0]])
-# Under a policy, sums of fewer sites' means could be solved for each site's.
-_SITES_THAT_HIDE_MEANS = 5
 
 
 @dataclass(frozen=True)
 class Roster:
-    """The groups, with their rows by arm and the parameters that each may release."""
+    """The groups, with their rows by arm and the parameters that each may release.
+
+    `small_others` of the `other_sites` are small. Some site with a label has too few rows of each `withheld`
+    column to describe it.
+    """
 
     groups: Groups
     arms: Floats
     allowance: Floats
     other_sites: int
     samples: list[Sample]
+    small_others: int = 0
+    withheld: frozenset[str] = frozenset()
 
     @property
     def sizes(self) -> Floats:
@@ -42,13 +48,14 @@ class Roster:
         if fold is None:
             return self
         samples = [replace(sample, fold=replace(fold, held=False)) for sample in self.samples]
-        return Roster(
-            self.groups, self.arms * (1 - 1 / fold.count), self.allowance, self.other_sites, samples
-        )
+        return dataclasses.replace(self, arms=self.arms * (1 - 1 / fold.count), samples=samples)
 
 
-def choose_groups(cohort: Cohort) -> Roster:
-    """The largest sites keep their own label, if they have the rows for it and their policy allows it."""
+def choose_groups(cohort: Cohort, *outcomes: Expression) -> Roster:
+    """The largest sites keep their own label, if they have the rows for it and their policy allows it.
+
+    A site may withhold covariates and keep its label, but not the plan's outcome or the other `outcomes`.
+    """
     plan, counts, width = cohort.plan, cohort.flow.counts, cohort.propensity_design.width
     features = Products(cohort.propensity_design).width if plan.weights == "quadratic" else width
     features += HIDDEN * (plan.weights == "neural")
@@ -56,11 +63,16 @@ def choose_groups(cohort: Cohort) -> Roster:
         Products(cohort.propensity_design).width if plan.weights in ("density", "mixture") else features
     )
     if plan.weights in ("auto", "shared"):
-        rows, most = (5 if counts.sites <= _FEW_SITES else 10) * width, max(AUTO_PARAMETERS // width, 4)
+        rows = ROWS_A_COLUMN * width * (1 if counts.sites <= _FEW_SITES else 2)
+        most = max(AUTO_PARAMETERS // width, 4)
     else:
         rows, most = _FEWEST_ROWS * width, MAX_PARAMETERS // features + 1
 
-    names, allowance = counts.used_by_site.sites, counts.allowance.values / max(plan.folds, 1)
+    names, columns = counts.used_by_site.sites, np.array(cohort.sample.columns)
+    withheld, allowance = counts.withheld_columns(len(columns))
+    # A quick analysis, and one for a target site, sum every column by site.
+    needed = columns if plan.quick or plan.target is not None else columns_in(plan.outcome, *outcomes)
+    allowance = np.where(withheld[:, np.isin(columns, needed)].any(axis=1), 0, allowance) / max(plan.folds, 1)
     arms, everyone = counts.used_by_site.values @ _AS_ARMS, counts.used @ _AS_ARMS
     sizes = arms.sum(axis=1)
     able = (allowance >= max(released, cohort.outcome_design.width)) & (sizes >= _FEWEST_ROWS * width)
@@ -92,6 +104,8 @@ def choose_groups(cohort: Cohort) -> Roster:
         np.r_[allowance[own], np.inf][: len(groups)],
         counts.sites - len(own),
         [*samples, replace(cohort.sample, without=(*cohort.sample.without, *groups.own))][: len(groups)],
+        counts.small_sites - int((sizes[own] <= SMALL_SITE).sum()),
+        frozenset(columns[withheld[own].any(axis=0)].tolist()),
     )
 
 
@@ -100,24 +114,9 @@ def one_group(cohort: Cohort) -> Roster:
     return Roster(Groups((), True), cohort.arms[None], np.array([np.inf]), 1, [cohort.sample])
 
 
-def outcome_site_terms(cohort: Cohort, roster: Roster) -> SiteTerms:
-    """The G-formula has no weights to correct its model, so there the effect too may differ by site."""
-    terms = site_terms(cohort, roster, cohort.outcome_design, True)
-    if cohort.plan.estimator != "gformula":
-        return terms
-    both_arms = np.flatnonzero(roster.arms.min(axis=1) >= _FEWEST_ROWS).tolist()
-    return replace(terms, arm=cohort.plan.arm, own_effects=tuple(both_arms[1:]))
-
-
-def site_terms(cohort: Cohort, roster: Roster, design: Design, indicators: bool) -> SiteTerms:
-    """Free terms at small sites are biased, so those get their treated share and covariate means instead."""
-    if roster.other_sites < (_SITES_THAT_HIDE_MEANS if cohort.flow.counts.min_cell else 2):
-        return SiteTerms(roster.groups, indicators=indicators)
-    share = float(roster.arms[-1, 1] / roster.sizes[-1])
-    means = Design(
-        (*design.terms, (Numeric("treated share", cohort.plan.arm),)),
-        (*design.centres, share),
-        (*design.scales, 0.1),
-        (len(design.centres), *(design.kept or ())[1:]),
-    )
-    return SiteTerms(roster.groups, means, indicators)
+def for_adjustment(cohort: Cohort, roster: Roster) -> Roster:
+    """A label's sums with the other columns would describe a withheld one, so then no site has a label."""
+    if not roster.withheld:
+        return roster
+    counts = cohort.flow.counts
+    return dataclasses.replace(one_group(cohort), other_sites=counts.sites, small_others=counts.small_sites)

@@ -16,7 +16,7 @@ from unpooled.causal.nuisance import fit_local, fit_outcomes, local_models
 from unpooled.causal.overlap import Support, check_overlap
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError, OverlapError, PolicyError, listing
-from unpooled.queries.predictions import KnownPropensity
+from unpooled.queries.propensities import KnownPropensity
 from unpooled.queries.rounds import Analysis, attempt, done, gather, together
 from unpooled.queries.sums import add
 
@@ -111,8 +111,10 @@ def _sites(cohort: Cohort) -> dict[str, Floats]:
     counts = cohort.flow.counts
     arms = {
         site: sizes[:2]
-        for site, sizes in zip(counts.used_by_site.sites, counts.used_by_site.values, strict=True)
-        if sizes.any()
+        for site, sizes, allowance in zip(
+            counts.used_by_site.sites, counts.used_by_site.values, counts.allowance.values, strict=True
+        )
+        if sizes.any() and allowance
     }
     for arm, name in enumerate(ARMS):
         if lacking := [site for site, sizes in arms.items() if not sizes[arm]]:

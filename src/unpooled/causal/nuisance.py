@@ -12,7 +12,8 @@ from unpooled.causal import learning
 from unpooled.causal.cohort import ARMS, Cohort, indicators
 from unpooled.causal.groups import Roster
 from unpooled.causal.plan import OUTCOME_MODELS, present
-from unpooled.design.matrices import Design, Extended, Layer, SiteTerms
+from unpooled.causal.site_terms import WEAK_RIDGE, outcome_terms, propensity_terms
+from unpooled.design.matrices import Design, Extended, Groups, Layer
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError
 from unpooled.models.fitting import check_converged, fit_glm
@@ -20,16 +21,14 @@ from unpooled.numerics.linalg import solve
 from unpooled.numerics.newton import CHECKED, NUISANCE, PRECISE, Solution, Stopping
 from unpooled.queries.ensembles import Trees
 from unpooled.queries.glm import Glm
-from unpooled.queries.predictions import Outcomes, Propensity
+from unpooled.queries.outcomes import Outcomes
+from unpooled.queries.propensities import Propensity
 from unpooled.queries.rounds import Analysis, ask
 from unpooled.queries.trees import LocalTrees, boost
 
 Model = TypeVar("Model", covariant=True)
 Bread: TypeAlias = Callable[[Floats], Floats]
 
-# A normal prior with a standard deviation of 2.5 for each standardised slope. It keeps a separated fit
-# finite, and is worth less than one patient.
-WEAK_RIDGE = 1 / 2.5**2
 # With this many rows a parameter in each arm, only indicators need it, since a level may be rare.
 _AMPLE_ROWS = 10
 _PLAIN = Stopping(PRECISE.converged, separated=1e-6, evaluations=PRECISE.evaluations)
@@ -68,20 +67,22 @@ def _link(cohort: Cohort) -> str:
 class Local:
     """A group's propensity model: a linear one, and any trees that add to it."""
 
+    model: Glm
     linear: Solution
     trees: Trees | None = None
 
 
 def fit_local(
-    cohort: Cohort, roster: Roster, group: int, plain: bool, sites: SiteTerms | None = None
+    cohort: Cohort, roster: Roster, group: int, plain: bool, by_site: bool = False
 ) -> Analysis[Local | None]:
-    """One group's propensity model, or None if the group has one arm."""
+    """One group's propensity model, or None if the group has one arm. Its sites may differ `by_site`."""
     control, treated = roster.arms[group]
     if not control or not treated:
         return None
+    sites, own = propensity_terms(cohort, roster) if by_site else (None, None)
     design = cohort.propensity_design if sites is None else Extended(cohort.propensity_design, None, sites)
-    model = Glm(design, cohort.plan.arm, "binomial", _link(cohort))
-    ample = min(control, treated) >= _AMPLE_ROWS * design.width and sites is None
+    model = Glm(design, cohort.plan.arm, "binomial", _link(cohort), own=own)
+    ample = min(control, treated) >= _AMPLE_ROWS * design.width and not (sites and sites.width)
     shrunk = indicators(cohort.propensity_design) if ample else np.arange(design.width) > 0
     ridge = None if plain else np.diag(np.where(shrunk, WEAK_RIDGE, 0.0))
     if ridge is not None and cohort.plan.folds and not ample:
@@ -95,24 +96,25 @@ def fit_local(
     if plain or fit.status == "stalled":
         check_converged(fit, cohort.propensity_design.names, f"The propensity model{place}", cure)
     if not cohort.plan.grows_local:
-        return Local(fit)
+        return Local(model, fit)
     sample, columns = roster.samples[group], cohort.propensity_design
     if sample.only is None:
-        return Local(
-            fit, (yield from boost(sample, model, fit.coefficients, columns, cohort.flow.counts.min_cell))
-        )
+        trees = yield from boost(sample, model, fit.coefficients, columns, cohort.flow.counts.min_cell)
+        return Local(model, fit, trees)
     forest = cohort.plan.propensity_model == "forest"
     query = LocalTrees(sample, model, fit.coefficients, columns, cohort.plan.seed % 2**32 if forest else None)
-    return Local(fit, query.trees((yield from ask(query))))
+    return Local(model, fit, query.trees((yield from ask(query))))
 
 
-def local_models(
-    cohort: Cohort, roster: Roster, fits: Sequence[Local | None], sites: SiteTerms | None = None
-) -> Fitted[Propensity]:
-    """The groups' fits as one model, in which each row takes its own group's propensity."""
-    design: Design | Extended = cohort.propensity_design
-    if sites is not None:
-        design = Extended(cohort.propensity_design, None, sites)
+def local_models(cohort: Cohort, roster: Roster, fits: Sequence[Local | None]) -> Fitted[Propensity]:
+    """The groups' fits as one model, in which each row takes its own group's propensity.
+
+    Only the last group's can have terms for its sites.
+    """
+    design, own = (
+        (last.model.design, last.model.own) if (last := fits[-1]) else (cohort.propensity_design, None)
+    )
+    assert isinstance(design, Design | Extended)
     coefficients = np.zeros((len(fits), design.width))
     for row, fit in zip(coefficients, fits, strict=True):
         if fit is not None:
@@ -126,11 +128,26 @@ def local_models(
         return solved
 
     one_arm = np.where(roster.arms.all(axis=1), np.nan, roster.arms[:, 1] > 0)
-    model = Propensity(roster.groups, design, _link(cohort), coefficients, one_arm)
+    model = Propensity(roster.groups, design, _link(cohort), coefficients, one_arm, own=own)
     if cohort.plan.grows_local:
         trees = Trees.side_by_side(cohort.propensity_design, [fit.trees if fit else None for fit in fits])
         return Fitted(replace(model, trees=trees), None)
     return Fitted(model, stacked([partial(bread, fit) for fit in fits], [design.width] * len(fits)))
+
+
+def fit_shared_slopes(cohort: Cohort, base: Propensity) -> Analysis[Fitted[Propensity]]:
+    """One pooled model of the treatment on every covariate, with the aggregated propensity as its offset.
+
+    It restores the covariates that the sites' own models lack. Errors take the offset as known.
+    """
+    design, link = cohort.propensity_design, _link(cohort)
+    model = Glm(design, cohort.plan.arm, "binomial", link, base=base)
+    ridge, start = np.diag(np.where(np.arange(design.width) > 0, WEAK_RIDGE, 0.0)), np.zeros(design.width)
+    fit = yield from fit_glm(cohort.sample, model, cohort.n, 0.5, NUISANCE, ridge, start=start)
+    if fit.status == "stalled":
+        raise ConvergenceError("The propensity model did not converge. Use fewer terms.")
+    fitted = Propensity(Groups((), True), design, link, fit.coefficients[None], np.full(1, np.nan), base=base)
+    return Fitted(fitted, bread_of(fit))
 
 
 def outcome_model(cohort: Cohort) -> str:
@@ -138,7 +155,9 @@ def outcome_model(cohort: Cohort) -> str:
     return chosen if chosen in OUTCOME_MODELS else "logistic" if cohort.binary else "linear"
 
 
-def fit_outcomes(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fitted[Outcomes]]:
+def fit_outcomes(cohort: Cohort, adjusting: Roster | None = None) -> Analysis[Fitted[Outcomes]]:
+    """Each arm's outcome model. With the roster for `adjusting`, it has terms for the sites."""
+    sites, own = outcome_terms(cohort, adjusting) if adjusting else (None, None)
     design: Design | Layer = cohort.outcome_design
     for arm, size in zip(ARMS, cohort.arms, strict=True):
         if size <= design.width:
@@ -157,13 +176,13 @@ def fit_outcomes(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fit
             cohort, Glm(design, cohort.outcome, family, link, None, cohort.observed)
         )
     model = Outcomes(
-        design, cohort.plan.arm, cohort.outcome, family, link, sites, np.empty(0), cohort.observed
+        design, cohort.plan.arm, cohort.outcome, family, link, sites, np.empty(0), cohort.observed, own=own
     )
     # Hidden units nearly repeat each other, so their coefficients need a prior.
     hidden = np.tile(np.arange(design.width) >= cohort.outcome_design.width, 2)
     ridge = np.diag(WEAK_RIDGE * np.r_[hidden, np.zeros(sites.width if sites else 0)]) if neural else None
     if cohort.plan.solver and not neural:
-        stopping, start = CHECKED, (yield from learning.learn(cohort, model.glm))[0]
+        stopping, start = CHECKED, (yield from learning.learn(cohort, replace(model.glm, own=None)))[0]
     fit = yield from fit_glm(
         cohort.sample, model.glm, cohort.n, cohort.moments.mean, stopping, ridge, start=start
     )
@@ -184,14 +203,18 @@ def fit_outcomes(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fit
     return Fitted(replace(model, trees=trees), None)
 
 
-def fit_recorded(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fitted[Outcomes] | None]:
+def fit_recorded(cohort: Cohort, adjusting: Roster | None = None) -> Analysis[Fitted[Outcomes] | None]:
     """In each arm, the chance that a row has its outcome. It is None if all have."""
     plan, studied = cohort.plan, cohort.flow.counts.used[:2].sum()
     if cohort.observed is None or cohort.moments.n >= studied:
         return None
     counted = present(plan.recorded_arm) if cohort.has_bystander else None
+    design, (sites, own) = (
+        cohort.outcome_design,
+        outcome_terms(cohort, adjusting) if adjusting else (None, None),
+    )
     model = Outcomes(
-        cohort.outcome_design, plan.arm, cohort.observed, "binomial", "logit", sites, np.empty(0), counted
+        design, plan.arm, cohort.observed, "binomial", "logit", sites, np.empty(0), counted, own=own
     )
     slopes = np.r_[
         np.tile(np.arange(cohort.outcome_design.width) > 0, 2), np.ones(sites.width if sites else 0)

@@ -9,11 +9,13 @@ import numpy as np
 from unpooled.causal.cohort import ARMS, Cohort
 from unpooled.causal.fits import Crossed
 from unpooled.causal.groups import Roster
+from unpooled.design.expressions import columns_in
 from unpooled.design.values import Floats
 from unpooled.errors import OverlapError
 from unpooled.queries.diagnostics import Overlap, OverlapSums, Propensities, PropensityCounts
-from unpooled.queries.predictions import Propensity
+from unpooled.queries.propensities import Propensity
 from unpooled.queries.rounds import Analysis
+from unpooled.queries.scope import expressions_in
 from unpooled.queries.sums import add
 
 _FLOOR = 0.01
@@ -25,7 +27,10 @@ _CURES = {0: "estimand='atc' or 'overlap'", 1: "estimand='att' or 'overlap'"}
 
 @dataclass(frozen=True)
 class Support:
-    """`local` is each group's overlap under its own model, and infinite where it has one arm."""
+    """`local` is each group's overlap under its own model, and infinite where it has one arm.
+
+    The sites' own models lack the columns in `shared_slopes`.
+    """
 
     sums: OverlapSums
     groups: list[str]
@@ -34,6 +39,7 @@ class Support:
     notes: list[str]
     propensities: PropensityCounts | None = None
     failures: tuple[str, ...] = ()
+    shared_slopes: tuple[str, ...] = ()
 
     @property
     def effective_sizes(self) -> Floats:
@@ -103,6 +109,7 @@ def check_overlap(
         notes,
         counts,
         tuple(failures),
+        tuple(sorted(roster.withheld & {*columns_in(*expressions_in(cohort.propensity_design))})),
     )
     for name, size, effective in zip(ARMS, cohort.arms, support.effective_sizes, strict=True):
         if effective < min(_FEW_EFFECTIVE_ROWS, size / 2):

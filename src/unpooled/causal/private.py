@@ -20,7 +20,8 @@ from unpooled.models.public_design import public_design, public_range
 from unpooled.numerics.families import LINKS
 from unpooled.queries.effects import Estimator
 from unpooled.queries.glm import Glm
-from unpooled.queries.predictions import KnownPropensity, Outcomes, Propensity
+from unpooled.queries.outcomes import Outcomes
+from unpooled.queries.propensities import KnownPropensity, Propensity
 from unpooled.queries.rounds import Analysis, done, gather, together
 from unpooled.queries.scope import Scope
 from unpooled.queries.statistics import ArmScores, Outer

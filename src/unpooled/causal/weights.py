@@ -8,7 +8,8 @@ import numpy as np
 from unpooled.causal import learning
 from unpooled.causal.cohort import Cohort
 from unpooled.causal.groups import AUTO_PARAMETERS, Roster
-from unpooled.causal.nuisance import WEAK_RIDGE, Bread, Fitted, bread_of, stacked
+from unpooled.causal.nuisance import Bread, Fitted, bread_of, stacked
+from unpooled.causal.site_terms import WEAK_RIDGE
 from unpooled.design.matrices import Design, Layer, Products
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError, InputError

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import combinations, product
+from itertools import combinations, compress, product
 from typing import Protocol, TypeAlias
 
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import Constant, Expression, Record
+from unpooled.design.expressions import Constant, Expression, Record, columns_in
 from unpooled.design.factors import Categorical, Factor, Numeric
 from unpooled.design.values import Codes, Floats
 
 MAX_COLUMNS = 2_000
+# A free intercept for each of many sites of up to this many rows would bias an effect.
+SMALL_SITE = 49
 # From this many columns, a category is quicker as codes than as indicators.
 _WIDE = 12
 
@@ -73,6 +75,14 @@ class Design(Record, frozen=True):
         if self.centres:
             matrix[self.names.index("Intercept")] -= self.centres
         return matrix
+
+    def without(self, names: frozenset[str]) -> "Design":
+        """The design less the terms that read one of these columns of the table."""
+        stays = [names.isdisjoint(columns_in(*(each.expression for each in term))) for term in self.terms]
+        columns = np.repeat(stays, _widths(self))
+        kept = self.kept and tuple(int(columns[:place].sum()) for place in self.kept if columns[place])
+        centres, scales = (tuple(compress(each, columns)) for each in (self.centres, self.scales))
+        return Design(tuple(compress(self.terms, stays)), centres, scales, kept)
 
     def fill(self, rows: Source) -> Floats:
         widths, centres = _widths(self), self.centres
@@ -145,8 +155,8 @@ class Products(Record, frozen=True):
 class SiteTerms(Record, frozen=True):
     """An indicator for each site with its own label and, at other sites, the site's means of some columns.
 
-    A site works those means out for itself, so they never leave it. Groups in `own_effects` have a second
-    indicator, for their rows in the treated `arm`.
+    A site works those means out for itself, so they never leave it. They are 0 if it has over SMALL_SITE
+    rows. Groups in `own_effects` have a second indicator, for their rows in the treated `arm`.
     """
 
     groups: Groups

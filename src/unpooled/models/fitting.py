@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from unpooled.design.expressions import Expression
 from unpooled.design.values import Floats
@@ -37,9 +38,9 @@ def fit_glm(
     if start is not None:
         return (yield from newton(evaluate, start, stopping, penalty))
     stride = stride_for(n, _START_ROWS * model.design.width) if stopping.converged else 1
-    rough = yield from ask(GlmStart(sample, model, mean, n // _MAX_LOCAL_FITS, stride))
+    rough = yield from ask(GlmStart(sample, replace(model, own=None), mean, n // _MAX_LOCAL_FITS, stride))
     # A linear model's start is its fit, and a prediction needs no deviance.
-    if model.is_linear and stopping in (NUISANCE, PRECISE):
+    if model.is_linear and model.own is None and stopping in (NUISANCE, PRECISE):
         information = rough.information + (0 if penalty is None else penalty)
         active, nothing = independent(information), np.zeros(model.design.width)
         return Solution(

@@ -34,7 +34,7 @@ def check_sample(counts: Counts) -> None:
         raise PolicyError(
             f"The sample, or an arm of it, is too small for the sites' rule min_cell: {counts.min_cell} rows."
         )
-    if counts.sites == 1 and not counts.used_by_site.values.any():
+    if counts.sites == 1 and not counts.allowance.values.any():
         raise PolicyError("All the rows are at one site, whose policy allows no output about itself alone.")
 
 

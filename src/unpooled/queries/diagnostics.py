@@ -6,7 +6,7 @@ import numpy as np
 
 from unpooled.design.matrices import Design, Groups
 from unpooled.design.values import Floats
-from unpooled.queries.predictions import Propensity
+from unpooled.queries.propensities import Propensity
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import PerSite, Sums
@@ -45,6 +45,11 @@ class Overlap(Query[OverlapSums], frozen=True):
     floors: tuple[float, float]
     balance: Design
 
+    @property
+    def by_site(self) -> tuple[object, ...]:
+        """Each group has a total of weights. Only a target site has sums of the columns too."""
+        return (self,) if self.weigher.target else (self.weigher.treatment, self.local)
+
     def on_block(self, rows: Rows) -> OverlapSums:
         weighting, groups, trim = self.weigher.weighting(rows), self.groups, self.weigher.trim
         group, x = rows.group(groups), rows.matrix(self.balance)
@@ -80,6 +85,10 @@ class Propensities(Query[PropensityCounts], frozen=True):
     words: ClassVar[str] = "counts by arm and propensity, its own rounded down to multiples of min_cell"
     weigher: Weigher
     groups: Groups
+
+    @property
+    def by_site(self) -> tuple[object, ...]:
+        return (self.weigher.treatment,)
 
     def on_block(self, rows: Rows) -> Floats:
         found, size = self.weigher.weighting(rows), len(self.groups) * PROPENSITY_BINS

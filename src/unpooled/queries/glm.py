@@ -1,8 +1,9 @@
 """Queries for generalised linear models."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from unpooled.design.expressions import Expression, Record
 from unpooled.design.matrices import Extended, Matrix
@@ -11,8 +12,10 @@ from unpooled.numerics.families import FAMILIES, LINKS, Residuals, residuals
 from unpooled.numerics.linalg import cubes, gram, solve
 from unpooled.numerics.newton import Point, Stopping, newton
 from unpooled.queries.ensembles import Trees
+from unpooled.queries.propensities import Propensity
 from unpooled.queries.rounds import Analysis, Answer, Query, Sample, ask, drive
 from unpooled.queries.rows import Rows, Stride
+from unpooled.queries.site_coefficients import Profile, Regression, SiteCoefficients
 from unpooled.queries.sums import Sums, add
 
 _ROUGH = Stopping(converged=1e-2, separated=0.0, evaluations=12)
@@ -20,6 +23,11 @@ _ROWS_A_PARAMETER = 10
 
 
 class Glm(Record, frozen=True):
+    """The `offset`, the `trees` and a `base` propensity add to the linear predictor, and are not fitted.
+
+    Sites may have coefficients of their `own`, which they profile out.
+    """
+
     design: Matrix
     outcome: Expression
     family: str
@@ -27,6 +35,8 @@ class Glm(Record, frozen=True):
     offset: Expression | None = None
     weights: Expression | None = None
     trees: Trees | None = None
+    own: SiteCoefficients | None = None
+    base: Propensity | None = None
 
     @property
     def is_linear(self) -> bool:
@@ -34,9 +44,23 @@ class Glm(Record, frozen=True):
 
     def offsets(self, rows: Rows) -> Floats | float:
         offset = 0.0 if self.offset is None else rows.numbers(self.offset)
+        if self.base is not None:
+            offset = offset + self.base.as_offset(rows)
         if self.trees is None:
             return offset
         return np.asarray(offset + self.trees.predict(rows)[self.lanes(rows), np.arange(len(rows))])
+
+    def profile(self, rows: Rows, coefficients: Floats) -> Profile | None:
+        if self.own is None:
+            return None
+        shared = Regression(self.design, self.outcome, self.family, self.link, self.offset, self.weights)
+        return self.own.profile(rows, shared, coefficients)
+
+    def pieces(self, rows: Rows, coefficients: Floats) -> list[tuple[Any, Any, Floats]]:
+        """The slope of the linear predictor in the shared coefficients, in blocks as from `Rows.pieces`."""
+        if profile := self.profile(rows, coefficients):
+            return [(slice(None), slice(None), profile.residualised(rows, rows.matrix(self.design)))]
+        return rows.pieces(self.design)
 
     def lanes(self, rows: Rows) -> Codes:
         """Each row's arm, if the design has a copy for each."""
@@ -52,6 +76,8 @@ class Glm(Record, frozen=True):
             eta = coded.times(coefficients)
         for places, columns, x in () if coded else rows.pieces(self.design):
             eta[places] = x @ coefficients[columns]
+        if profile := self.profile(rows, coefficients):
+            eta += profile.predictor(rows)
         return residuals(self.family, self.link, eta + self.offsets(rows), rows.numbers(self.outcome))
 
     def products(self, rows: Rows, values: Floats, weights: Floats) -> tuple[Floats, Floats]:
@@ -114,6 +140,12 @@ class GlmScore(GlmQuery[Scores], frozen=True):
             information=information,
             cubes=self._cubes(rows, np.abs(curvature)) if self.cubes else None,
         )
+
+    def released(self, total: Scores, rows: Rows) -> Scores:
+        if (profile := self.model.profile(rows, self.coefficients)) is None:
+            return total
+        penalty, explained = profile.profiled_out(rows)
+        return replace(total, deviance=total.deviance + penalty, information=total.information - explained)
 
     def _cubes(self, rows: Rows, weights: Floats) -> Floats:
         if coded := rows.coded(self.model.design):

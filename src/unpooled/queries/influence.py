@@ -7,9 +7,10 @@ import numpy as np
 from unpooled.design.expressions import Expression, Record
 from unpooled.design.matrices import Groups
 from unpooled.design.values import Floats
-from unpooled.queries.effects import EffectSums, Estimator
+from unpooled.queries.effects import EffectSums, Estimator, OwnDerivatives
 from unpooled.queries.membership import FederationWeights, by_class
-from unpooled.queries.predictions import Aggregate, Outcomes, Propensity
+from unpooled.queries.outcomes import Outcomes
+from unpooled.queries.propensities import Aggregate, Propensity
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import Sums
@@ -39,37 +40,47 @@ class Part(NamedTuple):
 
 
 def through_weights(
-    rows: Rows, weigher: Weigher, found: Weighting, toward: Slopes, inverses: Covariances
+    rows: Rows, weigher: Weigher, found: Weighting, toward: Slopes, own: Slopes, inverses: Covariances
 ) -> Part:
-    """The influence through every model behind the weights. `toward` is derivatives times breads."""
+    """The influence through every model behind the weights.
+
+    `toward` is derivatives times breads, and `own` the derivatives in coefficients that stay at their site.
+    """
     parts = [Part(np.zeros((1, len(rows))), np.zeros(len(rows)))]
     if isinstance(model := weigher.propensity, Propensity) and found.aggregate and toward.local is not None:
-        parts.append(
-            _local(
-                rows, model, found.aggregate, rows.numbers(weigher.treatment), toward.local, inverses.local
-            )
-        )
+        w = rows.numbers(weigher.treatment)
+        parts.append(_local(rows, model, found.aggregate, w, toward.local, own.local, inverses.local))
     if weigher.membership is not None and toward.weights is not None:
         pulls = isinstance(model, Propensity) and model.weights is not None and found.aggregate
         pull = found.aggregate.pull(weigher.membership[1]) if pulls and found.aggregate else None
         parts.append(_membership(rows, *weigher.membership, pull, toward.weights, inverses.weights))
     if weigher.recorded is not None and toward.recorded is not None:
-        parts.append(_outcomes(rows, weigher.recorded, toward.recorded, None))
+        parts.append(_outcomes(rows, weigher.recorded, toward.recorded, own.recorded, None))
     return Part(*(np.asarray(sum(each)) for each in zip(*parts, strict=True)))
 
 
 def _local(
-    rows: Rows, model: Propensity, fit: Aggregate, w: Floats, toward: Floats, inverses: Floats | None
+    rows: Rows,
+    model: Propensity,
+    fit: Aggregate,
+    w: Floats,
+    toward: Floats,
+    own_derivatives: Floats | None,
+    inverses: Floats | None,
 ) -> Part:
-    x, group = rows.matrix(model.design), rows.group(model.groups)
+    x, group, profile = model.columns(rows), rows.group(model.groups), model.profile(rows)
     own = group, np.arange(len(rows))
     score, reach = fit.local_scores(w)[own], np.zeros(len(rows))
     if inverses is not None:
         for each in np.unique(group):
             reach[group == each] = _quadratic(x[group == each], inverses[each])
+        if profile is not None:
+            reach += profile.reach(rows)
         score /= 1 - np.minimum(reach * fit.local_gain[own] * fit.local_slope[own], _MOST_LEVERAGE)
-    influence = _along(toward, x)[:, group, own[1]] * score
-    return Part(influence, -fit.federation_weights[own] * fit.local_slope[own] * reach * score)
+    along = _along(toward, x)[:, group, own[1]]
+    if profile is not None and own_derivatives is not None:
+        along += profile.influence(rows, own_derivatives)
+    return Part(along * score, -fit.federation_weights[own] * fit.local_slope[own] * reach * score)
 
 
 def _membership(
@@ -92,13 +103,19 @@ def _membership(
     return Part((_along(toward, x) * scores).sum(axis=1), change)
 
 
-def _outcomes(rows: Rows, model: Outcomes, toward: Floats, inverse: Floats | None) -> Part:
+def _outcomes(
+    rows: Rows, model: Outcomes, toward: Floats, own_derivatives: Floats | None, inverse: Floats | None
+) -> Part:
     fit = model.glm.residuals(rows, model.coefficients)
     reach, along = np.zeros(len(rows)), np.zeros((len(toward), len(rows)))
-    for places, columns, x in rows.pieces(model.glm.design):
+    for places, columns, x in model.glm.pieces(rows, model.coefficients):
         along[:, places] = toward[:, columns] @ x.T
         if inverse is not None:
-            reach[places] = _quadratic(x, inverse[np.ix_(columns, columns)])
+            reach[places] = _quadratic(x, inverse[columns][:, columns])
+    if own_derivatives is not None and (profile := model.profile(rows)):
+        along += profile.influence(rows, own_derivatives)
+        if inverse is not None:
+            reach += profile.reach(rows)
     score = model.glm.prior_weights(rows) * fit.score / (1 - np.minimum(reach * fit.expected, _MOST_LEVERAGE))
     return Part(along * score, -fit.mean.slope * reach * score)
 
@@ -135,21 +152,23 @@ class Influence(Query[Spread], frozen=True):
     inverses: Covariances | None
     cluster: Expression | None = None
 
-    def on_block(self, rows: Rows) -> Spread:
-        influence = self._influence(rows)[0]
-        return Spread(influence.sum(axis=1), influence @ influence.T)
-
     @property
-    def is_blockwise(self) -> bool:
-        return self.cluster is None
+    def by_site(self) -> tuple[object, ...]:
+        return self.estimator.by_site
 
     def answer(self, rows: Rows) -> Spread:
-        spread = rows.sum(self.on_block)
+        own = self.estimator.own_derivatives(rows).along(self.directions.totals)
+
+        def on_block(block: Rows) -> Spread:
+            influence = self._influence(block, own)[0]
+            return Spread(influence.sum(axis=1), influence @ influence.T)
+
+        spread: Spread = rows.sum_each([on_block])[0]
         if self.cluster is None:
             return spread
 
         def with_leverage(block: Rows) -> Floats:
-            influence, leverage = self._influence(block)
+            influence, leverage = self._influence(block, own)
             return np.vstack([influence, by_class(leverage, (self.members @ self._lens(block)).T)]).T
 
         totals, shared = rows.cluster_sums(with_leverage, self.cluster)
@@ -163,12 +182,16 @@ class Influence(Query[Spread], frozen=True):
     def _lens(self, rows: Rows) -> Floats:
         return self.estimator.through_lens(rows, np.ones((1, len(rows))))
 
-    def _influence(self, rows: Rows) -> tuple[Floats, Floats]:
+    def _influence(self, rows: Rows, own: OwnDerivatives) -> tuple[Floats, Floats]:
         model, toward, inverses = self.estimator, self.directions, self.inverses or Covariances()
         found, (predicted, _) = model.weigher.weighting(rows), model.predictions(rows)
-        influence, e_change = through_weights(rows, model.weigher, found, toward.weighting, inverses)
+        influence, e_change = through_weights(
+            rows, model.weigher, found, toward.weighting, own.weighting, inverses
+        )
         if model.outcomes is not None and toward.outcomes is not None:
-            through, change = _outcomes(rows, model.outcomes, toward.outcomes, inverses.outcomes)
+            through, change = _outcomes(
+                rows, model.outcomes, toward.outcomes, own.outcomes, inverses.outcomes
+            )
             influence, predicted = influence + through, predicted + found.arms * change
         if model.shifts is not None and toward.shifts is not None:
             influence = influence + toward.shifts @ model.shifts.scores(rows)
@@ -195,19 +218,30 @@ class Equations(Query[Spread], frozen=True):
     words: ClassVar[str] = Influence.words
     estimator: Estimator
 
-    def on_block(self, rows: Rows) -> Spread:
+    def answer(self, rows: Rows) -> Spread:
+        own = self.estimator.own_derivatives(rows)
+        return rows.sum_each([lambda block: self._spread(block, own)])[0]  # type: ignore[no-any-return]
+
+    def _spread(self, rows: Rows, own: OwnDerivatives) -> Spread:
+        """A row's influence through its site's own coefficients joins its terms."""
         model, found = self.estimator, self.estimator.weigher.weighting(rows)
-        parts = [model.terms(rows, model.predictions(rows)[0], found.target, found.weights)]
+        terms, parts = model.terms(rows, model.predictions(rows)[0], found.target, found.weights), []
         if isinstance(propensity := model.weigher.propensity, Propensity) and found.aggregate is not None:
             group, w = rows.group(propensity.groups), rows.numbers(model.weigher.treatment)
-            own = np.arange(len(propensity.groups))[:, None] == group
-            parts.append(by_class(own * found.aggregate.local_scores(w), rows.matrix(propensity.design)))
+            scores = (np.arange(len(propensity.groups))[:, None] == group) * found.aggregate.local_scores(w)
+            parts.append(by_class(scores, propensity.columns(rows)))
+            if own.weighting.local is not None and (profile := propensity.profile(rows)):
+                terms += profile.influence(rows, own.weighting.local) * scores[-1]
             if (weights := propensity.weights) is not None:
                 parts.append(by_class(weights.scores(rows, group), rows.matrix(weights.design)))
         if (outcomes := model.outcomes) is not None:
             score = outcomes.glm.residuals(rows, outcomes.coefficients).score
-            parts.append(rows.matrix(outcomes.glm.design).T * score)
-        stack = np.vstack(parts)
+            x = rows.matrix(outcomes.glm.design)
+            if own.outcomes is not None and (profile := outcomes.profile(rows)):
+                x = profile.residualised(rows, x)
+                terms += profile.influence(rows, own.outcomes) * score
+            parts.append(x.T * score)
+        stack = np.vstack([terms, *parts])
         return Spread(stack.sum(axis=1), stack @ stack.T)
 
 

@@ -110,6 +110,11 @@ class Query(Record, Generic[Answer], frozen=True):
         """How many parameters the answer describes a site with, if it singles one out."""
         return 1
 
+    @property
+    def by_site(self) -> tuple[object, ...]:
+        """The parts whose columns the answer sums over one site's rows, if it gives that site a label."""
+        return (self,)
+
 
 Round: TypeAlias = Sequence[Query[Any]]
 Analysis: TypeAlias = Generator[Round, Any, T]

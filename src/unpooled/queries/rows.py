@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from unpooled.design.expressions import Expression
 from unpooled.design.factors import Categorical
-from unpooled.design.matrices import Design, Extended, Groups, Matrix, coded_parts
+from unpooled.design.matrices import SMALL_SITE, Design, Extended, Groups, Matrix, coded_parts
 from unpooled.design.values import Codes, Floats, Mask, Values, as_labels, missing
 from unpooled.errors import PolicyError
 from unpooled.numerics.coded import Coded
@@ -211,7 +211,7 @@ class Rows:
         return self._lengths[design]
 
     def site_means(self, design: Design) -> Floats:
-        """In each row, the means of a design's columns over its whole site."""
+        """In each row, the means of a design's columns over its whole site if that is small, or else 0."""
         if design.width and self.selection.rows_stand_alone:
             raise PolicyError("Under privacy, no row's part may depend on other rows.")
 
@@ -220,7 +220,8 @@ class Rows:
             for block in Rows(self.selection).blocks if design.width else ():
                 for total, column in zip(totals.T, design.fill(block).T, strict=True):
                     np.add.at(total, block.site, column)
-            return np.asarray(totals / np.maximum(self.selection.sizes, 1)[:, None])
+            sizes = self.selection.sizes[:, None]
+            return np.where(sizes <= SMALL_SITE, totals / np.maximum(sizes, 1), 0)
 
         return self.selection.remember(("means", design), by_site)[self.site]
 

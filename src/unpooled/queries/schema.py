@@ -6,8 +6,8 @@ import numpy as np
 from msgspec import Meta
 
 from unpooled.design.expressions import Call, Column, Expression, call, text_comparisons
-from unpooled.design.matrices import Design, Matrix
-from unpooled.design.values import Codes, Floats, Labels, as_labels, as_numbers
+from unpooled.design.matrices import SMALL_SITE, Design, Matrix
+from unpooled.design.values import Codes, Floats, Labels, Mask, as_labels, as_numbers
 from unpooled.errors import DataError
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
@@ -178,7 +178,9 @@ class Counts(Sums, frozen=True):
     Without a treatment every row counts as a control. `within` sums the treatment's variance inside sites,
     and `matches` tells whether any row equals each text that a condition compares with. `unrecorded` names
     the optional columns of which a site has no value, and `gaps` counts the rows used that lack each.
-    `undecided` counts the rows left out that may or may not meet the condition.
+    `undecided` counts the rows left out that may or may not meet the condition. A site's `allowance` is the
+    parameters that it may release about itself. It is 0 if any of the sample's columns is `withheld` there,
+    and `allowance_without` is then what it may release about the rest.
     """
 
     used: Floats
@@ -194,11 +196,23 @@ class Counts(Sums, frozen=True):
     unrecorded: tuple[str, ...] = ()
     gaps: Floats | None = None
     undecided: int = 0
+    small_sites: int = 0
+    withheld: PerSite | None = None
+    allowance_without: PerSite | None = None
 
     @property
     def min_cell(self) -> int:
         """The strictest site's."""
         return max(self.min_cells)
+
+    def withheld_columns(self, columns: int) -> tuple[Mask, Floats]:
+        """For each site that gives its counts: the columns that it withholds, and its allowance for the rest.
+
+        A journal's older totals have only the allowance for all columns.
+        """
+        if self.withheld is None or self.allowance_without is None:
+            return np.zeros((len(self.allowance.sites), columns), bool), self.allowance.values
+        return self.withheld.values > 0, self.allowance_without.values
 
 
 class Census(Query[Counts], frozen=True):
@@ -240,11 +254,13 @@ class Census(Query[Counts], frozen=True):
             )
         present = selection.sizes > 0
         lost = ~present & (missing.sum(axis=1) >= max(selection.min_cell, 1)) & table.named
-        allowed = (selection.allowance > 0) & (present | lost)
+        limits = selection.limits
+        allowed = (limits.parameters > 0) & (present | lost)
         small = ((missing > 0) & (missing < selection.min_cell)).any(axis=1)
         matches = [
             "1" in as_labels(selection.evaluate(each, slice(None))).present() for each in self.comparisons
         ]
+        withheld = np.array([limits.withholds([name]) for name in self.sample.columns], float)
         return Counts(
             used=used.sum(axis=0),
             missing=missing.sum(axis=0),
@@ -258,6 +274,9 @@ class Census(Query[Counts], frozen=True):
             allowance=released(selection.allowance, allowed),
             gaps=np.array([selection.gaps(Column(name)).sum() for name in self.sample.optional], float),
             undecided=undecided,
+            small_sites=int((present & (selection.sizes <= SMALL_SITE)).sum()),
+            withheld=released(withheld.reshape(-1, len(allowed)).T, allowed),
+            allowance_without=released(limits.parameters, allowed),
             unrecorded=tuple(
                 f"{name!r} at site {table.sites[code]!r}"
                 for name in self.sample.optional

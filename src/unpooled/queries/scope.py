@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from unpooled.design.expressions import (
     SITE,
@@ -126,9 +127,7 @@ class Scope(Record, frozen=True):
             raise PolicyError("The query's columns or its where differ from the scope's.")
         if (fold := query.sample.fold) and (self.sample.parts or fold.cluster or query.sample.only):
             agreed = self.sample.parts
-            if agreed is None or agreed != msgspec.structs.replace(
-                fold, place=agreed.place, held=agreed.held
-            ):
+            if agreed is None or agreed != replace(fold, place=agreed.place, held=agreed.held):
                 raise PolicyError("The query's folds differ from the scope's.")
         if isinstance(query, private.Private) != (self.privacy is not None):
             raise PolicyError("A private scope allows private queries alone, and no other scope allows them.")
@@ -150,7 +149,7 @@ def kinds(queries: tuple[type, ...]) -> tuple[str, ...]:
 
 
 def whole(sample: Sample) -> Sample:
-    return msgspec.structs.replace(sample, only=None, without=(), fold=None, imputation=None)
+    return replace(sample, only=None, without=(), fold=None, imputation=None)
 
 
 def by_name(expression: Expression, sites: Sequence[str], alias: str | None = None) -> dict[str, float]:
@@ -176,7 +175,7 @@ def reachable(scope: Scope, alias: str | None = None) -> set[str]:
     )
 
 
-def contents(record: Record) -> set[Expression | Groups]:
+def contents(record: object) -> set[Expression | Groups]:
     """The expressions and the groups anywhere in a query, apart from its sample."""
     found: set[Expression | Groups] = set()
     pending: list[Any] = [record]
@@ -192,6 +191,9 @@ def contents(record: Record) -> set[Expression | Groups]:
             found.add(part)
         elif kind is tuple:
             pending += part
+        elif (base := getattr(part, "base", None)) is not None:
+            # An offset averages its groups' models at each row's covariates, and so tells no group apart.
+            pending += [replace(part, base=None), replace(base, groups=Groups((), True))]
         elif isinstance(part, Record):
             pending += msgspec.structs.astuple(part)
     return found
@@ -201,7 +203,7 @@ _INERT = frozenset([np.ndarray, type(None), str, float, int, bool, Sample])
 _as_written = lru_cache(maxsize=1024)(as_written)
 
 
-def expressions_in(record: Record) -> list[Expression]:
+def expressions_in(record: object) -> list[Expression]:
     return [part for part in contents(record) if not isinstance(part, Groups)]
 
 

@@ -1,8 +1,8 @@
 """The rows of a table that a sample selects, with their values worked out once and kept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -74,10 +74,32 @@ class Workspace:
     memory: int = 2 << 30
 
 
-class Selection:
-    """`min_cell` and `allowance` (the parameters that each site may release) are for its policy to set.
+@dataclass(frozen=True)
+class Limits:
+    """How many `parameters` each site may release about itself, and the columns that they must not rest on.
 
-    So are `judge`, which gives the allowance for another selection of the same table, and `alone`, which says
+    For each column, `thin` marks the sites where it has a thin cell, and `ruled` those where a row rules it.
+    """
+
+    parameters: Floats
+    thin: dict[str, Mask] = field(default_factory=dict)
+    ruled: dict[str, Mask] = field(default_factory=dict)
+
+    def withholds(self, columns: Iterable[str]) -> Mask:
+        """The sites that release nothing of their own about one of these columns."""
+        marks = [each[name] for name in columns for each in (self.thin, self.ruled) if name in each]
+        return np.any([np.zeros(len(self.parameters), bool), *marks], axis=0)  # type: ignore[no-any-return]
+
+    @cached_property
+    def allowance(self) -> Floats:
+        """The parameters allowed in an output that may rest on any column."""
+        return np.where(self.withholds([*self.thin, *self.ruled]), 0.0, self.parameters)
+
+
+class Selection:
+    """`min_cell` and the `limits` on what each site releases about itself are for its policy to set.
+
+    So are `judge`, which gives the limits for another selection of the same table, and `alone`, which says
     that the scope reaches one site.
     """
 
@@ -162,14 +184,18 @@ class Selection:
 
     def _start(self, table: Table, sample: Sample, workspace: Workspace, min_cell: int) -> None:
         self.table, self.sample, self.workspace, self.min_cell = table, sample, workspace, min_cell
-        self.allowance = np.full(len(table.sites), np.inf if table.named else 0.0)
+        self.limits = Limits(np.full(len(table.sites), np.inf if table.named else 0.0))
         self._cache: dict[Any, Any] = {}
         self._texts = dict(zip(sample.texts, table.columns(sample.texts), strict=True))
         self._summaries = {}
         self.alone = False
         self.imputed: dict[int, Selection] = {}
         self.parts: dict[Sample, Any] = {}
-        self.judge: Callable[[Selection], Floats] = lambda part: part.allowance
+        self.judge: Callable[[Selection], Limits] = lambda part: part.limits
+
+    @property
+    def allowance(self) -> Floats:
+        return self.limits.allowance
 
     def _select(self, complete: Mask, eligible: Mask) -> None:
         table = self.table

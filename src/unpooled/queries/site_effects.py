@@ -6,7 +6,8 @@ import numpy as np
 
 from unpooled.design.expressions import Record
 from unpooled.design.values import Codes, Floats
-from unpooled.queries.predictions import Outcomes, Propensity
+from unpooled.queries.outcomes import Outcomes
+from unpooled.queries.propensities import Propensity
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import Sums
@@ -30,6 +31,11 @@ class SiteModels(Record, frozen=True):
     propensity: Propensity
     outcomes: Outcomes
     bystander: int | None = None
+
+    @property
+    def by_site(self) -> tuple[object, ...]:
+        """Residuals are summed by site. The outcome model's columns are not."""
+        return self.propensity, self.outcomes.outcome, self.outcomes.observed, self.outcomes.sites
 
     def labels(self, rows: Rows) -> Floats:
         groups = self.propensity.groups
@@ -78,6 +84,10 @@ class SiteSums(Sums, frozen=True):
 class SiteResiduals(Query[SiteSums], frozen=True):
     words: ClassVar[str] = "sums that test for site effects"
     models: SiteModels
+
+    @property
+    def by_site(self) -> tuple[object, ...]:
+        return self.models.by_site
 
     def on_block(self, rows: Rows) -> SiteSums:
         labels, chances = self.models.labels(rows), self.models.chances(rows)

@@ -12,7 +12,7 @@ from unpooled.numerics.networks import Factors, formed, norms, squares
 from unpooled.queries.effects import Estimator
 from unpooled.queries.glm import Glm
 from unpooled.queries.learners import Learner
-from unpooled.queries.predictions import Propensity
+from unpooled.queries.propensities import Propensity
 from unpooled.queries.rows import Rows
 
 _SLIGHT = 0.02

@@ -13,7 +13,7 @@ from unpooled.errors import PolicyError
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.schema import Describe, Description, Histogram
-from unpooled.queries.selection import Selection
+from unpooled.queries.selection import Limits, Selection
 from unpooled.queries.sums import PerSite, Sums
 
 MAX_BINS = 2_100
@@ -33,7 +33,7 @@ def _recorded(rows: Rows, expression: Expression) -> Rows:
         cells = (*sample.cells, expression)
         narrow = replace(sample, where=where, cells=cells, crossings=(cells,))
         part = Selection(whole.table, narrow, whole.workspace, whole.min_cell)
-        part.allowance = np.minimum(whole.judge(part), whole.allowance)
+        part.limits = Limits(np.minimum(whole.judge(part).allowance, whole.allowance))
         return part
 
     part = whole.remember(("recorded", expression), select)

@@ -16,7 +16,7 @@ from unpooled.design.values import Codes, Floats
 from unpooled.queries.follow_up import Axis, Exposure, FollowUp, OnAxis
 from unpooled.queries.influence import Covariances, through_weights
 from unpooled.queries.life_tables import CENSORED, EVENTS, LifeTable
-from unpooled.queries.predictions import Propensity
+from unpooled.queries.propensities import Propensity
 from unpooled.queries.rounds import Answer, Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.site_effects import PairSums, SiteSums, site_chances
@@ -189,9 +189,11 @@ class _Reading(Weighted[Answer], frozen=True):
         parts, weights = history.by_slot(), partial(self.censoring.weights, rows)
         return np.array([self.readout.of_slots(arm, parts * weights(arm)[0]) for arm in (0, 1)])
 
-    def slopes(self, rows: Rows) -> Slopes:
+    def slopes(self, rows: Rows, own: bool = False) -> Slopes:
+        """The estimates' derivatives in the models' shared coefficients, or in each site's `own`."""
         changes, found = self.changes(rows), self.weigher.weighting(rows)
-        return self.weigher.derivatives(rows, found, lambda _, weights: in_order(changes, weights))
+        derivatives = self.weigher.own_derivatives if own else self.weigher.derivatives
+        return derivatives(rows, found, lambda _, weights: in_order(changes, weights))
 
 
 def kept_home(weigher: Weigher) -> int:
@@ -239,10 +241,10 @@ class WeightedSpread(_Reading[TimeSpread], frozen=True):
     leave_out: bool
     cluster: Expression | None
 
-    def _influence(self, toward: Slopes, rows: Rows) -> Floats:
+    def _influence(self, toward: Slopes, at_site: Slopes, rows: Rows) -> Floats:
         found = self.weigher.weighting(rows)
         influence = in_order(self.changes(rows), found.weights)
-        influence += through_weights(rows, self.weigher, found, toward, Covariances()).influence
+        influence += through_weights(rows, self.weigher, found, toward, at_site, Covariances()).influence
         if self.censoring is not None and self.censored is not None:
             model, (by_column, by_slot) = self.censoring.model, self.censored
             influence += by_column @ rows.matrix(model.design).T * model.residuals(rows)
@@ -266,7 +268,8 @@ class WeightedSpread(_Reading[TimeSpread], frozen=True):
             blocks = own[:, :count].reshape(len(own), *self.own_inverses.shape[:2])
             solved = np.einsum("mgi,gij->mgj", blocks, self.own_inverses).reshape(len(own), count)
             toward = replace(toward, local=np.hstack([solved, toward.local[:, count:]]))
-        influence = partial(self._influence, toward)
+        at_site = rows.sum(partial(self.slopes, own=True)) if self.weigher.has_own else Slopes()
+        influence = partial(self._influence, toward, at_site)
         if self.cluster is None:
             return rows.sum(lambda block: self._spread(influence(block)))
         return self._spread(*rows.cluster_sums(influence, self.cluster))
@@ -279,6 +282,10 @@ class SiteHazards(Query[SiteSums], frozen=True):
     propensity: Propensity
     treatment: Expression
     model: HazardModel
+
+    @property
+    def by_site(self) -> tuple[object, ...]:
+        return self.propensity, self.treatment, self.model.follow_up
 
     def on_block(self, rows: Rows) -> SiteSums:
         groups, w = self.propensity.groups, rows.numbers(self.treatment)

@@ -1,7 +1,7 @@
 """Each row's weight in a target population and in its arm, and how those move with the fitted models."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,12 +10,15 @@ from unpooled.design.matrices import Groups
 from unpooled.design.values import Floats
 from unpooled.numerics.gaussians import softmax
 from unpooled.queries.membership import FederationWeights, by_class
-from unpooled.queries.predictions import Aggregate, KnownPropensity, Outcomes, Propensity
+from unpooled.queries.outcomes import Outcomes
+from unpooled.queries.propensities import Aggregate, KnownPropensity, Propensity
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import Sums
 
 # An estimand weights the population by h(e) = a + b e + c e^2.
 TILTS = {"ate": (1, 0, 0), "att": (0, 1, 0), "atc": (1, -1, 0), "overlap": (0, 1, -1)}
+
+Terms: TypeAlias = Callable[[Floats, Floats], Floats]
 
 
 class Target(Record, frozen=True):
@@ -126,13 +129,13 @@ class Weigher(Record, frozen=True):
             share_pull=classes * (owned[:, None] / share - 1),
         )
 
-    def derivatives(self, rows: Rows, found: Weighting, terms: Callable[[Floats, Floats], Floats]) -> Slopes:
+    def derivatives(self, rows: Rows, found: Weighting, terms: Terms) -> Slopes:
         """Those of sums of `terms`, a function that is linear in each row's target weight and arm weights."""
         local = weights = recorded = None
         nobody = np.zeros(len(rows))
         if isinstance(model := self.propensity, Propensity) and (fit := found.aggregate) is not None:
             in_e = terms(found.target_slope, found.weights_slope)
-            local = _chained(in_e, fit.federation_weights * fit.local_slope, rows.matrix(model.design))
+            local = _chained(in_e, fit.federation_weights * fit.local_slope, model.columns(rows))
             if model.weights is not None:
                 weights = _chained(in_e, fit.pull(model.weights), rows.matrix(model.weights.design))
         if self.target is not None and found.share_slope is not None and found.share_pull is not None:
@@ -140,12 +143,32 @@ class Weigher(Record, frozen=True):
             weights = _chained(terms(nobody, found.share_slope), found.share_pull, x) + (
                 0 if weights is None else weights
             )
-        if self.recorded is not None and found.recorded_slope is not None:
-            moved = found.weights * found.recorded_slope
-            recorded = self.recorded.derivatives(
-                rows, np.array([terms(nobody, moved * arm) for arm in np.eye(2)[..., None]])
-            )
+        if self.recorded is not None:
+            recorded = self.recorded.derivatives(rows, _in_recorded(found, terms))
         return Slopes(local, weights, recorded)
+
+    @property
+    def has_own(self) -> bool:
+        """Whether a model behind the weights has coefficients that stay at their site."""
+        return any(getattr(model, "own", None) for model in (self.propensity, self.recorded))
+
+    def own_derivatives(self, rows: Rows, found: Weighting, terms: Terms) -> Slopes:
+        """The `derivatives` in each site's own coefficients, which stay there too."""
+        local = recorded = None
+        model, fit = self.propensity, found.aggregate
+        if isinstance(model, Propensity) and fit is not None and (profile := model.profile(rows)):
+            in_e = terms(found.target_slope, found.weights_slope)
+            local = profile.derivatives(rows, in_e * fit.local_slope[-1])
+        if self.recorded is not None:
+            recorded = self.recorded.own_derivatives(rows, _in_recorded(found, terms))
+        return Slopes(local, None, recorded)
+
+
+def _in_recorded(found: Weighting, terms: Terms) -> Floats:
+    """Each row's derivatives in each arm's linear predictor of being recorded."""
+    assert found.recorded_slope is not None
+    moved, nobody = found.weights * found.recorded_slope, np.zeros(len(found.target))
+    return np.array([terms(nobody, moved * arm) for arm in np.eye(2)[..., None]])
 
 
 def _chained(changes: Floats, slopes: Floats, x: Floats) -> Floats:

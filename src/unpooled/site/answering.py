@@ -15,7 +15,16 @@ from unpooled.queries.guarantee import GuardedSelection
 from unpooled.queries.rounds import Query, Round, Sample
 from unpooled.queries.rows import BLOCK, Rows
 from unpooled.queries.schema import Histogram
-from unpooled.queries.scope import EFFECTS, Scope, SiteLabels, by_name, contents, kinds, reachable
+from unpooled.queries.scope import (
+    EFFECTS,
+    Scope,
+    SiteLabels,
+    by_name,
+    contents,
+    expressions_in,
+    kinds,
+    reachable,
+)
 from unpooled.queries.selection import Selection, Table, Workspace
 from unpooled.queries.streaming import Streamed, should_stream
 from unpooled.queries.training import Update
@@ -53,8 +62,7 @@ class Answerer:
             )
         )
         if (rules := self._policy) is not None:
-            self._selection.allowance, self._rules = rules.allowance(self._selection)
-            self._selection.judge = lambda part: rules.allowance(part)[0]
+            self._selection.limits, self._selection.judge = rules.limits(self._selection), rules.limits
             self._selection.alone = len(self._reachable) == 1
 
     @cached_property
@@ -143,11 +151,15 @@ class Answerer:
                 "min_cell. Give a spline its knots, lower_bound and upper_bound. Boosting needs more sites."
             )
         copies = query.sample.fold.count if query.sample.fold and query.sample.parts else 1
-        if refused := [
-            code for code in codes if self._selection.allowance[code] < copies * singled[self._sites[code]]
-        ]:
+        # A total of one site's rows is its own in every column.
+        parts = (query,) if len(self.adding(query)) == 1 else query.by_site
+        columns = columns_in(*expressions_in(parts))
+        rules = {
+            site: policy.broken_rule(self._selection.limits, code, copies * singled[site], columns)
+            for code, site in ((code, self._sites[code]) for code in codes)
+        }
+        if refused := [site for site, rule in rules.items() if rule]:
             raise PolicyError(
-                f"Site {listing(self._sites[code] for code in refused)} refuses an output about itself "
-                f"alone, under its rule {policy.wording(self._rules[refused[0]])}. Use fewer terms, or "
-                "analyse it together with other sites."
+                f"Site {listing(refused)} refuses an output about itself alone, under its rule "
+                f"{rules[refused[0]]}. Use fewer terms, or analyse it together with other sites."
             )

@@ -1,5 +1,6 @@
 """A site's rules for what may be asked of it, and what it may release about itself."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any
@@ -8,12 +9,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.design.expressions import SITE, Expression, is_standardiser, walk
-from unpooled.design.values import Codes, Floats, Labels
+from unpooled.design.expressions import SITE, Expression, columns_in, is_standardiser, walk
+from unpooled.design.values import Codes, Floats, Labels, Mask
 from unpooled.errors import InputError, PolicyError, listing
 from unpooled.privacy.accounting import calibrate
 from unpooled.queries.scope import Scope
-from unpooled.queries.selection import Selection
+from unpooled.queries.selection import Limits, Selection
 
 _USUAL_ROUNDS = 15
 
@@ -21,8 +22,8 @@ _USUAL_ROUNDS = 15
 class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What a site allows. docs/privacy.md explains each rule.
 
-    `columns` lists those that may be used, for every analyst or for each by name. A site that fails
-    `min_cell`, `rows_per_parameter` or `max_share` releases nothing about itself alone, and still adds to
+    `columns` lists those that may be used, for every analyst or for each by name. A site releases nothing
+    about itself alone that rests on a column which fails `min_cell` or `max_share` there, and still adds to
     every pooled sum. `max_runs` and `open_exploration` concern approvals, which a rehearsal does not need.
     `epsilon` and `delta` are the budget for all private analyses together, for this `unit`.
 
@@ -55,13 +56,6 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise InputError("With require_privacy, a policy needs a budget: give epsilon.")
         if isinstance(self.columns, str):
             raise InputError("Policy's columns must be a list of names.")
-
-    def wording(self, rule: str) -> str:
-        return {
-            "min_cell": f"min_cell: {self.min_cell} rows or none in each arm, and in each level of an arm",
-            "rows_per_parameter": f"rows_per_parameter: {self.rows_per_parameter} rows for each parameter",
-            "max_share": f"max_share: no row may make up over {self.max_share:.0%} of a column's spread",
-        }[rule]
 
     def check_round(self, number: int, sites: Iterable[str]) -> None:
         if number > self.max_rounds:
@@ -108,9 +102,9 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                     f"Site {listing(sites)} does not offer {name!r}, under its rule columns.{near}"
                 )
 
-    def allowance(self, selection: Selection) -> tuple[Floats, list[str]]:
-        """How many parameters each site may release about itself, and the rule that sets that limit."""
-        sample, rules = selection.sample, np.full(len(selection.sizes), "rows_per_parameter")
+    def limits(self, selection: Selection) -> Limits:
+        """What each site may release about itself."""
+        sample, count = selection.sample, len(selection.sizes)
         groups, per_site = selection.site, 1
         if sample.arm is not None:
             groups, per_site = 2 * groups + (selection.numbers(sample.arm) == 1), 2
@@ -120,23 +114,49 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 per_site * sample.parts.count,
             )
         codes: dict[Expression, Codes] = {}
-        for cell in filter(_is_fixed, sample.cells):
-            if isinstance(values := selection.values(cell), Labels):
-                codes[cell] = values.codes + 1
-                continue
-            rules[np.flatnonzero(_largest_shares(values, groups) > self.max_share) // per_site] = "max_share"
-            if (found := _discrete_codes(values, selection)).any():
-                codes[cell] = found
-            del values, found  # A streamed column makes way for the next.
-        for crossing in ((), *((cell,) for cell in codes), *sample.crossings):
+        thin: dict[str, Mask] = defaultdict(lambda: np.zeros(count, bool))
+        ruled: dict[str, Mask] = defaultdict(lambda: np.zeros(count, bool))
+
+        def has_thin_cell(*crossing: Expression) -> Mask:
             cells = groups
             for levels in (codes[cell] for cell in crossing if cell in codes):
                 cells = cells * (int(levels.max(initial=0)) + 1) + levels
                 if cells.max(initial=0) > len(cells):
                     cells = np.unique(cells, return_inverse=True)[1]
-            rules[selection.site[(np.bincount(cells) < self.min_cell)[cells]]] = "min_cell"
-        allowed = (selection.allowance > 0) & (rules == "rows_per_parameter")
-        return np.where(allowed, selection.sizes // self.rows_per_parameter, 0.0), rules.tolist()
+            in_thin_cell = (np.bincount(cells) < self.min_cell)[cells]
+            return np.bincount(selection.site[in_thin_cell], minlength=count) > 0
+
+        for cell in filter(_is_fixed, sample.cells):
+            if isinstance(values := selection.values(cell), Labels):
+                codes[cell] = values.codes + 1
+                continue
+            sites = np.flatnonzero(_largest_shares(values, groups) > self.max_share) // per_site
+            for name in columns_in(cell):
+                ruled[name][sites] = True
+            if (found := _discrete_codes(values, selection)).any():
+                codes[cell] = found
+            del values, found  # A streamed column makes way for the next.
+        for crossing in (*((cell,) for cell in codes), *sample.crossings):
+            # An interaction that is thin because one of its columns is does not cost the others.
+            names = columns_in(*crossing)
+            newly = has_thin_cell(*crossing) & ~np.any([thin[name] for name in names], axis=0)
+            for name in names:
+                thin[name] |= newly
+        allowed = (selection.limits.parameters > 0) & ~has_thin_cell()
+        parameters = np.where(allowed, selection.sizes // self.rows_per_parameter, 0.0)
+        return Limits(parameters, dict(thin), dict(ruled))
+
+    def broken_rule(self, limits: Limits, site: int, parameters: int, columns: Sequence[str]) -> str | None:
+        """The rule that an output about one site breaks, in words."""
+        if not limits.parameters[site] or any(
+            limits.thin[name][site] for name in limits.thin.keys() & columns
+        ):
+            return f"min_cell: {self.min_cell} rows or none in each arm, and in each level of an arm"
+        if limits.withholds(columns)[site]:
+            return f"max_share: no row may make up over {self.max_share:.0%} of a column's spread"
+        if limits.parameters[site] < parameters:
+            return f"rows_per_parameter: {self.rows_per_parameter} rows for each parameter"
+        return None
 
 
 def _is_fixed(expression: Expression) -> bool:

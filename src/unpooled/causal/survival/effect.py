@@ -105,13 +105,13 @@ def analyse(plan: SurvivalPlan, scope: Scope) -> Analysis[SurvivalFindings]:
     survey = Survey(sample, cohort.flow, times, round(events.total), unit).checked(timing)
     whole = plan.censoring and design_of(plan.censoring, agreed)
     censoring = Design(whole.terms[1:], whole.centres[1:]) if whole else None
-    roster = choose_groups(cohort)
+    roster = choose_groups(cohort, *timing.terms)
     testing = _can_test(cohort)
     fits, (line, table), hazards, membership = yield from together(
         fit_models(cohort, roster),
         _timeline(plan, cohort, survey, censoring),
         attempt(fit_events(cohort, survey, timing), ConvergenceError) if testing else done(None),
-        fit_weights(cohort, roster, "auto")
+        fit_weights(cohort.without_columns(roster.withheld), roster, "auto")
         if testing and cohort.plan.weights == "shared" and len(roster.groups) > 1
         else done(None),
     )
@@ -122,7 +122,7 @@ def analyse(plan: SurvivalPlan, scope: Scope) -> Analysis[SurvivalFindings]:
         )
         if fits.adjusted
         else done(None),
-        _test_sites(cohort, roster, fits, membership or fits.main.weights, hazards)
+        _test_sites(cohort, roster, fits, membership or fits.membership, hazards)
         if isinstance(hazards, HazardModel)
         else done(None),
     )

@@ -1,18 +1,21 @@
-"""Fitted propensity and outcome models, as data, and what they predict for a block of rows."""
+"""Fitted propensity models, as data, and what they predict for a block of rows."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from unpooled.design.expressions import Expression, Record
-from unpooled.design.matrices import Design, Extended, Groups, Layer, SiteTerms
+from unpooled.design.matrices import Design, Extended, Groups, Layer
 from unpooled.design.values import Floats
-from unpooled.numerics.families import LINKS, Mean
+from unpooled.errors import PolicyError
+from unpooled.numerics.families import LINKS
 from unpooled.numerics.gaussians import softmax
 from unpooled.queries.ensembles import Trees
-from unpooled.queries.glm import Glm
 from unpooled.queries.membership import FederationWeights
 from unpooled.queries.rows import Rows
+from unpooled.queries.site_coefficients import Profile, Regression, SiteCoefficients
+
+_EDGE = 1e-12
 
 
 class Aggregate(NamedTuple):
@@ -37,7 +40,8 @@ class Aggregate(NamedTuple):
 class Propensity(Record, frozen=True):
     """e(x) = sum_k w_k(x) e_k(x). Without `weights`, each row takes its own group's e_k.
 
-    `one_arm` is 0 or 1 for a group with one arm, and NaN for a group with a model.
+    `one_arm` is 0 or 1 for a group with one arm, and NaN for a group with a model. The last group's sites may
+    add coefficients of their `own`. A `base` is another propensity, which enters as an offset.
     """
 
     groups: Groups
@@ -47,6 +51,25 @@ class Propensity(Record, frozen=True):
     one_arm: Floats
     weights: FederationWeights | None = None
     trees: Trees | None = None
+    own: SiteCoefficients | None = None
+    base: "Propensity | None" = None
+
+    def profile(self, rows: Rows) -> Profile | None:
+        if self.own is None or self.own.arm is None:
+            return None
+        model = Regression(self.design, self.own.arm, "binomial", self.link)
+        return self.own.profile(rows, model, self.coefficients[-1])
+
+    def columns(self, rows: Rows) -> Floats:
+        """The slope of each row's linear predictor in its group's coefficients."""
+        x, profile = rows.matrix(self.design), self.profile(rows)
+        return x if profile is None else profile.residualised(rows, x)
+
+    def as_offset(self, rows: Rows) -> Floats:
+        """e(x) on the scale of the link."""
+        if self.weights is None:
+            raise PolicyError("A propensity can be an offset only if it is a function of the covariates.")
+        return LINKS[self.link].predictor(np.clip(self.predict(rows).propensity, _EDGE, 1 - _EDGE))
 
     def predict(self, rows: Rows) -> Aggregate:
         weights = self.weights and (
@@ -61,14 +84,24 @@ class Propensity(Record, frozen=True):
             self.coefficients.tobytes(),
             self.one_arm.tobytes(),
             id(self.trees),
+            self.own,
+            id(self.base),
         )
         return rows.once((model, weights), lambda: self._predict(rows))
 
     def _predict(self, rows: Rows) -> Aggregate:
         eta = self.coefficients @ rows.matrix(self.design).T
-        mu = LINKS[self.link].mean(eta if self.trees is None else eta + self.trees.predict(rows))
-        fitted = np.isnan(self.one_arm)[:, None]
-        local, slope = np.where(fitted, mu.value, self.one_arm[:, None]), fitted * mu.slope
+        one_arm = self.one_arm[:, None]
+        if self.trees is not None:
+            eta += self.trees.predict(rows)
+        if self.base is not None:
+            eta += self.base.as_offset(rows)
+        if profile := self.profile(rows):
+            eta += profile.predictor(rows)
+            only_arm = profile.only_arm(rows)
+            one_arm = np.where(np.isnan(only_arm), one_arm, only_arm)
+        mu, fitted = LINKS[self.link].mean(eta), np.isnan(one_arm)
+        local, slope = np.where(fitted, mu.value, one_arm), fitted * mu.slope
         labels = np.arange(len(self.groups))[:, None]
         if self.weights is None:
             classes = weights = (labels == rows.group(self.groups)).astype(float)
@@ -81,49 +114,3 @@ class Propensity(Record, frozen=True):
 
 class KnownPropensity(Record, frozen=True):
     chance: Expression
-
-
-class Outcomes(Record, frozen=True):
-    """A model for each arm, fitted as one GLM: the controls' columns, the treated's, then site terms.
-
-    Only rows that are `observed` count.
-    """
-
-    design: Design | Layer
-    treatment: Expression
-    outcome: Expression
-    family: str
-    link: str
-    sites: SiteTerms | None
-    coefficients: Floats
-    observed: Expression | None = None
-    trees: Trees | None = None
-
-    @property
-    def glm(self) -> Glm:
-        design = Extended(self.design, self.treatment, self.sites)
-        return Glm(design, self.outcome, self.family, self.link, None, self.observed, self.trees)
-
-    def predict(self, rows: Rows) -> Mean:
-        """Each row's mean under control and under treatment."""
-        model = (self.design, self.link, self.sites, self.coefficients.tobytes(), id(self.trees))
-        return rows.once(model, lambda: self._predict(rows))
-
-    def _predict(self, rows: Rows) -> Mean:
-        split = 2 * self.design.width
-        eta = self.coefficients[:split].reshape(2, -1) @ rows.matrix(self.design).T
-        if self.sites is not None:
-            eta += [rows.matrix(self.sites.under(arm)) @ self.coefficients[split:] for arm in (0, 1)]
-        return LINKS[self.link].mean(eta if self.trees is None else eta + self.trees.predict(rows))
-
-    def errors(self, rows: Rows) -> Floats:
-        control, treated = self.predict(rows).value
-        own: Floats = np.where(rows.numbers(self.treatment) == 1, treated, control)
-        return (rows.numbers(self.outcome) - own) * self.glm.prior_weights(rows)
-
-    def derivatives(self, rows: Rows, in_eta: Floats) -> Floats:
-        """Those of some sums in the coefficients, from each row's in each arm's linear predictor."""
-        parts = list(in_eta @ rows.matrix(self.design))
-        if self.sites is not None:
-            parts.append(sum(in_eta[arm] @ rows.matrix(self.sites.under(arm)) for arm in (0, 1)))
-        return np.hstack(parts)

@@ -1,0 +1,75 @@
+"""Fitted outcome models, as data, and what they predict for a block of rows."""
+
+import numpy as np
+
+from unpooled.design.expressions import Expression, Record
+from unpooled.design.matrices import Design, Extended, Layer, SiteTerms
+from unpooled.design.values import Floats
+from unpooled.numerics.families import LINKS, Mean
+from unpooled.queries.ensembles import Trees
+from unpooled.queries.glm import Glm
+from unpooled.queries.rows import Rows
+from unpooled.queries.site_coefficients import Profile, SiteCoefficients
+
+
+class Outcomes(Record, frozen=True):
+    """A model for each arm, fitted as one GLM: the controls' columns, the treated's, then site terms.
+
+    Only rows that are `observed` count. Sites with no term among those may have coefficients of their `own`.
+    """
+
+    design: Design | Layer
+    treatment: Expression
+    outcome: Expression
+    family: str
+    link: str
+    sites: SiteTerms | None
+    coefficients: Floats
+    observed: Expression | None = None
+    trees: Trees | None = None
+    own: SiteCoefficients | None = None
+
+    @property
+    def glm(self) -> Glm:
+        design = Extended(self.design, self.treatment, self.sites)
+        return Glm(design, self.outcome, self.family, self.link, None, self.observed, self.trees, self.own)
+
+    def profile(self, rows: Rows) -> Profile | None:
+        return None if self.own is None else self.glm.profile(rows, self.coefficients)
+
+    def predict(self, rows: Rows) -> Mean:
+        """Each row's mean under control and under treatment."""
+        model = (self.design, self.link, self.sites, self.own, self.coefficients.tobytes(), id(self.trees))
+        return rows.once(model, lambda: self._predict(rows))
+
+    def _predict(self, rows: Rows) -> Mean:
+        split = 2 * self.design.width
+        eta = self.coefficients[:split].reshape(2, -1) @ rows.matrix(self.design).T
+        if self.sites is not None:
+            eta += [rows.matrix(self.sites.under(arm)) @ self.coefficients[split:] for arm in (0, 1)]
+        if profile := self.profile(rows):
+            eta += [profile.predictor(rows, arm) for arm in (0, 1)]
+        return LINKS[self.link].mean(eta if self.trees is None else eta + self.trees.predict(rows))
+
+    def errors(self, rows: Rows) -> Floats:
+        control, treated = self.predict(rows).value
+        own: Floats = np.where(rows.numbers(self.treatment) == 1, treated, control)
+        return (rows.numbers(self.outcome) - own) * self.glm.prior_weights(rows)
+
+    def derivatives(self, rows: Rows, in_eta: Floats) -> Floats:
+        """Those of some sums in the coefficients, from each row's in each arm's linear predictor."""
+        parts = list(in_eta @ rows.matrix(self.design))
+        if self.sites is not None:
+            parts.append(sum(in_eta[arm] @ rows.matrix(self.sites.under(arm)) for arm in (0, 1)))
+        if profile := self.profile(rows):
+            return np.asarray(np.hstack(parts) + profile.in_shared(_by_site(profile, rows, in_eta)))
+        return np.hstack(parts)
+
+    def own_derivatives(self, rows: Rows, in_eta: Floats) -> Floats | None:
+        """The same in each site's own coefficients, if there are any."""
+        profile = self.profile(rows)
+        return None if profile is None else _by_site(profile, rows, in_eta)
+
+
+def _by_site(profile: Profile, rows: Rows, in_eta: Floats) -> Floats:
+    return profile.derivatives(rows, in_eta[0], 0) + profile.derivatives(rows, in_eta[1], 1)

@@ -1,0 +1,222 @@
+"""Coefficients that belong to one site, which solves for them itself and never sends them.
+
+A row at site k has the linear predictor x'beta + u'b_k. Given the shared beta, the site finds the b_k that
+is best for its own rows, under a ridge. With its blocks of the information, A = U'WU + ridge and B = U'WX, it
+adds the profiled information X'WX - B'A^-1 B to the total. Newton's method on those totals reaches the fit
+that the pooled rows would give with a term for each site.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from unpooled.design.expressions import Expression, Record
+from unpooled.design.matrices import Design, Groups, Matrix
+from unpooled.design.values import Codes, Floats, Mask
+from unpooled.errors import PolicyError
+from unpooled.numerics.families import FAMILIES, residuals
+from unpooled.queries.rounds import Fold
+from unpooled.queries.rows import Rows
+from unpooled.queries.selection import Selection
+
+# A site needs this many rows in each arm for an effect of its own.
+FEWEST_IN_AN_ARM = 3
+_MOST_STEPS = 100
+
+
+class Regression(NamedTuple):
+    """The shared part of a generalised linear model."""
+
+    design: Matrix
+    outcome: Expression
+    family: str
+    link: str
+    offset: Expression | None = None
+    weights: Expression | None = None
+
+
+class SiteCoefficients(Record, frozen=True):
+    """The columns u, at each site that has no label in `groups`.
+
+    `design` starts with the intercept. A site has a column if it has that column's `fewest_rows`. With
+    `by_arm`, the treatment `arm` is one more column. `precisions` are the ridge's. With a `fold`, only that
+    fold's rows fit the coefficients.
+    """
+
+    groups: Groups
+    design: Design
+    precisions: tuple[float, ...]
+    fewest_rows: tuple[int, ...]
+    arm: Expression | None = None
+    by_arm: bool = False
+    fold: Fold | None = None
+
+    def profile(self, rows: Rows, model: Regression, shared: Floats) -> "Profile":
+        """Each site's solution, given the `shared` coefficients. It uses the whole site, not only `rows`."""
+        selection = rows.selection
+        if selection.rows_stand_alone:
+            raise PolicyError("Under privacy, no row's part may depend on other rows.")
+        sites = selection.remember(self, lambda: _Sites(self, selection))
+        return selection.remember((self, model, shared.tobytes()), lambda: _solve(sites, model, shared))
+
+
+class _Sites:
+    """The sites that have coefficients, and the rows that fit them. `place` is -1 for any other site."""
+
+    def __init__(self, terms: SiteCoefficients, selection: Selection) -> None:
+        self.terms, everyone = terms, Rows(selection)
+        arm = np.zeros(len(selection.site)) if terms.arm is None else selection.numbers(terms.arm)
+        treated = np.bincount(selection.site, arm, len(selection.sizes))
+        self.arms: Floats = np.c_[selection.sizes - treated, treated]
+        has = selection.sizes[:, None] >= np.maximum(terms.fewest_rows, 1)
+        if terms.by_arm:
+            has = np.c_[has, has[:, 0] & (self.arms.min(axis=1) >= FEWEST_IN_AN_ARM)]
+        has[np.isin(selection.table.sites, terms.groups.own)] = False
+        self.has_column: Mask = has
+        self.codes: Codes = np.flatnonzero(has[:, 0])
+        self.place: Codes = np.full(len(has), -1)
+        self.place[self.codes] = np.arange(len(self.codes))
+        fitting = has[selection.site, 0]
+        if terms.fold is not None:
+            fitting &= everyone.in_fold(terms.fold)
+        self.rows = everyone.subset(fitting)
+
+    def each(self, rows: Rows, arm: int | None = None) -> Iterator[tuple[int, Codes, Floats]]:
+        """For each such site in a block: its place, its rows there, and their columns u.
+
+        With an `arm`, the columns are as if every row were in it.
+        """
+        if self.terms not in rows.notes:
+            order = np.argsort(rows.site, kind="stable")
+            sites, starts = np.unique(rows.site[order], return_index=True)
+            runs = zip(sites.tolist(), np.split(order, starts[1:]), strict=False)
+            rows.notes[self.terms] = [(site, index) for site, index in runs if self.place[site] >= 0]
+        u = rows.matrix(self.terms.design)
+        if self.terms.by_arm and self.terms.arm is not None:
+            u = np.c_[u, rows.numbers(self.terms.arm) if arm is None else np.full(len(rows), arm)]
+        for site, index in rows.notes[self.terms]:
+            yield self.place[site], index, u[index] * self.has_column[site]
+
+    def predictor(self, rows: Rows, coefficients: Floats, arm: int | None = None) -> Floats:
+        eta = np.zeros(len(rows))
+        for place, index, u in self.each(rows, arm):
+            eta[index] = u @ coefficients[place]
+        return eta
+
+    def totals(self, rows: Rows, values: Floats, arm: int | None = None) -> Floats:
+        """Each site's U' values."""
+        totals = np.zeros((len(self.codes), len(self.terms.precisions), values.shape[1]))
+        for place, index, u in self.each(rows, arm):
+            totals[place] = u.T @ values[index]
+        return totals
+
+
+@dataclass(frozen=True)
+class Profile:
+    """For each site: its `coefficients` b, the `inverses` A^-1, and the `cross` products B."""
+
+    sites: _Sites
+    coefficients: Floats
+    inverses: Floats
+    cross: Floats
+
+    def predictor(self, rows: Rows, arm: int | None = None) -> Floats:
+        """Each row's u'b."""
+        return self.sites.predictor(rows, self.coefficients, arm)
+
+    def only_arm(self, rows: Rows) -> Floats:
+        """0 or 1 for a row whose site has coefficients and only that arm, and NaN for any other."""
+        arms = self.sites.arms
+        return np.where(arms.all(axis=1) | (self.sites.place < 0), np.nan, arms[:, 1] > 0)[rows.site]
+
+    def profiled_out(self, rows: Rows) -> tuple[float, Floats]:
+        """Over the sites of some rows: the ridge's part in the deviance, and the sum of B'A^-1 B."""
+        there = np.bincount(rows.site, minlength=len(self.sites.place))[self.sites.codes] > 0
+        cross, width = self.cross[there], self.cross.shape[2]
+        explained = cross.reshape(-1, width).T @ (self.inverses[there] @ cross).reshape(-1, width)
+        return float((self.coefficients[there] ** 2 @ self.sites.terms.precisions).sum()), explained
+
+    def residualised(self, rows: Rows, x: Floats) -> Floats:
+        """x less its weighted projection on u. It is the predictor's slope in beta, once b has followed."""
+        x = x.copy()
+        for place, index, u in self.sites.each(rows):
+            x[index] -= u @ (self.inverses[place] @ self.cross[place])
+        return x
+
+    def reach(self, rows: Rows) -> Floats:
+        """u'A^-1 u, which times a row's weight is its leverage on its site's coefficients."""
+        reach = np.zeros(len(rows))
+        for place, index, u in self.sites.each(rows):
+            reach[index] = (u @ self.inverses[place] * u).sum(axis=1)
+        return reach
+
+    def derivatives(self, rows: Rows, in_eta: Floats, arm: int | None = None) -> Floats:
+        """Those of some sums in each site's b, from each row's in its linear predictor."""
+        return self.sites.totals(rows, in_eta.T, arm)
+
+    def in_shared(self, derivatives: Floats) -> Floats:
+        """What those `derivatives` add to the ones in beta, since each b moves by -A^-1 B with it."""
+        return -np.tensordot(derivatives, self.inverses @ self.cross, ((0, 1), (0, 1)))
+
+    def influence(self, rows: Rows, derivatives: Floats) -> Floats:
+        """How each row moves the sums through its site's b, for a score of 1."""
+        influence = np.zeros((derivatives.shape[2], len(rows)))
+        for place, index, u in self.sites.each(rows):
+            influence[:, index] = derivatives[place].T @ self.inverses[place] @ u.T
+        # A row fits the models of the other folds, and this fold's derivatives stand for each of theirs.
+        fold = self.sites.terms.fold
+        return influence if fold is None else influence * (fold.count - 1)
+
+
+def _solve(sites: _Sites, model: Regression, shared: Floats) -> Profile:
+    """Newton's method at all sites at once, each halving its own step until its deviance falls."""
+    ridge = np.array(sites.terms.precisions)
+    count, width = len(sites.codes), len(ridge)
+
+    def by_row(rows: Rows, coefficients: Floats) -> tuple[Floats, Floats, Floats]:
+        """Each row's deviance, score and curvature."""
+        eta = rows.matrix(model.design) @ shared + sites.predictor(rows, coefficients)
+        if model.offset is not None:
+            eta += rows.numbers(model.offset)
+        y, weights = rows.numbers(model.outcome), rows.numbers(model.weights) if model.weights else 1.0
+        fit = residuals(model.family, model.link, eta, y)
+        deviance = FAMILIES[model.family].deviance(y, fit.mean)
+        return weights * deviance, weights * fit.score, weights * fit.observed
+
+    def evaluate(coefficients: Floats) -> tuple[Floats, Floats, Floats]:
+        """Each site's penalised deviance, score and information."""
+
+        def on_block(rows: Rows) -> Floats:
+            deviance, score, curvature = by_row(rows, coefficients)
+            sums = np.zeros((count, width, 2 + width))
+            for place, index, u in sites.each(rows):
+                sums[place] = u.T @ np.c_[deviance[index], score[index], u * curvature[index, None]]
+            return sums
+
+        sums = sites.rows.sum(on_block)
+        deviance = sums[:, 0, 0] + coefficients**2 @ ridge
+        return deviance, sums[:, :, 1] - coefficients * ridge, sums[:, :, 2:] + np.diag(ridge)
+
+    coefficients, lengths = np.zeros((count, width)), np.ones(count)
+    deviance, score, information = evaluate(coefficients)
+    for _ in range(_MOST_STEPS):
+        steps = np.linalg.solve(information, score[..., None])[..., 0]
+        decrements = (steps * score).sum(axis=1)
+        if not (np.abs(decrements) > 1e-13 * np.abs(deviance)).any():
+            coefficients = coefficients + steps
+            break
+        # Where the deviance curves the wrong way, Newton's step points uphill.
+        trial = coefficients + steps * (lengths * np.sign(decrements))[:, None]
+        found = evaluate(trial)
+        better = found[0] <= deviance + 1e-12 * np.abs(deviance)
+        for kept, new in zip((coefficients, deviance, score, information), (trial, *found), strict=True):
+            kept[better] = new[better]
+        lengths = np.where(better, 1, lengths / 2)
+
+    def cross_products(rows: Rows) -> Floats:
+        return sites.totals(rows, rows.matrix(model.design) * by_row(rows, coefficients)[2][:, None])
+
+    inverses = np.asarray(np.linalg.inv(evaluate(coefficients)[2]), float)
+    return Profile(sites, coefficients, inverses, sites.rows.sum(cross_products))
