@@ -15,6 +15,13 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+def _without_infinity(record: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no infinity, so a column in which the arms have no value in common is marked `disjoint`."""
+    if record["before"] is not None and math.isinf(record["before"]):
+        return record | {"before": None, "after": None, "disjoint": True}
+    return record
+
+
 class Supported(Result):
     """`overlap` is the mean of 1 / (e (1 - e)): 4 in a balanced trial, and larger as overlap worsens."""
 
@@ -96,6 +103,6 @@ class Supported(Result):
             "shared_slopes": self.shared_slopes,
             "effective_n": self.effective_n,
             "n_trimmed": self.n_trimmed,
-            "balance": self._balance_records(),
+            "balance": [*map(_without_infinity, self._balance_records())],
             "propensities": self.propensities,
         }

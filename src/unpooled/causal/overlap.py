@@ -21,6 +21,7 @@ from unpooled.queries.sums import add
 _FLOOR = 0.01
 _MOST_UNSUPPORTED = 0.10
 _FEW_EFFECTIVE_ROWS = 30
+_FEW_ROWS, _LARGE_CATEGORY, _CONFOUNDING = 10, 0.10, 5
 NEEDED_ARMS = {"ate": (0, 1), "att": (0,), "atc": (1,), "overlap": ()}
 _CURES = {0: "estimand='atc' or 'overlap'", 1: "estimand='att' or 'overlap'"}
 
@@ -94,7 +95,7 @@ def check_overlap(
             else ()
         ):
             lack = f"No row with {category} is in the {ARMS[arm]} arm"
-            if (1 - shares[arm]) ** size < _FLOOR:
+            if _is_structural(size, shares[arm], cohort.n):
                 failures.append(f"The data can't support the {plan.estimand.upper()}. {lack}. {cure}")
             else:
                 notes.append(f"{lack}. The category is small, and the models extrapolate to it.")
@@ -120,6 +121,16 @@ def check_overlap(
     return support
 
 
+def _is_structural(size: float, share: float, n: int) -> bool:
+    """Whether a category of this size has no row in an arm by rule, and not by luck.
+
+    A study has many categories, and treatment is not random in them. So luck is ruled out only if it would be
+    at far lower odds of the arm than everyone's, or at the same odds in a large part of the population.
+    """
+    odds = share / (1 - share) / (1 if size > _LARGE_CATEGORY * n else _CONFOUNDING)
+    return bool(size >= _FEW_ROWS and (1 + odds) ** -size < _FLOOR)
+
+
 def _categories_without(cohort: Cohort, sums: OverlapSums, arm: int) -> list[tuple[str, float]]:
     """Levels, and values of binary columns, that only the other arm has, with their sizes."""
     totals, _, squares = sums.moments
@@ -134,10 +145,16 @@ def _categories_without(cohort: Cohort, sums: OverlapSums, arm: int) -> list[tup
 
 
 def balance(cohort: Cohort, sums: OverlapSums) -> Floats:
-    """Standardised differences before and after weighting, both over the unweighted pooled deviation."""
+    """Standardised differences before and after weighting, both over the unweighted pooled deviation.
+
+    A column that is constant in each arm has 0 if the arms share its value, and otherwise an infinity.
+    """
     totals, weighted, squares = sums.moments
     sizes = cohort.arms[:, None]
     means = totals / sizes
     deviation = np.sqrt(np.maximum((squares - totals * means) / np.maximum(sizes - 1, 1), 0).mean(axis=0))
     differences = np.diff([means, weighted / sums.weights[:, None]], axis=1)[:, 0]
-    return np.asarray(differences / np.where(deviation > 1e-7 * np.abs(means[0]), deviation, np.inf)).T
+    rounding = 1e-7 * np.abs(means).max(axis=0)
+    apart = np.where(np.abs(differences[0]) > rounding, np.copysign(np.inf, differences[0]), 0.0)
+    varies = deviation > rounding
+    return np.where(varies, differences / np.where(varies, deviation, 1), apart).T

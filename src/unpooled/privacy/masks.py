@@ -39,6 +39,6 @@ def mask(
 
 
 def few_sites_note(sites: int) -> str:
-    if sites == 1:
+    if sites <= 1:
         return "With one site, masks hide nothing: each total is that site's own sum."
     return "With two sites, masks can't hide one from the other: a total, less one's own sum, is the other's."

@@ -39,6 +39,7 @@ class OverlapSums(Sums, frozen=True):
 
 class Overlap(Query[OverlapSums], frozen=True):
     words: ClassVar[str] = "sums that check overlap and balance"
+    own_words: ClassVar[str] = "its overlap, and its controls' total weight"
     weigher: Weigher
     groups: Groups
     local: Propensity | None
@@ -83,6 +84,7 @@ class PropensityCounts(Sums, frozen=True):
 
 class Propensities(Query[PropensityCounts], frozen=True):
     words: ClassVar[str] = "counts by arm and propensity, its own rounded down to multiples of min_cell"
+    own_words: ClassVar[str] = "its rounded counts by arm and propensity"
     weigher: Weigher
     groups: Groups
 

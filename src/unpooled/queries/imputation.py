@@ -154,6 +154,7 @@ class Impute(Query[Floats], frozen=True):
     """
 
     words: ClassVar[str] = "sums that fit models of the covariates that have missing values"
+    own_words: ClassVar[str] = "its sums of every term, for its intercept in the models of missing values"
     number: Annotated[int, Meta(ge=0, lt=MAX_IMPUTATIONS)]
     seed: Annotated[int, Meta(ge=0)]
     chain: Chain

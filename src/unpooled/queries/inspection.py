@@ -43,6 +43,7 @@ class Offers(Sums, frozen=True):
 
 class Inventory(Query[Offers], frozen=True):
     words: ClassVar[str] = "the names of the columns on offer, and whether each can be read"
+    own_words: ClassVar[str] = words
     wanted: tuple[str, ...] = ()
 
     def answer(self, rows: Rows) -> Offers:
@@ -114,6 +115,7 @@ class Profile(Query[Outline], frozen=True):
         "for each column, its type and common levels here, its share missing and its scale (both rounded), "
         "and its value if it never varies"
     )
+    own_words: ClassVar[str] = words
     column: Column
 
     @property

@@ -77,11 +77,12 @@ class Sample(Record, frozen=True):
 class Query(Record, Generic[Answer], frozen=True):
     """A request for sums over a sample. Its answer adds across any split of the rows into whole sites.
 
-    `words` tell a site's operator what leaves.
+    `words` tell a site's operator what leaves, and `own_words` what of that is about the site alone.
     A `tentative` query tries a step of a solver, which knows what to do if the sums overflow.
     """
 
     words: ClassVar[str]
+    own_words: ClassVar[str] = ""
     tentative: ClassVar[bool] = False
     sample: Sample
 

@@ -58,6 +58,7 @@ class Describe(Query[Description], frozen=True):
     """A number's moments, or a category's levels other than the `known` ones."""
 
     words: ClassVar[str] = "totals and squares of columns, and names of levels"
+    own_words: ClassVar[str] = "whether each column is a number or a category, and its common levels"
     expression: Expression
     known: tuple[str, ...] = ()
 
@@ -217,6 +218,7 @@ class Counts(Sums, frozen=True):
 
 class Census(Query[Counts], frozen=True):
     words: ClassVar[str] = "counts of rows, used and left out"
+    own_words: ClassVar[str] = "its counts of rows, and which columns have too few rows to describe"
     treatment: Expression | None = None
 
     @property

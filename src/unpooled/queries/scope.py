@@ -18,6 +18,7 @@ from unpooled.design.expressions import (
     Record,
     as_written,
     call,
+    columns_in,
     evaluate,
     walk,
 )
@@ -25,6 +26,7 @@ from unpooled.design.factors import RARE, Categorical
 from unpooled.design.matrices import MAX_COLUMNS, Design, Groups
 from unpooled.design.values import Labels, Values, as_numbers
 from unpooled.errors import PolicyError
+from unpooled.numerics.draws import keys_of
 from unpooled.queries import (
     diagnostics,
     effects,
@@ -133,11 +135,17 @@ class Scope(Record, frozen=True):
             raise PolicyError("A private scope allows private queries alone, and no other scope allows them.")
         if isinstance(query, private.Private) and self.privacy is not None:
             whole_roster = query.sample == self.sample == whole(self.sample)
-            if not whole_roster or query.shares != self.privacy.shares(len(self.roster)):
+            shares = self.privacy.shares(len(self.roster))
+            if not whole_roster or query.shares != shares or not self._has_enough_noise(query):
                 raise PolicyError("The query's noise would fall short of the scope's guarantee.")
         used = set(expressions_in(query))
         if outside := used - _allowed(self.terms if query.sample.only is None else self.own_terms):
             raise PolicyError(f"The scope does not allow the term {str(outside.pop())!r}.")
+
+    def _has_enough_noise(self, query: private.Private) -> bool:
+        """A site that drops out adds no share of the noise. Every party can work out who does."""
+        turnout = query.turnout
+        return not any(turnout.dropout) or turnout.stays(keys_of(self.roster)).sum() >= query.shares
 
 
 def cap(quick: bool, training: int = 0) -> int:
@@ -162,7 +170,16 @@ def by_name(expression: Expression, sites: Sequence[str], alias: str | None = No
             else np.full(len(sites), np.nan)
         )
 
-    return dict(zip(sites, as_numbers(evaluate(expression, column, len(sites)), "").tolist(), strict=True))
+    def blinded(node: Expression) -> Expression:
+        """An unknown value is not a missing one, so a test for gaps has no answer either."""
+        if not isinstance(node, Call):
+            return node
+        if node.operation in ("missing", "coalesce") and (others := {*columns_in(node)} - {SITE, alias}):
+            return Column(min(others))
+        return replace(node, arguments=tuple(map(blinded, node.arguments)))
+
+    values = as_numbers(evaluate(blinded(expression), column, len(sites)), "")
+    return dict(zip(sites, values.tolist(), strict=True))
 
 
 def reachable(scope: Scope, alias: str | None = None) -> set[str]:

@@ -83,6 +83,7 @@ class SiteSums(Sums, frozen=True):
 
 class SiteResiduals(Query[SiteSums], frozen=True):
     words: ClassVar[str] = "sums that test for site effects"
+    own_words: ClassVar[str] = "its total of outcomes less predictions, in each arm"
     models: SiteModels
 
     @property

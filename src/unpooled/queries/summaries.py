@@ -81,6 +81,7 @@ class Tally(Query[Tallies], frozen=True):
     """A variable by arm and by site. A number has one level, and without a variable rows are only counted."""
 
     words: ClassVar[str] = "counts, means and spreads of columns, by arm and by site"
+    own_words: ClassVar[str] = "its counts by arm, level and missing, and each number's mean and spread"
     arms: Categorical | None
     variable: Categorical | Numeric | None = None
     centre: float = 0.0

@@ -105,6 +105,7 @@ class LocalTrees(Query[Grown], frozen=True):
     """One site's own ensemble for a binary outcome. With a `forest` seed, a forest in place of boosting."""
 
     words: ClassVar[str] = "its own trees for the chance of treatment, whose leaves obey min_cell"
+    own_words: ClassVar[str] = words
     model: Glm
     coefficients: Floats
     design: Design

@@ -289,6 +289,7 @@ class LocalEffects(Sums, frozen=True):
 
 class TrialEffects(TrialQuery, frozen=True):
     words: ClassVar[str] = "a site's own estimate of the effect"
+    own_words: ClassVar[str] = "its own estimate of the effect, with each arm's mean outcome"
 
     def answer(self, rows: Rows) -> LocalEffects:
         model, selection = self.model, rows.selection

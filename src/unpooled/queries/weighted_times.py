@@ -279,6 +279,7 @@ class SiteHazards(Query[SiteSums], frozen=True):
     """The test of site effects, on residuals whose mean is 0 however long each site follows its patients."""
 
     words: ClassVar[str] = "sums that test for site effects"
+    own_words: ClassVar[str] = "its events less those expected, in each arm"
     propensity: Propensity
     treatment: Expression
     model: HazardModel

@@ -9,6 +9,7 @@ from unpooled.report.material import Material, Part
 from unpooled.report.methods import NOISY_MISSING, filling
 from unpooled.report.probes import negative_controls
 from unpooled.report.scales import effect_scale, joined, mean_scale, patients_in, tested
+from unpooled.report.text import balance_of
 
 AGREEMENT = "Agreement of the sites"
 _FEW_EFFECTIVE_ROWS = 30
@@ -29,7 +30,7 @@ def _verdict(passed: bool) -> str:
 
 
 def largest_imbalance(material: Material, part: Part) -> str:
-    records = [each for each in part.data["balance"] if each["after"] is not None]
+    records = [each for each in balance_of(part.data) if each["after"] is not None]
     hidden = len(part.data["balance"]) - len(records)
     unjudged = f" The policy hides {hidden:,}, which would reveal small counts and went unchecked." * bool(
         hidden
@@ -114,7 +115,7 @@ def _causal(material: Material, part: Part) -> Iterator[Check]:
             "Overlap", "Assumed", "Every patient could have been in either arm. This was not checked."
         )
     if data.get("balance"):
-        after = [each["after"] for each in data["balance"]]
+        after = [each["after"] for each in balance_of(data)]
         balanced = all(abs(each or 0) <= BALANCED for each in after)
         verdict = "Assumed" if balanced and None in after else _verdict(balanced)
         yield Check("Balance", verdict, largest_imbalance(material, part))

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from unpooled.errors import listing
 from unpooled.report.blocks import Block, Plot, Table, Text
 from unpooled.report.material import Material
 from unpooled.report.patients import MOST_SITES
 from unpooled.report.scales import site_name
-from unpooled.report.text import Data, balance_row
+from unpooled.report.text import Data, balance_of, balance_row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,7 +27,7 @@ def comparability(material: Material) -> Iterator[Block]:
     if len(data.get("site_overlap") or ()) > 1 and not material.primary.is_randomised:
         yield _site_overlap(data)
     if data.get("balance"):
-        if any(each["after"] is not None for each in data["balance"]):
+        if any(each["after"] is not None for each in balance_of(data)):
             yield from (_balance(material), balance_table(material))
         else:
             yield Text("Balance is hidden, since it would reveal small counts.", "absent")
@@ -93,13 +94,14 @@ def _overlap(value: float | None) -> str:
 
 def _differences(material: Material) -> list[Data]:
     return [
-        {**each, "covariate": material.label(each["covariate"])} for each in material.primary.data["balance"]
+        {**each, "covariate": material.label(each["covariate"])} for each in balance_of(material.primary.data)
     ]
 
 
 def _balance(material: Material) -> Plot:
     named = [each for each in _differences(material) if each["after"] is not None]
-    worst = sorted(named, key=lambda each: -abs(each["after"]))[:_MOST_COVARIATES]
+    finite = [each for each in named if not each.get("disjoint")]
+    worst = sorted(finite, key=lambda each: -abs(each["after"]))[:_MOST_COVARIATES]
     worst.sort(key=lambda each: -abs(each["before"]))
 
     def draw() -> "Figure":
@@ -108,11 +110,13 @@ def _balance(material: Material) -> Plot:
         names, before, after = ([each[key] for each in worst] for key in ("covariate", "before", "after"))
         return balance(names, before, after, BALANCED)
 
-    which = f": the {len(worst)} least balanced of {len(named):,}" * (len(named) > len(worst))
+    which = f": the {len(worst)} least balanced of {len(finite):,}" * (len(finite) > len(worst))
     note = (
         f"Both differences are over the unweighted pooled standard deviation. Below {BALANCED} is the usual "
         "aim."
     ) + " Those that would reveal a small count are hidden." * (named != _differences(material))
+    if apart := [each["covariate"] for each in named if each.get("disjoint")]:
+        note += f" The arms have no value of {listing(apart)} in common, so that difference is infinite."
     return Plot("balance", f"Balance of the covariates{which}", draw, note)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from unpooled.design.expressions import Call, Constant, Expression
+from unpooled.design.expressions import SITE, Call, Constant, Expression, columns_in
 from unpooled.privacy.accounting import epsilon_of
 from unpooled.privacy.masks import few_sites_note
 from unpooled.queries.encoding import decode
@@ -35,6 +35,8 @@ _FIELDS = {
     "used_by_site": "rows used (controls or all, treated, arm unknown)",
     "missing_by_site": "rows left out (controls or all, treated, arm unknown)",
     "allowance": "parameters allowed",
+    "withheld": "columns withheld (1 for each, in the scope's order)",
+    "allowance_without": "parameters allowed without those",
 }
 
 
@@ -89,13 +91,22 @@ def _contents(scope: Scope) -> str:
     if scope.privacy is not None:
         rows.append(("Privacy", statement(scope.privacy, len(scope.roster), scope.privacy.mu)))
     else:
-        own = _terms(scope.own_terms)
-        rows.append(
-            ("Site alone", "its counts of rows" + f", and its own sums and models of {own}" * bool(own))
-        )
+        rows.append(("Site alone", _site_alone(scope)))
         if len(sites := reachable(scope)) < 3:
             rows.append(("Warning", few_sites_note(len(sites))))
     return _lines(rows)
+
+
+def _site_alone(scope: Scope) -> str:
+    """All that may leave about one site, apart from its share in pooled sums."""
+    parts = [query.own_words for query in QUERIES if query.own_words and query.__name__ in scope.kinds]
+    if len(reachable(scope)) == 1:
+        parts.append("every output above, since the rows are one site's")
+    elif SITE in columns_in(*scope.sample.cells):
+        parts.append(f"its own sums of every term, since {SITE} is among them")
+    if own := _terms(scope.own_terms):
+        parts.append(f"its own sums and models of {own}")
+    return "; ".join(dict.fromkeys(parts)) or "nothing"
 
 
 def describe_bundle(bundle: Bundle) -> str:

@@ -111,7 +111,7 @@ def balance(names: Sequence[str], before: Sequence[float], after: Sequence[float
         for values, name, face in ((before, "Before", "white"), (after, "After", COLOURS["treated"])):
             mark = {"markerfacecolor": face, "color": COLOURS["treated"], "ms": 4.5, "clip_on": False}
             axes.plot(np.abs(values), rows, "o", label=f"{name} weighting", **mark)  # type: ignore[arg-type]
-        axes.set_xlim(0, 1.05 * max(1.4 * limit, *np.abs(before), *np.abs(after)))
+        axes.set_xlim(0, 1.05 * max([1.4 * limit, *np.abs(before), *np.abs(after)]))
         axes.set_xlabel("Absolute standardised difference between the arms")
         _name_rows(axes, names)
         figure.legend(loc="outside upper center", ncols=2)

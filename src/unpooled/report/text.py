@@ -1,5 +1,6 @@
 """Results' summaries, written from their `to_dict()`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -154,13 +155,19 @@ def overlap_text(result: Data) -> str:
     return f"{paragraph(heading)}\n{table(['site', 'rows', 'overlap'], rows)}{more}"
 
 
+def balance_of(result: Data) -> list[Data]:
+    """The standardised differences. They are infinite where the arms have no value in common."""
+    infinite = {"before": math.inf, "after": math.inf}
+    return [{**each, **infinite} if each.get("disjoint") else each for each in result["balance"]]
+
+
 def balance_row(record: Data) -> list[str | None]:
     ends = (record["before"], record["after"])
     return [record["covariate"], *(None if each is None else f"{each:z.3f}" for each in ends)]
 
 
 def balance_text(result: Data) -> str:
-    shown, more = _first(result["balance"], lambda each: abs(each["after"] or 0), "balance")
+    shown, more = _first(balance_of(result), lambda each: abs(each["after"] or 0), "balance")
     rows = map(balance_row, shown)
     return f"Balance, as standardised differences:\n{table(['covariate', 'before', 'after'], rows)}{more}"
 

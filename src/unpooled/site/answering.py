@@ -67,7 +67,9 @@ class Answerer:
 
     @cached_property
     def _reachable(self) -> set[str]:
-        return reachable(self._scope, self._selection.table.site_column)
+        """The sites that the condition may reach. One that has rows is among them, whatever its name says."""
+        sites = reachable(self._scope, self._selection.table.site_column)
+        return sites if self._policy is None else sites | {*compress(self._sites, self._selection.sizes)}
 
     def answer_round(self, number: int, queries: Round) -> list[Any]:
         if self._capping is not None:
