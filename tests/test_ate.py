@@ -1,5 +1,8 @@
 """Treatment effects against a second implementation, and against known truths."""
 
+import json
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -302,3 +305,30 @@ def test_spellings_of_the_treatment(labels, treated):
 def test_bad_input_names_its_cause(change, options, message):
     with pytest.raises(up.UnpooledError, match=message):
         ate(study().assign(**change), **options)
+
+
+@pytest.mark.parametrize("policy", [None, up.Policy()])
+def test_a_few_patients_of_a_category_in_one_arm_are_no_failure_of_overlap(policy):
+    rows = study(n=600)
+    rows = rows.assign(treated=rows.treated * (rows.index % 3 == 0))
+    treated = rows.index[rows.treated == 1]
+
+    def effect(size):
+        flagged = rows.assign(flag=1 * rows.index.isin(treated[:size]))
+        return up.ate(up.Federation.from_frame(flagged, "site", policy=policy), "y", "treated", [*X, "flag"])
+
+    assert any("No row with flag = 1 is in the control arm" in note for note in effect(3).warnings)
+    with pytest.raises(up.OverlapError, match="No row with flag = 1"):
+        effect(30)
+
+
+def test_arms_with_no_level_in_common_are_not_balanced(tmp_path):
+    rows = study()
+    rows = rows.assign(unit=np.where(rows.treated, "icu", np.where(rows.x1 > 0, "ward", "home")), one=1.0)
+    result = up.overlap(up.Federation.from_frame(rows, "site"), "treated", "unit + one")
+    assert list(result.balance.loc["unit[icu]"]) == [np.inf, np.inf]
+    assert list(result.balance.loc["one"]) == [0, 0]
+    assert re.search(r"unit\[icu\] +inf +inf", result.summary())
+    assert '"disjoint": true' in json.dumps(result.to_dict(), allow_nan=False)
+    result.report(tmp_path / "report.html")
+    assert "between the arms is inf" in (tmp_path / "report.html").read_text()

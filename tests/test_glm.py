@@ -1,5 +1,7 @@
 """GLMs against statsmodels on the pooled rows."""
 
+from types import SimpleNamespace
+
 import formulaic
 import numpy as np
 import pandas as pd
@@ -7,6 +9,7 @@ import pytest
 import statsmodels.api as sm
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 from scipy.optimize import minimize
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
@@ -31,21 +34,46 @@ FORMULAS = [
 ]
 
 
+LINEAR = dict.fromkeys(FAMILIES) | {"gaussian": sm.families.links.Identity}
+
+
+def by_cluster(fit, clusters):
+    """The one-step jackknife, with each cluster taken out of the information in turn."""
+    model, x = fit.model, fit.model.exog
+    parts = [
+        (
+            x[own].T @ model.score_factor(fit.params, 1)[own],
+            x[own].T * model.hessian_factor(fit.params, 1, False)[own] @ x[own],
+        )
+        for own in (np.asarray(clusters == each) for each in set(clusters))
+    ]
+    information = -model.hessian(fit.params, 1)
+    steps = np.array([np.linalg.solve(information - own, score) for score, own in parts])
+    inverse = np.linalg.inv(information)
+    shares = np.array([np.diag(inverse @ own @ inverse) for _, own in parts])
+    effective = shares.sum(axis=0) ** 2 / (shares**2).sum(axis=0)
+    bse = np.sqrt((steps**2).sum(axis=0) * (1 - 1 / effective))
+    return SimpleNamespace(
+        params=fit.params,
+        bse=bse,
+        pvalues=2 * stats.t.sf(np.abs(fit.params / bse), effective - 1),
+        conf_int=lambda alpha: np.transpose(stats.t.interval(1 - alpha, effective - 1, fit.params, bse)),
+        fittedvalues=fit.fittedvalues,
+        deviance=fit.deviance,
+    )
+
+
 def pooled(rows, formula, family, link=None, cov="model", **options):
     y, x = formulaic.model_matrix(formula, rows)
     link = getattr(sm.families.links, LINKS[link or FAMILIES[family].links[0]])()
     model = sm.GLM(
         y, x.astype(float), getattr(sm.families, family.capitalize())(link, check_link=False), **options
     )
-    errors = {
-        "model": {},
-        "robust": {"cov_type": "HC0"},
-        "cluster": {
-            "cov_type": "cluster",
-            "cov_kwds": {"groups": pd.factorize(rows.get("ward", rows.index))[0]},
-        },
-    }
-    return model.fit(tol=1e-12, tol_criterion="params", maxiter=300, **errors[cov])
+    errors = {"cov_type": "HC0"} if cov == "robust" else {}
+    fit = model.fit(
+        tol=1e-12, tol_criterion="params", maxiter=300, use_t=type(link) is LINEAR[family], **errors
+    )
+    return by_cluster(fit, rows.ward) if cov == "cluster" else fit
 
 
 def assert_same(ours, theirs, rtol=1e-6):

@@ -167,3 +167,33 @@ def test_a_site_refuses_its_own_sums_of_a_thin_column(monkeypatch):
         up.PolicyError, match="'s2' refuses an output about itself alone, under its rule min_cell"
     ):
         up.ate(federation(study()), "y", "treated", X)
+
+
+@pytest.mark.parametrize("change", [lambda rows: rows, few_events_at_a_site, with_a_tiny_site])
+@pytest.mark.parametrize("hiv", [(6, 6, 3), (6, 3, 3), (2, 2, 2)])
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("score ~ treated + age + hiv + SITE", {}),
+        ("y ~ treated + age + hiv + SITE", {"family": "binomial"}),
+        ("y ~ treated + age + hiv + C(SITE)", {"family": "binomial", "link": "probit", "cov": "robust"}),
+        ("y ~ treated + age + hiv + SITE", {"family": "poisson", "cluster": "ward"}),
+    ],
+)
+def test_site_fixed_effects_are_the_pooled_ones_though_sites_go_unnamed(change, hiv, formula, options):
+    rows = change(study(4, hiv=[(each // 2 + 1, 1) if each < 5 else each for each in hiv]))
+    rows = rows.assign(ward=rows.index % 40, y=rows.y.mask(rows.site == "tiny", rows.treated))
+    ours, free = (up.glm(federation(rows, each), formula, **options) for each in (True, False))
+    slopes = ["treated", "age", "hiv"]
+    assert any("rare levels" in note for note in ours.warnings)
+    np.testing.assert_allclose(ours.params[slopes], free.params[slopes], atol=1e-5)
+    np.testing.assert_allclose(
+        ours.bse[slopes], free.bse[slopes], rtol=0.02 if "cluster" in options else 1e-3
+    )
+
+
+def test_a_term_for_the_site_does_not_hide_the_sites_that_share_it():
+    rows = study(2, hiv=(3, 3, 3))
+    ours = up.survival_effect(federation(rows), "days", "died", "treated", X + " + SITE")
+    assert ours.site_effects["chosen"] == "adjusted"
+    assert abs(np.log(ours.estimate)) < 2 * ours.std_error

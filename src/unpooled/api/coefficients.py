@@ -18,14 +18,17 @@ class Coefficients(Result):
     """Coefficients and errors, named and typed as in statsmodels."""
 
     def _set_terms(
-        self, design: Design, coefficients: Floats, covariance: Floats, pooling: Pooling | None = None
+        self,
+        design: Design,
+        coefficients: Floats,
+        covariance: Floats,
+        df: Floats | float,
+        pooling: Pooling | None = None,
     ) -> None:
         self._design, self._covariance, self.imputation = design, covariance, pooling and pooling.details
-        errors, df = (
-            np.sqrt(np.maximum(np.diag(covariance), 0)),
-            pooling.df if pooling else np.full(design.width, np.inf),
-        )
-        estimates = map(estimate_of, coefficients.tolist(), errors.tolist(), df.tolist())
+        errors = np.sqrt(np.maximum(np.diag(covariance), 0))
+        degrees = np.broadcast_to(pooling.df if pooling else df, design.width)
+        estimates = map(estimate_of, coefficients.tolist(), errors.tolist(), degrees.tolist())
         self._terms = dict(zip(design.names, estimates, strict=True))
 
     def _series(self, field: str) -> "pd.Series[float]":

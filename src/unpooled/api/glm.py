@@ -51,8 +51,9 @@ def glm(
 ) -> "GlmResult":
     """Fit the generalised linear model that the pooled rows would give.
 
-    `cov` is "model" or "robust", and `cluster` makes it cluster-robust. `offset` and `weights` are columns or
-    expressions. `penalty` adds penalty / 2 times the squared slopes to the mean loss. Put `SITE` in the
+    `cov` is "model" or "robust", which is the default for Poisson and with `weights`. `cluster` makes it
+    cluster-robust. `offset` and `weights` are columns or expressions.
+    `penalty` adds penalty / 2 times the squared slopes to the mean loss. Put `SITE` in the
     formula for site fixed effects. `quick` stops at three rounds, and sets the result's `last_step`.
     docs/missing-data.md explains `missing`.
     docs/training.md explains `solver` and `seed`, and docs/differential-privacy.md explains `privacy`.
@@ -66,7 +67,11 @@ def glm(
     check_choice("family", family, tuple(FAMILIES))
     link = FAMILIES[family].links[0] if link is None else link
     check_choice(f"The link of a {family} model", link, FAMILIES[family].links)
-    cov = ("model" if cluster is None else "cluster") if cov is None else cov
+    if cov is None and cluster is not None:
+        cov = "cluster"
+    elif cov is None:
+        # Counts are seldom Poisson, and weights seldom precisions. Firth's sparse data need the model.
+        cov = "robust" if (family == "poisson" and not firth) or weights is not None else "model"
     if cluster is None:
         check_choice("Without cluster=, cov", cov, ("model", "robust"))
     else:
@@ -134,7 +139,7 @@ class GlmResult(Coefficients):
         self.formula, self.family, self.link = formula, plan.family, plan.link
         self.aliased, self.deviance, self.scale = fit.aliased, fit.deviance, fit.dispersion
         self._plan, self._fit, self._reading = plan, fit, reading
-        self._set_terms(fit.design, fit.coefficients, fit.covariance, pooling)
+        self._set_terms(fit.design, fit.coefficients, fit.covariance, fit.df, pooling)
 
     @property
     def history(self) -> "pd.DataFrame":

@@ -13,6 +13,7 @@ from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
 from unpooled.errors import DataError
 from unpooled.models.publishing import check_events
+from unpooled.numerics.clusters import satterthwaite
 from unpooled.queries.rounds import Analysis, ask, done, together
 from unpooled.queries.schema import ColumnSums
 
@@ -94,9 +95,8 @@ def contrast(cohort: Cohort, found: Means, sizes: Floats, crude: Floats) -> Effe
     effect = replace(on_scale(measure, means, covariance), notes=(*found.notes, *notes))
     if found.clusters is None:
         return effect
-    parts = np.diag(covariance) * scale_of(measure, means)[1] ** 2  # Satterthwaite's approximation.
-    df = min(parts.sum() ** 2 / max((parts**2 / found.df).sum(), 1e-300), found.clusters - 1)
-    return replace(effect, df=max(float(df), 1.0), arm_df=tuple(found.df.tolist()), clusters=found.clusters)
+    df = satterthwaite(np.diag(covariance) * scale_of(measure, means)[1] ** 2, found.df, found.clusters)
+    return replace(effect, df=df, arm_df=tuple(found.df.tolist()), clusters=found.clusters)
 
 
 def scale_of(measure: str, means: Floats) -> tuple[Floats, Floats]:

@@ -16,6 +16,7 @@ from unpooled.causal.nuisance import fit_local, fit_outcomes, local_models
 from unpooled.causal.overlap import Support, check_overlap
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError, OverlapError, PolicyError, listing
+from unpooled.numerics.clusters import satterthwaite
 from unpooled.queries.propensities import KnownPropensity
 from unpooled.queries.rounds import Analysis, attempt, done, gather, together
 from unpooled.queries.sums import add
@@ -51,9 +52,9 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
         covariance = covariance + np.diag(between) * (shares @ shares)
     effect = Effect(float(shares @ values), float(shares**2 @ variances), shares @ means, covariance)
     if cohort.plan.cluster is not None:
-        parts = shares**2 * variances
-        df = parts.sum() ** 2 / (parts**2 / [each.df for each in effects]).sum()
-        effect = replace(effect, df=float(df), clusters=sum(each.clusters or 0 for each in effects))
+        clusters = sum(each.clusters or 0 for each in effects)
+        df = satterthwaite(shares**2 * variances, np.array([each.df for each in effects]), clusters)
+        effect = replace(effect, df=df, clusters=clusters)
     if cohort.plan.quick:
         effect = replace(effect, last_step=max(each.last_step or 0.0 for each in effects))
     support = Support(

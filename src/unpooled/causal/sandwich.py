@@ -17,6 +17,7 @@ from unpooled.design.matrices import Design, Products
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, OverlapError
 from unpooled.models.fitting import recurring_note
+from unpooled.numerics.clusters import FEWEST_CLUSTERS, effective_clusters, jackknife
 from unpooled.numerics.linalg import inverse
 from unpooled.queries.effects import PREDICTED, RESIDUAL, TARGET, WEIGHT, EffectScores, EffectSums
 from unpooled.queries.influence import Covariances, Equations, Influence, Spread
@@ -192,17 +193,16 @@ def _by_cluster(cohort: Cohort, means: Means, spread: Spread) -> Means:
     """Each cluster is scored as if left out. An arm's degrees of freedom follow from their weights."""
     found, asked = spread.clustered, cohort.plan.cluster
     assert found is not None
-    effective = found.leverages[0] ** 2 / np.maximum(found.leverages[1], 1e-300)
-    if (effective.reshape(2, -1).max(axis=1) < 1.05).any():
+    effective = effective_clusters(*found.leverages)
+    if (effective.reshape(2, -1).max(axis=1) < FEWEST_CLUSTERS).any():
         if asked is None:
             return means
         raise DataError(f"An arm has only one cluster of {str(asked)!r}, so its error can't be estimated.")
-    shrink = np.sqrt(np.maximum(1 - 1 / np.maximum(effective, 1), 0.5))
-    covariance = found.products * np.outer(shrink, shrink)
+    covariance, df = jackknife(found.products, effective)
     return replace(
         means,
         covariance=covariance,
-        df=np.maximum(effective - 1, 1),
+        df=df,
         clusters=found.clusters,
         notes=(recurring_note(asked),) if asked and found.shared else (),
     )

@@ -117,7 +117,7 @@ class RegressionOptions:
     link: str | None = None
     """The link, if not the family's canonical one."""
     cov: str | None = None
-    """model (the default) or robust."""
+    """model or robust. The default is robust for Poisson and with weights."""
     cluster: str | None = None
     """The column of clusters, for cluster-robust errors."""
     offset: str | None = None

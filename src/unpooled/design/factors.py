@@ -1,10 +1,10 @@
 """Factors with the levels, knots and coefficients that the federation agreed."""
 
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeGuard
 
 import numpy as np
 
-from unpooled.design.expressions import Expression, Record
+from unpooled.design.expressions import SITE, Column, Expression, Record, call
 from unpooled.design.values import Floats
 
 RARE = "(rare levels)"
@@ -88,6 +88,11 @@ class Spline(Record, frozen=True):
 
 
 Factor: TypeAlias = Numeric | Categorical | Polynomial | Spline
+
+
+def is_site(factor: "Factor") -> TypeGuard[Categorical]:
+    """Whether a factor is the site, as a category."""
+    return isinstance(factor, Categorical) and factor.expression in (Column(SITE), call("C", Column(SITE)))
 
 
 def _numbered(label: str, count: int) -> list[str]:

@@ -11,7 +11,7 @@ from unpooled.errors import ConvergenceError, SeparationError, listing
 from unpooled.numerics.families import LINKS
 from unpooled.numerics.linalg import independent, solve
 from unpooled.numerics.newton import NUISANCE, PRECISE, Point, Solution, Stopping, newton
-from unpooled.queries.glm import Glm, GlmStart, score_point
+from unpooled.queries.glm import Glm, GlmStart, Quadratic, score_point
 from unpooled.queries.rounds import Analysis, Sample, ask
 
 # Past this many rows a parameter, more rows in a site's starting fit save no round.
@@ -23,6 +23,12 @@ def stride_for(n: int, enough: int) -> int:
     return max(n // enough, 1)
 
 
+def approximate(sample: Sample, model: Glm, n: int, mean: float, stopping: Stopping) -> Analysis[Quadratic]:
+    """A quadratic approximation to the loss, in one round, from which Newton's method starts."""
+    stride = stride_for(n, _START_ROWS * model.design.width) if stopping.converged else 1
+    return ask(GlmStart(sample, replace(model, own=None), mean, n // _MAX_LOCAL_FITS, stride))
+
+
 def fit_glm(
     sample: Sample,
     model: Glm,
@@ -32,13 +38,13 @@ def fit_glm(
     penalty: Floats | None = None,
     evaluate: Callable[[Floats, bool], Analysis[Point]] | None = None,
     start: Floats | None = None,
+    rough: Quadratic | None = None,
 ) -> Analysis[Solution]:
-    """`n` and `mean` are the sample's size and its outcome's mean, which only shape the start."""
+    """`n` and `mean` are the sample's size and its outcome's mean, which only shape the `rough` fit."""
     evaluate = evaluate or (lambda theta, _: score_point(sample, model, theta))
     if start is not None:
         return (yield from newton(evaluate, start, stopping, penalty))
-    stride = stride_for(n, _START_ROWS * model.design.width) if stopping.converged else 1
-    rough = yield from ask(GlmStart(sample, replace(model, own=None), mean, n // _MAX_LOCAL_FITS, stride))
+    rough = rough or (yield from approximate(sample, model, n, mean, stopping))
     # A linear model's start is its fit, and a prediction needs no deviance.
     if model.is_linear and model.own is None and stopping in (NUISANCE, PRECISE):
         information = rough.information + (0 if penalty is None else penalty)

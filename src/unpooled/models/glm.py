@@ -1,22 +1,25 @@
 """The GLM analysis: the fit that the pooled rows would give, with its covariance."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 from msgspec import structs
 
 from unpooled.design.expressions import Expression, call
-from unpooled.design.formulas import Terms, variables_in, written
+from unpooled.design.formulas import Terms, Variable, variables_in, written
 from unpooled.design.matrices import MAX_COLUMNS, Design
 from unpooled.design.values import Floats
-from unpooled.errors import DataError, InputError, listing
+from unpooled.errors import DataError, InputError, PolicyError, listing
+from unpooled.models import fixed_effects
 from unpooled.models.chains import Imputing
 from unpooled.models.fedavg import FedAvg, Setting
-from unpooled.models.fitting import check_converged, fit_glm, quick_note, recurring_note
+from unpooled.models.fitting import approximate, check_converged, fit_glm, quick_note, recurring_note
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.imputation import with_imputation
 from unpooled.models.publishing import check_cells, check_outcomes, may_be_sparse
 from unpooled.models.setup import (
+    Agreed,
     agree,
     check_quick,
     design_notes,
@@ -29,7 +32,7 @@ from unpooled.models.training import first_layer, train_openly, unconverged
 from unpooled.numerics import firth
 from unpooled.numerics.families import FAMILIES
 from unpooled.numerics.linalg import independent, inverse, solve
-from unpooled.numerics.newton import CHECKED, EXACT, Point, Solution
+from unpooled.numerics.newton import CHECKED, EXACT, Point, Solution, Stopping
 from unpooled.queries.glm import (
     ClusterSums,
     FirthTerms,
@@ -42,6 +45,7 @@ from unpooled.queries.glm import (
 from unpooled.queries.rounds import Analysis, Sample, ask, done, together
 from unpooled.queries.schema import Moments
 from unpooled.queries.scope import REGRESSION, TRAINING, Scope, cap, kinds
+from unpooled.queries.site_coefficients import SiteCoefficients
 
 MAX_FIRTH_COLUMNS = 150
 # Firth's coefficients are always finite, so slow steps there are no sign of separation.
@@ -104,7 +108,10 @@ class GlmPlan:
 
 @dataclass(frozen=True)
 class GlmFit:
-    """Coefficients are for the uncentred columns in `design`, which has lost the `aliased` ones."""
+    """Coefficients are for the uncentred columns in `design`, which has lost the `aliased` ones.
+
+    `df` has the degrees of freedom of each one's t distribution, or is infinite for the normal one.
+    """
 
     model: Glm
     design: Design
@@ -118,6 +125,7 @@ class GlmFit:
     flow: Flow
     notes: list[str]
     history: list[dict[str, float]]
+    df: Floats | float = np.inf
 
 
 def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
@@ -129,11 +137,13 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
         done(None) if plan.offset is None else fit_expression(sample, plan.offset),
         done((None, None)) if plan.weights is None else _with_moments(sample, plan.weights),
     )
-    design = design_of(plan.terms, agreed)
-    model = Glm(design, response, plan.family, plan.link, offset, weights)
+    agreed = fixed_effects.never_alone(plan.terms, agreed, flow.counts)
+    design, weight = design_of(plan.terms, agreed), 1 if mass is None else mass.mean
     _check_size(plan, design, moments)
+    own = _unnamed_intercepts(plan, agreed, moments.mean, weight)
+    model = Glm(design, response, plan.family, plan.link, offset, weights, own=own)
     ridge = np.diag([plan.penalty * flow.n * (name != "Intercept") for name in design.names])
-    ridge *= 1 if mass is None else mass.mean
+    ridge *= weight
 
     steps = _Steps(plan, sample, model)
     stopping = CHECKED if plan.quick or plan.solver else _FIRTH if plan.firth else _SETTLED
@@ -149,24 +159,23 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
     if flow.counts.min_cell and not moments.varied:
         discrete = all(each.is_discrete for each in agreed.values()) and design.width < MAX_COLUMNS // 4
         outcomes = check_outcomes(sample, design if discrete else Design(()), response, flow.counts.min_cell)
-    fit, *_ = yield from together(
-        fit_glm(sample, model, flow.n, moments.mean, stopping, ridge, steps.evaluate, start),
-        cells,
-        outcomes,
-    )
+    fit, *_ = yield from together(steps.fit(flow.n, moments.mean, stopping, ridge, start), cells, outcomes)
     check_converged(fit, design.names, "The model", _cure(plan, fit))
     sums, meat = fit.point.details
     if plan.quick:
         fit, sums = _stepped(fit, sums)
     elif meat is None:
-        meat = yield from steps.meat(fit.coefficients)
+        meat = yield from steps.meat(fit.coefficients, inverse(fit.point.information, fit.active))
 
-    covariance, dispersion = _covariance(plan, fit, sums, meat, ridge)
+    absorbed = flow.counts.sites - len(own.groups) if own else 0
+    covariance, df, dispersion = _covariance(plan, design, fit, sums, meat, ridge, absorbed)
+    covariance = covariance[np.ix_(fit.active, fit.active)]
     uncentre = design.uncentring[fit.active]
     aliased = [name for name, active in zip(design.names, fit.active, strict=True) if not active]
     notes, last_step = [*flow.notes, *design_notes(agreed)], None
     if stopping == CHECKED:
-        last_step = abs(float(fit.step @ solve(covariance, fit.step))) ** 0.5
+        step = uncentre @ fit.step
+        last_step = abs(float(step @ solve(covariance, step))) ** 0.5
         notes += (
             [quick_note(last_step, "the coefficients")]
             if trained is None
@@ -183,7 +192,7 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
         model=model,
         design=Design(design.terms, kept=tuple(np.flatnonzero(fit.active).tolist())),
         coefficients=uncentre @ fit.coefficients,
-        covariance=uncentre @ covariance @ uncentre.T,
+        covariance=covariance,
         aliased=aliased,
         deviance=sums.deviance,
         dispersion=dispersion,
@@ -192,7 +201,21 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
         flow=flow,
         notes=notes,
         history=trained.history if trained else [],
+        df=df[fit.active],
     )
+
+
+def _unnamed_intercepts(
+    plan: GlmPlan, agreed: Mapping[Variable, Agreed], mean: float, weight: float
+) -> SiteCoefficients | None:
+    if (found := fixed_effects.unnamed_sites(plan.terms, agreed)) is None:
+        return None
+    if plan.firth or plan.solver:
+        raise PolicyError(
+            "Some sites' policies allow no coefficient of their own, and firth or a solver can't fit one "
+            "that stays at its site. Leave that option out, or leave those sites out with where."
+        )
+    return fixed_effects.departures(found[1], plan.family, plan.link, mean, weight)
 
 
 def _with_moments(sample: Sample, expression: Expression) -> Analysis[tuple[Expression, Moments]]:
@@ -234,15 +257,39 @@ class _Steps:
         self._plan, self._sample, self._model = plan, sample, model
         self._reach: Floats | None = None
         self._before: tuple[Floats, Floats] | None = None
-        self._recent = np.zeros((model.design.width,) * 2)
+        self._first = self._recent = np.zeros((model.design.width,) * 2)
 
-    def meat(self, theta: Floats) -> Analysis[Floats | ClusterSums | None]:
+    def fit(
+        self, n: int, mean: float, stopping: Stopping, ridge: Floats, start: Floats | None
+    ) -> Analysis[Solution]:
+        sample, model, rough = self._sample, self._model, None
+        if start is None:
+            rough = yield from approximate(sample, model, n, mean, stopping)
+            self._first = rough.information + ridge
+        return (yield from fit_glm(sample, model, n, mean, stopping, ridge, self.evaluate, start, rough))
+
+    def meat(self, theta: Floats, inverted: Floats | None = None) -> Analysis[Floats | ClusterSums | None]:
+        """Leaving clusters out needs the information `inverted`, and so a round after the last step."""
         plan, sample, model = self._plan, self._sample, self._model
         if plan.cluster is not None:
-            return ask(GlmClusters(sample, model, theta, plan.cluster))
-        if plan.cov == "model" and plan.link == FAMILIES[plan.family].links[0]:
+            return (
+                done(None)
+                if inverted is None
+                else ask(GlmClusters(sample, model, theta, plan.cluster, inverted))
+            )
+        if plan.cov == "model" and plan.link == FAMILIES[plan.family].links[0] and model.own is None:
             return done(None)
         return ask(GlmInformation(sample, model, theta, plan.cov == "robust"))
+
+    def _early_meat(self, theta: Floats) -> Analysis[Floats | ClusterSums | None]:
+        """A quick fit has no later round. It leaves clusters out under the start's information, and turns
+        their influences back into scores.
+        """
+        if not self._plan.quick or self._plan.cluster is None:
+            return (yield from self.meat(theta))
+        sums = yield from self.meat(theta, inverse(self._first))
+        assert isinstance(sums, ClusterSums)
+        return structs.replace(sums, products=self._first @ sums.products @ self._first)
 
     def _is_near(self, theta: Floats) -> bool:
         """Whether the weights have all but settled, under a link that lets a short step be the last."""
@@ -262,7 +309,7 @@ class _Steps:
         tails = self._reach is None and self._is_near(theta)
         point, meat, extra = yield from together(
             score_point(self._sample, self._model, theta, tails),
-            self.meat(theta) if likely_last else done(None),
+            self._early_meat(theta) if likely_last else done(None),
             ask(FirthTerms(self._sample, self._model, theta, self._recent))
             if self._plan.firth
             else done(None),
@@ -279,20 +326,31 @@ class _Steps:
 
 
 def _covariance(
-    plan: GlmPlan, fit: Solution, sums: Scores, meat: Floats | ClusterSums | None, ridge: Floats
-) -> tuple[Floats, float]:
-    """The covariance and the dispersion, with statsmodels' conventions."""
-    residual_df = sums.n - fit.active.sum()
-    if residual_df <= 0 and (plan.cov != "model" or FAMILIES[plan.family].has_dispersion):
-        raise DataError(f"There are too few rows to estimate errors for {fit.active.sum()} columns.")
-    dispersion = sums.pearson / residual_df if FAMILIES[plan.family].has_dispersion else 1.0
+    plan: GlmPlan,
+    design: Design,
+    fit: Solution,
+    sums: Scores,
+    meat: Floats | ClusterSums | None,
+    ridge: Floats,
+    absorbed: int,
+) -> tuple[Floats, Floats, float]:
+    """The uncentred coefficients' covariance, each one's degrees of freedom, and the dispersion.
+
+    Sites have `absorbed` more coefficients than the fit shows.
+    """
+    family, residual_df = FAMILIES[plan.family], sums.n - fit.active.sum() - absorbed
+    if residual_df <= 0 and (plan.cov != "model" or family.has_dispersion):
+        cure = "" if family.has_dispersion else " For a table of counts, give cov='model'."
+        raise DataError(f"There are too few rows to estimate errors for {fit.active.sum()} columns.{cure}")
+    dispersion = sums.pearson / residual_df if family.has_dispersion else 1.0
     bread = sums.information
     if isinstance(meat, ClusterSums):
-        if meat.clusters < 2:
-            raise DataError("Cluster-robust errors need at least two clusters.")
-        meat = meat.products * meat.clusters / (meat.clusters - 1) * (sums.n - 1) / residual_df
-    elif plan.cov == "model" or meat is None:
-        bread = bread if meat is None else meat
-        meat = dispersion * bread
-    inverted = inverse(bread + ridge, fit.active)
-    return inverted @ meat @ inverted, dispersion
+        inverted = inverse(bread + ridge, fit.active) if plan.quick else np.eye(len(bread))
+        return *meat.errors(design.uncentring @ inverted), dispersion
+    if plan.cov == "model" or meat is None:
+        # The expected information is the bread too, unless it lacks the ridge on sites' own intercepts.
+        expected = bread if meat is None else meat
+        bread, meat = bread if absorbed else expected, dispersion * expected
+    inverted = design.uncentring @ inverse(bread + ridge, fit.active)
+    df = residual_df if (plan.family, plan.link) == ("gaussian", "identity") else np.inf
+    return inverted @ meat @ inverted.T, np.full(len(bread), df, float), dispersion

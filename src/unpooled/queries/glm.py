@@ -3,11 +3,14 @@
 from typing import Any, ClassVar
 
 import numpy as np
+from msgspec import field
 from msgspec.structs import replace
 
 from unpooled.design.expressions import Expression, Record
-from unpooled.design.matrices import Extended, Matrix
+from unpooled.design.matrices import Design, Extended, Matrix
 from unpooled.design.values import Codes, Floats
+from unpooled.errors import DataError
+from unpooled.numerics.clusters import Jackknife, coefficients_left_out, effective_clusters, jackknife
 from unpooled.numerics.families import FAMILIES, LINKS, Residuals, residuals
 from unpooled.numerics.linalg import cubes, gram, solve
 from unpooled.numerics.newton import Point, Stopping, newton
@@ -56,11 +59,16 @@ class Glm(Record, frozen=True):
         shared = Regression(self.design, self.outcome, self.family, self.link, self.offset, self.weights)
         return self.own.profile(rows, shared, coefficients)
 
+    def columns(self, rows: Rows, coefficients: Floats) -> Floats:
+        """The slope of each row's linear predictor in the shared coefficients."""
+        x, profile = rows.matrix(self.design), self.profile(rows, coefficients)
+        return x if profile is None else profile.residualised(rows, x)
+
     def pieces(self, rows: Rows, coefficients: Floats) -> list[tuple[Any, Any, Floats]]:
-        """The slope of the linear predictor in the shared coefficients, in blocks as from `Rows.pieces`."""
-        if profile := self.profile(rows, coefficients):
-            return [(slice(None), slice(None), profile.residualised(rows, rows.matrix(self.design)))]
-        return rows.pieces(self.design)
+        """The `columns`, in blocks as from `Rows.pieces`."""
+        if self.own is None:
+            return rows.pieces(self.design)
+        return [(slice(None), slice(None), self.columns(rows, coefficients))]
 
     def lanes(self, rows: Rows) -> Codes:
         """Each row's arm, if the design has a copy for each."""
@@ -238,34 +246,61 @@ class GlmInformation(GlmQuery[Floats], frozen=True):
 
     def on_block(self, rows: Rows) -> Floats:
         fit, weights = self.model.residuals(rows, self.coefficients), self.model.prior_weights(rows)
-        return self.model.products(
-            rows, weights, (weights * fit.score) ** 2 if self.robust else weights * fit.expected
-        )[1]
+        factors = (weights * fit.score) ** 2 if self.robust else weights * fit.expected
+        if self.model.own is not None:
+            return gram(self.model.columns(rows, self.coefficients), factors)
+        return self.model.products(rows, weights, factors)[1]
 
 
 class ClusterSums(Sums, frozen=True):
+    """The summed outer products of clusters' scores, or of their influences if each was left out.
+
+    Then `shares` has the total of their shares in each coefficient's information, and of those squared.
+    `shared` counts identifiers that recur at another of the sites that are answering together.
+    """
+
     products: Floats
     clusters: int
     shared: int
+    shares: Floats | None = None
+
+    @classmethod
+    def left_out(
+        cls, rows: Rows, cluster: Expression, scores: Floats, roots: Floats, inverse: Floats, reported: Floats
+    ) -> "ClusterSums":
+        places, shared = rows.clusters(cluster)
+        influence, shares = coefficients_left_out(scores, roots, places, inverse, reported)
+        sums = np.array([shares.sum(axis=0), (shares**2).sum(axis=0)])
+        return cls(influence.T @ influence, len(influence), shared, sums)
+
+    def errors(self, transform: Floats) -> Jackknife:
+        """Those of the reported estimates, whose influences are `transform` times these."""
+        if self.clusters < 2:
+            raise DataError("Cluster-robust errors need at least two clusters.")
+        assert self.shares is not None
+        return jackknife(transform @ self.products @ transform.T, effective_clusters(*self.shares))
 
 
 class GlmClusters(GlmQuery[ClusterSums], frozen=True):
-    """The sum of the outer products of clusters' scores. A cluster lies within one site.
-
-    `shared` counts identifiers that recur at another of the sites that are answering together.
-    """
+    """Each cluster's influence on the coefficients, given the `inverse` of the information."""
 
     words: ClassVar[str] = "sums for a regression's errors"
     coefficients: Floats
     cluster: Expression
+    inverse: Floats = field(default_factory=lambda: np.empty((0, 0)))
 
     def answer(self, rows: Rows) -> ClusterSums:
-        def scores(block: Rows) -> Floats:
-            score = self.model.prior_weights(block) * self.model.residuals(block, self.coefficients).score
-            return np.asarray(block.matrix(self.model.design) * score[:, None])
+        def factors(block: Rows) -> Floats:
+            fit, weights = self.model.residuals(block, self.coefficients), self.model.prior_weights(block)
+            return np.c_[weights * fit.score, np.sqrt(weights * fit.expected)]  # type: ignore[no-any-return]
 
-        totals, shared = rows.cluster_sums(scores, self.cluster)
-        return ClusterSums(np.asarray(totals.T @ totals), len(totals), shared)
+        x, by_row = (
+            rows.stack(lambda block: self.model.columns(block, self.coefficients)),
+            rows.stack(factors),
+        )
+        scores, roots, design = x * by_row[:, :1], x * by_row[:, 1:], self.model.design
+        reported = design.uncentring if isinstance(design, Design) else np.eye(design.width)
+        return ClusterSums.left_out(rows, self.cluster, scores, roots, self.inverse, reported)
 
 
 class FirthSums(Sums, frozen=True):

@@ -7,6 +7,7 @@ import numpy as np
 from unpooled.design.expressions import Expression, Record
 from unpooled.design.matrices import Groups
 from unpooled.design.values import Floats
+from unpooled.numerics.clusters import left_out
 from unpooled.queries.effects import EffectSums, Estimator, OwnDerivatives
 from unpooled.queries.membership import FederationWeights, by_class
 from unpooled.queries.outcomes import Outcomes
@@ -15,9 +16,6 @@ from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import Sums
 from unpooled.queries.weighting import Slopes, Weigher, Weighting
-
-# One Newton step says little about a row that all but determines a coefficient.
-_MOST_LEVERAGE = 0.75
 
 
 class Covariances(Record, frozen=True):
@@ -76,7 +74,7 @@ def _local(
             reach[group == each] = _quadratic(x[group == each], inverses[each])
         if profile is not None:
             reach += profile.reach(rows)
-        score /= 1 - np.minimum(reach * fit.local_gain[own] * fit.local_slope[own], _MOST_LEVERAGE)
+        score = left_out(score, reach * fit.local_gain[own] * fit.local_slope[own])
     along = _along(toward, x)[:, group, own[1]]
     if profile is not None and own_derivatives is not None:
         along += profile.influence(rows, own_derivatives)
@@ -116,7 +114,7 @@ def _outcomes(
         along += profile.influence(rows, own_derivatives)
         if inverse is not None:
             reach += profile.reach(rows)
-    score = model.glm.prior_weights(rows) * fit.score / (1 - np.minimum(reach * fit.expected, _MOST_LEVERAGE))
+    score = left_out(model.glm.prior_weights(rows) * fit.score, reach * fit.expected)
     return Part(along * score, -fit.mean.slope * reach * score)
 
 
@@ -173,7 +171,7 @@ class Influence(Query[Spread], frozen=True):
 
         totals, shared = rows.cluster_sums(with_leverage, self.cluster)
         influence, leverage = np.split(totals, 2, axis=1)
-        influence = influence / (1 - np.minimum(leverage, _MOST_LEVERAGE))
+        influence = left_out(influence, leverage)
         sums = np.array([leverage.sum(axis=0), (leverage**2).sum(axis=0)])
         return Spread(
             spread.total, spread.products, Clustered(influence.T @ influence, sums, len(totals), shared)
@@ -199,11 +197,7 @@ class Influence(Query[Spread], frozen=True):
         if self.inverses is not None:
             # A weight is near exponential in the models' coefficients, so it moves on the log scale.
             growth = found.weights_slope * e_change / np.where(weights > 0, weights, 1)
-            weights = (
-                weights
-                * np.exp(np.clip(growth, -1, 1))
-                / (1 - inverses.normalized * np.minimum(leverage, _MOST_LEVERAGE))
-            )
+            weights = left_out(weights * np.exp(np.clip(growth, -1, 1)), inverses.normalized * leverage)
         terms = model.terms(rows, predicted, found.target + found.target_slope * e_change, weights)
         return influence + toward.totals @ terms, leverage
 

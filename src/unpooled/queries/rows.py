@@ -14,6 +14,7 @@ from unpooled.design.factors import Categorical
 from unpooled.design.matrices import SMALL_SITE, Design, Extended, Groups, Matrix, coded_parts
 from unpooled.design.values import Codes, Floats, Mask, Values, as_labels, missing
 from unpooled.errors import PolicyError
+from unpooled.numerics.clusters import members_of
 from unpooled.numerics.coded import Coded
 from unpooled.numerics.draws import uniform
 from unpooled.queries.rounds import Fold
@@ -269,19 +270,21 @@ class Rows:
             add, threads.map(task, tasks) if threads and len(tasks) > 1 else map(task, tasks), total
         )
 
-    def cluster_sums(self, kernel: Callable[["Rows"], Floats], cluster: Expression) -> tuple[Floats, int]:
-        """A function's values added up by cluster. A cluster lies within one site.
+    def clusters(self, cluster: Expression) -> tuple[Codes, int]:
+        """Each row's cluster, numbered from 0. A cluster lies within one site.
 
         Also, how many identifiers recur at another of the sites that are answering together.
         """
-        from scipy.sparse import csr_array
-
         labels = as_labels(self.selection.evaluate(cluster, self.selection.index))[self._index]
         alone = labels.codes < 0  # A row with no cluster is one by itself.
         keys = np.where(alone, -1 - np.arange(len(self)), self.site * len(labels.levels) + labels.codes)
         keys, places = np.unique(keys, return_inverse=True)
-        members = csr_array((np.ones(len(self)), (places, np.arange(len(self)))), (len(keys), len(self)))
-        return np.asarray(members @ self.stack(kernel)), len(keys) - len(labels.present()) - int(alone.sum())
+        return places, len(keys) - len(labels.present()) - int(alone.sum())
+
+    def cluster_sums(self, kernel: Callable[["Rows"], Floats], cluster: Expression) -> tuple[Floats, int]:
+        """A function's values added up by cluster, and how many identifiers recur."""
+        places, shared = self.clusters(cluster)
+        return np.asarray(members_of(places) @ self.stack(kernel)), shared
 
     def stack(self, kernel: Callable[["Rows"], Floats]) -> Floats:
         """A function's values for all rows, for a query that then adds them up by site or by cluster."""

@@ -17,12 +17,11 @@ from unpooled.design.expressions import (
     Expression,
     Record,
     as_written,
-    call,
     columns_in,
     evaluate,
     walk,
 )
-from unpooled.design.factors import RARE, Categorical
+from unpooled.design.factors import RARE, is_site
 from unpooled.design.matrices import MAX_COLUMNS, Design, Groups
 from unpooled.design.values import Labels, Values, as_numbers
 from unpooled.errors import PolicyError
@@ -46,6 +45,7 @@ from unpooled.queries import (
 )
 from unpooled.queries.guarantee import Guarantee
 from unpooled.queries.rounds import Query, Sample
+from unpooled.queries.site_coefficients import SiteCoefficients
 
 MAX_ROUNDS = 100
 
@@ -145,7 +145,7 @@ class Scope(Record, frozen=True):
     def _has_enough_noise(self, query: private.Private) -> bool:
         """A site that drops out adds no share of the noise. Every party can work out who does."""
         turnout = query.turnout
-        return not any(turnout.dropout) or turnout.stays(keys_of(self.roster)).sum() >= query.shares
+        return not any(turnout.dropout) or turnout.stays(_keys_of(self.roster)).sum() >= query.shares
 
 
 def cap(quick: bool, training: int = 0) -> int:
@@ -206,6 +206,9 @@ def contents(record: object) -> set[Expression | Groups]:
             found.add(_as_written(part))
         elif kind is Groups or kind is SiteLabels:
             found.add(part)
+        elif kind is SiteCoefficients:
+            labels = SiteLabels(part.groups.own, part.groups.other, len(part.precisions))
+            pending += [labels, part.design, part.arm, part.fold]
         elif kind is tuple:
             pending += part
         elif (base := getattr(part, "base", None)) is not None:
@@ -217,6 +220,7 @@ def contents(record: object) -> set[Expression | Groups]:
 
 
 _INERT = frozenset([np.ndarray, type(None), str, float, int, bool, Sample])
+_keys_of = lru_cache(maxsize=1)(keys_of)
 _as_written = lru_cache(maxsize=1024)(as_written)
 
 
@@ -230,8 +234,7 @@ def _design_contents(design: Design) -> frozenset[Expression | Groups]:
     if design.width > MAX_COLUMNS:
         raise PolicyError(f"A design has more than the limit of {MAX_COLUMNS:,} columns.")
     # The site as a category gives sites labels, just as groups do.
-    named = (Column(SITE), call("C", Column(SITE)))
-    sites = [factor for factor in factors if isinstance(factor, Categorical) and factor.expression in named]
+    sites = [*filter(is_site, factors)]
     others = (
         tuple(each for each in term if each not in sites) for term in design.terms if {*term} & {*sites}
     )

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from unpooled.design.expressions import Expression, Record
 from unpooled.design.matrices import Design
 from unpooled.design.values import Codes, Floats
+from unpooled.numerics.clusters import left_out
 from unpooled.queries.follow_up import Axis, Exposure, FollowUp, OnAxis
 from unpooled.queries.influence import Covariances, through_weights
 from unpooled.queries.life_tables import CENSORED, EVENTS, LifeTable
@@ -26,7 +27,6 @@ from unpooled.queries.weighting import Slopes, Weigher
 # The hazard ratio, then each arm's restricted mean, then its cumulative hazard at the horizon.
 HEADLINES = 5
 _MOST_CENSORING_WEIGHT = 100
-_MOST_LEVERAGE = 0.75
 
 
 class HazardModel(Record, frozen=True):
@@ -254,7 +254,7 @@ class WeightedSpread(_Reading[TimeSpread], frozen=True):
     def _spread(self, units: Floats, shared: int = 0) -> TimeSpread:
         shares, influence = units[:, :2], units[:, 2:]
         if self.leave_out:
-            influence = influence / (1 - np.minimum(shares.max(axis=1, keepdims=True), _MOST_LEVERAGE))
+            influence = left_out(influence, shares.max(axis=1, keepdims=True))
         first = influence[:, :HEADLINES]
         return TimeSpread(
             (influence**2).sum(axis=0), first.T @ first, (shares**2).sum(axis=0), len(units), shared

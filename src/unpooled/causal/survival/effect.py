@@ -17,7 +17,8 @@ from unpooled.causal.site_test import SiteTest, judge
 from unpooled.causal.survival.estimates import CURVES, Estimates, Timeline, estimate
 from unpooled.causal.survival.hazards import by_arm, fit_censoring, fit_events
 from unpooled.causal.weights import fit_weights
-from unpooled.design.expressions import SITE, call, columns_in
+from unpooled.design.expressions import call
+from unpooled.design.factors import RARE, is_site
 from unpooled.design.formulas import Terms, variables_in, written
 from unpooled.design.matrices import Design
 from unpooled.design.values import Codes
@@ -159,7 +160,9 @@ def analyse(plan: SurvivalPlan, scope: Scope) -> Analysis[SurvivalFindings]:
 
 def _can_test(cohort: Cohort) -> bool:
     plan, counts = cohort.plan, cohort.flow.counts
-    named = SITE in columns_in(*(each.expression for each in plan.variables))
+    # A term for each site leaves nothing to test. Sites that a policy leaves unnamed share one.
+    factors = [factor for term in cohort.propensity_design.terms for factor in term]
+    named = any(is_site(each) and RARE not in each.levels for each in factors)
     comparable = counts.sites > (1 if counts.within else 2)
     return comparable and plan.site_effects != "none" and plan.propensity is None and not named
 

@@ -14,6 +14,7 @@ from unpooled.design.values import Codes, Floats
 from unpooled.errors import DataError
 from unpooled.models.fitting import check_converged, recurring_note
 from unpooled.models.survival.cox import point_of
+from unpooled.numerics.clusters import FEWEST_CLUSTERS, jackknife, satterthwaite
 from unpooled.numerics.newton import EXACT, Point, newton
 from unpooled.queries.follow_up import Axis, FollowUp
 from unpooled.queries.life_tables import LifeTable
@@ -163,15 +164,15 @@ def _widths(axis: Axis, horizon: int) -> Floats:
 def _by_cluster(cohort: Cohort, found: Estimates, spread: TimeSpread) -> Estimates:
     """An arm has as many degrees of freedom as its clusters' weights leave it."""
     effective, asked = 1 / spread.shares, cohort.plan.cluster
-    if effective.min() < 1.05:
+    if effective.min() < FEWEST_CLUSTERS:
         cure = "" if asked else " With site_effects='none', rows are the units."
         raise DataError(f"An arm has only one cluster, so its error can't be estimated.{cure}")
-    df = spread.shares.sum() ** 2 / (spread.shares**2 / (effective - 1)).sum()
+    factors, df = jackknife(np.eye(2), effective)
     return Estimates(
         found.values,
-        found.variances * max(1 - spread.shares.max(), 0.5),
+        found.variances * factors.diagonal().min(),
         found.kept,
-        np.full(len(found.values), np.clip(df, 1, spread.units - 1)),
+        np.full(len(found.values), satterthwaite(spread.shares, df, spread.units)),
         spread.units,
         (recurring_note(asked),) if asked and spread.shared else (),
     )

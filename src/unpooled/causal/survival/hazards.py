@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from unpooled.causal.cohort import Cohort
-from unpooled.design.expressions import Expression, call
+from unpooled.design.expressions import SITE, Expression, call
 from unpooled.design.factors import Categorical
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
@@ -42,7 +42,8 @@ def _fit(
 
 
 def fit_events(cohort: Cohort, survey: Survey, timing: Timing) -> Analysis[HazardModel]:
-    design = replace(cohort.propensity_design, kept=(cohort.propensity_design.kept or ())[1:])
+    covariates = cohort.propensity_design.without(frozenset([SITE]))
+    design = replace(covariates, kept=(covariates.kept or ())[1:])
     follow_up = replace(timing.follow_up, strata=by_arm(cohort.plan.arm))
     coarse = Timing(timing.time, timing.event, None, _TEST_INTERVALS)
     axis, counts = yield from risk_axis(survey, coarse, follow_up, 2)

@@ -1,0 +1,53 @@
+"""Site fixed effects where a policy leaves some sites unnamed.
+
+Those sites share one level of `SITE`. Each also solves for its own departure from that level, so the other
+coefficients are those of the pooled fit with an intercept for every site.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from msgspec import structs
+
+from unpooled.design.factors import RARE, Categorical, is_site
+from unpooled.design.formulas import Terms, Variable
+from unpooled.design.matrices import Design, Groups
+from unpooled.models.setup import Agreed
+from unpooled.numerics.families import LINKS, residuals
+from unpooled.queries.schema import Counts
+from unpooled.queries.site_coefficients import SiteCoefficients
+
+# The ridge on a departure is worth this much of a row. It keeps a site with no events finite.
+_RIDGE = 1e-5
+
+
+def unnamed_sites(terms: Terms, agreed: Mapping[Variable, Agreed]) -> tuple[Variable, Categorical] | None:
+    """The formula's term for the site, if some sites share a level of it."""
+    for term in terms:
+        if len(term) == 1 and is_site(factor := agreed[term[0]].factor) and RARE in factor.levels:
+            return term[0], factor
+    return None
+
+
+def never_alone(terms: Terms, agreed: Mapping[Variable, Agreed], counts: Counts) -> dict[Variable, Agreed]:
+    """A level with one unnamed site would describe it, so the smallest named site joins that level."""
+    if (found := unnamed_sites(terms, agreed)) is None:
+        return dict(agreed)
+    variable, factor = found
+    sizes = dict(zip(counts.used_by_site.sites, counts.used_by_site.values.sum(axis=1), strict=True))
+    named = [level for level in factor.levels if level not in (RARE, variable.reference)]
+    if named and len(factor.levels) == counts.sites:
+        smallest = min(reversed(named), key=lambda site: sizes.get(site, 0))
+        levels = tuple(level for level in factor.levels if level != smallest)
+        reference = 0 if variable.reference is None else levels.index(variable.reference)
+        factor = structs.replace(factor, levels=levels, reference=reference)
+    return {**agreed, variable: replace(agreed[variable], factor=factor)}
+
+
+def departures(factor: Categorical, family: str, link: str, mean: float, weight: float) -> SiteCoefficients:
+    """The unnamed sites' own intercepts. The outcome's `mean` and the mean `weight` scale the ridge."""
+    y = np.array([mean])
+    row = weight * float(residuals(family, link, LINKS[link].predictor(y), y).expected[0])
+    named = Groups(tuple(level for level in factor.levels if level != RARE), True)
+    return SiteCoefficients(named, Design(((),)), (_RIDGE * row,), (1,))
