@@ -1,4 +1,4 @@
-"""Bias and coverage of the default estimator where the papers' designs stop.
+"""Bias and coverage of the default estimator under the default policy, where the papers' designs stop.
 
 python benchmarks/coverage.py [RUNS] [PART OF A SCENARIO'S NAME]
 """
@@ -11,7 +11,7 @@ from itertools import product
 import numpy as np
 
 import unpooled as up
-from unpooled.simulation import confounded, design_a, design_b, discrete, tiny_sites
+from unpooled.simulation import confounded, design_a, design_b, discrete, tiny_sites, with_rare_flag
 from unpooled.study.simulate import DESIGNS, repeat, summarise
 
 SCENARIOS = {
@@ -23,6 +23,13 @@ SCENARIOS = {
     "B, good overlap, site intercepts ±0.5": partial(design_b, "good", intercepts=(-0.5, 0, 0.5)),
     "A, no overlap, site intercepts 0, 2, 0": partial(design_a, "none", intercepts=(0, 2, 0)),
     "B, no overlap, site intercepts 0, 2, 0": partial(design_b, "none", intercepts=(0, 2, 0)),
+    "a rare covariate, site intercepts ±0.1": partial(with_rare_flag, partial(confounded, shift=0.1)),
+    "a rare covariate, site intercepts ±0.5": partial(with_rare_flag, confounded),
+    "a rare covariate in A, no overlap": partial(with_rare_flag, partial(design_a, "none")),
+    "a rare covariate in B, no overlap": partial(with_rare_flag, partial(design_b, "none")),
+    "a rare covariate in A, no overlap, site intercepts 0, 2, 0": partial(
+        with_rare_flag, partial(design_a, "none", intercepts=(0, 2, 0))
+    ),
     "200 tiny sites": tiny_sites,
     "200 tiny sites, confounded": partial(tiny_sites, confounding=0.8),
     "discrete": discrete,
@@ -38,7 +45,7 @@ def main(runs="1000", part=""):
     print("|---" * 8 + "|")
     for name, design in SCENARIOS.items():
         if part in name:
-            studies = list(repeat(design, ESTIMATORS, range(int(runs)), os.cpu_count()))
+            studies = list(repeat(design, ESTIMATORS, range(int(runs)), os.cpu_count(), up.Policy()))
             ours, ignoring = (summarise(studies, each) for each in ESTIMATORS)
             row = "| {bias:.4f} | {sd:.4f} | {std_error:.4f} | {coverage:.1%} | {site_test:.1%} | {refused} |"
             print(f"| {name} {row.format(**ours)} {ignoring['coverage']:.1%} |", flush=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import unpooled as up
-from unpooled.simulation import OVERLAPS, confounded, design_a, design_b, discrete, tiny_sites
+from unpooled.simulation import OVERLAPS, confounded, design_a, design_b, discrete, tiny_sites, with_rare_flag
 from unpooled.study.simulate import ESTIMATORS, repeat, summarise
 
 RUNS = 80
@@ -29,6 +29,15 @@ def test_the_default_is_unbiased_and_covers(name):
     assert found["coverage"] >= 0.87
     assert 0.75 < found["std_error"] / found["sd"] < 1.45
     assert found["site_test"] <= 0.12 if name in NO_SITE_EFFECTS else found["site_test"] > 0.3
+
+
+@pytest.mark.parametrize("design", [confounded, partial(design_a, "none"), partial(design_b, "poor")])
+def test_a_rare_covariate_under_a_policy_costs_no_coverage(design):
+    studies = repeat(partial(with_rare_flag, design), {"default": {}}, range(RUNS), policy=up.Policy())
+    found = summarise(list(studies), "default")
+    assert found["refused"] == 0
+    assert abs(found["bias"]) < 3 * found["sd"] / np.sqrt(RUNS)
+    assert found["coverage"] >= 0.87
 
 
 @pytest.mark.parametrize(("design", "weights"), [(design_a, "membership"), (design_b, "density")])

@@ -2,7 +2,7 @@
 
 from unpooled.simulation.clinic import BOUNDS, SLOPES, clinic, ordered_events
 from unpooled.simulation.designs import OVERLAPS, Simulated, design_a, design_b
-from unpooled.simulation.hard_cases import confounded, discrete, tiny_sites
+from unpooled.simulation.hard_cases import confounded, discrete, tiny_sites, with_rare_flag
 from unpooled.simulation.randomised import SCENARIOS, trials
 from unpooled.simulation.studies import clustered, curved, gappy, varied
 from unpooled.simulation.survival import proportional_hazards, treated_survival
@@ -27,4 +27,5 @@ __all__ = [
     "treated_survival",
     "trials",
     "varied",
+    "with_rare_flag",
 ]

@@ -1,5 +1,7 @@
 """Designs that the papers leave out: sites that confound, hundreds of tiny ones, and discrete covariates."""
 
+from collections.abc import Callable
+
 import numpy as np
 import polars as pl
 
@@ -35,6 +37,13 @@ def confounded(seed: int, shift: float = 0.5, n: int = 1500) -> Simulated:
     y = x.sum(axis=0) + 0.3 * x[1] ** 2 + treated * (1 + x[0]) + shift * (site - 1) + rng.standard_normal(n)
     rows = pl.DataFrame({"site": site + 1, "treated": treated, "y": y, "x1": x[0], "x2": x[1], "x3": x[2]})
     return Simulated(rows, ["x1", "x2", "x3"], 1.0)
+
+
+def with_rare_flag(design: Callable[[int], Simulated], seed: int, share: float = 0.015) -> Simulated:
+    """A design with one more covariate, which few patients have and which is related to nothing."""
+    study = design(seed)
+    flag = np.random.default_rng([seed, 1]).random(len(study.rows)) < share
+    return Simulated(study.rows.with_columns(flag=flag), [*study.covariates, "flag"], study.effect)
 
 
 def discrete(seed: int, binary: bool = False, external: bool = False, n: int = 3000) -> Simulated:

@@ -16,6 +16,7 @@ from unpooled.api.trials import trial_ate
 from unpooled.causal.trial_plan import METHODS
 from unpooled.errors import InputError, UnpooledError, UnpooledWarning, check_choice
 from unpooled.simulation import OVERLAPS, SCENARIOS, Simulated, design_a, design_b, trials
+from unpooled.site.policy import Policy
 
 DESIGNS = {"A": design_a, "B": design_b}
 ESTIMATORS: dict[str, dict[str, Any]] = {
@@ -81,9 +82,14 @@ Runs = dict[str, Run | None]
 """Each estimator's result on one simulated study, or None if it refused."""
 
 
-def run_once(design: Callable[[int], Simulated], estimators: Mapping[str, dict[str, Any]], seed: int) -> Runs:
+def run_once(
+    design: Callable[[int], Simulated],
+    estimators: Mapping[str, dict[str, Any]],
+    policy: Policy | None,
+    seed: int,
+) -> Runs:
     study = design(seed)
-    federation = Federation.from_frame(study.rows, site="site")
+    federation = Federation.from_frame(study.rows, site="site", policy=policy)
     runs: Runs = dict.fromkeys(estimators)
     for name, options in estimators.items():
         analysis: Callable[..., Any] = trial_ate if "method" in options else ate
@@ -100,10 +106,14 @@ def run_once(design: Callable[[int], Simulated], estimators: Mapping[str, dict[s
 
 
 def repeat(
-    design: Callable[[int], Simulated], estimators: Mapping[str, dict[str, Any]], seeds: range, jobs: int = 1
+    design: Callable[[int], Simulated],
+    estimators: Mapping[str, dict[str, Any]],
+    seeds: range,
+    jobs: int = 1,
+    policy: Policy | None = None,
 ) -> Iterator[Runs]:
     """One study for each seed, in order. The results don't depend on `jobs`."""
-    once = partial(run_once, design, estimators)
+    once = partial(run_once, design, estimators, policy)
     if jobs == 1:
         yield from map(once, seeds)
         return
