@@ -10,6 +10,7 @@ import pytest
 
 import unpooled as up
 from unpooled.cli import main
+from unpooled.site.settings import Home
 from unpooled.site.station import Station
 from unpooled.study.rehearsal import Rehearsal
 from unpooled.transports import folder
@@ -30,6 +31,18 @@ class Bench(Rehearsal):
     def __init__(self, place, rows, policy="open_exploration = true"):
         super().__init__(place, by_site(rows), "folder", policy)
         self.federation.write_text(self.federation.read_text().replace("wait = 120", ""))
+        self._start_stations()
+
+    @classmethod
+    def reopened(cls, place):
+        """The deployment that an earlier bench left in a folder."""
+        bench = cls.__new__(cls)
+        bench.federation = place / "study" / "federation.toml"
+        bench.homes = {each.parent.name: Home(each) for each in sorted(place.glob("*/site.toml"))}
+        bench._start_stations()
+        return bench
+
+    def _start_stations(self):
         self.stations = {name: Station(home.config) for name, home in self.homes.items()}
         self.requests, self.replies = [], []
         self.meddle = lambda site, reply: reply

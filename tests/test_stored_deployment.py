@@ -1,0 +1,87 @@
+"""A deployment that a released version set up goes on working: its keys, kits, approvals, runs and ledgers.
+
+tests/stored/store_deployment.py made each one, with that version.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from catalogue import CALLS, rows
+from deployments import Bench
+
+import unpooled as up
+from unpooled.queries.encoding import decode
+from unpooled.queries.shapes import Split, join, leaves
+from unpooled.report.disclosure import KINDS
+from unpooled.site import approvals
+from unpooled.transports.flare import kits
+from unpooled.transports.messages import AnyQuery
+
+STORED = sorted(Path(__file__).parent.glob("stored/format-*/deployment.tar.xz"))
+
+
+@pytest.fixture(params=STORED, ids=lambda archive: archive.parent.name)
+def place(request, tmp_path):
+    shutil.unpack_archive(request.param, tmp_path, filter="data")
+    return tmp_path
+
+
+@pytest.fixture
+def expected(place):
+    return json.loads((place / "expected.json").read_text())
+
+
+def charged(bench):
+    with bench.homes["lyon"].log() as log:
+        return log.charged()
+
+
+def estimates(result):
+    return [each["estimate"] for each in result.get("terms") or [result]]
+
+
+def test_every_kind_of_query_and_answer_still_reads(place):
+    stored = decode((place / "queries.msgpack").read_bytes(), dict[str, tuple[bytes, bytes]])
+    assert len(stored) >= 52
+    for kind, (query, answer) in stored.items():
+        assert decode(query, AnyQuery).words == KINDS[kind]
+        shape, numbers = decode(answer, Split)
+        assert join(shape, numbers) is not None and [*leaves(shape)]
+
+
+def test_every_approval_still_holds(place, expected):
+    bench = Bench.reopened(place)
+    for name in expected["approved"]:
+        with bench.connected(fresh=True) as sites:
+            CALLS[name](sites)
+    with bench.homes["lyon"].log() as log:
+        assert approvals.pending(log) == []
+    assert bench.site_command("lyon", "audit") == 0
+
+
+def test_a_finished_run_replays_and_costs_nothing(place, expected):
+    bench = Bench.reopened(place)
+    for name, before in expected["finished"].items():
+        with bench.connected() as sites:
+            assert estimates(CALLS[name](sites).to_dict()) == pytest.approx(estimates(before))
+    assert (bench.requests, charged(bench)) == ([], pytest.approx(expected["charged"]))
+
+
+def test_an_unfinished_run_goes_on_and_is_charged_once(place, expected):
+    bench, rehearsal = Bench.reopened(place), up.Federation.from_frame(rows(), "site", policy=up.Policy())
+    for name in expected["unfinished"]:
+        asked = len(bench.requests)
+        with bench.connected() as sites:
+            result = CALLS[name](sites)
+        assert 0 < len(bench.requests) - asked < result.rounds
+        if not result.privacy:
+            assert estimates(result.to_dict()) == pytest.approx(estimates(CALLS[name](rehearsal).to_dict()))
+    assert charged(bench) == pytest.approx(expected["charged"])
+
+
+def test_the_kits_for_nvflare_still_read(place, monkeypatch):
+    monkeypatch.setattr(kits, "fault", lambda *_: None)  # Their certificates last two years.
+    for name, role in [("server", "server"), ("analyst", "coordinator"), ("lyon", "site")]:
+        assert kits.read(place / "flare" / "kits" / name / "flare", role).role == role
