@@ -16,6 +16,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import xlsxwriter
+from cells import column, stored
 from deployments import Bench
 from hypothesis import given
 from hypothesis import strategies as st
@@ -243,16 +244,6 @@ def test_points_that_may_mark_thousands(separator, costs, tmp_path):
     assert mean(decimal=",") == np.mean(costs)
 
 
-def column(tmp_path, cells, separator=",", by_cell=False, **options):
-    with (path := tmp_path / "lyon.csv").open("w", newline="") as file:
-        csv.writer(file, delimiter=separator).writerows([("row", "x"), *enumerate(cells)])
-    table = up.Federation.from_files(path, **options)._transport.table
-    (values,) = (table.by_cell if by_cell else table).columns(("x",))
-    return (
-        [[*values.levels, None][code] for code in values.codes] if isinstance(values, Labels) else [*values]
-    )
-
-
 @pytest.mark.parametrize(
     ("cells", "separator", "cure", "expected"),
     [
@@ -336,11 +327,6 @@ def test_workbooks(clean, tmp_path):
         read(path, sheet="patients")
     assert read(path, sheet=2) == clean
     assert read(path, sheet="patients", skip_lines=[-1], decimal=",") == clean
-
-
-def stored(path, name, **options):
-    (values,) = up.Federation.from_files(path, **options)._transport.table.columns((name,))
-    return [*(np.array([*values.levels, None])[values.codes] if isinstance(values, Labels) else values)]
 
 
 def test_a_merged_cell_holds_for_each_of_its_rows(clean, tmp_path):

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
+from unpooled.design.calendar import days_between, year_of
 from unpooled.design.values import (
     BadValue,
     Floats,
     Labels,
     Values,
     answers,
-    as_days,
     as_labels,
     as_numbers,
     as_operand,
@@ -208,17 +208,17 @@ def evaluate(expression: Expression, column: Callable[[str], Values], size: int)
                 preferred = value(first)
                 return _choose(np.where(missing(preferred), 0.0, 1.0), preferred, value(second))
             case Call("days", (start, end)):
-                return as_days(value(end), str(end)) - as_days(value(start), str(start))
+                return days_between(value(start), value(end), str(start), str(end))
             case Call("year", (argument,)):
-                days = np.floor(as_days(value(argument), str(argument)))
-                years = np.nan_to_num(days).astype("datetime64[D]").astype("datetime64[Y]").astype(float)
-                return np.where(np.isnan(days), np.nan, 1970 + years)
+                return year_of(value(argument), str(argument))
             case Call("cut" | "cut_left" as operation, (argument, *rest)) if _are_bands(rest):
                 return _bands(numbers(argument), rest, operation == "cut")
             case Call(operation, arguments) if operation in _ARITHMETIC:
                 given = [value(argument) for argument in arguments]
-                dated = operation[0] in "<>" and any(map(_is_date, arguments, given))
-                inputs = [*map(as_days if dated else as_operand, given, map(str, arguments))]
+                if operation[0] in "<>" and any(map(_is_date, arguments, given)):
+                    inputs = [np.zeros(size), days_between(given[0], given[1], *map(str, arguments))]
+                else:
+                    inputs = [*map(as_operand, given, map(str, arguments))]
                 return np.where(np.isnan(inputs).any(axis=0), np.nan, _ARITHMETIC[operation](*inputs))
         raise InputError(f"{node} is not an operation that a site can evaluate.")
 
@@ -277,6 +277,8 @@ def _equals_constant(values: Values, constant: float | str, name: str) -> Floats
     level = level_name(constant)
     if not isinstance(values, Labels):
         return np.where(np.isnan(values), np.nan, values == read_answer(level))
+    if values.origin == "date" and _ISO_DATE.fullmatch(level):
+        return _equals(values, Labels(np.zeros_like(values.codes), (level,), "date"), name, level)
     if not isinstance(constant, str) and values.stored:
         by_code = [code == constant for code in values.stored]
         by_label = [read_answer(each) == constant for each in values.levels]
@@ -300,6 +302,8 @@ def _equals_constant(values: Values, constant: float | str, name: str) -> Floats
 def _equals(left: Values, right: Values, *names: str) -> Floats:
     unknown = missing(left) | missing(right)
     texts = [side for side in (left, right) if isinstance(side, Labels)]
+    if [side.origin for side in texts] == ["date", "date"]:
+        return np.where(unknown, np.nan, days_between(left, right, *names) == 0)
     if len(texts) == 1 and (texts[0].stored or answers(texts[0].levels)):
         left, right = map(as_operand, (left, right), names)
     if isinstance(left, Labels) or isinstance(right, Labels):

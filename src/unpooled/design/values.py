@@ -6,7 +6,6 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -212,26 +211,6 @@ def as_numbers(values: Values, name: str) -> Floats:
         )
         raise BadValue(text, f"{name!r} must be a number, but holds text", cure, values)
     return numbers
-
-
-def as_days(values: Values, name: str) -> Floats:
-    """Dates as days since 1970. A time without a zone counts as UTC, so that every day has 24 hours."""
-
-    def day(level: str) -> float:
-        try:
-            moment = datetime.fromisoformat(level if "-" in level else "")
-        except ValueError:
-            return math.nan
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86_400
-
-    days = as_labels(values).map(day)
-    if (wrong := np.isnan(days) & ~missing(values)).any():
-        cure = (
-            f"Say how it is written, as in date_format={{{name!r}: '%d/%m/%y'}}, or use missing_codes. "
-            "If it counts days already, subtract it."
-        )
-        raise BadValue(wrong, f"{name!r} must be a date, but has other values", cure, values)
-    return days
 
 
 def _refuse_dates(labels: Labels, name: str) -> None:

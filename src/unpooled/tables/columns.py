@@ -27,6 +27,7 @@ from unpooled.design.values import (
     stacked,
 )
 from unpooled.errors import DataError, listing
+from unpooled.tables.dates import are_dates
 from unpooled.tables.numerals import DASHES, MISSING
 
 _IDENTIFIERS = 10_000
@@ -53,6 +54,8 @@ def _from_pandas(series: Any, name: str) -> Values:
                 else np.ascontiguousarray(numbers)
             )
     codes, levels = series.factorize()
+    if series.dtype.kind == "M":
+        return _labels(codes, levels.astype(str).tolist(), "text")
     if all(isinstance(level, bool | np.bool_) for level in levels):
         return np.asarray(np.array([*levels, np.nan], float)[codes])
     quoted = any(isinstance(level, str) for level in levels)
@@ -76,7 +79,7 @@ def _from_polars(series: Any, name: str, untyped: bool) -> Values:
     levels = series.dtype.categories if series.dtype == pl.Enum else text.drop_nulls().unique().sort()
     codes = text.cast(pl.Enum(levels)).to_physical().cast(pl.Int64).fill_null(-1).to_numpy()
     declared = {pl.Enum: "ordered", pl.Categorical: "category", pl.String: "text" if untyped else "quoted"}
-    return _labels(codes, levels, declared.get(series.dtype.base_type(), "text"))
+    return _labels(codes, levels.to_list(), declared.get(series.dtype.base_type(), "text"))
 
 
 def _as_typed(numbers: Floats) -> Floats:
@@ -102,11 +105,13 @@ def _unusable(name: str, dtype: object) -> DataError:
 
 
 def _labels(codes: Codes, levels: Iterable[object], origin: Any) -> Labels:
-    return Labels(codes.astype(np.intp), tuple(str(level).strip() for level in levels), origin)
+    return Labels(codes.astype(np.intp), tuple(map(str.strip, map(str, levels))), origin)
 
 
 def _tidy(labels: Labels) -> Labels:
     """Give each level its one spelling, and drop those that mean missing."""
+    if labels.origin in ("text", "quoted") and are_dates(labels.levels):
+        return replace(labels, origin="text")
     names = [level_name(level) for level in labels.levels]
     absent = {*MISSING} if labels.origin in ("text", "quoted") else {""}
     # Codes such as 250.1 and 250.10 are one number, but two levels.

@@ -226,10 +226,7 @@ class Part:
             values = recoded(
                 values, {**{at: recodes[old] for at, old in dates_among(recodes).items()}, **recodes}
             )
-        if own is not None:
-            return dated(as_labels(values), name, own, True, self.infer)
-        if isinstance(values, Labels) and values.origin == "text":
-            values = dated(values, name, form, False, self.infer)
+        values = dated(values, name, form, own is not None, self.infer)
         return harmonised(values) if self.infer else values
 
     def _codes(self, key: int | str) -> list[str]:

@@ -1,0 +1,104 @@
+"""Dates and times in every spelling, with and without a zone."""
+
+from datetime import timedelta, timezone
+
+import pandas as pd
+import pytest
+import xlsxwriter
+from cells import cells_of, column, stored
+
+import unpooled as up
+
+SPELLINGS = {
+    "13.01.2024 23.50": "2024-01-13T23:50:00",
+    "13.01.2024 3.05.07": "2024-01-13T03:05:07",
+    "13/1/2024 2350": "2024-01-13T23:50:00",
+    "13/1/2024, 8": "2024-01-13T08:00:00",
+    "01/13/2024 12:00 AM": "2024-01-13",
+    "1/13/2024 12:30:15 pm": "2024-01-13T12:30:15",
+    "January 13, 2024 1 p.m.": "2024-01-13T13:00:00",
+    "13JAN2024:08:15:00": "2024-01-13T08:15:00",
+    "3 Sept 2024": "2024-09-03",
+    "3-September-2024": "2024-09-03",
+    "2024/1/3": "2024-01-03",
+    "2024-01-13 08:15:00,25": "2024-01-13T08:15:00.250",
+    "2024-01-13T08:15Z": "2024-01-13T08:15:00+00:00",
+    "2024-01-13 08:15:00 -0330": "2024-01-13T08:15:00-03:30",
+    "13/01/2024 08:15+01": "2024-01-13T08:15:00+01:00",
+    "9999-12-31": "9999-12-31",
+}
+
+
+@pytest.mark.parametrize("text", SPELLINGS)
+def test_a_date_in_any_spelling(text, tmp_path):
+    assert column(tmp_path, [text, "", text]) == [SPELLINGS[text], None, SPELLINGS[text]]
+
+
+@pytest.mark.parametrize("text", ["13.01.2024 23.5", "31/02/2024", "13/01/2024 13:00 PM", "13/01/2024 8h"])
+def test_what_is_no_date_among_dates_stops(text, tmp_path):
+    with pytest.raises(up.DataError, match=r"also other values.*line 4"):
+        column(tmp_path, ["14/01/2024", "15/01/2024", text])
+
+
+@pytest.mark.parametrize(
+    ("text", "form"),
+    [
+        ("20240815", "%Y%m%d"),
+        ("01082024", "%d%m%Y"),
+        ("2024081509", "%Y%m%d%H"),
+        ("15/08/69", "%d/%m/%y"),
+        ("15/08/68", "%d/%m/%y"),
+        ("15 Aug 24", "%d %b %y"),
+        ("15.08.2024 09:30:00.25", "%d.%m.%Y %H:%M:%S.%f"),
+        ("15.08.2024 09:30:00,25", "%d.%m.%Y %H:%M:%S,%f"),
+        ("08/15/24 09:30 PM +0530", "%m/%d/%y %I:%M %p %z"),
+    ],
+)
+def test_a_format_means_what_it_does_in_python(text, form, tmp_path):
+    for options in ({"date_format": form}, {"date_format": {"x": form}}):
+        for by_cell in (False, True):
+            (read,) = column(tmp_path, [text], by_cell=by_cell, **options)
+            assert pd.Timestamp(read).isoformat() == pd.to_datetime(text, format=form).isoformat()
+
+
+def test_a_format_leaves_other_numbers_alone_and_takes_no_short_year_for_a_long(tmp_path):
+    assert column(tmp_path, [78, 20240815, 3.5], date_format="%Y%m%d") == [78, 20240815, 3.5]
+    with pytest.raises(up.DataError, match="also other values"):
+        column(tmp_path, ["15/08/24"], date_format={"x": "%d/%m/%Y"})
+
+
+@pytest.mark.parametrize(
+    "zone", ["Europe/Oslo", "America/Lima", *(timezone(timedelta(hours=each)) for each in (1, 5.5, -3.5))]
+)
+def test_a_time_with_a_zone_keeps_its_local_date(zone, tmp_path):
+    local = pd.to_datetime(["2020-12-31 23:30", "2021-01-01 00:00", "2021-01-01 23:30"])
+    rows = pd.DataFrame({"seen": local.tz_localize(zone), "plain": local})
+    rows.to_csv(tmp_path / "a.csv", index=False)
+    rules = {
+        "seen >= '2021-01-01'": [0, 1, 1],
+        "seen == '2021-01-01'": [0, 1, 0],
+        "year(seen)": [2020, 2021, 2021],
+        "days(plain, seen)": [0, 0, 0],
+    }
+    for rule, expected in rules.items():
+        assert cells_of(up.Federation.from_frame(rows, derive={"x": rule}), "x") == expected
+        assert stored(tmp_path / "a.csv", "x", derive={"x": rule}) == expected
+
+
+def test_between_two_zones_the_time_that_passed_counts():
+    rows = pd.DataFrame({"door": ["2021-03-28 01:30+01:00"], "needle": ["2021-03-28 03:15+02:00"]})
+    federation = up.Federation.from_frame(rows, derive={"x": "days(door, needle) * 1440"})
+    assert cells_of(federation, "x") == [pytest.approx(45)]
+
+
+def test_dates_that_a_spreadsheet_half_converted_stop(tmp_path):
+    def write(*cells):
+        with xlsxwriter.Workbook(path := tmp_path / "a.xlsx", {"default_date_format": "m/d/yy"}) as book:
+            book.add_worksheet().write_column(0, 0, ["x", *cells])
+        return path
+
+    path = write("15/08/2024", pd.Timestamp("2024-12-05"), "27/02/2024")
+    for options in ({}, {"date_format": "%d/%m/%Y"}):
+        with pytest.raises(up.DataError, match=r"may have swapped.*2024-12-05.*row 3"):
+            stored(path, "x", **options)
+    assert stored(write("15/08/2024", pd.Timestamp("2024-12-25")), "x") == ["2024-08-15", "2024-12-25"]
