@@ -20,6 +20,7 @@ from unpooled.design.values import (
     as_operand,
     folded,
     has_two_numberings,
+    is_padded,
     level_name,
     meanings,
     missing,
@@ -153,17 +154,21 @@ def text_comparisons(*expressions: Expression | None) -> list[Call]:
     ]
 
 
-def numbers_in(expression: Expression) -> list[str]:
-    """The columns that are in arithmetic, or are compared with a number."""
-    return [
-        argument.name
-        for part in walk(expression)
-        if isinstance(part, Call) and part.operation in (*_ARITHMETIC, "==", "cut", "cut_left")
-        if part.operation != "=="
-        or any(isinstance(getattr(each, "value", ""), float) for each in part.arguments)
-        for argument in part.arguments
-        if isinstance(argument, Column)
-    ]
+def coded_in(expression: Expression, column: Callable[[str], Values | None]) -> Iterator[tuple[str, Labels]]:
+    """The columns with value labels whose codes an expression uses. An outcome's yes and no need none."""
+    for part in walk(expression):
+        if not isinstance(part, Call):
+            continue
+        operation, arguments = part.operation, part.arguments
+        if operation == "==" and not any(isinstance(getattr(each, "value", ""), float) for each in arguments):
+            continue
+        is_role = operation in (*REQUIREMENTS, "not", "and", "or", "ifelse")
+        if not (is_role or operation in (*_ARITHMETIC, *STANDARDISERS, "==", "cut", "cut_left")):
+            continue
+        for argument in arguments[:1] if operation == "ifelse" else arguments:
+            values = column(argument.name) if isinstance(argument, Column) else None
+            if isinstance(values, Labels) and values.stored and not (is_role and answers(values.levels)):
+                yield str(argument), values
 
 
 def as_written(expression: Expression) -> Expression:
@@ -276,7 +281,7 @@ def _require(role: str, values: Values, name: str) -> Floats:
 def _equals_constant(values: Values, constant: float | str, name: str) -> Floats:
     level = level_name(constant)
     if not isinstance(values, Labels):
-        return np.where(np.isnan(values), np.nan, values == read_answer(level))
+        return np.where(np.isnan(values), np.nan, (values == read_answer(level)) & (not is_padded(level)))
     if values.origin == "date" and _ISO_DATE.fullmatch(level):
         return _equals(values, Labels(np.zeros_like(values.codes), (level,), "date"), name, level)
     if not isinstance(constant, str) and values.stored:
@@ -288,6 +293,8 @@ def _equals_constant(values: Values, constant: float | str, name: str) -> Floats
         return np.array([*by_code, np.nan])[values.codes]
     if not isinstance(constant, str) and all(math.isnan(read_number(each)) for each in values.levels):
         return _equals_constant(as_numbers(values, name), constant, name)
+    if not isinstance(constant, str):
+        return values.map(lambda each: read_number(each) == constant)
     if constant in values.levels and not math.isnan(read_number(level)):
         return values.map(lambda each: each == constant)
     meaning = meanings(values.levels)
@@ -299,12 +306,18 @@ def _equals_constant(values: Values, constant: float | str, name: str) -> Floats
     return matches
 
 
+def _counts(labels: Labels) -> bool:
+    """Whether labels stand for numbers."""
+    numerals = not np.isnan([*map(read_number, labels.levels)]).any()
+    return bool(numerals or labels.stored or answers(labels.levels))
+
+
 def _equals(left: Values, right: Values, *names: str) -> Floats:
     unknown = missing(left) | missing(right)
     texts = [side for side in (left, right) if isinstance(side, Labels)]
     if [side.origin for side in texts] == ["date", "date"]:
         return np.where(unknown, np.nan, days_between(left, right, *names) == 0)
-    if len(texts) == 1 and (texts[0].stored or answers(texts[0].levels)):
+    if len(texts) == 1 and _counts(texts[0]):
         left, right = map(as_operand, (left, right), names)
     if isinstance(left, Labels) or isinstance(right, Labels):
         ours, theirs = as_labels(left), as_labels(right)

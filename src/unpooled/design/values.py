@@ -16,8 +16,12 @@ Codes: TypeAlias = NDArray[np.intp]
 Mask: TypeAlias = NDArray[np.bool_]
 
 EXACT_INTEGERS = 2**53
+PADDED = r"0\d[\d.]+"
+"""A code with a leading zero, such as 0389 or 038.9. Two digits, as in a month, are a plain number."""
+_PADDED = re.compile(PADDED)
 _MEASUREMENT = re.compile(r"[-+$£€]?\d[\d.,]*\D{0,12}")
 _ANSWERS = {"yes": 1.0, "y": 1.0, "true": 1.0, "no": 0.0, "n": 0.0, "false": 0.0}
+_ANSWERS |= {"checked": 1.0, "unchecked": 0.0}
 _INITIALS = {"t": 1.0, "f": 0.0}
 _GENOTYPE = re.compile(r"(?i)(([a-z])\2)+")
 _CODE = re.compile(r"(?!.*[^\W\d_]{3}).*\d.*")
@@ -28,14 +32,15 @@ class Labels:
     """Text values. A code of -1 is missing.
 
     The origin says what to make of numerals: "text" may turn out to be numbers, "quoted" is a typed text
-    column of numerals alone, "category" was declared one, and "ordered" also declares its order. The levels
-    of a "date" are in ISO 8601. `stored` holds the numbers behind a statistics package's value labels,
-    with NaN where files number a label differently.
+    column of numerals alone, "category" was declared one, and "ordered" also declares its order.
+    "scale" is value labels among unlabelled numbers, in the order of their codes. The levels of a "date" are
+    in ISO 8601. `stored` holds the numbers behind a statistics package's value labels, with NaN where files
+    number a label differently.
     """
 
     codes: Codes
     levels: tuple[str, ...]
-    origin: Literal["text", "quoted", "category", "ordered", "date"] = "text"
+    origin: Literal["text", "quoted", "category", "ordered", "scale", "date"] = "text"
     stored: tuple[float, ...] = ()
 
     def __getitem__(self, index: Any) -> "Labels":
@@ -86,6 +91,15 @@ def read_answer(text: str) -> float:
 def level_name(value: object) -> str:
     """How a value from a user, a file or a frame is spelled as a level."""
     text = unicodedata.normalize("NFC", str(value)).strip()
+    return text if is_padded(text) else unpadded(text)
+
+
+def is_padded(text: str) -> bool:
+    return bool(_PADDED.fullmatch(text))
+
+
+def unpadded(text: str) -> str:
+    """A numeral in its one spelling, with no leading zeros. Other text stays as it is."""
     number = read_number(text)
     return numeral(number) if abs(number) < EXACT_INTEGERS else text
 
@@ -123,16 +137,16 @@ def answers(levels: Sequence[str]) -> list[float] | None:
 
 
 def in_order(levels: Sequence[str]) -> list[str]:
-    """Numerals by value, and anything else by spelling."""
-    if any(math.isnan(read_number(level)) for level in levels):
-        return sorted(levels)
-    return sorted(levels, key=read_number)
+    """Numerals by value, no before yes, and anything else by spelling."""
+    levels = sorted(levels)
+    ranks = answers(levels) or [*map(read_number, levels)]
+    return levels if np.isnan(ranks).any() else [levels[at] for at in np.argsort(ranks, kind="stable")]
 
 
 def as_labels(values: Values) -> Labels:
     """Any values as categories."""
     if isinstance(values, Labels):
-        return values if values.origin == "ordered" else replace(values, origin="category")
+        return replace(values, origin="ordered" if values.origin in ("ordered", "scale") else "category")
     known = ~np.isnan(values)
     codes = np.full(len(values), -1)
     numbers, codes[known] = np.unique(values[known], return_inverse=True)
@@ -140,7 +154,10 @@ def as_labels(values: Values) -> Labels:
 
 
 def stacked(parts: Sequence[Labels]) -> Labels:
-    """Several runs of labels, end to end. An order that one declares holds if it covers all their levels."""
+    """Several runs of labels, end to end.
+
+    They take the order of their codes, if those agree, or else one that covers all their levels.
+    """
     levels = tuple(dict.fromkeys(level for part in parts for level in part.levels))
     whole = [part for part in parts if part.origin == "ordered" and len(part.levels) == len(levels)]
     levels = whole[0].levels if whole else levels
@@ -148,6 +165,10 @@ def stacked(parts: Sequence[Labels]) -> Labels:
     stored: dict[str, float] = {}
     for level, code in (pair for part in parts for pair in zip(part.levels, part.stored, strict=False)):
         stored[level] = code if stored.get(level, code) == code else math.nan
+    if len(stored) == len(levels) and not np.isnan([*stored.values()]).any():
+        levels = tuple(sorted(levels, key=stored.__getitem__))
+    if any(part.origin == "scale" for part in parts):
+        origins = {"scale"}
     return Labels(
         np.concatenate([relevelled(part.codes, part.levels, levels) for part in parts]),
         levels,
@@ -197,7 +218,8 @@ def as_numbers(values: Values, name: str) -> Floats:
     if not isinstance(values, Labels):
         return values
     # Where labels say yes and no, those decide, since 1 for yes and 2 for no is a common coding.
-    stored = () if has_two_numberings(values) else values.stored
+    # On a scale, a label may be a code for missing, such as 99 for "refused".
+    stored = () if has_two_numberings(values) or values.origin == "scale" else values.stored
     if known := answers(values.levels) or stored:
         return np.array([*known, np.nan])[values.codes]
     _refuse_dates(values, name)

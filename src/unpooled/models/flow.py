@@ -1,11 +1,12 @@
 """Who was counted: rows used and left out, by site and arm."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
 
 from unpooled.design.expressions import Expression
-from unpooled.design.values import Floats
+from unpooled.design.values import Floats, meanings
 from unpooled.errors import DataError, listing
 from unpooled.models.publishing import check_sample
 from unpooled.queries.rounds import Analysis, Sample, ask
@@ -37,6 +38,7 @@ class Flow:
 def take_census(sample: Sample, treatment: Expression | None = None) -> Analysis[Flow]:
     census = Census(sample, treatment)
     counts = yield from ask(census)
+    _check_codes(counts)
     notes = [
         f"No row meets {each}. Check the spelling."
         for each, matches in zip(census.comparisons, counts.matches, strict=True)
@@ -55,6 +57,19 @@ def take_census(sample: Sample, treatment: Expression | None = None) -> Analysis
             f"There is no value of {', '.join(sorted(counts.unrecorded)[:20])}. Other sites' rows stand in."
         )
     return Flow(counts, *_publishable(counts), notes)
+
+
+def _check_codes(counts: Counts) -> None:
+    """Real sites must not be pooled by a code that means one thing here and another there."""
+    entries, seen = [*map(json.loads, counts.codes_of_labels)], dict[tuple[str, str], str]()
+    meaning = meanings([label for _, label, _ in entries])
+    for name, label, code in entries:
+        if (other := seen.setdefault((name, meaning(label)), code)) != code:
+            raise DataError(
+                f"The analysis uses the codes of {name!r}, but {label!r} is {other} at one site and {code} "
+                f"at another. Compare it with a label, as in {name} == {label!r}, or give the labels the "
+                "same numbers with each site's recodes."
+            )
 
 
 def noisy_flow(used: float, missing: float, sites: int, notes: list[str]) -> Flow:

@@ -11,7 +11,7 @@ from unpooled.design.expressions import SITE, Call, Column, Expression, columns_
 from unpooled.design.factors import RARE, Categorical, Factor, Numeric, Polynomial, Spline
 from unpooled.design.formulas import Terms, Variable, variables_in
 from unpooled.design.matrices import MAX_COLUMNS, Design, full_rank
-from unpooled.design.values import Floats, folded, in_order
+from unpooled.design.values import Floats, folded, in_order, is_padded, unpadded
 from unpooled.errors import DataError, InputError, listing
 from unpooled.queries.rounds import Analysis, Sample, ask, gather
 from unpooled.queries.schema import Describe, Histogram, Levels, Moments, Powers
@@ -119,6 +119,12 @@ def _describe(
             f"{name!r} has levels that differ only in letter case or spacing: {listing(levels.listed)}. "
             f"Spell each one way, with a site's recodes, or write C({name}) if they really differ."
         )
+    padded = [level for level in levels.listed if is_padded(level) and unpadded(level) in levels.listed]
+    if padded and not levels.with_twins:
+        raise DataError(
+            f"{name!r} has {padded[0]!r} at one site and {unpadded(padded[0])!r} at another, which may have "
+            "lost its leading zeros. Spell it one way with recodes, or list both in C(x, levels=[...])."
+        )
     return levels
 
 
@@ -147,7 +153,7 @@ def _agree(sample: Sample, variable: Variable, quick: bool) -> Analysis[Agreed]:
         return Agreed(Numeric(label, expression))
     found = yield from _describe(sample, expression)
     if isinstance(found, Levels):
-        declared = [level for _, level in sorted(found.order)]
+        declared = [*dict.fromkeys(level for _, level in sorted(found.order))]
         levels = tuple(declared if sorted(declared) == sorted(found.listed) else in_order(found.listed))
         if found.unlisted and levels and not quick:
             # A level that one site withholds may be one that another names.

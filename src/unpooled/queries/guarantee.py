@@ -35,6 +35,7 @@ from unpooled.design.values import (
     level_name,
     missing,
     read_answer,
+    unpadded,
 )
 from unpooled.errors import InputError
 from unpooled.queries.rounds import Sample
@@ -64,7 +65,7 @@ class Domain(Record, frozen=True):
         codes = as_labels(values).map(
             lambda level: places.get(
                 _as_answer(level) if level.lower() in ("true", "false") else level_name(level),
-                places.get(OTHER, -1),
+                places.get(unpadded(level), places.get(OTHER, -1)),
             )
         )
         return Labels(np.nan_to_num(codes, nan=-1).astype(np.intp), self.levels, "ordered")
@@ -152,7 +153,7 @@ class GuardedSelection(Selection):
         if guarantee.unit is not None:
             units = as_labels(table.columns((guarantee.unit,))[0])
             # However the rest of the column is spelt, 7 and 007 are one unit.
-            same = np.unique(["", *map(level_name, units.levels)], return_inverse=True)[1]
+            same = np.unique(["", *map(unpadded, units.levels)], return_inverse=True)[1]
             unit = np.unique(table.site * len(same) + same[units.codes + 1], return_inverse=True)[1]
             weights *= ~missing(units) / np.maximum(np.bincount(unit, weights)[unit], guarantee.rows_per_unit)
         used = (weights > 0) & ~absent & ~unusable

@@ -1,17 +1,20 @@
 """Queries that set an analysis up: what the columns hold, and who is counted."""
 
+import json
+from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated, ClassVar
 
 import numpy as np
 from msgspec import Meta
 
-from unpooled.design.expressions import Call, Column, Expression, call, text_comparisons
+from unpooled.design.expressions import Call, Column, Expression, call, coded_in, text_comparisons
 from unpooled.design.matrices import Design, Matrix
-from unpooled.design.values import Codes, Floats, Labels, as_labels, as_numbers
+from unpooled.design.values import Codes, Floats, Labels, as_labels, as_numbers, numeral, unpadded
 from unpooled.errors import DataError
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
-from unpooled.queries.selection import summary_of
+from unpooled.queries.selection import Selection, summary_of
 from unpooled.queries.sums import PerSite, Sums
 
 MAX_LEVELS = 1_000
@@ -38,11 +41,15 @@ class Moments(Sums, frozen=True):
 
 
 class Levels(Sums, frozen=True):
-    """The levels that sites may name, the rows in other levels, and any places that the data declare."""
+    """The levels that sites may name, the rows in other levels, and any places that the data declare.
+
+    `with_twins` counts the sites that spell one number as two levels, such as 042 and 42.
+    """
 
     listed: tuple[str, ...]
     unlisted: int
     order: tuple[tuple[int, str], ...]
+    with_twins: int = 0
 
 
 class Description(Sums, frozen=True):
@@ -78,10 +85,12 @@ class Describe(Query[Description], frozen=True):
                 "Is it an identifier, or a number?"
             )
         listed, unlisted = self._nameable(rows, values) if selection.min_cell else (present, 0)
-        declared = enumerate(values.levels if values.origin == "ordered" else ())
-        levels = Levels(
-            tuple(sorted(listed)), unlisted, tuple(each for each in declared if each[1] in listed)
-        )
+        # Whole codes place a label alike at sites that hold different parts of a scale.
+        coded = values.stored and all(code % 1 == 0 for code in values.stored)
+        places = map(int, values.stored) if coded else range(len(values.levels))
+        declared = zip(places, values.levels if values.origin == "ordered" else (), strict=False)
+        order = tuple(each for each in declared if each[1] in listed)
+        levels = Levels(tuple(sorted(listed)), unlisted, order, _sites_with_twins(rows, values, listed))
         return Description(Moments(0, 0.0, 0.0, 0), levels, category_at=example)
 
     def _nameable(self, rows: Rows, labels: Labels) -> tuple[list[str], int]:
@@ -94,6 +103,13 @@ class Describe(Query[Description], frozen=True):
         known = np.isin(labels.levels, self.known)[cells % count]
         listed = [labels.levels[code] for code in np.unique(cells[allowed] % count)]
         return listed, int(sizes[~allowed & ~known].sum())
+
+
+def _sites_with_twins(rows: Rows, labels: Labels, listed: list[str]) -> int:
+    if len({*map(unpadded, listed)}) == len(listed):
+        return 0
+    held = ({*labels[rows.site == site].present()} & {*listed} for site in np.unique(rows.site))
+    return sum(len({*map(unpadded, own)}) < len(own) for own in held)
 
 
 class Powers(Query[Floats], frozen=True):
@@ -179,6 +195,7 @@ class Counts(Sums, frozen=True):
     and `matches` tells whether any row equals each text that a condition compares with. `unrecorded` names
     the optional columns of which a site has no value, and `gaps` counts the rows used that lack each.
     `undecided` counts the rows left out that may or may not meet the condition.
+    `codes_of_labels` has a column, a value label and its code, in JSON, wherever the sample uses such codes.
     """
 
     used: Floats
@@ -194,6 +211,7 @@ class Counts(Sums, frozen=True):
     unrecorded: tuple[str, ...] = ()
     gaps: Floats | None = None
     undecided: int = 0
+    codes_of_labels: tuple[str, ...] = ()
 
     @property
     def min_cell(self) -> int:
@@ -209,6 +227,22 @@ class Census(Query[Counts], frozen=True):
     def comparisons(self) -> list[Call]:
         """Comparisons with a text, which match nothing if the text is misspelt."""
         return [*text_comparisons(self.sample.where, *self.sample.cells)]
+
+    def _codes_of_labels(self, selection: Selection) -> Iterator[str]:
+        """Sites in one table were compared as it was read. A real site names labels as it would levels."""
+        if selection.table.sites[1:]:
+            return
+        where = self.sample.where and call("condition", self.sample.where)
+        used = (each for each in (where, self.treatment, *self.sample.cells) if each is not None)
+        found = (coded_in(each, lambda name: selection.evaluate(Column(name), slice(None))) for each in used)
+        for name, labels in dict(chain.from_iterable(found)).items():
+            sizes = np.bincount(labels.codes + 1, minlength=len(labels.levels) + 1)[1:]
+            named = (sizes >= max(selection.min_cell, 1)) & (
+                (sizes < sizes.sum()) | (selection.allowance > 0)
+            )
+            for at in np.flatnonzero(named):
+                if (level := labels.levels[at]) != (code := numeral(labels.stored[at])):
+                    yield json.dumps([name, level, code], ensure_ascii=False)
 
     def answer(self, rows: Rows) -> Counts:
         selection = rows.selection
@@ -258,6 +292,7 @@ class Census(Query[Counts], frozen=True):
             allowance=released(selection.allowance, allowed),
             gaps=np.array([selection.gaps(Column(name)).sum() for name in self.sample.optional], float),
             undecided=undecided,
+            codes_of_labels=tuple(self._codes_of_labels(selection)),
             unrecorded=tuple(
                 f"{name!r} at site {table.sites[code]!r}"
                 for name in self.sample.optional

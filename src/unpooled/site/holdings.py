@@ -105,7 +105,7 @@ def _contents(holdings: Holdings, values: Values) -> str:
         return "dates" if isinstance(values, Labels) else "numbers"
     numeric = ~np.isnan(values.map(read_number))
     text = ~numeric & ~missing(values)
-    if values.origin != "text" or text.sum() > numeric.sum():
+    if values.origin not in ("text", "scale") or text.sum() > numeric.sum():
         return listing(values.present(), 6)
     if not text.any():
         return "numbers"

@@ -4,14 +4,15 @@ import csv
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.design.values import EXACT_INTEGERS, read_number
+from unpooled.design.values import EXACT_INTEGERS, PADDED, read_number
 from unpooled.tables.layout import SAMPLE, Header, Line, filled
-from unpooled.tables.numerals import MISSING, has_decimal_points
+from unpooled.tables.numerals import MISSING, has_decimal_points, may_be_codes
 
 if TYPE_CHECKING:
     import polars as pl
@@ -50,10 +51,18 @@ class Body:
         cells = {row[place] for row in self.sample} - {*MISSING}
         if len(cells) <= SAMPLE // 2 or not all(abs(read_number(cell)) < EXACT_INTEGERS for cell in cells):
             return None
+        if may_be_codes(cells) and self._has_padding:
+            return None
         if declared or has_decimal_points(cells, shown):
             return float
         # Further down, 999 may be followed by 1.000.
         return None if any("." in cell for cell in cells) else int
+
+    @cached_property
+    def _has_padding(self) -> bool:
+        """Whether any cell starts as a code with a leading zero does. A pattern with one start is quick."""
+        starts = (each.encode() for each in {self.separator, "\n", '"'})
+        return any(re.search(re.escape(each) + PADDED.encode(), self.content) for each in starts)
 
     def _scan(self, places: Sequence[int], measured: Mapping[int, type]) -> "pl.LazyFrame":
         import polars as pl

@@ -10,6 +10,7 @@ import numpy as np
 
 from unpooled.design.values import (
     EXACT_INTEGERS,
+    PADDED,
     BadValue,
     Codes,
     Floats,
@@ -18,6 +19,8 @@ from unpooled.design.values import (
     answers,
     as_labels,
     as_numbers,
+    in_order,
+    is_padded,
     level_name,
     meanings,
     missing,
@@ -25,34 +28,38 @@ from unpooled.design.values import (
     read_number,
     relevelled,
     stacked,
+    unpadded,
 )
 from unpooled.errors import DataError, listing
 from unpooled.tables.dates import are_dates
-from unpooled.tables.numerals import DASHES, MISSING
+from unpooled.tables.numerals import DASHES, MISSING, is_gap
+from unpooled.tables.precision import as_typed
 
 _IDENTIFIERS = 10_000
 
 
 def convert(series: Any, name: str, untyped: bool) -> Values:
     """`untyped` marks text from a file, whose numerals are numbers."""
-    is_polars = type(series).__module__.startswith("polars")
-    values = _from_polars(series, name, untyped) if is_polars else _from_pandas(series, name)
+    values = _from_polars(series, name, untyped) if _is_polars(series) else _from_pandas(series, name)
     return _tidy(values) if isinstance(values, Labels) else values
+
+
+def _is_polars(series: Any) -> bool:
+    return type(series).__module__.startswith("polars")
 
 
 def _from_pandas(series: Any, name: str) -> Values:
     if series.dtype.name == "category":
-        return _labels(series.cat.codes.to_numpy(), series.cat.categories, "ordered")
+        levels = series.cat.categories
+        levels = levels.to_numpy() if levels.dtype.kind == "f" else levels  # An index would widen them.
+        return _labels(series.cat.codes.to_numpy(), levels, "ordered")
     if series.dtype.kind in "mc":
         raise _unusable(name, series.dtype)
     if series.dtype.kind in "biuf":
         numbers: Floats = series.to_numpy(dtype=float, na_value=np.nan)
         if series.dtype.kind in "bf" or not _too_long(numbers):
-            return (
-                _as_typed(numbers)
-                if series.dtype.name.lower() == "float32"
-                else np.ascontiguousarray(numbers)
-            )
+            is_single = series.dtype.kind == "f" and series.head(0).to_numpy().itemsize == 4
+            return as_typed(numbers) if is_single else np.ascontiguousarray(numbers)
     codes, levels = series.factorize()
     if series.dtype.kind == "M":
         return _labels(codes, levels.astype(str).tolist(), "text")
@@ -71,9 +78,9 @@ def _from_polars(series: Any, name: str, untyped: bool) -> Values:
         numbers = series.cast(pl.Float64, strict=False)
         array: Floats = numbers.to_numpy()
         if series.dtype.is_float():
-            return _as_typed(array) if series.dtype == pl.Float32 else array
+            return as_typed(array) if series.dtype == pl.Float32 else array
         exact = numbers.null_count() == series.null_count() and not _too_long(array)
-        if exact and not (untyped and _has_twin_codes(series, numbers)):
+        if exact and not (untyped and _are_codes(series, numbers)):
             return array
     text = series.cast(pl.String)
     levels = series.dtype.categories if series.dtype == pl.Enum else text.drop_nulls().unique().sort()
@@ -82,16 +89,10 @@ def _from_polars(series: Any, name: str, untyped: bool) -> Values:
     return _labels(codes, levels.to_list(), declared.get(series.dtype.base_type(), "text"))
 
 
-def _as_typed(numbers: Floats) -> Floats:
-    """Single-precision numbers as the decimals that they stand for, so that 0.7 >= 0.7."""
-    with np.errstate(all="ignore"):
-        scale = 10 ** np.clip(6 - np.floor(np.log10(np.abs(numbers))), 0, 22)
-        short = np.round(numbers * scale) / scale
-    return np.where(short.astype(np.float32) == numbers, short, numbers)
-
-
-def _has_twin_codes(text: Any, numbers: Any) -> bool:
-    """Whether a column that repeats its values, as codes do, spells one number in two ways."""
+def _are_codes(text: Any, numbers: Any) -> bool:
+    """Whether a numeral has a leading zero, or a column that repeats its values spells one in two ways."""
+    if text.filter(text.str.starts_with("0")).str.contains(f"^{PADDED}$").any():
+        return True
     return bool(numbers.head(2000).n_unique() <= 1000 and text.n_unique() > numbers.n_unique())
 
 
@@ -130,28 +131,51 @@ def _tidy(labels: Labels) -> Labels:
 
 
 def labelled(values: Values, names: Mapping[Any, str]) -> Values:
-    """Values with their value labels. Where some lack one, labels are text among numbers."""
+    """Values with their value labels, in the order of their codes. Where some lack one, they are a scale."""
     labels, spelled = as_labels(values), {level_name(code): name.strip() for code, name in names.items()}
-    present = labels.present()
-    if not spelled.keys() & {*present}:
+    present = {*labels.present()}
+    if not spelled.keys() & present:
         return values
-    texts = [spelled.get(level, level) for level in labels.levels]
-    if not spelled.keys() >= {*present} or isinstance(values, Labels) or len({*texts}) < len(texts):
-        return _tidy(Labels(labels.codes, tuple(texts)))
-    stored = {name: read_number(code) for code, name in spelled.items() if not np.isnan(read_number(code))}
-    levels = tuple(sorted(stored, key=stored.__getitem__))
-    return Labels(relevelled(labels.codes, texts, levels), levels, "ordered", tuple(sorted(stored.values())))
+    is_whole, is_number = spelled.keys() >= present, not isinstance(values, Labels)
+    # Stata and SAS also label their kinds of missing, by letters.
+    codes = [code for code in {*spelled, *present} if not (is_number and np.isnan(read_number(code)))]
+    book = {code: spelled.get(code, code) for code in in_order(codes)}
+    if not (is_whole and is_number):
+        book = {code: level for code, level in book.items() if code in present and level not in MISSING}
+    levels = tuple(dict.fromkeys(book.values()))
+    stored = {level: read_number(code) for code, level in book.items()}
+    has_codes = is_number and len({book[code] for code in present & book.keys()}) == len(
+        present & book.keys()
+    )
+    stored |= {book[code]: read_number(code) for code in present & book.keys()}
+    return Labels(
+        relevelled(labels.codes, [book.get(code, "") for code in labels.levels], levels),
+        levels,
+        "ordered" if is_whole else "scale",
+        tuple(stored.values()) if has_codes else (),
+    )
+
+
+def restored(values: Values, series: Any, spellings: Sequence[str]) -> Labels:
+    """Values whose gaps are levels again, where the series has one of these spellings."""
+    cells = series.cast(str).fill_null("") if _is_polars(series) else series.astype("string").fillna("")
+    texts, labels = np.char.strip(np.array(cells.to_list(), str)), as_labels(values)
+    codes = labels.codes.copy()
+    for code, spelling in enumerate(spellings, len(labels.levels)):
+        codes[(labels.codes < 0) & (texts == spelling)] = code
+    return replace(labels, codes=codes, levels=(*labels.levels, *spellings))
 
 
 def without(values: Values, codes: Collection[str]) -> Values:
-    """Values in which these codes are missing."""
+    """Values in which these codes are missing. The code 99 also means 099, but 099 means only itself."""
     if not codes:
         return values
     if not isinstance(values, Labels):
-        return np.where(np.isin(values, [*map(read_number, codes)]), np.nan, values)
+        numbers = [read_number(code) for code in codes if not is_padded(code)]
+        return np.where(np.isin(values, numbers), np.nan, values)
     meaning = meanings(values.levels)
     absent = {*map(meaning, codes)}
-    kept = [meaning(level) not in absent for level in values.levels]
+    kept = [meaning(level) not in absent and unpadded(level) not in absent for level in values.levels]
     levels = tuple(compress(values.levels, kept))
     codes_left = relevelled(values.codes, values.levels, levels)
     return Labels(codes_left, levels, values.origin, tuple(compress(values.stored, kept)))
@@ -160,12 +184,14 @@ def without(values: Values, codes: Collection[str]) -> Values:
 def recoded(values: Values, recodes: Mapping[str, object]) -> Labels:
     """Other values stay as they are. If all end up as numerals, the column is a number."""
     labels = as_labels(values)
-    meaning = meanings(labels.levels)
+    meaning = meanings([level for level in labels.levels if not is_gap(level)])
     exact = {level_name(old): str(new) for old, new in recodes.items()}
     near = {meaning(old): new for old, new in exact.items()}
     stored = dict(zip(labels.levels, map(numeral, labels.stored), strict=False))
     levels = (
-        exact.get(level_name(level), near.get(meaning(level), exact.get(stored.get(level, level), level)))
+        exact.get(
+            level_name(level), near.get(meaning(level), exact.get(stored.get(level, unpadded(level)), level))
+        )
         for level in labels.levels
     )
     return _tidy(Labels(labels.codes, tuple(levels)))
@@ -194,6 +220,7 @@ def _with_shared_labels(parts: Sequence[Values], name: str, infer: bool) -> list
         for code, level in zip(book.stored, book.levels, strict=True):
             names[numeral(code)].add(spelled[meaning(level)])
     agreed = {code: min(levels) for code, levels in names.items() if len(levels) == 1}
+    is_scale = any(book.origin == "scale" for book in books)
 
     def shared(at: int, part: Values) -> Values:
         labels = as_labels(part)
@@ -203,6 +230,8 @@ def _with_shared_labels(parts: Sequence[Values], name: str, infer: bool) -> list
         present = labels.present()
         if not present or any(np.isnan(read_number(level)) for level in present):
             return part
+        if is_scale and {*present} & names.keys() <= agreed.keys():
+            return labelled(labels.map(read_number), {code: code for code in present} | agreed)
         if infer and (unknown := {*present} - agreed.keys()):
             rows = [np.zeros(len(missing(each)), bool) for each in parts]
             rows[at] = labels.map(unknown.__contains__) == 1

@@ -116,7 +116,7 @@ def _mostly_dates(values: Values, form: str | None) -> bool:
 
 
 def _half_converted(texts: "pl.Series", dates: "pl.Series") -> "pl.Series":
-    """A spreadsheet that expects the other order swaps each day up to the 12th, and leaves the rest as text."""
+    """A spreadsheet that expects the other order swaps days up to the 12th, and leaves the rest as text."""
     written, converted = texts.str.contains(f"^{_EITHER_WAY}"), texts.str.contains(r"^\d{4}-")
     month, day = dates.str.slice(5, 2), dates.str.slice(8, 2)
     parted = written.any() and (day.filter(written) > "12").all() and (day.filter(converted) <= "12").all()

@@ -98,7 +98,9 @@ def _source(
         if signs:
             numbers = [body.numbers[row] for row in signs]
             raise layout.not_patients(label, word, numbers, next(iter(signs.values())), reading)
-    return Source(label, names, len(body.numbers), columns, word, body.numbers, True, decimal)
+    return Source(
+        label, names, len(body.numbers), columns, word, body.numbers, True, decimal, verbatim=body.texts
+    )
 
 
 def _as_utf8(content: bytes, label: str, encoding: str | None) -> bytes:

@@ -31,6 +31,7 @@ MISSING = (
     *("<NA>", "NaT", ".", "?", "--", "#N/A", "#NULL!", "#DIV/0!", "#VALUE!", "#NUM!"),
 )
 DASHES = ("-", "\u2013", "\u2014")
+_AMONG_NUMBERS = (*DASHES, "missing")
 
 _FORM = r"^[+-]?(([1-9]\d{{0,2}}({group}\d{{3}})+|\d+)({mark}\d*)?|{mark}\d+)([eE][+-]?\d+)?$"
 _WRITTEN = {".": _FORM.format(group=",", mark=r"\."), ",": _FORM.format(group=r"\.", mark=",")}
@@ -44,6 +45,15 @@ _NO_CODE = re.compile(r"-|0?\.|.*\.\d{3}")
 
 def is_numeral(cell: str) -> bool:
     return bool(_POINT.match(cell.strip()) or _COMMA.match(cell.strip()))
+
+
+def is_gap(cell: str) -> bool:
+    """Whether a cell may be read as missing."""
+    return cell in MISSING or cell.lower() in _AMONG_NUMBERS
+
+
+def may_be_codes(numerals: Iterable[str]) -> bool:
+    return not any(map(_NO_CODE.match, numerals))
 
 
 def decimal_shown(cells: Iterable[str], separator: str) -> str | None:
@@ -90,7 +100,7 @@ def plain(cells: "pl.Series", name: str, declared: str | None, shown: str | None
         words = cells.filter(~numeral).drop_nulls()
         if 2 * numeral.sum() <= cells.count() - words.is_in(DASHES).sum():
             return cells
-        if words.str.to_lowercase().is_in([*DASHES, "missing"]).all():
+        if words.str.to_lowercase().is_in(_AMONG_NUMBERS).all():
             cells = cells.set(~numeral, None)
         mark = _mark(text, name, fits, declared, shown)
     if mark is None:

@@ -1,44 +1,72 @@
 """The files of Stata, SPSS and SAS, with their value labels."""
 
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from unpooled.errors import DataError
+from unpooled.tables.epochs import as_shown
+from unpooled.tables.precision import as_typed
 from unpooled.tables.reading import Reading
-from unpooled.tables.sources import Source, from_frame
+from unpooled.tables.sources import Source, header_of
 
 _FORMATS = {
-    ".dta": "dta",
-    ".sav": "sav",
-    ".zsav": "sav",
-    ".por": "por",
-    ".sas7bdat": "sas7bdat",
-    ".xpt": "xport",
+    ".dta": ("dta", "Stata"),
+    ".sav": ("sav", "SPSS"),
+    ".zsav": ("sav", "SPSS"),
+    ".por": ("por", "SPSS"),
+    ".sas7bdat": ("sas7bdat", "SAS"),
+    ".xpt": ("xport", "SAS"),
 }
 SUFFIXES = tuple(_FORMATS)
 
 
 def read(path: Path, label: str, reading: Reading) -> Source:
+    import polars as pl
+
     try:
         import pyreadstat
     except ImportError:
         raise DataError(f"Reading {label} needs an extra: pip install 'unpooled[stats]'.") from None
 
-    kind = _FORMATS[path.suffix.lower()]
+    kind, package = _FORMATS[path.suffix.lower()]
     options = {"encoding": reading.encoding} if reading.encoding and kind != "por" else {}
     # SAS keeps its labels in a catalog of formats.
     catalogs = [path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat")] * (kind == "sas7bdat")
     try:
-        frame, about = getattr(pyreadstat, f"read_{kind}")(str(path), output_format="polars", **options)
+        # pyreadstat knows few of the formats for dates, and takes some in the wrong unit.
+        frame, about = getattr(pyreadstat, f"read_{kind}")(
+            str(path), output_format="polars", disable_datetime_conversion=True, **options
+        )
+        formats = {name: _without_width(each or "") for name, each in about.original_variable_types.items()}
         labels = about.variable_value_labels
         if catalog := next(filter(Path.exists, catalogs), None):
-            formats = pyreadstat.read_sas7bcat(str(catalog), output_format="dict", **options)[1].value_labels
-            labels = {
-                name: formats[each] for name, each in about.variable_to_label.items() if each in formats
-            }
+            books = pyreadstat.read_sas7bcat(str(catalog), output_format="dict", **options)[1].value_labels
+            books = {_without_width(name): book for name, book in books.items()}
+            labels = {name: books[each] for name, each in formats.items() if each in books}
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError, OverflowError):
         raise DataError(
             f"Can't read {label}: it is not a whole {path.suffix} file, or it needs the option encoding."
         ) from None
-    by_place = {place: labels[name] for place, name in enumerate(frame.columns) if name in labels}
-    return replace(from_frame(frame, label), labels=by_place)
+
+    def column(place: int) -> Any:
+        series, name = frame.to_series(place), frame.columns[place]
+        if not series.dtype.is_numeric():
+            return series
+        if package == "SAS" and 2 < (width := about.variable_storage_width[name]) < 8:
+            # SAS cuts a double short to the column's length. Its sign and exponent take 12 bits.
+            series = pl.Series(as_typed(series.to_numpy(), 8 * width - 12), nan_to_null=True)
+        return as_shown(series, package, formats[name])
+
+    return Source(
+        label,
+        header_of(frame.columns),
+        len(frame),
+        lambda places: [*map(column, places)],
+        labels={place: labels[name] for place, name in enumerate(frame.columns) if name in labels},
+        widened=True,
+    )
+
+
+def _without_width(form: str) -> str:
+    """The name in a format of SAS or SPSS, such as DATE9., which never ends in a digit."""
+    return form if form.startswith("%") else form.upper().rstrip("0123456789.")

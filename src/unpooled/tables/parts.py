@@ -15,16 +15,17 @@ from unpooled.design.expressions import (
     Constant,
     Expression,
     call,
+    coded_in,
     columns_in,
     evaluate,
-    numbers_in,
     text_comparisons,
 )
 from unpooled.design.values import BadValue, Codes, Labels, Values, as_labels, folded, level_name, numeral
 from unpooled.errors import DataError, InputError, listing
 from unpooled.tables import numerals
-from unpooled.tables.columns import convert, harmonised, labelled, recoded, without
+from unpooled.tables.columns import convert, harmonised, labelled, recoded, restored, without
 from unpooled.tables.dates import dated, spellings
+from unpooled.tables.precision import narrowed
 from unpooled.tables.reading import EVERY_COLUMN, Reading
 from unpooled.tables.sources import Source
 
@@ -103,11 +104,14 @@ class Part:
                     yield str(each), bool(np.any(self._evaluate(each, "", (name,)) == 1))
 
     def coded(self, rule: Expression, deriving: str) -> Iterator[tuple[str, Labels]]:
-        """The columns of labels that a rule uses as numbers."""
-        for name in filter(self.has, numbers_in(rule)):
-            with suppress(DataError):
-                if isinstance(values := self.columns([name], (deriving,))[0], Labels):
-                    yield name, values
+        """The columns with value labels whose codes a rule uses."""
+
+        def column(name: str) -> Values | None:
+            with suppress(DataError):  # It is reported if the rule is used.
+                return self.columns([name], (deriving,))[0]
+            return None
+
+        return coded_in(rule, column)
 
     def columns(self, names: Sequence[str], chain: tuple[str, ...] = ()) -> list[Values]:
         """`chain` holds the derived columns that wait for these."""
@@ -156,6 +160,8 @@ class Part:
         if source.untyped and not numerals.are_plain(series, decimal, source.decimal):
             series = numerals.plain(series, name, decimal, source.decimal, self.infer)
         values = convert(series, name, source.untyped)
+        if source.widened and not isinstance(values, Labels):
+            values = narrowed(values)
         if (
             decimal
             and not source.untyped
@@ -168,7 +174,16 @@ class Part:
             values = Labels(values.codes, tuple(levels))
         if place in source.labels and self.reading.value_labels is not False:
             values = labelled(without(values, self._codes(place)), source.labels[place])
-        return self._cleaned(values, place, name)
+        return self._cleaned(self._with_recoded_gaps(values, place), place, name)
+
+    def _with_recoded_gaps(self, values: Values, place: int) -> Values:
+        """A spelling of missing, such as NA for North America, is a value if it is recoded."""
+        recodes = self.reading.recodes
+        olds = [old.strip() for column in self._meant(recodes, place) for old in recodes[column]]
+        if not (olds := [*filter(numerals.is_gap, olds)]):
+            return values
+        source = replace(self.source, read=self.source.verbatim or self.source.read)
+        return restored(values, replace(self, source=source)._read([place])[0], olds)
 
     def _derive(self, name: str, chain: tuple[str, ...]) -> Values:
         if name in chain or len(chain) >= MAX_CHAIN:

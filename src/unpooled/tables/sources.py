@@ -16,6 +16,8 @@ class Source:
 
     `untyped` text may spell numbers, and `decimal` is the mark that the rest of the file shows. `labels`
     are value labels, by place. A source that can `pick` some rows, in order, need not fit in memory.
+    Its doubles may have been `widened` from four bytes. If `read` takes cells such as NA for gaps, then
+    `verbatim` gives them as they are written.
     """
 
     label: str
@@ -28,6 +30,8 @@ class Source:
     decimal: str | None = None
     labels: Mapping[int, Mapping[Any, str]] = field(default_factory=dict)
     pick: Callable[[Sequence[int], Codes], Sequence[Any]] | None = None
+    widened: bool = False
+    verbatim: Callable[[Sequence[int]], Sequence[Any]] | None = None
 
     def __post_init__(self) -> None:
         check_width(len(self.header), self.label)

@@ -1,0 +1,32 @@
+"""Numbers that were stored in fewer than eight bytes, as the decimals that they stand for."""
+
+import math
+
+import numpy as np
+
+from unpooled.design.values import Floats
+
+SINGLE = 24
+
+
+def as_typed(numbers: Floats, bits: int = SINGLE) -> Floats:
+    """The shortest decimal within a relative error of 2**-bits, so that a stored 5.7 is at least 5.7.
+
+    >>> as_typed(np.array([5.7, 0.00098], np.float32).astype(float)).tolist()
+    [5.7, 0.00098]
+    """
+    sure = math.floor((bits - 1) * math.log10(2))  # Any decimal of this many digits survives.
+    with np.errstate(all="ignore"):
+        size, typed = np.abs(numbers), numbers
+        scale = 10 ** np.clip(sure - np.floor(np.log10(size)), 0, 22)
+        for each in (scale, np.maximum(scale / 10, 1)):
+            short = np.round(numbers * each) / each
+            typed = np.where(np.abs(short - numbers) <= size * 2.0**-bits, short, typed)
+    return typed
+
+
+def narrowed(numbers: Floats) -> Floats:
+    """Doubles as they were typed, where they are single-precision numbers that something has widened."""
+    with np.errstate(over="ignore"):
+        single = numbers.astype(np.float32) == numbers
+    return np.where(single, as_typed(numbers), numbers) if (numbers[single] % 1).any() else numbers
