@@ -238,3 +238,18 @@ def test_a_plan_finds_its_database_beside_itself(plan, patients):
         patients.to_sql("patients", database, index=False)
     edit(plan, 'files = ["rows.csv"]', 'url = "sqlite:///rows.db"\nquery = "SELECT * FROM patients"')
     assert up.run_study(plan).primary.n == (patients.dose > 1).sum()
+
+
+def test_a_plan_has_a_database_for_each_site(plan, patients, monkeypatch):
+    pytest.importorskip("sqlalchemy")
+    for site, rows in patients.groupby("site"):
+        with closing(sqlite3.connect(plan.with_name(f"{site}.db"))) as database:
+            rows.to_sql("patients", database, index=False)
+    urls = ", ".join(f'{site} = "sqlite:///{site}.db"' for site in ("lyon", "oslo", "rome"))
+    expected = up.run_study(plan).primary.estimate
+    edit(plan, 'files = ["rows.csv"]', f'url = {{ {urls} }}\nquery = "SELECT * FROM patients"')
+    assert up.run_study(plan).primary.estimate == pytest.approx(expected)
+    edit(plan, "query =", 'password_env = { oslo = "OSLO_PASSWORD" }\nquery =')
+    monkeypatch.delenv("OSLO_PASSWORD", raising=False)
+    with pytest.raises(up.InputError, match="password_env names is not set"):
+        up.run_study(plan)

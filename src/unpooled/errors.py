@@ -1,10 +1,35 @@
 """The errors and warnings that users see."""
 
+import re
 from collections.abc import Iterable, Sequence
+
+# What precedes a password, and then the password. A path folds // into /, and a quotation may be cut short.
+_PASSWORDS = [
+    re.compile(each)
+    for each in (
+        r"(\w:/+[^\s:/]*:)(?:\S*(?=@)|(?!\d+(?:[/\s'\"]|[.,]?$))(?:.*?(?=@)|\S+))",
+        r"((?<![^\s'\"=])[\w.-]+:(?!/))\S+(?=@\w)",
+        r"(?i)(\b(?:pass(?:word|wd)?|pwd)(?:=|%3D))(?!=)[^\s&]+",
+    )
+]
+
+
+def without_passwords(text: str) -> str:
+    """An address that is given to the wrong option would be quoted back.
+
+    >>> without_passwords("There is no column 'postgresql://ana:s3cret@db/ehr'.")
+    "There is no column 'postgresql://ana:***@db/ehr'."
+    """
+    for pattern in _PASSWORDS:
+        text = pattern.sub(r"\1***", text)
+    return text
 
 
 class UnpooledError(Exception):
     """The base of every error that bad input can cause."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(without_passwords(each) if isinstance(each, str) else each for each in parts))
 
 
 class InputError(UnpooledError, ValueError):

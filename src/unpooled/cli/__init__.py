@@ -9,12 +9,12 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from unpooled.errors import UnpooledError, UnpooledWarning, Waiting
+from unpooled.errors import UnpooledError, UnpooledWarning, Waiting, without_passwords
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Bad input exits with 2 and a message, and waiting for sites with 3."""
-    from cyclopts import CycloptsError
+    from cyclopts import CycloptsError, UnknownOptionError
 
     from unpooled.cli import check, commands, describe, plans, simulate, survival, trials  # noqa: F401
     from unpooled.cli.app import app
@@ -37,6 +37,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (UnpooledError, CycloptsError, OSError) as error:
-        print(f"unpooled: {printable(' '.join(str(error).split()))}", file=sys.stderr)
+        text = str(error)
+        if isinstance(error, UnknownOptionError):  # What follows its name may be a password.
+            typed = error.token.keyword or error.token.value
+            text = text.replace(typed, typed.partition("=")[0] if typed.startswith("--") else typed[:2])
+        print(f"unpooled: {printable(' '.join(without_passwords(text).split()))}", file=sys.stderr)
         return 3 if isinstance(error, Waiting) else 2
     return 0

@@ -20,13 +20,18 @@ def without_password(url: str) -> str:
     return url
 
 
+def _from(home: Path, url: str) -> str:
+    """An address in which SQLite's file starts from a folder."""
+    return re.sub(r"(?<=^sqlite:///).+", lambda path: str(home / path[0]), url)
+
+
 class Rows(Reading, frozen=True, kw_only=True):
     """Files or a query, with the way to read them; or else real sites."""
 
     files: list[str] | dict[str, str] = field(default_factory=list)
-    url: str | None = None
+    url: str | dict[str, str] | None = None
     query: str | dict[str, str] | None = None
-    password_env: str | None = None
+    password_env: str | dict[str, str] | None = None
     site: str | None = None
     policy: bool | Policy = False
     federation: str | None = None
@@ -37,7 +42,8 @@ class Rows(Reading, frozen=True, kw_only=True):
             raise InputError("Give url and query together, and no files")
         if self.federation and (self.given() or self.files or self.url or self.site or self.policy):
             raise InputError("With a federation, each site sets its own file, codings and policy")
-        without_password(self.url or "")
+        for url in self.url.values() if isinstance(self.url, dict) else [self.url or ""]:
+            without_password(url)
 
     def open(self, home: Path, folder: Place | None, fresh: bool) -> Federation:
         """Paths start from `home`, but those of files from `folder` if it is given."""
@@ -51,7 +57,12 @@ class Rows(Reading, frozen=True, kw_only=True):
             "policy": Policy() if self.policy is True else self.policy or None,
         }
         if self.url and self.query:
-            url = re.sub(r"(?<=^sqlite:///).+", lambda path: str(home / path[0]), self.url)
+            given = self.url
+            url = (
+                _from(home, given)
+                if isinstance(given, str)
+                else {site: _from(home, each) for site, each in given.items()}
+            )
             return Federation.from_sql(url, self.query, self.site, password_env=self.password_env, **shared)
         if not self.files:
             raise InputError("The plan's [data] needs files, a url and a query, or a federation.")

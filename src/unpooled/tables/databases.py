@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -86,6 +87,8 @@ def _address(url: str, password_env: str | None, folder: Path) -> "URL":
             "Can't read the database's address. Write it as postgresql://user@host/database or "
             "sqlite:///file.db, and give the password through password_env."
         )
+    if address.drivername == "postgresql" and find_spec("psycopg"):  # SQLAlchemy 2.0 would take psycopg2.
+        address = address.set(drivername="postgresql+psycopg")
     if password_env is not None:
         if password_env not in os.environ:
             raise InputError("The environment variable that password_env names is not set.")
