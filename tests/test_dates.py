@@ -64,7 +64,7 @@ def test_a_format_means_what_it_does_in_python(text, form, tmp_path):
 def test_a_format_leaves_other_numbers_alone_and_takes_no_short_year_for_a_long(tmp_path):
     assert column(tmp_path, [78, 20240815, 3.5], date_format="%Y%m%d") == [78, 20240815, 3.5]
     with pytest.raises(up.DataError, match="also other values"):
-        column(tmp_path, ["15/08/24"], date_format={"x": "%d/%m/%Y"})
+        column(tmp_path, ["14/08/2024", "15/08/24"], date_format={"x": "%d/%m/%Y"})
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,7 @@ def test_a_time_with_a_zone_keeps_its_local_date(zone, tmp_path):
     local = pd.to_datetime(["2020-12-31 23:30", "2021-01-01 00:00", "2021-01-01 23:30"])
     rows = pd.DataFrame({"seen": local.tz_localize(zone), "plain": local})
     rows.to_csv(tmp_path / "a.csv", index=False)
+    rows.to_parquet(tmp_path / "a.parquet")
     rules = {
         "seen >= '2021-01-01'": [0, 1, 1],
         "seen == '2021-01-01'": [0, 1, 0],
@@ -82,7 +83,8 @@ def test_a_time_with_a_zone_keeps_its_local_date(zone, tmp_path):
     }
     for rule, expected in rules.items():
         assert cells_of(up.Federation.from_frame(rows, derive={"x": rule}), "x") == expected
-        assert stored(tmp_path / "a.csv", "x", derive={"x": rule}) == expected
+        for name in ("a.csv", "a.parquet"):
+            assert stored(tmp_path / name, "x", derive={"x": rule}) == expected
 
 
 def test_between_two_zones_the_time_that_passed_counts():

@@ -80,6 +80,21 @@ def test_steps_for_one_site_of_a_file_and_the_same_on_the_command_line(patients,
     } == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "typed"),
+    [
+        ("Race (choice=White)", "{}"),
+        ("Race (kind: a=1)", "all:{}"),
+        ("Race: a=1", "`{}`"),
+        ("a:b", "all:`{}`"),
+    ],
+)
+def test_a_name_on_the_command_line_may_hold_signs(name, typed, patients, tmp_path, capsys):
+    patients.rename(columns={"age": name}).to_csv(path := tmp_path / "all.csv")
+    assert main(["glm", str(path), "--formula", "gaussian ~ x", "--renames", f"{typed.format(name)}=x"]) == 0
+    assert "900" in capsys.readouterr().out
+
+
 def test_new_rows_are_prepared_as_the_old_were(patients):
     raw = patients.assign(age=patients.age * 12).rename(columns={"sex": "kjonn"})
     federation = up.Federation.from_frame(

@@ -1,6 +1,7 @@
 """Every form of a file gives the clean file's result, or a message with the line and the cure."""
 
 import csv
+import gzip
 import io
 import os
 import re
@@ -16,7 +17,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import xlsxwriter
-from cells import column, stored
+from cells import cells_of, column, stored
 from deployments import Bench
 from hypothesis import given
 from hypothesis import strategies as st
@@ -119,6 +120,7 @@ FORMS = {
     "stray spaces": text().replace(",", " , "),
     "trailing separators": text().replace("\n", ",\n").replace("cost,", "cost"),
     "a line break in a note": text(with_cell("patient", 370, 'said "no",\nthen left')),
+    "a list in a note": text(with_cell("patient", 370, "Drugs:\n" + "aspirin, " * 12)),
     "an inch mark": text().replace("\n1360,", "\n5'10\","),
     "capital headers": text(ROWS.rename(columns=str.upper)),
     "labels in any case": text(mixed("sex", str, str, str.upper, str.lower)),
@@ -135,6 +137,23 @@ def test_text_in_any_form(form, clean, tmp_path):
     assert read(path) == clean
 
 
+def test_gzip(clean, tmp_path):
+    (path := tmp_path / "all.csv.gz").write_bytes(content := gzip.compress(text(sep=";").encode()))
+    assert read(path) == clean
+    assert up.Federation.from_files(path).sites == ("all",)
+    path.write_bytes(content[:-50])
+    with pytest.raises(up.DataError, match="not a whole gzip file"):
+        read(path)
+
+
+def test_totals_that_head_their_groups(tmp_path):
+    groups = [own[["hospital", "age", "cost"]] for _, own in ROWS.groupby("hospital")]
+    lines = [f"Total,{own.age.sum()},{own.cost.sum():.2f}\n{text(own, header=False)}" for own in groups]
+    (path := tmp_path / "all.csv").write_text("hospital,age,cost\n" + "".join(lines))
+    with pytest.raises(up.DataError, match=rf"line 2 adds up.*skip_lines=\[2, {3 + len(groups[0])}, \d+\]"):
+        up.Federation.from_files(path)
+
+
 def summary(label, rows, gaps=2, how="sum"):
     return f"{label}{',' * gaps}{round(rows.age.agg(how), 1)},,,,,,{rows.cost.agg(how):.2f}"
 
@@ -146,6 +165,16 @@ def totals(label):
 DOUBTS = {
     "units": (with_line(2, ",,years,,kg/m2,,,,EUR"), r"line 2 .*skip_lines=\[2\]", {"skip_lines": [2]}),
     "totals": (totals("Total"), r"line 402 says 'Total'.*skip_lines=\[402\]", {"skip_lines": [-1]}),
+    "totals on top": (
+        with_line(2, f"Total,Lyon,{ROWS.age.sum()},Male,1,no,2023-01-01,2023-01-02,{ROWS.cost.sum():.2f}"),
+        r"line 2 .*skip_lines=\[2\]",
+        {"skip_lines": [2]},
+    ),
+    "totals on top in any language": (
+        with_line(2, f"400,Alle,{ROWS.age.sum()},Male,1,no,2023-01-01,2023-01-02,{ROWS.cost.sum():.2f}"),
+        "line 2 adds up the rows below",
+        {"skip_lines": [2]},
+    ),
     "bare totals": (totals(""), "line 402 adds up", {"skip_lines": [402]}),
     "subtotals": (with_line(350, "Subtotal,Lyon,1,Male,1,no,,,1"), "line 350 says", {"skip_lines": [350]}),
     "ward totals": (
@@ -327,6 +356,14 @@ def test_workbooks(clean, tmp_path):
         read(path, sheet="patients")
     assert read(path, sheet=2) == clean
     assert read(path, sheet="patients", skip_lines=[-1], decimal=",") == clean
+
+
+def test_a_workbook_whose_parts_are_anywhere(clean, tmp_path):
+    ROWS.to_excel(usual := tmp_path / "usual.xlsx", index=False, engine="xlsxwriter")
+    with ZipFile(usual) as before, ZipFile(path := tmp_path / "all.xlsx", "w") as after:
+        for part in before.namelist():
+            after.writestr(part.replace("xl/", "book/"), before.read(part).replace(b"xl/", b"book/"))
+    assert read(path) == clean
 
 
 def test_a_merged_cell_holds_for_each_of_its_rows(clean, tmp_path):
@@ -594,6 +631,11 @@ def test_no_second_statement_can_write(database, start):
         len(up.Federation.from_sql(database, f"/* Ages */ select * from {query}")._transport.table.site)
         == 400
     )
+
+
+def test_floats_of_a_database_are_as_typed_and_its_address_needs_no_driver(database):
+    query = "SELECT CAST(5.7 AS REAL) AS x UNION ALL SELECT 99.90000152587890625"
+    assert cells_of(up.Federation.from_sql(database.replace("+psycopg", ""), query), "x") == [5.7, 99.9]
 
 
 def test_a_password_is_never_shown(database, monkeypatch):

@@ -13,12 +13,12 @@ import msgspec
 from msgspec.structs import replace
 
 from unpooled.api.privacy import Privacy
-from unpooled.errors import InputError, listing
+from unpooled.errors import InputError, listing, without_passwords
 from unpooled.queries.rounds import Analysis
 from unpooled.queries.scope import Scope
 from unpooled.site.policy import Policy
 from unpooled.tables import databases, sources
-from unpooled.tables.files import from_file
+from unpooled.tables.files import from_file, site_name
 from unpooled.tables.reading import Reading
 from unpooled.tables.table import SegmentedTable, Unit
 from unpooled.transports.local import InProcess
@@ -89,8 +89,8 @@ class Federation:
     ) -> "Federation":
         """A site for each file, named by its stem or its key, or for each value of the `site` column.
 
-        Files are delimited text, Parquet, workbooks, or those of Stata, SPSS or SAS. The options are the
-        fields of a `Reading`.
+        Files are delimited text, Parquet or a folder of it, workbooks, or those of Stata, SPSS or SAS. The
+        options are the fields of a `Reading`.
         """
         try:
             listed = paths.values() if isinstance(paths, Mapping) else paths
@@ -99,7 +99,9 @@ class Federation:
             raise InputError("from_files takes a list of paths. For a data frame, use from_frame.") from None
         if not files:
             raise InputError("Name at least one file.")
-        names = [*map(str, paths)] if isinstance(paths, Mapping) else [file.stem for file in files]
+        if any(without_passwords(str(file)) != str(file) and not file.exists() for file in files):
+            raise InputError("An address is no file. For a database, use from_sql, or url and query.")
+        names = [*map(str, paths)] if isinstance(paths, Mapping) else [*map(site_name, files)]
         keys = (
             names if site is None or isinstance(paths, Mapping) else [str(file.resolve()) for file in files]
         )
@@ -120,23 +122,27 @@ class Federation:
         query: str | Mapping[str, str],
         site: str | Unit | None = None,
         *,
-        password_env: str | None = None,
+        password_env: str | Mapping[str, str] | None = None,
         policy: Policy | None = None,
         reading: Reading | None = None,
         **options: Any,
     ) -> "Federation":
-        """The rows of a query, from the database at a SQLAlchemy address. Either may be given by site.
+        """The rows of a query, from the database at a SQLAlchemy address.
 
-        `password_env` names an environment variable that holds the password.
+        `password_env` names an environment variable that holds the password. It, `url` and `query` may
+        each be given by site.
         """
         rosters = [list(each) for each in (url, query) if isinstance(each, Mapping)] or [["all"]]
         if not rosters[0] or {*rosters[0]} != {*rosters[-1]}:
             raise InputError("url and query must name the same sites, and at least one.")
+        if isinstance(password_env, Mapping) and not {*password_env} <= {*rosters[0]}:
+            raise InputError("password_env names a site that url and query do not.")
         reading, parts = Reading.of(reading, options), []
         for name in rosters[0]:
             address, text = (each[name] if isinstance(each, Mapping) else each for each in (url, query))
+            variable = password_env.get(name) if isinstance(password_env, Mapping) else password_env
             label = "the query" + f" of site {name!r}" * (name != "all")
-            parts.append((name, databases.read(address, text, label, reading.at(name), password_env)[0]))
+            parts.append((name, databases.read(address, text, label, reading.at(name), variable)[0]))
         return cls._in_process(parts, site, reading, policy)
 
     @classmethod

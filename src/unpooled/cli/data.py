@@ -1,5 +1,6 @@
 """The options that say where the rows are, and how to read them."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,13 +20,17 @@ Files = Annotated[
 ]
 
 
+# A column's name may hold = and : in brackets, as REDCap's do, or between backticks.
+_ASSIGNMENT = re.compile(r"(?s)((?:`[^`]*`|\([^()]*\)|[^=])*+)=(.*)")
+_TARGET = re.compile(r"(?s)(?:([^`]*):(?![^()]*\)))?(.*)")
+
+
 def assignments(option: str, entries: tuple[str, ...]) -> dict[str, list[str]]:
     values: dict[str, list[str]] = {}
     for entry in entries:
-        column, equals, listed = entry.partition("=")
-        if not equals:
+        if not (match := _ASSIGNMENT.fullmatch(entry)):
             raise InputError(f"{option} takes COLUMN=VALUE,VALUE, not {entry!r}.")
-        values.setdefault(column.strip(), []).extend(listed.split(","))
+        values.setdefault(match[1].strip(), []).extend(match[2].split(","))
     return values
 
 
@@ -130,8 +135,8 @@ class Data:
         steps: dict[str, dict[str, Any]] = {}
         for step, value in _STEPS.items():
             for target, listed in assignments(f"--{step.replace('_', '-')}", getattr(self, step)).items():
-                site, _, column = target.rpartition(":")
-                steps.setdefault(site.strip(), {}).setdefault(step, {})[column.strip()] = value(listed)
+                site, column = _TARGET.findall(target)[0]
+                steps.setdefault(site.strip(), {}).setdefault(step, {})[column.strip(" `")] = value(listed)
         for entry in self.keep:
             site, colon, condition = entry.partition(":")
             if not colon or any(quote in site for quote in "'\"`"):

@@ -33,7 +33,7 @@ def init(folder: Path, /, *, name: str, data: Path, columns: str) -> None:
     """
     from unpooled.site.settings import Home
 
-    if not data.is_file():
+    if not data.exists():
         raise InputError(f"There is no file {str(data)!r}.")
     home = Home.create(
         folder, name, data, [column.strip() for column in columns.split(",") if column.strip()]

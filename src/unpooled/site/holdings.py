@@ -12,7 +12,7 @@ from unpooled.errors import DataError, UnpooledError, listing
 from unpooled.site.settings import SiteSettings
 from unpooled.tables import databases
 from unpooled.tables.files import from_file
-from unpooled.tables.sources import Source
+from unpooled.tables.sources import Source, members, stamp
 from unpooled.tables.table import SegmentedTable
 
 
@@ -47,18 +47,22 @@ class Holdings(SegmentedTable):
         """A database can't say whether it changed, so it is asked again when a run is `starting`."""
         if settings != self._settings:
             return False
-        return not starting if settings.data.url else self._path.exists() and self._stamp == self._stat()
+        return not starting if settings.data.url else self._path.exists() and self._stamp == stamp(self._path)
 
     def locate(self, row: int) -> str:
         """Errors leave the site, so they name no line or file."""
         return "a row"
 
     def _open(self) -> tuple[Source, bytes]:
-        self._stamp = self._stat()
+        self._stamp = stamp(self._path)
         source = from_file(self._path, repr(str(self._path)), self._settings.data)
-        with self._path.open("rb") as file:
-            content = hashlib.file_digest(file, "sha256").digest()
-        if self._stamp != self._stat():
+        content = b""
+        for member in members(self._path):
+            with member.open("rb") as file:
+                # In a folder, a file's place holds columns too.
+                content += "/".join(member.relative_to(self._path).parts).encode()
+                content += hashlib.file_digest(file, "sha256").digest()
+        if self._stamp != stamp(self._path):
             raise DataError(f"{str(self._path)!r} changed while it was being read.")
         return source, content
 
@@ -80,10 +84,6 @@ class Holdings(SegmentedTable):
             return (
                 f"Site {self.sites[0]!r} can't read {name!r}. Its operator sees why in `unpooled site check`."
             )
-
-    def _stat(self) -> tuple[int, ...]:
-        status = self._path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def survey(folder: Path, settings: SiteSettings) -> Iterator[tuple[str, int, str]]:

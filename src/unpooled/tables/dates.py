@@ -76,7 +76,7 @@ def spellings(
     first, last = (readings[order].str.replace(r"[+-]\d\d:\d\d$", "") for order in (orders[0], orders[-1]))
     first, last = first.fill_null(last), last.fill_null(first)
     local = first.set(first != last, None)
-    found = {}
+    found: dict[str, str] = {}
     for at, code in sorted(enumerate(codes), key=lambda each: len(each[1])):
         meant = {own[order][at] for order in orders} - {None} or {each[at] for each in usual} - {None}
         clocks = [re.sub(r"(T00:00:00)?([+-]\d\d:\d\d)?$", "", each) for each in meant]
@@ -187,5 +187,5 @@ def _by_format(texts: "pl.Series", form: str) -> "tuple[pl.Series, pl.Series]":
     if "%y" in form:  # As in POSIX, 69 is the first year of the 1900s.
         return local.dt.offset_by("-100y").zip_with(local.dt.year() == 2069, local), zones
     # Polars would take 24 for the year 0024.
-    short = ~texts.str.contains(local.dt.to_string("%Y"), literal=True) & ("%Y" in form)
+    short = (local.dt.year() < 100) & ~texts.str.contains(r"00\d\d")
     return local.set(short, None), zones

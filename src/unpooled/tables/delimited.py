@@ -2,7 +2,9 @@
 
 import codecs
 import csv
+import gzip
 import io
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -15,16 +17,17 @@ from unpooled.errors import DataError
 from unpooled.tables import layout, summaries
 from unpooled.tables.bodies import Body, regular
 from unpooled.tables.layout import SAMPLE, Line
-from unpooled.tables.numerals import decimal_shown
+from unpooled.tables.numerals import decimal_shown, is_gap, is_numeral
 from unpooled.tables.reading import Reading
 from unpooled.tables.sources import Source, header_of
 
+GZIP = ".gz"
 _SEPARATORS = "\t;|,"
 _CHUNK = 1 << 18
 
 
 def read(path: Path, label: str, reading: Reading) -> Source:
-    content = _as_utf8(path.read_bytes(), label, reading.encoding)
+    content = _as_utf8(_unpacked(path, label), label, reading.encoding)
     separator = reading.separator or _separator(content)
     lines = _lines(content, separator, label)
     sample = [*islice(lines, SAMPLE + (reading.header_line or 0))]
@@ -103,6 +106,13 @@ def _source(
     )
 
 
+def _unpacked(path: Path, label: str) -> bytes:
+    try:
+        return gzip.decompress(path.read_bytes()) if path.suffix.lower() == GZIP else path.read_bytes()
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise DataError(f"Can't read {label}: it is not a whole gzip file.") from None
+
+
 def _as_utf8(content: bytes, label: str, encoding: str | None) -> bytes:
     try:
         if encoding or not content.isascii():
@@ -145,7 +155,7 @@ def _lines(content: bytes, separator: str, label: str) -> Iterator[Line]:
     reader, number = _reader(content, separator), 1
     try:
         for cells in reader:
-            if reader.line_num > number and any(_holds_rows(cell, separator, len(cells)) for cell in cells):
+            if reader.line_num > number and any(_holds_rows(cell, separator, cells) for cell in cells):
                 break
             yield number, cells
             number = reader.line_num + 1
@@ -159,5 +169,12 @@ def _lines(content: bytes, separator: str, label: str) -> Iterator[Line]:
     )
 
 
-def _holds_rows(cell: str, separator: str, width: int) -> bool:
-    return any(line.count(separator) >= max(width - 1, 1) for line in cell.splitlines()[1:])
+def _holds_rows(cell: str, separator: str, row: Sequence[str]) -> bool:
+    """Whether a line in a cell has a row's fields, with numbers where its own row has them."""
+    places = [place for place, each in enumerate(row) if is_numeral(each)]
+    lines = ([each.strip(' "') for each in line.split(separator)] for line in cell.splitlines()[1:])
+    return any(
+        2 * sum(is_numeral(fields[place]) or is_gap(fields[place]) for place in places) >= len(places)
+        for fields in lines
+        if len(fields) >= max(len(row), 2)
+    )

@@ -13,9 +13,16 @@ _READERS: dict[str, Callable[[Path, str, Reading], Source]] = {
 }
 
 
+def site_name(path: Path) -> str:
+    """A file's stem: lyon, for lyon.csv or lyon.csv.gz."""
+    return Path(path.stem).stem if path.suffix.lower() == delimited.GZIP else path.stem
+
+
 def from_file(path: Path, label: str, reading: Reading) -> Source:
-    """A file of any other suffix is delimited text."""
+    """A folder is Parquet, and a file of any other suffix is delimited text."""
     try:
+        if path.is_dir():
+            return parquet.read(path, label, reading)
         path.open("rb").close()
         return _READERS.get(path.suffix.lower(), delimited.read)(path, label, reading)
     except OSError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from unpooled.design.values import Codes
@@ -43,6 +44,20 @@ class Source:
 def check_width(width: int, label: str) -> None:
     if width > MAX_WIDTH:
         raise DataError(f"Can't read {label}: it has more than the limit of {MAX_WIDTH:,} columns.")
+
+
+def members(path: Path) -> list[Path]:
+    """A file, or those in a folder. Names that start with _ or a point are the writer's own notes."""
+    if not path.is_dir():
+        return [path]
+    files = filter(Path.is_file, sorted(path.rglob("*")))
+    return [file for file in files if not any(each[0] in "._" for each in file.relative_to(path).parts)]
+
+
+def stamp(path: Path) -> list[tuple[object, ...]]:
+    """What changes when a file does, or any file in a folder."""
+    statuses = ((file, file.stat()) for file in members(path))
+    return [(file, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for file, each in statuses]
 
 
 def header_of(names: Iterable[object]) -> list[str]:

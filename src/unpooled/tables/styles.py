@@ -25,7 +25,11 @@ class Span(NamedTuple):
 def excel(path: Path, sheet: str) -> tuple[list[Span], list[Span]]:
     """The percentages, and the formulas that were saved without a result."""
     with ZipFile(path) as archive:
-        shown, content = _percent_styles(archive), archive.read(_sheet_part(archive, sheet))
+        book = _links(archive, "")["officeDocument"]
+        parts, sheets = _links(archive, book), fromstring(archive.read(book)).iterfind("{*}sheets/{*}sheet")
+        content = archive.read(parts[{each.get("name"): _attributes(each)["id"] for each in sheets}[sheet]])
+        has_styles = parts.get("styles") in archive.namelist()
+        shown = _percent_styles(fromstring(archive.read(parts["styles"]))) if has_styles else set()
     percentages, uncomputed, row = list[Span](), list[Span](), -1
     for element in _elements(BytesIO(content), "row") if shown or _UNCOMPUTED.search(content) else ():
         row, column = int(element.get("r", row + 2)) - 1, -1
@@ -43,10 +47,7 @@ def excel(path: Path, sheet: str) -> tuple[list[Span], list[Span]]:
     return percentages, uncomputed
 
 
-def _percent_styles(archive: ZipFile) -> set[str]:
-    if "xl/styles.xml" not in archive.namelist():
-        return set()
-    styles = fromstring(archive.read("xl/styles.xml"))
+def _percent_styles(styles: Element) -> set[str]:
     codes = _BUILT_IN | {
         each.get("numFmtId", ""): each.get("formatCode", "")
         for each in styles.iterfind("{*}numFmts/{*}numFmt")
@@ -80,14 +81,14 @@ def open_document(path: Path, sheet: str) -> tuple[list[Span], list[Span]]:
         return merged, percentages
 
 
-def _sheet_part(archive: ZipFile, name: str) -> str:
-    sheets = fromstring(archive.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet")
-    link = {each.get("name"): _attributes(each)["id"] for each in sheets}[name]
-    targets = {
-        each.get("Id"): each.attrib["Target"]
-        for each in fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+def _links(archive: ZipFile, part: str) -> dict[str, str]:
+    """The parts that one refers to, both by their id and by their type. The archive itself is the part ""."""
+    folder, name = posixpath.split(part)
+    return {
+        key: posixpath.normpath(posixpath.join("/", folder, each.attrib["Target"])).lstrip("/")
+        for each in fromstring(archive.read(posixpath.join(folder, "_rels", f"{name}.rels")))
+        for key in (each.attrib["Id"], posixpath.basename(each.attrib["Type"]))
     }
-    return posixpath.normpath(posixpath.join("/xl", targets[link])).lstrip("/")
 
 
 def _elements(file: IO[bytes], *tags: str) -> Iterator[Element]:

@@ -33,7 +33,7 @@ def find(body: Body, decimal: str | None, declared: Collection[str]) -> dict[int
 
 
 def _is_suspect(body: Body, codes: Collection[str]) -> bool:
-    sample = body.sample[: min(_PROBES, len(body.numbers) - 1)]
+    first, *sample = body.sample[: min(_PROBES, len(body.numbers) - 1)]
     last = [*islice(_backwards(body), min(8, len(body.numbers)))]
     usual = [
         _Usual([row[place] for row in sample], [row[place] for row in last[3:]])
@@ -49,7 +49,7 @@ def _is_suspect(body: Body, codes: Collection[str]) -> bool:
         )
 
     unnamed = not last[0][0].strip() and 10 * sum(not row[0] for row in sample) < len(sample)
-    if unnamed or any(map(is_odd, chain(last[:3], _probes(body, usual[0].numeric)))):
+    if unnamed or any(map(is_odd, chain([first], last[:3], _probes(body, usual[0].numeric)))):
         return True
     return not body.numbered and bool(body.texts([0])[0].str.contains(_TOTAL).any())
 
@@ -153,7 +153,7 @@ class _Search:
         fractions = self._numbers % 1 > 0
         stray = (fractions & (fractions.sum(0) <= max(1, len(known) // 50))).any(1)
         self._odd = self._sparse | stray | (self._misplaced | self._named).any(1)
-        self._odd[-1] = True
+        self._odd[[0, -1]] = True
         # A label that a row of the usual shape also has is a level.
         usual, self._strange = ~(self._sparse | self._misplaced.any(1)), np.zeros_like(labels)
         hashes = table(cells.hash())
@@ -171,7 +171,9 @@ class _Search:
         tallies = np.zeros((2, 2, len(self._texts)))
         for row in suspects:
             tallies += [np.nansum(self._numbers[start:row], 0), self._known[start:row].sum(0)]
-            sign = self._label(row) or self._arithmetic(row, tallies, len(suspects))
+            sign = self._label(row) or self._arithmetic(row, tallies, len(suspects), "above")
+            if not sign and (row == 0 or row in self._headings):
+                sign = self._arithmetic(row, self._below(row), len(suspects), "below")
             if not sign and row - 1 in signs and self._sparse[row] and self._leads(row):
                 sign = "follows a summary"
             start = row + bool(sign)
@@ -182,6 +184,18 @@ class _Search:
             if self._sparse[row] and self._strange[row].any() and self._empty[row].tobytes() in shapes:
                 signs.setdefault(row, "has the shape of a summary")
         return dict(sorted(signs.items()))
+
+    @cached_property
+    def _headings(self) -> list[int]:
+        """The first rows that say "Total" or the like."""
+        return np.flatnonzero(self._named.any(1))[:_PROBES].tolist()  # type: ignore[no-any-return]
+
+    def _below(self, row: int) -> Floats:
+        """Sums and counts of the rows below: up to the next heading, and all but the headings."""
+        rest = np.setdiff1d(np.arange(row + 1, len(self._odd)), self._headings, assume_unique=True)
+        end = next((each for each in self._headings if each > row), len(self._odd))
+        groups = (rest[rest < end], rest)
+        return np.array([[np.nansum(self._numbers[each], 0), self._known[each].sum(0)] for each in groups])
 
     def _leads(self, row: int) -> bool:
         """Whether a row starts with a label of its own."""
@@ -207,7 +221,7 @@ class _Search:
     def _names_patients(self) -> bool:
         return 2 * self._texts[0].n_unique() > len(self._odd)
 
-    def _arithmetic(self, row: int, tallies: Floats, suspects: int) -> str:
+    def _arithmetic(self, row: int, tallies: Floats, suspects: int, side: str) -> str:
         """A match counts only if chance would hardly give one to any of the suspects."""
         places = np.flatnonzero(self._known[row] & self._numeric)
         own, (sums, counts) = self._numbers[row, places], tallies[:, :, places].swapaxes(0, 1)
@@ -227,11 +241,11 @@ class _Search:
                 continue
             others = np.delete(self._numbers[:, places[hits]], row, 0)
             if (long[hits] & (own[hits] > 3 * np.nanmax(others, 0))).any():
-                return "adds up the rows above it"
+                return f"adds up the rows {side} it"
             chance = _chance(np.abs(others - own[hits]) / slack[hits])
             labelled = (
                 self._sparse[row] and (self._strange[row] & (self._named[row] | self._misplaced[row])).any()
             )
             if most and chance * (0.01 if labelled else suspects) < 1e-3:
-                return f"{'adds up' if added.sum() >= averaged.sum() else 'averages'} the rows above it"
+                return f"{'adds up' if added.sum() >= averaged.sum() else 'averages'} the rows {side} it"
         return ""

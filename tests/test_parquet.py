@@ -1,0 +1,58 @@
+"""Parquet as other tools write it: folders of partitions, and ordered categories."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from cells import stored
+from deployments import Bench
+
+import unpooled as up
+
+FORMULA = "gaussian ~ age + sex + stage"
+STAGES = ["IV", "II", "III", "I"]
+
+
+def params(federation):
+    return [*up.glm(federation, FORMULA).params.items()]
+
+
+def assert_alike(ours, theirs):
+    assert [name for name, _ in ours] == [name for name, _ in theirs]
+    assert dict(ours) == pytest.approx(dict(theirs))
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize("partitions", [None, ["site", "sex"]])
+def test_categories_keep_their_order_in_a_file_or_a_folder(ordered, partitions, patients, tmp_path):
+    rows = patients.assign(stage=pd.Categorical(patients.stage, STAGES, ordered))
+    rows.to_parquet(path := tmp_path / "a=b [1].parquet", partition_cols=partitions)
+    options = {"site": "site", "keep": "age > 30"}
+    ours = params(up.Federation.from_files(path, **options))
+    assert_alike(ours, params(up.Federation.from_frame(rows, **options)))
+    assert [name for name, _ in ours][-3:] == [f"stage[T.{each}]" for each in STAGES[1:]]
+
+
+def test_what_a_folder_says_of_its_rows(tmp_path):
+    for place, kind in (
+        ("ward=007/year=2020/town=St%20Mary", pl.Float32),
+        ("ward=120/year=__HIVE_DEFAULT_PARTITION__/town=Oslo", pl.Float64),
+    ):
+        (folder := tmp_path / place).mkdir(parents=True)
+        pl.DataFrame({"x": pl.Series([5.7], dtype=kind)}).write_parquet(folder / "part-0")
+    (tmp_path / "_SUCCESS").touch()
+    assert (stored(tmp_path, "ward"), stored(tmp_path, "town")) == (["007", "120"], ["St Mary", "Oslo"])
+    assert stored(tmp_path, "x") == [5.7, 5.7]
+    np.testing.assert_equal(stored(tmp_path, "year"), [2020, np.nan])
+    (tmp_path / "more.csv").write_text("x\n1\n")
+    with pytest.raises(up.DataError, match="Parquet files alone"):
+        up.Federation.from_files(tmp_path)
+
+
+def test_a_real_site_sees_a_partition_go(patients, tmp_path):
+    bench, oslo = Bench(tmp_path, patients), patients[patients.site == "oslo"]
+    oslo.to_parquet(folder := tmp_path / "export", partition_cols=["stage"])
+    bench.edit("oslo", bench.data("oslo"), str(folder))
+    assert bench.glm().n == 900
+    next(folder.glob("stage=IV/*")).unlink()
+    assert bench.glm(fresh=True).n == 900 - (oslo.stage == "IV").sum()
