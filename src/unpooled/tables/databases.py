@@ -101,9 +101,8 @@ def _address(url: str, password_env: str | None, folder: Path) -> "URL":
 
 
 def _without_secrets(text: str, address: "URL") -> str:
-    given = (
-        each for key, values in address.normalized_query.items() for each in values if "p" in key.lower()
-    )
+    options = [values for key, values in address.query.items() if "p" in key.lower()]
+    given = (each for values in options for each in ([values] if isinstance(values, str) else values))
     for secret in filter(None, (address.password, *given)):
         text = text.replace(secret, "***")
     return text

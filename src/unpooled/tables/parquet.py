@@ -4,10 +4,10 @@ Polars reads the rows. It drops the order of categories, and panics at a zone su
 supplies those.
 """
 
-import io
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -97,16 +97,22 @@ def _version(path: Path) -> list[tuple[object, ...]]:
 
 def _scan(file: Path, schema: Any, partition: "list[pl.Expr]") -> "pl.LazyFrame":
     import polars as pl
-    from pyarrow import parquet
+    from pyarrow import parquet, timestamp
 
-    source: Path | bytes = file
-    if odd := [each.name for each in schema if re.search(r":(?!00)", getattr(each.type, "tz", "") or "")]:
-        table = parquet.ParquetFile(file).read()
-        for name in odd:
-            table = table.set_column(schema.get_field_index(name), name, table[name].cast("string"))
-        parquet.write_table(table, buffer := io.BytesIO())
-        source = buffer.getvalue()
-    return pl.scan_parquet(source, glob=False, hive_partitioning=False).with_columns(partition)
+    zones = {each.name: getattr(each.type, "tz", None) or "" for each in schema}
+    if not (
+        zones := {name: zone for name, zone in zones.items() if re.fullmatch(r"[+-]\d\d:(?!00)\d\d", zone)}
+    ):
+        return pl.scan_parquet(file, glob=False, hive_partitioning=False).with_columns(partition)
+    table = parquet.ParquetFile(file).read()
+    for name in zones:
+        in_utc = table[name].cast(timestamp("us"), safe=False)
+        table = table.set_column(schema.get_field_index(name), name, in_utc)
+    local = (
+        (pl.col(name) + datetime.strptime(zone, "%z").utcoffset()).cast(pl.String) + zone
+        for name, zone in zones.items()
+    )
+    return pl.DataFrame(table).lazy().with_columns(*local, *partition)
 
 
 def _partitions(folder: Path, files: Sequence[Path]) -> "list[list[pl.Expr]]":
