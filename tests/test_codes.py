@@ -36,6 +36,15 @@ def test_a_leading_zero_far_down_a_column_of_many_codes(late, tmp_path):
     assert column(tmp_path, [*cells, late])[-1] == late
 
 
+def test_sites_keep_their_leading_zeros(tmp_path):
+    path = written(tmp_path / "a.csv", ["001", "002", "010"])
+    assert up.Federation.from_files(path, "x", sites={"001": {"keep": "row < 9"}}).sites == (
+        "001",
+        "002",
+        "010",
+    )
+
+
 def test_padded_numbers_are_still_numbers(tmp_path):
     path = written(tmp_path / "a.csv", ["007", "045", "099", "120"])
     fit = up.glm(up.Federation.from_files(path, missing_codes={"x": [99]}), "row ~ x")

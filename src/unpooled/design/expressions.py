@@ -306,21 +306,16 @@ def _equals_constant(values: Values, constant: float | str, name: str) -> Floats
     return matches
 
 
-def _counts(labels: Labels) -> bool:
-    """Whether labels stand for numbers."""
-    numerals = not np.isnan([*map(read_number, labels.levels)]).any()
-    return bool(numerals or labels.stored or answers(labels.levels))
-
-
 def _equals(left: Values, right: Values, *names: str) -> Floats:
     unknown = missing(left) | missing(right)
     texts = [side for side in (left, right) if isinstance(side, Labels)]
     if [side.origin for side in texts] == ["date", "date"]:
         return np.where(unknown, np.nan, days_between(left, right, *names) == 0)
-    if len(texts) == 1 and _counts(texts[0]):
+    if len(texts) == 1 and (texts[0].stored or answers(texts[0].levels)):
         left, right = map(as_operand, (left, right), names)
-    if isinstance(left, Labels) or isinstance(right, Labels):
-        ours, theirs = as_labels(left), as_labels(right)
-        codes = {level: code for code, level in enumerate(theirs.levels)}
-        return np.where(unknown, np.nan, ours.map(lambda level: codes.get(level, -2)) == theirs.codes)
+    elif len(texts) == 1:
+        left, right = (side.map(read_number) if isinstance(side, Labels) else side for side in (left, right))
+    if isinstance(left, Labels) and isinstance(right, Labels):
+        codes = {level: code for code, level in enumerate(right.levels)}
+        return np.where(unknown, np.nan, left.map(lambda level: codes.get(level, -2)) == right.codes)
     return np.where(unknown, np.nan, left == right)

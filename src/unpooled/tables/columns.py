@@ -259,7 +259,8 @@ def harmonised(values: Values) -> Values:
         return values
     meaning, counts = meanings(values.levels), np.bincount(values.codes + 1, minlength=len(values.levels) + 1)
     keys = [*map(meaning, values.levels)]
-    if answers(values.levels) and not {*keys} <= {"yes", "no"} and not {*keys} <= {"t", "f"}:
+    are_words = {*keys} <= {"yes", "no"} or {*keys} <= {"t", "f"}
+    if answers(values.levels) and not are_words and not any(map(is_padded, values.levels)):
         return as_numbers(values, "")
     commonest = {keys[code]: values.levels[code] for code in np.argsort(-counts[1:], kind="stable")[::-1]}
     names = [

@@ -95,10 +95,11 @@ def _version(path: Path) -> list[tuple[object, ...]]:
     return [each[:-1] for each in stamp(path)]
 
 
-def _scan(file: Path, schema: Any, partition: "list[pl.Expr]") -> "pl.LazyFrame":
+def _scan(file: Path, schema: Any, cells: dict[str, str | float]) -> "pl.LazyFrame":
     import polars as pl
     from pyarrow import parquet, timestamp
 
+    partition = [pl.lit(cell).alias(name) for name, cell in cells.items() if name not in schema.names]
     zones = {each.name: getattr(each.type, "tz", None) or "" for each in schema}
     if not (
         zones := {name: zone for name, zone in zones.items() if re.fullmatch(r"[+-]\d\d:(?!00)\d\d", zone)}
@@ -115,19 +116,14 @@ def _scan(file: Path, schema: Any, partition: "list[pl.Expr]") -> "pl.LazyFrame"
     return pl.DataFrame(table).lazy().with_columns(*local, *partition)
 
 
-def _partitions(folder: Path, files: Sequence[Path]) -> "list[list[pl.Expr]]":
+def _partitions(folder: Path, files: Sequence[Path]) -> list[dict[str, str | float]]:
     """Each file's columns that its folders give, as in year=2024. They are text unless all are numbers."""
-    import polars as pl
-
     steps = (
         [each.split("=", 1) for each in file.relative_to(folder).parts[:-1] if "=" in each] for file in files
     )
     cells = [{unquote(name): unquote(cell) for name, cell in own if cell != _NO_VALUE} for own in steps]
     texts = {name for own in cells for name, cell in own.items() if not _is_number(cell)}
-    return [
-        [pl.lit(cell if name in texts else float(cell)).alias(name) for name, cell in own.items()]
-        for own in cells
-    ]
+    return [{name: cell if name in texts else float(cell) for name, cell in own.items()} for own in cells]
 
 
 def _is_number(cell: str) -> bool:
