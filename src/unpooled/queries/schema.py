@@ -220,7 +220,7 @@ class Counts(Sums, frozen=True):
 
 
 class Census(Query[Counts], frozen=True):
-    words: ClassVar[str] = "counts of rows, used and left out"
+    words: ClassVar[str] = "counts of rows, used and left out; value labels whose codes are used"
     treatment: Expression | None = None
 
     @property

@@ -100,6 +100,8 @@ def _rows(labels: Labels, levels: "pl.Series") -> Mask:
 
 
 def _relabelled(labels: Labels, names: "pl.Series", origin: Any) -> Labels:
+    if names.n_unique() == len(names):
+        return Labels(labels.codes, tuple(names.to_list()), origin)
     places = np.append(names.rank("dense").to_numpy().astype(np.intp) - 1, -1)
     return Labels(places[labels.codes], tuple(names.unique().sort().to_list()), origin)
 
@@ -131,7 +133,8 @@ def _readings(texts: "pl.Series", form: str | None) -> "list[pl.Series]":
     if form:
         own = _written(*_by_format(texts, form))
         return [own.fill_null(_written(*read_iso(texts.set(own.is_not_null(), None))))]
-    iso = _written(*read_iso(texts))
+    if not (iso := _written(*read_iso(texts))).has_nulls():
+        return [iso, iso]
     return [iso.fill_null(each) for each in _by_shape(texts.set(iso.is_not_null(), None))]
 
 
