@@ -10,13 +10,14 @@ from unpooled.tables.reading import Reading
 from unpooled.tables.sources import Source, header_of
 
 _FORMATS = {
-    ".dta": ("dta", "Stata"),
-    ".sav": ("sav", "SPSS"),
-    ".zsav": ("sav", "SPSS"),
-    ".por": ("por", "SPSS"),
-    ".sas7bdat": ("sas7bdat", "SAS"),
-    ".xpt": ("xport", "SAS"),
+    ".dta": "dta",
+    ".sav": "sav",
+    ".zsav": "sav",
+    ".por": "por",
+    ".sas7bdat": "sas7bdat",
+    ".xpt": "xport",
 }
+_PACKAGES = {"dta": "Stata", "sav": "SPSS", "por": "SPSS", "sas7bdat": "SAS", "xport": "SAS"}
 SUFFIXES = tuple(_FORMATS)
 
 
@@ -28,7 +29,8 @@ def read(path: Path, label: str, reading: Reading) -> Source:
     except ImportError:
         raise DataError(f"Reading {label} needs an extra: pip install 'unpooled[stats]'.") from None
 
-    kind, package = _FORMATS[path.suffix.lower()]
+    kind = _FORMATS[path.suffix.lower()]
+    package = _PACKAGES[kind]
     options = {"encoding": reading.encoding} if reading.encoding and kind != "por" else {}
     # SAS keeps its labels in a catalog of formats.
     catalogs = [path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat")] * (kind == "sas7bdat")
