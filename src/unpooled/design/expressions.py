@@ -8,18 +8,19 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
+from unpooled.design.calendar import days_between, year_of
 from unpooled.design.values import (
     BadValue,
     Floats,
     Labels,
     Values,
     answers,
-    as_days,
     as_labels,
     as_numbers,
     as_operand,
     folded,
     has_two_numberings,
+    is_padded,
     level_name,
     meanings,
     missing,
@@ -153,17 +154,21 @@ def text_comparisons(*expressions: Expression | None) -> list[Call]:
     ]
 
 
-def numbers_in(expression: Expression) -> list[str]:
-    """The columns that are in arithmetic, or are compared with a number."""
-    return [
-        argument.name
-        for part in walk(expression)
-        if isinstance(part, Call) and part.operation in (*_ARITHMETIC, "==", "cut", "cut_left")
-        if part.operation != "=="
-        or any(isinstance(getattr(each, "value", ""), float) for each in part.arguments)
-        for argument in part.arguments
-        if isinstance(argument, Column)
-    ]
+def coded_in(expression: Expression, column: Callable[[str], Values | None]) -> Iterator[tuple[str, Labels]]:
+    """The columns with value labels whose codes an expression uses. An outcome's yes and no need none."""
+    for part in walk(expression):
+        if not isinstance(part, Call):
+            continue
+        operation, arguments = part.operation, part.arguments
+        if operation == "==" and not any(isinstance(getattr(each, "value", ""), float) for each in arguments):
+            continue
+        is_role = operation in (*REQUIREMENTS, "not", "and", "or", "ifelse")
+        if not (is_role or operation in (*_ARITHMETIC, *STANDARDISERS, "==", "cut", "cut_left")):
+            continue
+        for argument in arguments[:1] if operation == "ifelse" else arguments:
+            values = column(argument.name) if isinstance(argument, Column) else None
+            if isinstance(values, Labels) and values.stored and not (is_role and answers(values.levels)):
+                yield str(argument), values
 
 
 def as_written(expression: Expression) -> Expression:
@@ -208,17 +213,17 @@ def evaluate(expression: Expression, column: Callable[[str], Values], size: int)
                 preferred = value(first)
                 return _choose(np.where(missing(preferred), 0.0, 1.0), preferred, value(second))
             case Call("days", (start, end)):
-                return as_days(value(end), str(end)) - as_days(value(start), str(start))
+                return days_between(value(start), value(end), str(start), str(end))
             case Call("year", (argument,)):
-                days = np.floor(as_days(value(argument), str(argument)))
-                years = np.nan_to_num(days).astype("datetime64[D]").astype("datetime64[Y]").astype(float)
-                return np.where(np.isnan(days), np.nan, 1970 + years)
+                return year_of(value(argument), str(argument))
             case Call("cut" | "cut_left" as operation, (argument, *rest)) if _are_bands(rest):
                 return _bands(numbers(argument), rest, operation == "cut")
             case Call(operation, arguments) if operation in _ARITHMETIC:
                 given = [value(argument) for argument in arguments]
-                dated = operation[0] in "<>" and any(map(_is_date, arguments, given))
-                inputs = [*map(as_days if dated else as_operand, given, map(str, arguments))]
+                if operation[0] in "<>" and any(map(_is_date, arguments, given)):
+                    inputs = [np.zeros(size), days_between(given[0], given[1], *map(str, arguments))]
+                else:
+                    inputs = [*map(as_operand, given, map(str, arguments))]
                 return np.where(np.isnan(inputs).any(axis=0), np.nan, _ARITHMETIC[operation](*inputs))
         raise InputError(f"{node} is not an operation that a site can evaluate.")
 
@@ -276,7 +281,9 @@ def _require(role: str, values: Values, name: str) -> Floats:
 def _equals_constant(values: Values, constant: float | str, name: str) -> Floats:
     level = level_name(constant)
     if not isinstance(values, Labels):
-        return np.where(np.isnan(values), np.nan, values == read_answer(level))
+        return np.where(np.isnan(values), np.nan, (values == read_answer(level)) & (not is_padded(level)))
+    if values.origin == "date" and _ISO_DATE.fullmatch(level):
+        return _equals(values, Labels(np.zeros_like(values.codes), (level,), "date"), name, level)
     if not isinstance(constant, str) and values.stored:
         by_code = [code == constant for code in values.stored]
         by_label = [read_answer(each) == constant for each in values.levels]
@@ -286,6 +293,8 @@ def _equals_constant(values: Values, constant: float | str, name: str) -> Floats
         return np.array([*by_code, np.nan])[values.codes]
     if not isinstance(constant, str) and all(math.isnan(read_number(each)) for each in values.levels):
         return _equals_constant(as_numbers(values, name), constant, name)
+    if not isinstance(constant, str):
+        return values.map(lambda each: read_number(each) == constant)
     if constant in values.levels and not math.isnan(read_number(level)):
         return values.map(lambda each: each == constant)
     meaning = meanings(values.levels)
@@ -300,10 +309,13 @@ def _equals_constant(values: Values, constant: float | str, name: str) -> Floats
 def _equals(left: Values, right: Values, *names: str) -> Floats:
     unknown = missing(left) | missing(right)
     texts = [side for side in (left, right) if isinstance(side, Labels)]
+    if [side.origin for side in texts] == ["date", "date"]:
+        return np.where(unknown, np.nan, days_between(left, right, *names) == 0)
     if len(texts) == 1 and (texts[0].stored or answers(texts[0].levels)):
         left, right = map(as_operand, (left, right), names)
-    if isinstance(left, Labels) or isinstance(right, Labels):
-        ours, theirs = as_labels(left), as_labels(right)
-        codes = {level: code for code, level in enumerate(theirs.levels)}
-        return np.where(unknown, np.nan, ours.map(lambda level: codes.get(level, -2)) == theirs.codes)
+    elif len(texts) == 1:
+        left, right = (side.map(read_number) if isinstance(side, Labels) else side for side in (left, right))
+    if isinstance(left, Labels) and isinstance(right, Labels):
+        codes = {level: code for code, level in enumerate(right.levels)}
+        return np.where(unknown, np.nan, left.map(lambda level: codes.get(level, -2)) == right.codes)
     return np.where(unknown, np.nan, left == right)

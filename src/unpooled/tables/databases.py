@@ -4,6 +4,8 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +52,8 @@ def read(
             result = connection.exec_driver_sql(query, execution_options={"no_parameters": True})
             header = [*map(str, result.keys())]
             digest.update(repr(header).encode())
-            return delimited.rewritten(header, texts(result), label, reading, "row"), digest.digest()
+            source = delimited.rewritten(header, texts(result), label, reading, "row")
+            return replace(source, widened=True), digest.digest()
     except (ImportError, sqlalchemy.exc.NoSuchModuleError):
         reason = "its driver is not installed. For PostgreSQL: pip install 'psycopg[binary]'."
     except (sqlalchemy.exc.SQLAlchemyError, ValueError, TypeError) as error:
@@ -84,6 +87,8 @@ def _address(url: str, password_env: str | None, folder: Path) -> "URL":
             "Can't read the database's address. Write it as postgresql://user@host/database or "
             "sqlite:///file.db, and give the password through password_env."
         )
+    if address.drivername == "postgresql" and find_spec("psycopg"):  # SQLAlchemy 2.0 would take psycopg2.
+        address = address.set(drivername="postgresql+psycopg")
     if password_env is not None:
         if password_env not in os.environ:
             raise InputError("The environment variable that password_env names is not set.")
@@ -96,9 +101,8 @@ def _address(url: str, password_env: str | None, folder: Path) -> "URL":
 
 
 def _without_secrets(text: str, address: "URL") -> str:
-    given = (
-        each for key, values in address.normalized_query.items() for each in values if "p" in key.lower()
-    )
+    options = [values for key, values in address.query.items() if "p" in key.lower()]
+    given = (each for values in options for each in ([values] if isinstance(values, str) else values))
     for secret in filter(None, (address.password, *given)):
         text = text.replace(secret, "***")
     return text

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from unpooled.design.values import Codes
@@ -16,6 +17,8 @@ class Source:
 
     `untyped` text may spell numbers, and `decimal` is the mark that the rest of the file shows. `labels`
     are value labels, by place. A source that can `pick` some rows, in order, need not fit in memory.
+    Its doubles may have been `widened` from four bytes. If `read` takes cells such as NA for gaps, then
+    `verbatim` gives them as they are written.
     """
 
     label: str
@@ -28,6 +31,8 @@ class Source:
     decimal: str | None = None
     labels: Mapping[int, Mapping[Any, str]] = field(default_factory=dict)
     pick: Callable[[Sequence[int], Codes], Sequence[Any]] | None = None
+    widened: bool = False
+    verbatim: Callable[[Sequence[int]], Sequence[Any]] | None = None
 
     def __post_init__(self) -> None:
         check_width(len(self.header), self.label)
@@ -39,6 +44,20 @@ class Source:
 def check_width(width: int, label: str) -> None:
     if width > MAX_WIDTH:
         raise DataError(f"Can't read {label}: it has more than the limit of {MAX_WIDTH:,} columns.")
+
+
+def members(path: Path) -> list[Path]:
+    """A file, or those in a folder. Names that start with _ or a point are the writer's own notes."""
+    if not path.is_dir():
+        return [path]
+    files = filter(Path.is_file, sorted(path.rglob("*")))
+    return [file for file in files if not any(each[0] in "._" for each in file.relative_to(path).parts)]
+
+
+def stamp(path: Path) -> list[tuple[object, ...]]:
+    """What changes when a file does, or any file in a folder."""
+    statuses = ((file, file.stat()) for file in members(path))
+    return [(file, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for file, each in statuses]
 
 
 def header_of(names: Iterable[object]) -> list[str]:
