@@ -108,6 +108,7 @@ def test_estimates_and_errors_are_the_pooled_ones_and_their_infinitesimal_jackkn
     estimand, digits, edges, monkeypatch
 ):
     monkeypatch.setattr(times, "candidates", lambda *_: np.empty(0))
+    monkeypatch.setattr(times.Histogram, "crowding", 0.0)
     rows = cohort(n=120, digits=digits, dropout=0.5)
     censoring = {} if edges is None else {"censoring": "x1", "grid": edges[:-1]}
     estimates, errors = figures(effect(rows, estimand=estimand, **PLAIN, **censoring))
@@ -190,7 +191,7 @@ def test_a_grid_is_near_the_exact_times_and_shows_no_small_cell(seed, digits):
 
 
 def assert_no_small_cell(curve, own):
-    counted = curve.dropna(subset="at_risk")
+    counted, own = curve.dropna(subset="at_risk"), own.round({"time": 7})
     assert not pd.cut(own.time[own.event == 1], curve.time).value_counts().between(1, 4).any()
     assert not own.groupby([pd.cut(own.time, [*counted.time, np.inf]), "event"]).size().between(1, 4).any()
     assert list(counted.at_risk) == [(own.time > time).sum() for time in counted.time]

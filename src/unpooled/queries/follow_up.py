@@ -16,6 +16,8 @@ from unpooled.queries.rows import Rows
 MAX_INTERVALS = 200
 # A slot this narrow, as a share of its end, is there to hold one time that many events share.
 INSTANT = 1e-7
+# Times that differ by no more than this share, or this amount, differ only by rounding.
+_RELATIVE, _ABSOLUTE = 1e-9, 1e-12
 _LONG = 10_000
 ALONE = "Under the rule min_cell, no site gives sums over time for itself alone."
 
@@ -33,6 +35,11 @@ def _search(ends: Floats, times: Floats, side: _Side) -> Codes:
     return places
 
 
+def earliest(times: Floats) -> Floats:
+    """The earliest that ties with each time. As in R's aeqSurv, 0.3 and 50.4 - 50.1 are the same time."""
+    return times * (1 - _RELATIVE) - _ABSOLUTE
+
+
 def slack(unit: float) -> float:
     """How far a time may lie from a multiple of a unit, having been written with three decimals."""
     return min(unit / 5, 5.1e-4)
@@ -44,6 +51,9 @@ class Axis(Record, frozen=True):
     An `exact` slot is an instant at which events happen. Any other runs from the end before it, or from 0.
     If events happen only at multiples of a `unit`, time is counted in whole units. With `efron`, an event in
     a slot of several then comes halfway through its last one, which mirrors that rule.
+
+    A `clock` has a row of times in ticks, and a row of the pooled cumulative hazard by each. Time at risk
+    within a slot is then measured in that hazard, so time in which no event happens counts for nothing.
     """
 
     ends: Floats
@@ -51,6 +61,7 @@ class Axis(Record, frozen=True):
     exact: bool
     unit: float = 0.0
     efron: bool = False
+    clock: Floats | None = None
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -59,15 +70,25 @@ class Axis(Record, frozen=True):
     def of_events(cls, times: Floats, strata: Codes, sizes: Floats | None = None) -> tuple["Axis", Floats]:
         """A slot for each distinct time in each stratum, and how many events share it."""
         ends = np.unique(times)
-        slots = strata * len(ends) + _search(ends, times, "left")
+        ends = ends[earliest(ends) > np.r_[-np.inf, ends[:-1]]]
+        slots = strata * len(ends) + _search(ends, times, "right") - 1
         keys, counts = np.unique(slots, return_counts=True)
         if sizes is not None:
             counts = np.bincount(np.searchsorted(keys, slots), sizes)
         return cls(ends[keys % max(len(ends), 1)], keys // max(len(ends), 1), True), counts.astype(float)
 
+    def through(self, time: float) -> "Axis":
+        """An exact axis of one stratum, with a slot at this time in place of any that ties with it."""
+        apart = earliest(np.maximum(self.ends, time)) > np.minimum(self.ends, time)
+        ends = np.union1d(self.ends[apart], time)
+        return Axis(ends, np.zeros(len(ends), np.intp), True)
+
+    def _previous(self, values: Floats) -> Floats:
+        return np.where(np.diff(self.strata, prepend=-1) > 0, 0.0, np.roll(values, 1))
+
     @property
     def starts(self) -> Floats:
-        return np.where(np.diff(self.strata, prepend=-1) > 0, 0.0, np.roll(self.ends, 1))
+        return self._previous(self.ends)
 
     def ticks(self, times: Floats) -> Floats:
         return np.floor((times + slack(self.unit)) / self.unit) if self.unit else times
@@ -92,15 +113,29 @@ class Axis(Record, frozen=True):
 
     def shares(self, times: Floats, place: Codes, events: Floats | float) -> Floats:
         """How much of its slot on a grid lies before each time in ticks."""
-        starts, ends = map(np.append, self.spans, (0.0, 1.0))
-        early = bool(self.efron and self.unit) * events / 2
-        shares = np.maximum(times - early - starts[place], 0) / (ends - starts)[place]
+        starts, ends = self.spans
+        times = times - self.efron * events / 2 * (1 if self.unit else INSTANT / 2 * times)
+        if self.clock is not None:
+            times, ends = (np.interp(each, *self.clock) for each in (times, ends))
+            starts = self._previous(ends)
+        lengths = np.append(np.where(ends > starts, ends - starts, 1.0), 1.0)
+        shares = np.maximum(times - np.append(starts, 0.0)[place], 0) / lengths[place]
         return np.where(np.r_[self.occasions == 1, False][place], 1.0, shares)
+
+    def tick_at(self, slot: int, share: float) -> float:
+        """The tick by which a share of a slot on a grid has passed."""
+        span = [each[slot] for each in self.spans]
+        ticks, readings = (span, span) if self.clock is None else self.clock
+        reading = np.interp(share, [0, 1], np.interp(span, ticks, readings))
+        return float(np.interp(reading, readings, ticks))
 
     def passed(self, times: Floats, strata: Codes) -> Codes:
         """How many slots lie behind each time in ticks, counting those of earlier strata."""
         side: _Side = "right" if self.exact else "left"
         ends = self.ticks(self.ends)
+        if not self.unit:
+            # A time that ties with an exact slot has reached it, and one that ties with a cut lies before it.
+            ends = earliest(ends) if self.exact else 2 * ends - earliest(ends)
         if not (self.strata.any() or strata.any()):
             return _search(ends, times, side)
         ends, ranks = np.unique(ends, return_inverse=True)
@@ -195,7 +230,9 @@ class FollowUp(Record, frozen=True):
         if self.entry is not None:
             rows.numbers(call("positive", call("-", self.time, self.entry)))
             entries = axis.ticks(rows.numbers(self.entry))
-            entries = np.minimum(entries, times - events) if axis.unit else entries
+            # A row is at risk of its own event, however soon that follows its entry.
+            lead = 1.0 if axis.unit else 3 * (times - earliest(times))
+            entries = np.minimum(entries, times - events * lead)
             found.terms.extend((place, -share) for place, share in reach(entries).terms)
         elif first.any():
             found.terms.append((first, -1.0))

@@ -15,6 +15,7 @@ from unpooled.queries.follow_up import (
     FollowUp,
     OnAxis,
     crossed,
+    earliest,
     factors_of,
     refuse_exact_times,
     slack,
@@ -68,7 +69,7 @@ class EventUnits(Query[Floats], frozen=True):
 
         model = self.follow_up
         times = np.unique(rows.numbers(model.time)[model.events(rows) | _competing(rows, self.competing)])
-        times = times[times > 0]
+        times = times[earliest(times) > 0]
         gaps = (math.inf if gap(times[-32:], unit) > slack(unit) else gap(times, unit) for unit in UNITS)
         return np.array(
             [[each > slack(unit), each > 1e-9 * unit] for each, unit in zip(gaps, UNITS, strict=True)], float
@@ -120,7 +121,7 @@ class LifeTable(Sums, frozen=True):
             entered = FollowUp(model.entry, model.event, strata=model.strata).exposure(rows, plain).slot
             late = rows.numbers(model.entry) > 0
         counts = [*(tally(slot, kind == each) for each in range(ENTERED)), tally(entered, late)]
-        closing = tally(slot, rows.numbers(model.time) >= np.r_[axis.ends, 0][slot] * (1 - 1e-9))
+        closing = tally(slot, rows.numbers(model.time) >= earliest(np.r_[axis.ends, 0])[slot])
         return cls(np.array(counts), _by_group(exposure, group, count), closing[:, :-1])
 
 
@@ -162,6 +163,11 @@ def _by_group(exposure: Exposure, group: Codes, count: int) -> Floats:
     return np.array([exposure.at_risk((group == each).astype(float)) for each in range(count)])
 
 
+def tie_factors(events: Floats, at_risk: Floats, occasions: Floats | float = 1.0) -> Floats:
+    """The variance of events over the multinomial one: (n - d) / (n - 1) on one occasion, and 1 on many."""
+    return np.clip((at_risk - events / occasions) / np.maximum(at_risk - 1 / occasions, 1e-9), 0, 1)
+
+
 class RankSums(Sums, frozen=True):
     """Each group's observed and expected events, and the covariance of their difference."""
 
@@ -170,13 +176,14 @@ class RankSums(Sums, frozen=True):
     covariance: Floats
 
     @classmethod
-    def of(cls, events: Floats, exposure: Floats, occasions: Floats | float = 1.0) -> "RankSums":
-        """Events on one occasion are hypergeometric. On ever more, they are multinomial in time at risk."""
+    def of(cls, events: Floats, exposure: Floats, factors: Floats | float = math.nan) -> "RankSums":
+        """Events are multinomial in time at risk, with their variance times the `factors` for ties.
+
+        A slot whose factor is NaN is one occasion, on which events are hypergeometric.
+        """
         total, at_risk = events.sum(axis=0), exposure.sum(axis=0)
         shares = exposure / np.where(at_risk > 0, at_risk, 1)
-        spread = total * np.clip(
-            (at_risk - total / occasions) / np.maximum(at_risk - 1 / occasions, 1e-9), 0, 1
-        )
+        spread = total * np.where(np.isnan(factors), tie_factors(total, at_risk), factors)
         return cls(
             events.sum(axis=1), shares @ total, np.diag(shares @ spread) - (shares * spread) @ shares.T
         )

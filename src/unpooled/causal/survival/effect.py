@@ -193,12 +193,11 @@ def _timeline(
 ) -> Analysis[tuple[Timeline, LifeTable]]:
     follow_up, horizon = plan.timing.follow_up, plan.horizon
     if is_exact(survey, plan.timing) and censoring is None:
-        axis, _ = yield from event_axis(survey, follow_up)
-        ends = np.union1d(axis.ends, [] if horizon is None else [horizon])
-        axis = Axis(ends, np.zeros(len(ends), np.intp), True)
+        axis, *_ = yield from event_axis(survey, follow_up)
+        axis = axis if horizon is None else axis.through(horizon)
     else:
         fixed = [*plan.timing.asked, *filter(None, [horizon])]
-        axis, _ = yield from shared_grid(survey, follow_up, fixed, 2)
+        axis, *_ = yield from shared_grid(survey, follow_up, fixed, 2)
     table = yield from ask(TimeCounts(cohort.sample, follow_up, axis, by_arm(cohort.plan.arm)))
     shown = (_shown(plan, axis, table, arm, survey.min_cell) for arm in (0, 1))
     stops = np.r_[np.searchsorted(axis.ends, horizon or 0), np.union1d(*shown)].astype(np.intp)

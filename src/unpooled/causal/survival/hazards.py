@@ -45,7 +45,7 @@ def fit_events(cohort: Cohort, survey: Survey, timing: Timing) -> Analysis[Hazar
     design = replace(cohort.propensity_design, kept=(cohort.propensity_design.kept or ())[1:])
     follow_up = replace(timing.follow_up, strata=by_arm(cohort.plan.arm))
     coarse = Timing(timing.time, timing.event, None, _TEST_INTERVALS)
-    axis, counts = yield from risk_axis(survey, coarse, follow_up, 2)
+    axis, counts, _ = yield from risk_axis(survey, coarse, follow_up, 2)
     return (yield from _fit(cohort.sample, follow_up, design, axis, counts))[0]
 
 
@@ -84,7 +84,9 @@ def fit_censoring(
     if not counts.any():
         return None
     censored = FollowUp(follow_up.time, call("not", follow_up.event), strata=by_arm(cohort.plan.arm))
-    twice = Axis(np.tile(axis.ends[:size], 2), np.repeat(np.arange(2), size), False)
+    # Censorings keep to no unit, so the clock's ticks become times.
+    clock = None if axis.clock is None else axis.clock * np.array([[axis.unit or 1], [1]])
+    twice = Axis(np.tile(axis.ends[:size], 2), np.repeat(np.arange(2), size), False, clock=clock)
     model, fit, sums = yield from _fit(cohort.sample, censored, design, twice, counts.ravel())
     earlier = np.tri(len(axis), size, -1).T
     average = counts / np.maximum(table.exposure[:, :size], 1e-9)

@@ -226,7 +226,7 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
             SiteCox(sample, follow_up, design, np.empty(0), efron, False, plan.robust, plan.cluster)
         )
     else:
-        _, (axis, counts) = yield from together(cells, risk_axis(survey, timing, follow_up, efron=efron))
+        _, (axis, counts, _) = yield from together(cells, risk_axis(survey, timing, follow_up, efron=efron))
         likelihood = AcrossSites(sample, follow_up, design, axis, Steps(axis, counts, efron))
         grid = None if axis.exact else np.unique(axis.ends)[:-1].tolist()
     fit = yield from _converge(likelihood, design, survey.events)

@@ -27,7 +27,7 @@ from unpooled.models.survival.times import (
     take_survey,
 )
 from unpooled.numerics.linalg import independent, solve
-from unpooled.queries.follow_up import INSTANT, Axis, check_unnamed, factors_of
+from unpooled.queries.follow_up import INSTANT, Axis, check_unnamed, earliest, factors_of
 from unpooled.queries.life_tables import CENSORED, ENTERED, EVENTS, RankSums, SiteRanks, TimeCounts
 from unpooled.queries.rounds import Analysis, ask, together
 from unpooled.queries.scope import Scope, kinds
@@ -91,7 +91,7 @@ class GroupCurve:
         """The curve at one time, or why it can't be given."""
         curve, axis, asked = self.curve, self.axis, np.array([time])
         if axis.exact:
-            place = np.searchsorted(curve.time, asked, "right") - 1
+            place = np.searchsorted(earliest(curve.time), asked, "right") - 1
             return Curve(curve.time[place], curve.value[place], curve.std_error[place], curve.at_risk[place])
         tick, known = axis.ticks(asked), axis.ticks(curve.time)
         again = f"Run it again with grid=[{time:g}], which gives it if enough rows and events allow."
@@ -171,9 +171,9 @@ def curves(plan: CurvePlan, scope: Scope) -> Analysis[Curves]:
     survey, groups, strata, names, notes = yield from _set_up(plan, scope)
     timing, follow_up, least = plan.timing, plan.timing.follow_up, survey.min_cell
     if is_exact(survey, timing):
-        axis, _ = yield from event_axis(survey, follow_up, plan.competing)
+        axis, *_ = yield from event_axis(survey, follow_up, plan.competing)
     else:
-        _, (axis, _) = yield from together(
+        _, (axis, *_) = yield from together(
             _check_groups(survey, groups, strata),
             shared_grid(survey, follow_up, timing.asked, len(names), to_close=True),
         )
@@ -236,14 +236,23 @@ def _curve(plan: CurvePlan, axis: Axis, group: Group, exposure: Floats) -> Group
 
 
 def _median(axis: Axis, risk: Floats) -> float | None:
-    """The first time by which the risk, given at 0 and at the ends of some slots, is a half."""
-    if not (past := risk >= 0.5 - 1e-12).any():
-        return None
-    slot = int(past.argmax()) - 1
+    """The time by which the risk, given at 0 and at the ends of some slots, is a half.
+
+    Where the risk stays at a half until it rises again, that is the middle of the stay, as in R's survfit.
+    """
+    reached, passed = (int(np.searchsorted(risk, 0.5 + side * 1e-9)) - 1 for side in (-1, 1))
+    times = [_crossing(axis, risk, slot) for slot in (reached, passed) if slot < len(risk) - 1]
+    return sum(times) / len(times) if times else None
+
+
+def _crossing(axis: Axis, risk: Floats, slot: int) -> float:
+    """The time in a slot at which an event takes the risk to a half, or past it."""
     if axis.exact:
         return float(axis.ends[slot])
-    tick = float(np.interp(0.5, risk[slot : slot + 2], [each[slot] for each in axis.spans]))
-    return math.ceil(tick - 1e-9) * axis.unit if axis.unit else tick
+    tick = axis.tick_at(slot, float(np.interp(0.5, risk[slot : slot + 2], [0, 1])))
+    return (
+        max(math.ceil(tick - 1e-6), int(axis.spans[0][slot]) + 1) * axis.unit if axis.unit else max(tick, 0)
+    )
 
 
 def log_rank(plan: CurvePlan, scope: Scope) -> Analysis[Ranks]:
@@ -255,12 +264,13 @@ def log_rank(plan: CurvePlan, scope: Scope) -> Analysis[Ranks]:
         sums = yield from ask(SiteRanks(scope.sample, replace(follow_up, strata=own), groups))
     else:
         follow_up = replace(follow_up, strata=strata)
-        _, (axis, _) = yield from together(
-            cells, risk_axis(survey, plan.timing, follow_up, len(names), efron=False)
+        _, (axis, _, factors) = yield from together(
+            cells, risk_axis(survey, plan.timing, follow_up, efron=False)
         )
         table = yield from ask(TimeCounts(scope.sample, follow_up, axis, groups))
         exact = axis.exact
-        sums = RankSums.of(table.counts[EVENTS, :, :-1], table.exposure, axis.occasions)
+        factors = np.where(axis.occasions == 1, np.nan, factors)
+        sums = RankSums.of(table.counts[EVENTS, :, :-1], table.exposure, factors)
     varies = np.diag(sums.covariance) > 1e-9
     free = independent(sums.covariance * np.outer(varies, varies))
     if not free.any():

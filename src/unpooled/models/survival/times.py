@@ -14,7 +14,7 @@ from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.setup import Agreed, agree, design_notes, moments_of, sample_of
-from unpooled.models.survival.grids import Histogram, candidates, cuts, grid_of, latest
+from unpooled.models.survival.grids import Histogram, Slots, candidates, cuts, grid_of, latest, summed
 from unpooled.queries.follow_up import ALONE, MAX_INTERVALS, Axis, FollowUp
 from unpooled.queries.life_tables import (
     EVENTS,
@@ -28,7 +28,7 @@ from unpooled.queries.life_tables import (
 from unpooled.queries.rounds import Analysis, Sample, ask, done, together
 from unpooled.queries.schema import Moments
 
-_MAX_STRATA = 1_000
+_MAX_STRATA, _MOST_LOOKS = 1_000, 5
 
 
 @dataclass(frozen=True)
@@ -149,11 +149,13 @@ def shared_grid(
     groups: int = 1,
     most: int = MAX_INTERVALS,
     to_close: bool = False,
-) -> Analysis[tuple[Axis, Floats]]:
+    efron: bool = True,
+) -> Analysis[Slots]:
     """Intervals in which enough rows come or go, with their events, from histograms of all groups and sites.
 
-    The `fixed` times are among the cuts. The last interval runs past all follow-up, and may be empty. A spike
-    of events takes one more round to place, and so does one of censorings for a curve that runs `to_close`.
+    The `fixed` times are among the cuts. The last interval runs past all follow-up, and may be empty. While
+    the events crowd a few cells, as beside a far time, the cells are cut again by rank, a round each time. A
+    spike of events takes one more round, and so does one of censorings for a curve that runs `to_close`.
     """
     least, finest = survey.min_cell, most == MAX_INTERVALS
     if least and survey.flow.counts.sites == 1:
@@ -164,28 +166,35 @@ def shared_grid(
         axis = grid_of([*ends, *always], survey.unit)
         asked = survey.sample, replace(follow_up, strata=Design(())), axis
         table, spread = yield [TimeCounts(*asked), EventSpread(*asked)]
-        return Histogram(axis, table.counts[:, 0, :-1], spread, least)
+        return Histogram(axis, table.counts[:, 0, :-1], table.exposure[0], spread, least)
 
     fine = yield from histogram(
         candidates(survey.times, survey.entries, survey.unit, MAX_INTERVALS - len(always))
     )
+    for _ in range(_MOST_LOOKS):
+        if fine.crowding:
+            fine = yield from histogram(fine.by_rank(always))
+    if fine.crowding > 0.5:
+        raise DataError(
+            f"Some values of {listing(columns_in(follow_up.time))} are too far from the rest for a grid of "
+            "times. If they mean unknown, declare them with missing_codes."
+        )
     if finest and len(cells := fine.blurred(to_close)):
         fine = yield from histogram(fine.split(cells, always))
     closing = cuts(fine.moves, least, max(0 if finest else fine.moves.sum() / most, least * groups), finest)
     ends = np.union1d(fine.axis.ends[fine.lead + closing + (fine.edges(groups) if to_close else [])], always)
-    return fine.grid(ends, finest * (MAX_INTERVALS - len(ends)) // 2)
+    return fine.grid(ends, finest * (MAX_INTERVALS - len(ends)) // 2, efron)
 
 
-def event_axis(
-    survey: Survey, follow_up: FollowUp, competing: Expression | None = None
-) -> Analysis[tuple[Axis, Floats]]:
+def event_axis(survey: Survey, follow_up: FollowUp, competing: Expression | None = None) -> Analysis[Slots]:
     times, strata, sizes = (yield from ask(EventTimes(survey.sample, follow_up, competing))).values.T
-    return Axis.of_events(times, strata.astype(np.intp), sizes)
+    axis, events = Axis.of_events(times, strata.astype(np.intp), sizes)
+    return Slots(axis, events, np.ones(len(axis)))
 
 
 def risk_axis(
     survey: Survey, timing: Timing, follow_up: FollowUp, groups: int = 1, efron: bool = True
-) -> Analysis[tuple[Axis, Floats]]:
+) -> Analysis[Slots]:
     """An axis that covers the events of each stratum, with the events in each slot."""
     if is_exact(survey, timing):
         return (yield from event_axis(survey, follow_up))
@@ -193,8 +202,10 @@ def risk_axis(
         raise InputError(
             f"On a grid, the limit is {_MAX_STRATA:,} strata. Add SITE to them, which needs none."
         )
-    grid, overall = yield from shared_grid(survey, follow_up, timing.asked, groups, timing.most)
-    apart, ends, counts = overall[None], [], []
+    grid, overall, factors = yield from shared_grid(
+        survey, follow_up, timing.asked, groups, timing.most, efron=efron
+    )
+    apart, ends, sums = overall[None], [], []
     if count > 1:
         query = TimeCounts(survey.sample, replace(follow_up, strata=Design(())), grid, follow_up.strata)
         apart = (yield from ask(query)).counts[EVENTS, :, :-1]
@@ -209,6 +220,6 @@ def risk_axis(
         # Time after the last events is left off, so no risk set rests on a few late rows.
         closing = cuts(np.r_[events, 0], survey.min_cell, 1) or [len(grid) - 1]
         ends.append(grid.ends[closing])
-        counts.append(np.diff(events.cumsum()[closing], prepend=0))
+        sums.append(summed(np.searchsorted(closing, np.arange(len(grid))), events, factors, len(closing)))
     strata = np.repeat(np.arange(count), [len(each) for each in ends])
-    return Axis(np.concatenate(ends), strata, False, grid.unit, efron), np.concatenate(counts)
+    return Slots(replace(grid, ends=np.concatenate(ends), strata=strata), *np.hstack(sums))
