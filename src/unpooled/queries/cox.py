@@ -52,6 +52,7 @@ class Layout:
         events, self.weights = follow_up.events(rows), follow_up.row_weights(rows)
         self.mass = self.weights * events
         self.observed: dict[tuple[Design, bytes], Floats] = {}
+        self.idle = np.flatnonzero(exposure.accrued(np.ones(exposure.size)) == 0)
         self.by_slot = exposure.leaving(self.mass)
         terms, own = exposure.terms, np.zeros(exposure.size + 1, np.intp)
         if len(tied):
@@ -76,6 +77,7 @@ class RiskSets:
         self._risk = layout.weights * (
             np.exp(self._x @ np.r_[0.0, coefficients]) if coefficients.any() else 1.0
         )
+        self._risk[layout.idle] = 0  # A row in no risk set counts for nothing, even if its risk overflows.
 
     def totals(self) -> tuple[Floats, Floats, Floats]:
         """By slot: the events' weight, and risk times 1 and each column, for those exposed and for tied

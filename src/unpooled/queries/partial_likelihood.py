@@ -18,6 +18,10 @@ from unpooled.queries.sums import Sums
 
 # A column with less than this share of its sum of squares inside risk sets is constant within them.
 _CONSTANT = 1e-10
+# With less than this share about its mean, it needs a new centre.
+_SWAMPED = 1e-4
+# The information holds squares of risks, which overflow unseen once their logs pass this.
+_MOST_LOG_RISK = 340
 
 
 class Hazard(Record, frozen=True):
@@ -56,13 +60,24 @@ class RiskSums(Sums, frozen=True):
 
 
 class Partial(Sums, frozen=True):
-    """The loss, and for each power of the trend its score and information. `squares` are uncentred."""
+    """The loss, and for each power of the trend its score and information.
+
+    `totals` and `squares` are each column's expected sum over the events, and its uncentred square's.
+    """
 
     loss: float
     weight: float
     score: Floats
     information: Floats
     squares: Floats
+    totals: Floats | None = None
+
+    @property
+    def drift(self) -> Floats:
+        """A column's mean among those at risk, if that is so far from 0 as to swamp its spread, or else 0."""
+        assert self.totals is not None
+        means = self.totals / self.weight
+        return np.where(means * self.totals > (1 - _SWAMPED) * self.squares, means, 0.0)
 
     @property
     def varies(self) -> Floats:
@@ -148,12 +163,15 @@ class Steps:
             matrix -= (tied * (power * gone)[self.tied]) @ tied.T
         # Expected events must add up to those observed, which mends most of a forecast's error.
         scale = mass.sum() / max(float(jumps @ risk), 1e-300)
+        logs = np.log(risk)
+        logs[(np.abs(logs) > _MOST_LOG_RISK) & (mass > 0)] = np.inf
         return Partial(
-            loss=float(mass @ np.log(risk) - sums.observed[0] @ coefficients),
+            loss=float(mass @ logs - sums.observed[0] @ coefficients),
             weight=float(mass.sum()),
             score=sums.observed - expected[:2],
             information=scale * information,
             squares=scale * np.diag(sums.products[0]),
+            totals=expected[0],
         )
 
     def centres(self, sums: RiskSums) -> Centres:

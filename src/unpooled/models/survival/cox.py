@@ -1,6 +1,6 @@
 """The Cox analysis: the fit that the pooled rows would give, and a test of proportional hazards."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from msgspec import structs
@@ -8,7 +8,7 @@ from msgspec import structs
 from unpooled.design.expressions import Expression
 from unpooled.design.factors import Categorical, Numeric
 from unpooled.design.formulas import Terms, Variable, variables_in, written
-from unpooled.design.matrices import Design
+from unpooled.design.matrices import Design, Term
 from unpooled.design.values import Floats, Mask
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.models.chains import Imputing
@@ -39,6 +39,7 @@ from unpooled.queries.survival import COX, COX_BY_SITE
 
 # Unless it is nearer still, one more evaluation follows, where the error is about the square of this one's.
 _NEARLY = Stopping(converged=1e-7, separated=1e-4, evaluations=60)
+_FURTHER = replace(EXACT, separated=1e-10, evaluations=30)
 _FEW_CLUSTERS = 30
 # With this many events a pass is dear, and a step that moves each column's part by a millionth is the last.
 _MANY_EVENTS, _SETTLED = 10_000, 1e-6
@@ -109,6 +110,10 @@ def point_of(partial: Partial, events: int) -> Point:
     return Point(partial.loss, partial.score[0] * varies, information, partial.weight / events or 1.0)
 
 
+def _recentred(design: Design, shift: Floats) -> Design:
+    return structs.replace(design, centres=tuple((design.centres + shift).tolist()))
+
+
 @dataclass
 class AcrossSites:
     """The likelihood over risk sets that span sites. Each round's hazard is forecast from the best so far."""
@@ -131,6 +136,13 @@ class AcrossSites:
             self.best = partial.loss, theta, sums
         return partial, sums
 
+    def recentre(self, shift: Floats) -> None:
+        self.design = _recentred(self.design, shift)
+        if self.best is not None:
+            _, theta, sums = self.best
+            at_risk, tied = (each - np.outer(np.r_[0, shift], each[0]) for each in (sums.at_risk, sums.tied))
+            self.best = np.inf, theta, structs.replace(sums, at_risk=at_risk, tied=tied)
+
     def meat(self, theta: Floats, sums: RiskSums, cluster: Expression | None) -> Analysis[ClusterSums]:
         hazard, (event, risk, spared) = (
             self.steps.hazard(self.steps.forecast(sums, 0 * theta), True),
@@ -142,9 +154,12 @@ class AcrossSites:
         return ask(query)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _WithinSites:
     query: SiteCox
+
+    def recentre(self, shift: Floats) -> None:
+        self.query = structs.replace(self.query, design=_recentred(self.query.design, shift))
 
     def evaluate(self, theta: Floats, last: bool) -> Analysis[tuple[Partial, ClusterSums | None]]:
         query = structs.replace(self.query, coefficients=theta, last=last, robust=last and self.query.robust)
@@ -168,22 +183,67 @@ def maximise(likelihood: AcrossSites, events: int, stopping: Stopping) -> Analys
     )
 
 
-def _converge(likelihood: AcrossSites | _WithinSites, design: Design, events: int) -> Analysis[Solution]:
-    """A fit whose last point has the trend too, and is so near the end that its information will serve."""
-    near = _SETTLED**2 * events * design.width / 2 if events >= _MANY_EVENTS else EXACT.converged
-    decrements: list[float] = []
+@dataclass
+class _Search:
+    """The evaluations of one fit, which adds the trend to those that are likely to be `near` the end.
 
-    def evaluate(theta: Floats, _: bool) -> Analysis[Point]:
+    One extreme value drags a column's mean far from the rows at risk, whose risks would then overflow and
+    whose spread would be lost to rounding. So the centres follow the `drift` of the best point so far.
+    """
+
+    likelihood: AcrossSites | _WithinSites
+    events: int
+    near: float
+    decrements: list[float] = field(default_factory=list)
+    lowest: float = np.inf
+    drift: Floats | None = None
+    varies: Floats | None = None
+
+    def evaluate(self, theta: Floats, _: bool) -> Analysis[Point]:
         # Each decrement is about the square of the one before, times a constant.
-        last = len(decrements) > 1 and decrements[-1] ** 3 < 30 * near * decrements[-2] ** 2
-        point = yield from _evaluate(likelihood, events, theta, last)
+        before = self.decrements[-2:]
+        last = len(before) > 1 and before[1] ** 3 < 30 * self.near * before[0] ** 2
+        point = yield from self._centred(theta, last)
+        if self.varies is None:
+            if self.drift is not None:
+                point = yield from self._centred(theta, last)
+            self.varies = point.details[1].varies
         if point.is_finite:
-            decrements.append(_decrement(point))
+            self.decrements.append(_decrement(point))
         return point
 
-    fit = yield from newton(
-        evaluate, np.zeros(design.width), replace(_NEARLY, converged=max(near, _NEARLY.converged))
+    def _centred(self, theta: Floats, last: bool) -> Analysis[Point]:
+        if self.drift is not None:
+            self.likelihood.recentre(self.drift)
+            self.drift = None
+        point = yield from _evaluate(self.likelihood, self.events, theta, last)
+        partial = point.details[1]
+        if self.varies is not None and (partial.varies < self.varies).any():
+            # A column that has ceased to vary has no score, and would look converged. Step back.
+            return replace(point, loss=np.inf)
+        if point.is_finite and point.loss < self.lowest:
+            self.lowest, self.drift = point.loss, partial.drift if partial.drift.any() else None
+        return point
+
+
+def _converge(
+    likelihood: AcrossSites | _WithinSites, design: Design, events: int, levels: tuple[Term, ...]
+) -> Analysis[Solution]:
+    """A fit whose last point has the trend too, and is so near the end that its information will serve.
+
+    The terms that are `levels` are indicators, and so hold no extreme value.
+    """
+    near = _SETTLED**2 * events * design.width / 2 if events >= _MANY_EVENTS else EXACT.converged
+    search, stopping = (
+        _Search(likelihood, events, near),
+        replace(_NEARLY, converged=max(near, _NEARLY.converged)),
     )
+    fit = yield from newton(search.evaluate, np.zeros(design.width), stopping)
+    indicators = np.isin(design.names, Design(levels).names)
+    if fit.status == "separated" and not (np.abs(fit.step[indicators]) > 0.1).any():
+        # Steps look the same while one extreme value's risk dies away, but then they find a finite maximum.
+        further = yield from newton(search.evaluate, fit.coefficients, _FURTHER)
+        fit = further if further.status == "converged" else fit
     check_converged(
         fit, design.names, "The Cox model", "Merge or drop those terms, as when a level has no events."
     )
@@ -213,9 +273,10 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
     )
     if not design.width:
         raise InputError("The model has no columns: each of its categories has one level.")
+    levels = _levels(design, agreed)
     cells = together(
         check_cells(sample, Design((*whole.terms, *strata.terms)), survey.min_cell),
-        _check_events(survey, timing, design, agreed),
+        _check_events(survey, timing, levels),
     )
     follow_up, grid = structs.replace(timing.follow_up, weights=plan.weights, strata=strata), None
     likelihood: AcrossSites | _WithinSites
@@ -229,7 +290,7 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
         _, (axis, counts, _) = yield from together(cells, risk_axis(survey, timing, follow_up, efron=efron))
         likelihood = AcrossSites(sample, follow_up, design, axis, Steps(axis, counts, efron))
         grid = None if axis.exact else np.unique(axis.ends)[:-1].tolist()
-    fit = yield from _converge(likelihood, design, survey.events)
+    fit = yield from _converge(likelihood, design, survey.events, levels)
     point, (start, partial, meat, _) = fit.point, fit.point.details
     if isinstance(likelihood, AcrossSites):
         meat = (yield from likelihood.meat(start, meat, plan.cluster)) if plan.robust else None
@@ -263,17 +324,21 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
     )
 
 
-def _check_events(
-    survey: Survey, timing: Timing, design: Design, agreed: dict[Variable, Agreed]
-) -> Analysis[None]:
-    """The hazard ratio of a level with a few events would tell when they happened."""
+def _levels(design: Design, agreed: dict[Variable, Agreed]) -> tuple[Term, ...]:
+    """The terms that are made of categories and binary columns alone."""
     binary = {each.factor for each in agreed.values() if each.moments and not each.moments.varied}
+    return tuple(
+        term for term in design.terms if all(isinstance(each, Categorical) or each in binary for each in term)
+    )
+
+
+def _check_events(survey: Survey, timing: Timing, levels: tuple[Term, ...]) -> Analysis[None]:
+    """The hazard ratio of a level with a few events would tell when they happened."""
     terms = tuple(
         tuple(
             structs.replace(each, reference=None) if isinstance(each, Categorical) else each for each in term
         )
-        for term in design.terms
-        if all(isinstance(each, Categorical) or each in binary for each in term)
+        for term in levels
     )
     if not (survey.min_cell and terms):
         return
