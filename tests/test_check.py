@@ -62,6 +62,18 @@ def test_a_fault_is_found_and_its_cure_works(patients, kind, policy):
         ).findings
 
 
+@pytest.mark.parametrize("policy", [None, up.Policy()])
+@pytest.mark.parametrize("far", [123_456, -1e12])
+def test_one_far_time_is_flagged_without_its_value_or_its_site(patients, far, policy):
+    rows = patients.assign(days=np.ceil(np.random.default_rng(0).exponential(150, len(patients))))
+    rows.loc[7, "days"] = far
+    result = up.check(up.Federation.from_frame(rows, "site", policy=policy))
+    assert found(result) == {("days", "outlier")}
+    assert "Far values" in result.summary() and "123" not in result.summary()
+    cured = up.Federation.from_frame(rows, "site", policy=policy, missing_codes={"days": [far]})
+    assert not up.check(cured).findings
+
+
 def test_other_codes_for_two_values_and_a_misspelt_level(patients):
     patients["smoking"] = np.array(["never", "former", "current"])[patients.index % 3]
     rows = at_oslo(patients, treated=lambda x: x + 1, smoking=lambda x: x.replace("current", "curent"))

@@ -281,3 +281,11 @@ def test_the_stroke_trial(data, policy):
     assert found["RATRIAL"]["overall"]["missing"] == rows.RATRIAL.isna().sum()
     assert len(result.by_site) < 466 if policy else len(result.by_site) == 466
     assert len(result.summary().splitlines()) < 60
+
+
+@pytest.mark.parametrize("far", [1e6, -1e12, 1e14])
+def test_one_far_value_leaves_the_quartiles_right(patients, far):
+    rows = patients.assign(age=patients.age.mask(patients.index == 0, far))
+    found = up.describe(up.Federation.from_frame(rows, "site", policy=up.Policy()), ["age"]).to_dict()
+    ours = [found["variables"][0]["overall"][name] for name in ("q1", "median", "q3")]
+    assert ours == pytest.approx(rows.age.quantile([0.25, 0.5, 0.75]).tolist(), abs=0.2)

@@ -33,6 +33,8 @@ def assert_design(ours, rows, terms, names=True):
         "sex:stage:C(grade)",
         "age:stage",
         "(age + dose + sex)**2",
+        "age * dose + age * sex",
+        "(age + dose) * (age + sex)",
         "sex / age - 1",
         "C(stage, contr.treatment('III'))",
         "C(stage, levels=['IV', 'I', 'III', 'II'])",
@@ -51,9 +53,27 @@ def test_knots_follow_a_long_tail(patients):
     assert knots[1:-1] == pytest.approx(rows.dose.quantile([0.25, 0.5, 0.75]).tolist(), abs=0.06)
 
 
-def test_a_bare_power_is_refused(patients):
+@pytest.mark.parametrize(
+    "square",
+    ["age^2", "(age)**2", "age*age", "age:age", "age * sex * age", "log(age):log(age)", "age * (age + sex)"],
+)
+def test_a_bare_square_is_refused(patients, square):
     with pytest.raises(up.InputError, match=r"I\(x\*\*2\)"):
-        fit(patients, "age + age^2")
+        fit(patients, f"age + {square}")
+
+
+def test_a_column_called_intercept_keeps_its_own_coefficient(patients):
+    ours, theirs = fit(patients.assign(Intercept=patients.age), "Intercept"), fit(patients, "age")
+    assert list(ours.params.index) == ["Intercept", "`Intercept`"]
+    np.testing.assert_allclose(ours.params, theirs.params)
+
+
+@pytest.mark.parametrize(
+    ("name", "term"), [("age:dose", "age:dose"), ("sex[T.M]", "sex"), ("log(age)", "log(age)"), ("1", "age")]
+)
+def test_no_two_coefficients_share_a_name(patients, name, term):
+    with pytest.raises(up.InputError, match="renames"):
+        fit(patients.assign(**{name: np.sqrt(patients.dose)}), f"`{name}` + {term}")
 
 
 def test_a_raw_polynomial_is_its_powers(patients):
@@ -144,7 +164,11 @@ def test_no_code_is_run(patients, tmp_path, code):
     [
         ("age +", None, "Can't read the formula"),
         ("age | sex", None, "Can't read the formula"),
-        (".", None, "Can't read the formula"),
+        (".", None, "Name them"),
+        ("as.factor(stage)", None, r"write C\(x\)"),
+        ("ns(age, df=3)", None, r"write cr\("),
+        ("age + offset(log(dose))", None, "offset="),
+        ("age + strata(stage)", None, "strata="),
         ("2:age", None, r"I\(2 \* x\)"),
         ("I(age ^ 2)", None, r"\*\*"),
         ("bs(age, df=2)", None, "df must be"),

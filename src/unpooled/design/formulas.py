@@ -9,7 +9,14 @@ from typing import Any
 
 from unpooled.design.expressions import Column, Expression, call
 from unpooled.design.matrices import MAX_COLUMNS
-from unpooled.design.parsing import check_text, convert, function_name, parse_variable, syntax_tree
+from unpooled.design.parsing import (
+    check_functions,
+    check_text,
+    convert,
+    function_name,
+    parse_variable,
+    syntax_tree,
+)
 from unpooled.design.values import level_name
 from unpooled.errors import InputError
 
@@ -85,6 +92,7 @@ def _listed(name: str) -> Variable:
 
 @lru_cache(maxsize=256)
 def _split(text: str) -> tuple[Terms | None, Terms]:
+    check_functions(text)
     _check_expansion(text)
     return _split_sum(text) or _split_any(text)
 
@@ -107,8 +115,12 @@ def _split_any(text: str) -> tuple[Terms | None, Terms]:
     from formulaic.errors import FormulaicError
     from formulaic.parser import DefaultFormulaParser
 
+    parser = DefaultFormulaParser(feature_flags={"twosided"})
     try:
-        parsed: Any = Formula(text, _parser=DefaultFormulaParser(feature_flags={"twosided"}))
+        _check_tree(parser.get_ast(text))
+        parsed: Any = Formula(text, _parser=parser)
+    except InputError:
+        raise
     except (FormulaicError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(
@@ -117,6 +129,31 @@ def _split_any(text: str) -> tuple[Terms | None, Terms]:
     if hasattr(parsed, "lhs"):
         return _terms(parsed.lhs), _terms(parsed.rhs)
     return None, _terms(parsed)
+
+
+def _check_tree(tree: Any) -> None:
+    """Refuse what formulaic would silently take for less than was written, and the dot."""
+    kinds: dict[str, Any] = {}
+
+    def variables(node: Any) -> set[str]:
+        if not hasattr(node, "operator"):
+            if kinds.setdefault(node.token, node.kind) != node.kind:
+                raise InputError(f"The column {node.token!r} has the name of another term. Use renames.")
+            return set() if node.kind.value == "value" else {node.token}
+        symbol, sides = node.operator.symbol, [*map(variables, node.args)]
+        if symbol == ".":
+            raise InputError("A formula can't use a dot for all other columns. Name them, as in a + b.")
+        for side, argument in enumerate(node.args):
+            squared = symbol in ("**", "^") or (symbol in ("*", ":", "/") and sides[side] <= sides[1 - side])
+            if squared and sides[side] and not hasattr(argument, "operator"):
+                raise InputError(
+                    f"The formula multiplies {argument.token!r} by itself, but there x**2, x^2, x*x and x:x "
+                    "would all mean x alone. For a square, write I(x**2)."
+                )
+        return set().union(*sides)
+
+    if tree is not None:
+        variables(tree)
 
 
 def _check_expansion(text: str) -> None:
@@ -139,8 +176,6 @@ def _check_expansion(text: str) -> None:
         return total
 
     flat = calls.sub("x", text)
-    if re.search(r"\w\s*(\^|\*\*)", re.sub(r"\w\(.*\)", "x", flat)):
-        raise InputError("In a formula, x**2 and x^2 would mean x alone. For a square, write I(x**2).")
     while groups.search(flat):
         flat = groups.sub(lambda match: "x" if match[1] else f"#{count(match[2]):.0f}", flat)
     count(flat)

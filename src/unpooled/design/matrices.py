@@ -59,11 +59,13 @@ class Design(Record, frozen=True):
 
     @property
     def names(self) -> list[str]:
+        """A column that is called Intercept keeps its backticks, to tell it from the intercept."""
         names = [
-            ":".join(reversed(parts)) or "Intercept"
+            ":".join(reversed(parts))
             for term in self.terms
             for parts in product(*(factor.names for factor in reversed(term)))
         ]
+        names = [{"": "Intercept", "Intercept": "`Intercept`"}.get(name, name) for name in names]
         return names if self.kept is None else [names[column] for column in self.kept]
 
     @property

@@ -44,6 +44,22 @@ _ARITIES = {"ifelse": 3, "days": 2, "year": 1, "is_missing": 1, **dict.fromkeys(
 }
 _PAIRWISE = {"max": "maximum", "min": "minimum", "coalesce": "coalesce"}
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`([^`]*)`""")
+# Functions of R's formulas, and what to write instead.
+_INSTEAD = {
+    **dict.fromkeys(("factor", "as.factor"), "For a category, write C(x)."),
+    "relevel": "For a reference level, write C(x, Treatment('a')).",
+    **dict.fromkeys(("ns", "rcs"), "For a natural cubic spline, write cr(x, df=4)."),
+    "offset": "Give it as an option, as in offset='log(t)'.",
+    "strata": "Give it as an option, as in strata='stage'.",
+    "cluster": "Give it as an option, as in cluster='ward'.",
+    "Surv": "Give the terms alone, with the options time= and event=.",
+}
+
+
+def check_functions(text: str) -> None:
+    for name in re.findall(r"([\w.]+)\(", _QUOTED.sub(" ", text)):
+        if name in _INSTEAD:
+            raise InputError(f"{name}() is not offered here. {_INSTEAD[name]}")
 
 
 def check_text(text: object, role: str) -> str:
@@ -77,6 +93,7 @@ def parse_variable(text: str, role: str) -> Expression:
 
 
 def syntax_tree(text: str) -> ast.expr:
+    check_functions(text)
     source = _QUOTED.sub(lambda match: match[0] if match[1] is None else f"Q({match[1]!r})", text)
     try:
         return ast.parse(f"({source}\n)", mode="eval").body

@@ -90,9 +90,9 @@ def compare(plan: ProfilePlan, scope: Scope) -> Analysis[tuple[int, list[Kind], 
     outlines = yield from gather(ask(Profile(scope.sample, Column(name))) for name in plan.names)
     columns, findings = [*map(_kind, plan.names, outlines)], list[Finding]()
     for column, outline in zip(columns, outlines, strict=True):
-        rules = (
-            [_types, _gaps] if column.kind == "identifier" else [_types, _spellings, _gaps, _units, _codes]
-        )
+        rules = [_types, _spellings, _gaps, _units, _codes, _outliers]
+        if column.kind == "identifier":
+            rules = [_types, _gaps]
         findings += (Finding(column.name, *each) for rule in rules for each in rule(column.name, outline))
     return outlines[0].rows, columns, findings, len(outlines[0].sketches)
 
@@ -287,3 +287,10 @@ def _codes(name: str, outline: Outline) -> _Found:
             sites = [site for site, each in found.items() if each == value]
             cure = f"If that means unknown, declare it with missing_codes: {name} = [{numeral(value)}]."
             yield kind, sites, text.format(numeral(value), _at(sites)), cure
+
+
+def _outliers(name: str, outline: Outline) -> _Found:
+    """It may be one patient's value, so neither it nor its site is told."""
+    if outline.far:
+        cure = f"Look at each site's extremes of {name}. If one means unknown, declare it with missing_codes."
+        yield "outlier", [], "Has a value at some site that is hundreds of times the usual size.", cure

@@ -16,7 +16,8 @@ QUARTILES = np.array([0.25, 0.5, 0.75])
 REACH = 2.0
 _FEWEST_BINS = 200
 _BINS_BETWEEN_QUARTILES = 50
-_MOST_LOOKS = 4
+# Each look is a hundred times closer, so these bear one value some 1e14 times the spread of the rest.
+_MOST_LOOKS = 6
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Agreeing one design across the sites: which columns are categories, their levels, and knots and scales."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -66,6 +67,8 @@ def design_of(terms: Terms, agreed: Mapping[Variable, Agreed]) -> Design:
     design = Design(full_rank(tuple(agreed[variable].factor for variable in term) for term in terms))
     if design.width > MAX_COLUMNS:
         raise InputError(f"The design has {design.width:,} columns, more than the limit of {MAX_COLUMNS:,}.")
+    if shared := [name for name, count in Counter(design.names).items() if count > 1]:
+        raise InputError(f"Two coefficients would have the name {listing(shared)}. Use renames or recodes.")
     if () not in terms:
         return design
     means = {(each.factor,): each.moments.mean for each in agreed.values() if each.moments}

@@ -20,7 +20,9 @@ ENOUGH = 20
 FEW = 12
 """The most distinct numbers that may be a category's codes."""
 MAX_NAMED = 50
-USUAL_CODES = (0.0, -1.0, -9.0, -99.0, -999.0, 99.0, 999.0, 9999.0)
+USUAL_CODES = (0.0, -1.0, -9.0, -99.0, -999.0, 99.0, 999.0, 9999.0, 99_999.0, 999_999.0)
+# A far number is so many times the next below it, and so many times the median.
+_LEAP, _FAR = 20, 300
 IDENTIFIER = re.compile(
     r"(?i)(^|[ _.])id($|[ _.])|(?-i:[a-z]I[Dd]$)|^((unique)?pt?id|mrn|ssn|rownames)$"
     r"|(patient|stay|visit|subject|record|case|nhs).?(id|no|number)$"
@@ -82,7 +84,10 @@ class Sketch(NamedTuple):
 
 
 class Outline(Sums, frozen=True):
-    """`forms`, `fractional` and `many_valued` count sites. `ties` are the equal `pairs` of a site's rows."""
+    """`forms`, `fractional`, `many_valued` and `far` count sites.
+
+    `ties` are the equal `pairs` of a site's rows.
+    """
 
     rows: int
     recorded: int
@@ -94,6 +99,7 @@ class Outline(Sums, frozen=True):
     listed: tuple[str, ...]
     levels_by_site: tuple[str, ...]
     rows_share_missing_type_and_scale: PerSite
+    far: int = 0
 
     @property
     def repeats(self) -> float:
@@ -112,7 +118,7 @@ class Outline(Sums, frozen=True):
 class Profile(Query[Outline], frozen=True):
     words: ClassVar[str] = (
         "for each column, its type and common levels here, its share missing and its scale (both rounded), "
-        "and its value if it never varies"
+        "its value if it never varies, and (masked) whether any number is far from the rest"
     )
     column: Column
 
@@ -139,7 +145,8 @@ class Profile(Query[Outline], frozen=True):
             & (recorded >= ENOUGH)
         )
         value = np.where(constant, cells.by_site(np.where(common, cells.numbers, 0)), np.nan)
-        details = [cells.forms(least), *cells.scale(max(least, ENOUGH)), value, cells.code(max(least, 5))]
+        code = cells.code(max(least, 5))
+        details = [cells.forms(least), *cells.scale(max(least, ENOUGH)), value, code]
         sketches = np.column_stack([sizes, gaps, *np.where(recorded < least, np.nan, details)])
 
         named = common & cells.nameable & (not IDENTIFIER.search(self.column.name) or cells.two_at_most)
@@ -158,6 +165,7 @@ class Profile(Query[Outline], frozen=True):
             tuple(sorted(map(cells.name, np.unique(cells.codes[named])))),
             tuple(_packed([site, sorted(levels)]) for site, levels in by_site.items()),
             PerSite(tuple(sites[code] for code in np.flatnonzero(allowed)), sketches[allowed]),
+            cells.far(np.where(allowed, code, np.nan)),
         )
 
 
@@ -244,6 +252,24 @@ class _Cells:
         codes = np.full(self._sites, np.nan)
         np.fmin.at(codes, self.site[found], self.numbers[found])
         return codes
+
+    def far(self, codes: Floats) -> int:
+        """How many sites have a number, other than their code, that stands far above the rest in size.
+
+        In a skewed column the leap to it must be longer: six times the step from the median to the upper
+        quartile, on the scale of logarithms.
+        """
+        used = np.isfinite(self.numbers) & (self.numbers != 0) & (self.numbers != codes[self.site])
+        counts, logs = self.by_site(self.sizes * used), np.log(np.abs(self.numbers[used]))
+        if not used.any():
+            return 0
+        order = np.lexsort((logs, self.site[used]))
+        site, logs, ranks = self.site[used][order], logs[order], self.sizes[used][order].cumsum()
+        median, quartile = (
+            logs[np.searchsorted(ranks, counts.cumsum() - above * counts)][site] for above in (0.5, 0.25)
+        )
+        leaps = np.diff(logs, prepend=np.inf) > np.maximum(np.log(_LEAP), 6 * (quartile - median))
+        return len(np.unique(site[leaps & (logs > median + np.log(_FAR)) & (counts[site] >= ENOUGH)]))
 
 
 def _packed(parts: Sequence[Any]) -> str:

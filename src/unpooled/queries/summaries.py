@@ -128,9 +128,12 @@ class ArmHistogram(Histogram, frozen=True):
 
     def answer(self, rows: Rows) -> Floats:
         known = _recorded(rows, self.expression)
-        exact, arm = (known.numbers(self.expression) - self.start) / self.width, _places(known, self.arms)
+        x, arm = known.numbers(self.expression), _places(known, self.arms)
+        exact = (x - self.start) / self.width
         places = np.clip(np.rint(exact), 0, self.bins - 1).astype(np.intp)
-        rounded = (places > 0) & (places < self.bins - 1) & (np.abs(exact - places) > 1e-6)
+        # Beside one far value, all the rest may be within a millionth of a bin of 0.
+        off = (np.abs(exact - places) > 1e-6) | ((x != 0) & (np.abs(x) < self.width / 2))
+        rounded = (places > 0) & (places < self.bins - 1) & off
         counts = _table((arm, places), (_size(self.arms), self.bins))
         return np.asarray(np.c_[counts, _table((arm[rounded],), (len(counts),))])
 

@@ -14,6 +14,7 @@ _HEADINGS = {
     "units": "Units",
     "constant": "Constants",
     "code": "Likely codes for missing",
+    "outlier": "Far values",
     "missing": "Missing values",
 }
 
