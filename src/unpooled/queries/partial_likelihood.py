@@ -75,7 +75,8 @@ class Partial(Sums, frozen=True):
     @property
     def drift(self) -> Floats:
         """A column's mean among those at risk, if that is so far from 0 as to swamp its spread, or else 0."""
-        assert self.totals is not None
+        if self.totals is None:
+            return np.zeros(len(self.squares))
         means = self.totals / self.weight
         return np.where(means * self.totals > (1 - _SWAMPED) * self.squares, means, 0.0)
 

@@ -166,7 +166,8 @@ class Histogram:
         """
         events, unit, (starts, ends) = self.counts[EVENTS], self.axis.unit, self.axis.spans
         (ticks, differ), leaving = self._event_times(), self._leaving
-        at_once = np.abs(self.exposure - self._staying - leaving * (ticks - starts) / (ends - starts)) < 1e-9
+        shares = (ticks - starts) / (ends - starts)
+        at_once = np.isclose(self.exposure - self._staying, leaving * shares, 1e-8, 0)
         sharing = np.where(at_once & (events > 0), leaving, events)
         tied = (sharing >= max(self.least, _TIED)) & ~differ & self._wide
         cells = np.flatnonzero(tied)[np.argsort(-events[tied], kind="stable")]
