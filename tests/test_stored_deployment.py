@@ -20,6 +20,8 @@ from unpooled.transports.flare import kits
 from unpooled.transports.messages import AnyQuery
 
 STORED = sorted(Path(__file__).parent.glob("stored/format-*/deployment.tar.xz"))
+# The first release cut its grid of times from their mean, so its requests are not today's.
+CHANGED_METHOD = ["cox"]
 
 
 @pytest.fixture(params=STORED, ids=lambda archive: archive.parent.name)
@@ -71,7 +73,7 @@ def test_a_finished_run_replays_and_costs_nothing(place, expected):
 
 def test_an_unfinished_run_goes_on_and_is_charged_once(place, expected):
     bench, rehearsal = Bench.reopened(place), up.Federation.from_frame(rows(), "site", policy=up.Policy())
-    for name in expected["unfinished"]:
+    for name in (name for name in expected["unfinished"] if name not in CHANGED_METHOD):
         asked = len(bench.requests)
         with bench.connected() as sites:
             result = CALLS[name](sites)
@@ -79,6 +81,15 @@ def test_an_unfinished_run_goes_on_and_is_charged_once(place, expected):
         if not result.privacy:
             assert estimates(result.to_dict()) == pytest.approx(estimates(CALLS[name](rehearsal).to_dict()))
     assert charged(bench) == pytest.approx(expected["charged"])
+
+
+@pytest.mark.parametrize("name", CHANGED_METHOD)
+def test_a_run_whose_method_has_changed_says_how_to_start_again(place, name):
+    bench = Bench.reopened(place)
+    with bench.connected() as sites, pytest.raises(up.StorageError, match="start again with fresh=True"):
+        CALLS[name](sites)
+    with bench.connected(fresh=True) as sites:
+        assert CALLS[name](sites).n == len(rows())
 
 
 def test_the_kits_for_nvflare_still_read(place, monkeypatch):

@@ -82,7 +82,7 @@ def test_cox_equals_the_pooled_fit(ties, strata, entry):
 @pytest.mark.parametrize("ties", ["efron", "breslow"])
 @pytest.mark.parametrize("site", ["site", None])
 def test_weighted_robust_errors_are_the_infinitesimal_jackknife(ties, site):
-    rows = cohort(1, 60, 0).assign(pair=np.arange(60) // 2, site=np.arange(60) // 20)
+    rows = cohort(1, 60, 0).assign(site=np.arange(60) // 20)
     fit = up.cox(
         up.Federation.from_frame(rows, site),
         "x1 + x2",
@@ -90,12 +90,12 @@ def test_weighted_robust_errors_are_the_infinitesimal_jackknife(ties, site):
         entry="entry",
         weights="w",
         ties=ties,
-        cluster="pair",
+        cov="robust",
     )
     x, weights, beta = rows[["x1", "x2"]].to_numpy(), rows.w.to_numpy(), fit.params.to_numpy()
     score, information = plain_score(rows, lambda _: x, beta, weights, ties == "efron")
     assert np.abs(score).max() < 1e-8
-    moved = (weights * (1 + 1e-6 * (rows.pair.to_numpy() == pair)) for pair in range(30))
+    moved = (weights * (1 + 1e-6 * (np.arange(60) == row)) for row in range(60))
     slopes = [
         (plain_score(rows, lambda _: x, beta, each, ties == "efron")[0] - score) / 1e-6 for each in moved
     ]
@@ -119,6 +119,23 @@ def test_a_large_fit_loses_nothing_by_its_parts_or_by_stopping_early():
     np.testing.assert_allclose(copied.params, once.params, 1e-9)
     np.testing.assert_allclose(6 * copied.bse, once.bse, 1e-6)
     assert copied.log_likelihood / 36 == pytest.approx(once.log_likelihood - once.events * np.log(36), 1e-12)
+
+
+@pytest.mark.parametrize("policy", [None, up.Policy()])
+@pytest.mark.parametrize("strata", [None, up.SITE])
+def test_errors_by_cluster_are_near_those_of_refitting_without_each(policy, strata):
+    rows = cohort(n=900).assign(ward=lambda rows: rows.index % 8)
+    rows = rows.assign(site=rows.ward % 2, x2=rows.ward // 4)
+
+    def fit(kept, **options):
+        sites = up.Federation.from_frame(kept, "site", policy=policy)
+        return up.cox(sites, "x1 + x2", **TIMES, strata=strata, **options)
+
+    ours = fit(rows, cluster="ward")
+    steps = np.array([fit(rows[rows.ward != ward]).params - ours.params for ward in range(8)])
+    np.testing.assert_allclose(ours.bse, np.sqrt((steps**2).sum(axis=0) * 7 / 8), rtol=0.06)
+    widths = ours.conf_int().diff(axis=1)[1] / 2 / ours.bse
+    assert widths.between(2.36, 2.5).all()
 
 
 def test_clusters_undo_the_copying_of_rows_across_blocks():
@@ -156,7 +173,7 @@ def test_crossing_hazards_are_found(options):
 def test_a_grid_gives_the_poisson_fit_on_person_time():
     rows = cohort(digits=9).assign(event=lambda rows: rows.event.mask(rows.time == rows.time.max(), 1))
     guarded = up.Federation.from_frame(rows, "site", policy=up.Policy())
-    fit = up.cox(guarded, "x1 + x2", **TIMES, entry="entry", grid=4, cluster="ward")
+    fit = up.cox(guarded, "x1 + x2", **TIMES, entry="entry", grid=4, cov="robust")
     cuts = [0, *fit.grid, 99]
     split = pd.concat(
         rows.assign(
@@ -170,7 +187,7 @@ def test_a_grid_gives_the_poisson_fit_on_person_time():
         "died ~ part + x1 + x2", split, family=sm.families.Poisson(), exposure=split.exposed
     )
     theirs = model.fit(
-        tol=1e-12, cov_type="cluster", cov_kwds={"groups": split.ward, "use_correction": False}
+        tol=1e-12, cov_type="cluster", cov_kwds={"groups": split.index, "use_correction": False}
     )
     assert 2 <= len(fit.grid) < 4
     np.testing.assert_allclose(fit.params, theirs.params[-2:], 1e-7)

@@ -91,7 +91,7 @@ class CoxResult(Coefficients):
         pooling: Pooling | None = None,
     ) -> None:
         super().__init__(fit.flow, traffic, fit.notes, None, arms=False)
-        self._set_terms(fit.design, fit.coefficients, fit.covariance, math.inf, pooling)
+        self._set_terms(fit.design, fit.coefficients, fit.covariance, fit.df, pooling)
         self.events, self.aliased, self.grid = fit.events, fit.aliased, fit.grid
         self.log_likelihood = fit.log_likelihood
         self._plan, self._fit, self._asked = plan, fit, asked

@@ -288,8 +288,8 @@ class _Steps:
         if not self._plan.quick or self._plan.cluster is None:
             return (yield from self.meat(theta))
         sums = yield from self.meat(theta, inverse(self._first))
-        assert isinstance(sums, ClusterSums)
-        return structs.replace(sums, products=self._first @ sums.products @ self._first)
+        assert isinstance(sums, ClusterSums) and sums.left_out is not None
+        return structs.replace(sums, left_out=self._first @ sums.left_out @ self._first)
 
     def _is_near(self, theta: Floats) -> bool:
         """Whether the weights have all but settled, under a link that lets a short step be the last."""

@@ -43,15 +43,15 @@ def coefficients_left_out(
 ) -> tuple[Floats, Floats]:
     """Each cluster's influence on a regression, (I - I_c)^-1 U_c, and its share h for each estimate.
 
-    Each row has its `scores`, and `roots` whose outer product is its part in the information I. `cluster`
-    numbers the rows' clusters from 0, and `inverse` is that of I. The estimates are `reported` times the
-    coefficients.
+    `scores` are the clusters' U_c. Each row has `roots` whose outer product is its part in the information I,
+    of which this takes the `inverse`. `cluster` numbers the rows' clusters from 0. The estimates are
+    `reported` times the coefficients.
     """
     scale = np.sqrt(np.maximum(inverse.diagonal(), 1e-300))
     values, vectors = np.linalg.eigh(inverse / scale / scale[:, None])
     whiten = scale[:, None] * vectors * np.sqrt(np.maximum(values, 0))
     members = members_of(cluster)
-    z, totals = roots @ whiten, members @ scores @ whiten
+    z, totals = roots @ whiten, scores @ whiten
     leverages = members @ (z * z).sum(axis=1)
 
     # In these units I is the identity. Where a cluster's part H is small, (1 - H)^-1 is a short series.

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import ClassVar, TypeVar
 
 import numpy as np
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from unpooled.design.expressions import Expression
 from unpooled.design.matrices import Design, Source, WithOnes
@@ -130,12 +130,29 @@ class RiskSets:
                 scores.append(column * residual - centre + self._expected(hazard, at_risk, spared, power))
         return np.array(scores).T
 
+    def with_baseline(self, hazard: Hazard, centres: Centres) -> Floats:
+        """Each row's martingale residual and `scores`, and then the roots of its part in the information.
 
-def outer_products(rows: Rows, scores: Floats, cluster: Expression | None) -> ClusterSums:
-    if cluster is None:
-        return ClusterSums(scores.T @ scores, len(rows), 0)
-    totals, shared = rows.cluster_sums(lambda block: block.of(scores), cluster)
-    return ClusterSums(np.asarray(totals.T @ totals), len(totals), shared)
+        The baseline's level counts as an intercept, and a row is centred on the mean of its risk sets.
+        """
+        power = hazard.powers[0]
+        expected = self._expected(hazard, hazard.rates, hazard.spared, power)
+        means = [self._expected(hazard, *each, power) for each in zip(*centres[1:], strict=True)]
+        roots = (expected * self._x.T - [0 * expected, *means]) / np.sqrt(np.maximum(expected, 1e-300))
+        residual = self._mass * self._exposure.at_exit(power) - expected
+        return np.column_stack([residual, self.scores(hazard, centres), roots.T])
+
+
+def outer_products(scores: Floats) -> ClusterSums:
+    """Each row is its own cluster, and none is left out."""
+    return ClusterSums(scores.T @ scores, len(scores), 0)
+
+
+def by_cluster(rows: Rows, cluster: Expression, with_baseline: Floats, inverse: Floats) -> ClusterSums:
+    """`inverse` is that of the information, with the baseline's level first."""
+    scores, roots = np.split(with_baseline, [-len(inverse)], axis=1)
+    sums = ClusterSums.of(rows, cluster, scores, roots, inverse, np.eye(len(inverse))[1:])
+    return replace(sums, products=sums.products[1:, 1:])
 
 
 class _OverRiskSets(OnAxis[Answer], frozen=True):
@@ -180,10 +197,16 @@ class CoxScores(_OverRiskSets[ClusterSums], frozen=True):
     words: ClassVar[str] = "sums for a Cox model's robust errors"
     centres: tuple[Floats, Floats, Floats]
     cluster: Expression | None
+    inverse: Floats | None = None
 
     def on_axis(self, rows: Rows) -> ClusterSums:
-        scores = self.in_parts(rows, lambda sets: sets.scores(self.hazard, Centres(*self.centres)))
-        return outer_products(rows, np.concatenate([*scores]), self.cluster)
+        def stacked(kernel: Callable[[RiskSets, Hazard, Centres], Floats]) -> Floats:
+            centres = Centres(*self.centres)
+            return np.concatenate([*self.in_parts(rows, lambda sets: kernel(sets, self.hazard, centres))])
+
+        if self.cluster is None or self.inverse is None:
+            return outer_products(stacked(RiskSets.scores))
+        return by_cluster(rows, self.cluster, stacked(RiskSets.with_baseline), self.inverse)
 
 
 class SiteCoxSums(Sums, frozen=True):
@@ -203,6 +226,7 @@ class SiteCox(Query[SiteCoxSums], frozen=True):
     last: bool = False
     robust: bool = False
     cluster: Expression | None = None
+    inverse: Floats | None = None
 
     @property
     def parameters(self) -> int:
@@ -220,6 +244,13 @@ class SiteCox(Query[SiteCoxSums], frozen=True):
         jumps = steps.jumps(events, at_risk[0], tied[0])
         hazard = steps.hazard(jumps, self.last)
         sums, meat = sets.sums(hazard, totals), None
-        if self.robust:
-            meat = outer_products(rows, sets.scores(hazard, steps.centres(sums)), self.cluster)
+        if self.cluster is not None and self.inverse is not None:
+            by_row = sets.with_baseline(hazard, steps.centres(sums))
+            # A cluster moves its own site's baseline, on which it has more leverage than on a shared one.
+            baseline = [0, -len(self.inverse)]
+            shares = np.bincount(rows.site, by_row[:, baseline[1]] ** 2) * self.inverse[0, 0]
+            by_row[:, baseline] /= np.sqrt(np.maximum(shares, 1e-300))[rows.site, None]
+            meat = by_cluster(rows, self.cluster, by_row, self.inverse)
+        elif self.robust:
+            meat = outer_products(sets.scores(hazard, steps.centres(sums)))
         return SiteCoxSums(steps.likelihood(sums, self.coefficients, jumps, hazard), meat)

@@ -10,7 +10,13 @@ from unpooled.design.expressions import Expression, Record
 from unpooled.design.matrices import Design, Extended, Matrix
 from unpooled.design.values import Codes, Floats
 from unpooled.errors import DataError
-from unpooled.numerics.clusters import Jackknife, coefficients_left_out, effective_clusters, jackknife
+from unpooled.numerics.clusters import (
+    Jackknife,
+    coefficients_left_out,
+    effective_clusters,
+    jackknife,
+    members_of,
+)
 from unpooled.numerics.families import FAMILIES, LINKS, Residuals, residuals
 from unpooled.numerics.linalg import cubes, gram, solve
 from unpooled.numerics.newton import Point, Stopping, newton
@@ -253,32 +259,35 @@ class GlmInformation(GlmQuery[Floats], frozen=True):
 
 
 class ClusterSums(Sums, frozen=True):
-    """The summed outer products of clusters' scores, or of their influences if each was left out.
+    """The summed outer `products` of clusters' scores, and of their influences if each were `left_out`.
 
-    Then `shares` has the total of their shares in each coefficient's information, and of those squared.
-    `shared` counts identifiers that recur at another of the sites that are answering together.
+    `shares` has the total of their shares in each estimate's information, and of those squared. `shared`
+    counts identifiers that recur at another of the sites that are answering together.
     """
 
     products: Floats
     clusters: int
     shared: int
+    left_out: Floats | None = None
     shares: Floats | None = None
 
     @classmethod
-    def left_out(
+    def of(
         cls, rows: Rows, cluster: Expression, scores: Floats, roots: Floats, inverse: Floats, reported: Floats
     ) -> "ClusterSums":
+        """The arguments are `coefficients_left_out`'s, but `scores` may end in more columns."""
         places, shared = rows.clusters(cluster)
-        influence, shares = coefficients_left_out(scores, roots, places, inverse, reported)
+        totals = np.asarray(members_of(places) @ scores)
+        influence, shares = coefficients_left_out(totals[:, : len(inverse)], roots, places, inverse, reported)
         sums = np.array([shares.sum(axis=0), (shares**2).sum(axis=0)])
-        return cls(influence.T @ influence, len(influence), shared, sums)
+        return cls(totals.T @ totals, len(totals), shared, influence.T @ influence, sums)
 
     def errors(self, transform: Floats) -> Jackknife:
         """Those of the reported estimates, whose influences are `transform` times these."""
         if self.clusters < 2:
             raise DataError("Cluster-robust errors need at least two clusters.")
-        assert self.shares is not None
-        return jackknife(transform @ self.products @ transform.T, effective_clusters(*self.shares))
+        assert self.left_out is not None and self.shares is not None
+        return jackknife(transform @ self.left_out @ transform.T, effective_clusters(*self.shares))
 
 
 class GlmClusters(GlmQuery[ClusterSums], frozen=True):
@@ -300,7 +309,7 @@ class GlmClusters(GlmQuery[ClusterSums], frozen=True):
         )
         scores, roots, design = x * by_row[:, :1], x * by_row[:, 1:], self.model.design
         reported = design.uncentring if isinstance(design, Design) else np.eye(design.width)
-        return ClusterSums.left_out(rows, self.cluster, scores, roots, self.inverse, reported)
+        return ClusterSums.of(rows, self.cluster, scores, roots, self.inverse, reported)
 
 
 class FirthSums(Sums, frozen=True):

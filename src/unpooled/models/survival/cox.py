@@ -40,7 +40,6 @@ from unpooled.queries.survival import COX, COX_BY_SITE
 # Unless it is nearer still, one more evaluation follows, where the error is about the square of this one's.
 _NEARLY = Stopping(converged=1e-7, separated=1e-4, evaluations=60)
 _FURTHER = replace(EXACT, separated=1e-10, evaluations=30)
-_FEW_CLUSTERS = 30
 # With this many events a pass is dear, and a step that moves each column's part by a millionth is the last.
 _MANY_EVENTS, _SETTLED = 10_000, 1e-6
 
@@ -94,6 +93,7 @@ class CoxFit:
     design: Design
     coefficients: Floats
     covariance: Floats
+    df: Floats
     aliased: list[str]
     events: int
     log_likelihood: float
@@ -143,15 +143,15 @@ class AcrossSites:
             at_risk, tied = (each - np.outer(np.r_[0, shift], each[0]) for each in (sums.at_risk, sums.tied))
             self.best = np.inf, theta, structs.replace(sums, at_risk=at_risk, tied=tied)
 
-    def meat(self, theta: Floats, sums: RiskSums, cluster: Expression | None) -> Analysis[ClusterSums]:
+    def meat(
+        self, theta: Floats, sums: RiskSums, cluster: Expression | None, inverted: Floats | None
+    ) -> Analysis[ClusterSums]:
         hazard, (event, risk, spared) = (
             self.steps.hazard(self.steps.forecast(sums, 0 * theta), True),
             self.steps.centres(sums),
         )
-        query = CoxScores(
-            self.sample, self.follow_up, self.axis, self.design, theta, hazard, (event, risk, spared), cluster
-        )
-        return ask(query)
+        asked = self.sample, self.follow_up, self.axis, self.design, theta, hazard
+        return ask(CoxScores(*asked, (event, risk, spared), cluster, inverted))
 
 
 @dataclass
@@ -165,6 +165,10 @@ class _WithinSites:
         query = structs.replace(self.query, coefficients=theta, last=last, robust=last and self.query.robust)
         sums = yield from ask(query)
         return sums.partial, sums.meat
+
+    def by_cluster(self, theta: Floats, inverted: Floats) -> Analysis[ClusterSums | None]:
+        query = structs.replace(self.query, coefficients=theta, last=True, inverse=inverted)
+        return (yield from ask(query)).meat
 
 
 def _evaluate(
@@ -284,7 +288,16 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
         yield from cells
         follow_up = structs.replace(follow_up, strata=local_categories(plan.strata))
         likelihood = _WithinSites(
-            SiteCox(sample, follow_up, design, np.empty(0), efron, False, plan.robust, plan.cluster)
+            SiteCox(
+                sample,
+                follow_up,
+                design,
+                np.empty(0),
+                efron,
+                False,
+                plan.robust and not plan.cluster,
+                plan.cluster,
+            )
         )
     else:
         _, (axis, counts, _) = yield from together(cells, risk_axis(survey, timing, follow_up, efron=efron))
@@ -292,27 +305,32 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
         grid = None if axis.exact else np.unique(axis.ends)[:-1].tolist()
     fit = yield from _converge(likelihood, design, survey.events, levels)
     point, (start, partial, meat, _) = fit.point, fit.point.details
-    if isinstance(likelihood, AcrossSites):
-        meat = (yield from likelihood.meat(start, meat, plan.cluster)) if plan.robust else None
     active = fit.active & independent(point.information)
     if not active.any():
         raise DataError("No column varies among those at risk at the same time in the same stratum.")
     covariance = inverse(point.information, active)
     theta = start + covariance @ point.score
-    if meat is not None:
-        if meat.clusters < 2:
-            raise DataError("Cluster-robust errors need at least two clusters.")
-        covariance = covariance @ meat.products[: design.width, : design.width] @ covariance
-        if plan.cluster is not None and meat.clusters < _FEW_CLUSTERS:
-            notes.append(f"With only {meat.clusters} clusters, the intervals may be too narrow.")
+    df, inverted = np.full(design.width, np.inf), None
+    if plan.cluster is not None:
+        inverted = np.pad(covariance, (1, 0))
+        inverted[0, 0] = 1 / partial.weight
+    if isinstance(likelihood, AcrossSites):
+        meat = (yield from likelihood.meat(start, meat, plan.cluster, inverted)) if plan.robust else None
+    elif inverted is not None:
+        meat = yield from likelihood.by_cluster(start, inverted)
+    if meat is not None and inverted is not None:
+        covariance, df = meat.errors(np.eye(len(inverted))[1:])
         if meat.shared:
             notes.append(recurring_note(plan.cluster))
+    elif meat is not None:
+        covariance = covariance @ meat.products[: design.width, : design.width] @ covariance
     if aliased := np.array(design.names)[~active].tolist():
         notes.append(f"Dropped {listing(aliased, 20)}: aliased with earlier columns, or with the strata.")
     return CoxFit(
         design=Design(design.terms, kept=tuple(np.flatnonzero(active).tolist())),
         coefficients=theta[active],
         covariance=covariance[np.ix_(active, active)],
+        df=df[active],
         aliased=aliased,
         events=survey.events,
         log_likelihood=float(point.score @ (theta - start)) / 2 - partial.loss,
