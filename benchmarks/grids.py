@@ -62,10 +62,10 @@ DESIGNS = {
 
 
 def cell(gap, draws):
-    """The median and the largest gap, over the draws that the policy allows."""
+    """The median and the largest gap, over the draws that are not refused."""
     gaps = []
     for rows in draws:
-        with suppress(up.PolicyError):
+        with suppress(up.PolicyError, up.DataError):
             gaps.append(gap(*(up.Federation.from_frame(rows, "site", policy=p) for p in (None, up.Policy()))))
     return f"{np.median(gaps):.2f}, {max(gaps):.2f}"
 

@@ -42,6 +42,11 @@ def assert_cox_is_near(rows, columns, entry=None, **options):
     return ours
 
 
+def assert_cox_stops(federation):
+    with pytest.raises(up.DataError, match="values of 'time' are too far"):
+        up.cox(federation, "x", **TIMES)
+
+
 def assert_log_rank_is_near(rows):
     ours, (theirs, _) = up.log_rank(sites(rows), **TIMES, by="arm"), survdiff(rows.time, rows.event, rows.arm)
     assert ours.statistic**0.5 == pytest.approx(theirs**0.5, abs=0.15)
@@ -53,10 +58,13 @@ def assert_log_rank_is_near(rows):
 def test_far_times_move_nothing(factors, event, days):
     rows = cohort()
     rows = with_far_times(rows.assign(time=np.ceil(rows.time * 365)) if days else rows, factors, event)
-    fit, exact = assert_cox_is_near(rows, ["x", "arm"]), up.cox(sites(rows, None), "x + arm", **TIMES)
-    trends = (each.proportional_hazards.statistic**0.5 for each in (fit, exact))
-    np.testing.assert_allclose(*trends, atol=0.25)
-    assert fit.rounds <= exact.rounds + 2
+    if event and factors[0] > 1 and len(factors) < 5:
+        assert_cox_stops(sites(rows))
+    else:
+        fit, exact = assert_cox_is_near(rows, ["x", "arm"]), up.cox(sites(rows, None), "x + arm", **TIMES)
+        trends = (each.proportional_hazards.statistic**0.5 for each in (fit, exact))
+        np.testing.assert_allclose(*trends, atol=0.25)
+        assert fit.rounds <= exact.rounds + 2
     assert_log_rank_is_near(rows)
 
     found, theirs = up.kaplan_meier(sites(rows), **TIMES), sm.SurvfuncRight(rows.time, rows.event)
@@ -76,19 +84,18 @@ def test_far_times_move_nothing(factors, event, days):
 def test_a_far_date_moves_nothing(column, value):
     rows = cohort().assign(entry=730_000 + 2000 * np.random.default_rng(1).random(800))
     rows["time"] = rows.entry + 700 * rows.time
-    rows.loc[0, column] = value
+    rows.loc[0, [column, "event"]] = value, 0
     assert_cox_is_near(rows, ["x", "arm"], "entry")
 
 
 def test_a_far_time_rules_no_interval_of_a_coarse_grid():
-    assert len(assert_cox_is_near(with_far_times(cohort(), [1e6], 1), ["x", "arm"], grid=20).grid) < 20
+    assert len(assert_cox_is_near(with_far_times(cohort(), [1e6], 0), ["x", "arm"], grid=20).grid) < 20
 
 
 def test_a_far_time_among_real_covariates(data):
     rows = pd.read_csv(data / "rotterdam_gbsg" / "gbsg.csv")
     rows = rows.assign(site=rows.pid % 4, time=rows.rfstime, event=rows.status)
-    for event in (0, 1):
-        assert_cox_is_near(with_far_times(rows, [1e6], event), ["hormon", "age", "size", "nodes", "pgr"])
+    assert_cox_is_near(with_far_times(rows, [1e6], 0), ["hormon", "age", "size", "nodes", "pgr"])
 
 
 def test_a_median_does_not_fall_in_the_gap_before_a_sentinel():
@@ -97,7 +104,7 @@ def test_a_median_does_not_fall_in_the_gap_before_a_sentinel():
 
 
 def test_real_sites_bear_a_far_time_as_a_rehearsal_does(tmp_path):
-    rows = with_far_times(cohort(n=300), [1e9], 1)
+    rows = with_far_times(cohort(n=300), [1e9], 0)
     with Bench(tmp_path, rows).connected() as real:
         ours, theirs = (up.cox(each, "x + arm", **TIMES).params for each in (real, sites(rows)))
     np.testing.assert_allclose(ours, theirs, 1e-7)
@@ -105,8 +112,7 @@ def test_real_sites_bear_a_far_time_as_a_rehearsal_does(tmp_path):
 
 def test_a_grid_that_stays_crowded_stops_and_names_the_column(monkeypatch):
     monkeypatch.setattr(times, "_MOST_LOOKS", 0)
-    with pytest.raises(up.DataError, match="values of 'time' are too far"):
-        up.cox(sites(with_far_times(cohort(), [1e9], 0)), "x", **TIMES)
+    assert_cox_stops(sites(with_far_times(cohort(), [1e9], 0)))
 
 
 @pytest.mark.parametrize("seed", range(3))

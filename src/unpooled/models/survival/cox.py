@@ -300,7 +300,9 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
             )
         )
     else:
-        _, (axis, counts, _) = yield from together(cells, risk_axis(survey, timing, follow_up, efron=efron))
+        _, (axis, counts, _) = yield from together(
+            cells, risk_axis(survey, timing, follow_up, efron=efron, covariates=True)
+        )
         likelihood = AcrossSites(sample, follow_up, design, axis, Steps(axis, counts, efron))
         grid = None if axis.exact else np.unique(axis.ends)[:-1].tolist()
     fit = yield from _converge(likelihood, design, survey.events, levels)

@@ -24,6 +24,8 @@ _CROWDED = 1 / 12
 _DEPTH = 1e-7
 # A stretch with this share of an interval's length could let one row's person-time rule the interval.
 _GAP = 0.5
+# A time strays if it is this many times the median, and this many times the one before.
+_STRAY, _STRAY_GAP = 500, 3
 
 
 class Slots(NamedTuple):
@@ -203,6 +205,14 @@ class Histogram:
         shares, (_, differ) = self.counts[EVENTS] / self.counts[EVENTS].sum(), self._event_times()
         full = (shares > _CROWDED) & (self.moves > _CROWDED * self.exposure)
         return float(shares[full & differ & self._divisible].sum())
+
+    @property
+    def stray_events(self) -> bool:
+        """Whether a few events lie far beyond all other rows, too few for an interval of their own."""
+        held, starts, ends = np.flatnonzero(self._leaving), self.axis.starts, self.axis.ends
+        median = ends[np.searchsorted(self._leaving.cumsum(), self._leaving.sum() / 2)]
+        far = held[1:][starts[held[1:]] > np.maximum(_STRAY * median, _STRAY_GAP * ends[held[:-1]])]
+        return any(0 < self.counts[EVENTS, cell:].sum() < self.least for cell in far)
 
     def by_rank(self, always: list[float]) -> Floats:
         """New cuts, shared among the cells by the rows and events in each."""

@@ -150,12 +150,15 @@ def shared_grid(
     most: int = MAX_INTERVALS,
     to_close: bool = False,
     efron: bool = True,
+    covariates: bool = False,
 ) -> Analysis[Slots]:
     """Intervals in which enough rows come or go, with their events, from histograms of all groups and sites.
 
     The `fixed` times are among the cuts. The last interval runs past all follow-up, and may be empty. While
     the events crowd a few cells, as beside a far time, the cells are cut again by rank, a round each time. A
     spike of events takes one more round, and so does one of censorings for a curve that runs `to_close`.
+
+    A stray event would share the last interval, where its `covariates` would count though it has no risk set.
     """
     least, finest = survey.min_cell, most == MAX_INTERVALS
     if least and survey.flow.counts.sites == 1:
@@ -174,10 +177,10 @@ def shared_grid(
     for _ in range(_MOST_LOOKS):
         if fine.crowding:
             fine = yield from histogram(fine.by_rank(always))
-    if fine.crowding > 0.5:
+    if fine.crowding > 0.5 or (covariates and fine.stray_events):
         raise DataError(
             f"Some values of {listing(columns_in(follow_up.time))} are too far from the rest for a grid of "
-            "times. If they mean unknown, declare them with missing_codes."
+            "times. If they mean unknown, declare them with missing_codes. If not, end follow-up before them."
         )
     if finest and len(cells := fine.blurred(to_close)):
         fine = yield from histogram(fine.split(cells, always))
@@ -193,7 +196,12 @@ def event_axis(survey: Survey, follow_up: FollowUp, competing: Expression | None
 
 
 def risk_axis(
-    survey: Survey, timing: Timing, follow_up: FollowUp, groups: int = 1, efron: bool = True
+    survey: Survey,
+    timing: Timing,
+    follow_up: FollowUp,
+    groups: int = 1,
+    efron: bool = True,
+    covariates: bool = False,
 ) -> Analysis[Slots]:
     """An axis that covers the events of each stratum, with the events in each slot."""
     if is_exact(survey, timing):
@@ -203,7 +211,7 @@ def risk_axis(
             f"On a grid, the limit is {_MAX_STRATA:,} strata. Add SITE to them, which needs none."
         )
     grid, overall, factors = yield from shared_grid(
-        survey, follow_up, timing.asked, groups, timing.most, efron=efron
+        survey, follow_up, timing.asked, groups, timing.most, efron=efron, covariates=covariates
     )
     apart, ends, sums = overall[None], [], []
     if count > 1:
