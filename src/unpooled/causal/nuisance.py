@@ -17,7 +17,7 @@ from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError
 from unpooled.models.fitting import check_converged, fit_glm
 from unpooled.numerics.linalg import solve
-from unpooled.numerics.newton import CHECKED, NUISANCE, PRECISE, Solution, Stopping
+from unpooled.numerics.newton import CHECKED, EXACT, NUISANCE, PRECISE, Solution, Stopping
 from unpooled.queries.ensembles import Trees
 from unpooled.queries.glm import Glm
 from unpooled.queries.predictions import Outcomes, Propensity
@@ -32,9 +32,11 @@ Bread: TypeAlias = Callable[[Floats], Floats]
 WEAK_RIDGE = 1 / 2.5**2
 # With this many rows a parameter in each arm, only indicators need it, since a level may be rare.
 _AMPLE_ROWS = 10
-_PLAIN = Stopping(PRECISE.converged, separated=1e-6, evaluations=PRECISE.evaluations)
+_PLAIN = Stopping(PRECISE.converged, EXACT.separated, EXACT.evaluations)
 # Out of its fold, a small site's model would give wild chances, so its slopes' prior is firmer.
 _FIRM_RIDGE = 4.0
+# Below this many events a column, an arm's logistic outcome model is often completely separated.
+_FEW_EVENTS = 3
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,21 @@ def outcome_model(cohort: Cohort) -> str:
     return chosen if chosen in OUTCOME_MODELS else "logistic" if cohort.binary else "linear"
 
 
+def _outcome_prior(cohort: Cohort, width: int) -> Floats:
+    """The precision of each coefficient's normal prior, for the controls' model and then the treated's.
+
+    With few events a column, maximum likelihood separates or nearly does, and leaves no residuals for AIPW to
+    correct it by. Hidden units nearly repeat each other, so they need a prior too.
+    """
+    plan, columns = cohort.plan, cohort.outcome_design.width
+    precisions = np.zeros((2, width))
+    precisions[:, columns:] = WEAK_RIDGE
+    if cohort.binary and not (plan.outcome_model in OUTCOME_MODELS or plan.is_plain or plan.solver):
+        events = cohort.arms * min(cohort.moments.mean, 1 - cohort.moments.mean)
+        precisions[events < _FEW_EVENTS * columns, 1:columns] = WEAK_RIDGE
+    return precisions.ravel()
+
+
 def fit_outcomes(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fitted[Outcomes]]:
     design: Design | Layer = cohort.outcome_design
     for arm, size in zip(ARMS, cohort.arms, strict=True):
@@ -159,9 +176,8 @@ def fit_outcomes(cohort: Cohort, sites: SiteTerms | None = None) -> Analysis[Fit
     model = Outcomes(
         design, cohort.plan.arm, cohort.outcome, family, link, sites, np.empty(0), cohort.observed
     )
-    # Hidden units nearly repeat each other, so their coefficients need a prior.
-    hidden = np.tile(np.arange(design.width) >= cohort.outcome_design.width, 2)
-    ridge = np.diag(WEAK_RIDGE * np.r_[hidden, np.zeros(sites.width if sites else 0)]) if neural else None
+    precisions = _outcome_prior(cohort, design.width)
+    ridge = np.diag(np.r_[precisions, np.zeros(sites.width if sites else 0)]) if precisions.any() else None
     if cohort.plan.solver and not neural:
         stopping, start = CHECKED, (yield from learning.learn(cohort, model.glm))[0]
     fit = yield from fit_glm(

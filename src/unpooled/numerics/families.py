@@ -9,6 +9,7 @@ import numpy as np
 from unpooled.numerics.linalg import Floats
 
 _TINY = 1e-150
+_LOGIT, _PROBIT, _CLOGLOG, _LOG = (-300.0, 300.0), (-25.0, 25.0), (-300.0, 5.7), (-300.0, np.inf)
 
 
 class Mean(NamedTuple):
@@ -22,12 +23,15 @@ class Mean(NamedTuple):
 
 @dataclass(frozen=True)
 class Link:
+    """Past its `limits` a linear predictor's mean is held where it is, so that it can't round to 0 or 1."""
+
     predictor: Callable[[Floats], Floats]
     mean: Callable[[Floats], Mean]
+    limits: tuple[float, float] = (-np.inf, np.inf)
 
 
 def _logit(eta: Floats) -> Mean:
-    odds = np.exp(np.minimum(np.maximum(eta, -300), 300))
+    odds = np.exp(np.clip(eta, *_LOGIT))
     complement = 1 / (1 + odds)
     mu = odds * complement
     slope = mu * complement
@@ -41,7 +45,7 @@ def expit(eta: Floats) -> Floats:
 def _probit(eta: Floats) -> Mean:
     from scipy.special import ndtr
 
-    eta = np.clip(eta, -25, 25)
+    eta = np.clip(eta, *_PROBIT)
     density = np.exp(-eta * eta / 2) / np.sqrt(2 * np.pi)
     return Mean(ndtr(eta), ndtr(-eta), density, -eta * density)
 
@@ -53,22 +57,22 @@ def _normal_quantile(mu: Floats) -> Floats:
 
 
 def _cloglog(eta: Floats) -> Mean:
-    hazard = np.exp(np.clip(eta, -300, 5.7))
+    hazard = np.exp(np.clip(eta, *_CLOGLOG))
     survival = np.exp(-hazard)
     return Mean(-np.expm1(-hazard), survival, hazard * survival, hazard * survival * (1 - hazard))
 
 
 def _log(eta: Floats) -> Mean:
-    mu = np.exp(np.maximum(eta, -300))
+    mu = np.exp(np.clip(eta, *_LOG))
     return Mean(mu, 1 - mu, mu, mu)
 
 
 LINKS = {
     "identity": Link(lambda mu: mu, lambda eta: Mean(eta, 1 - eta, np.ones_like(eta), np.zeros_like(eta))),
-    "logit": Link(lambda mu: np.log(mu / (1 - mu)), _logit),
-    "probit": Link(_normal_quantile, _probit),
-    "cloglog": Link(lambda mu: np.log(-np.log1p(-mu)), _cloglog),
-    "log": Link(np.log, _log),
+    "logit": Link(lambda mu: np.log(mu / (1 - mu)), _logit, _LOGIT),
+    "probit": Link(_normal_quantile, _probit, _PROBIT),
+    "cloglog": Link(lambda mu: np.log(-np.log1p(-mu)), _cloglog, _CLOGLOG),
+    "log": Link(np.log, _log, _LOG),
     "inverse": Link(lambda mu: 1 / mu, lambda eta: Mean(1 / eta, 1 - 1 / eta, -(eta**-2), 2 * eta**-3)),
     "sqrt": Link(np.sqrt, lambda eta: Mean(eta * np.abs(eta), 1 - eta**2, 2 * eta, np.full_like(eta, 2))),
 }
@@ -136,15 +140,32 @@ FAMILIES = {
 
 
 class Residuals(NamedTuple):
-    """Each row's part in a fit: the log-likelihood's slope in the linear predictor, and its curvature."""
+    """Each row's part in a fit: the log-likelihood's slope in the linear predictor, and its curvature.
+
+    `excess` is the deviance that a row has beyond its mean's, where that is held at the link's limits.
+    """
 
     mean: Mean
     score: Floats
     expected: Floats
     observed: Floats
+    excess: Floats | float = 0.0
 
 
 def residuals(family: str, link: str, eta: Floats, y: Floats) -> Residuals:
+    """Past the link's limits, the log-likelihood goes on as its second-order Taylor series.
+
+    Held flat there, it would disagree with its score, and make it cheap to mispredict an extreme row.
+    """
+    fit, (low, high) = _within_limits(family, link, eta, y), LINKS[link].limits
+    if low <= eta.min(initial=0) and eta.max(initial=0) <= high:
+        return fit
+    beyond = eta - np.clip(eta, low, high)
+    score = fit.score - fit.observed * beyond
+    return fit._replace(score=score, excess=-(fit.score + score) * beyond)
+
+
+def _within_limits(family: str, link: str, eta: Floats, y: Floats) -> Residuals:
     mu = LINKS[link].mean(eta)
     if link == FAMILIES[family].links[0] != "inverse":
         return Residuals(mu, y - mu.value, mu.slope, mu.slope)

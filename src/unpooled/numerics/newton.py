@@ -15,7 +15,9 @@ Request = TypeVar("Request")
 # Rounds are dearer than arithmetic, so a small fit that struggles tries several lengths of step in one.
 _SEARCH = [0.25, 0.5, 1.0, 1.5, 2.0, 3.0]
 _SEARCHED_PARAMETERS = 50
-_RETREAT = [0.7, 0.4, 0.15, 0.03]
+_RETREAT = [0.03, 0.15, 0.4, 0.7]
+# Above this decrement, steps that shrink steadily may just be far from the optimum.
+_DRIFT = 1e-2
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,7 @@ def newton(
     small = len(theta) <= _SEARCHED_PARAMETERS
     decrements = [float(step @ point.score) / point.unit]
     for _ in range(stopping.evaluations):
-        if _is_separated(decrements, stopping.separated):
+        if _is_drifting(decrements) and decrements[-1] < stopping.separated:
             return Solution(theta + step, point, step, active, "separated")
         if (stopping.rough or not point.rough) and _has_converged(point, step, decrements, stopping):
             return Solution(theta + step, point, step, active, "converged")
@@ -150,11 +152,33 @@ def newton(
             step = solve(point.information, point.score, active)
             decrements[-1] = float(step @ point.score) / point.unit
         else:
-            lengths = [min(lengths) * each for each in (_RETREAT if small else [0.4])]
+            lengths = _retreat(point, step, lengths[0], trials[0], small)
     return Solution(theta, point, step, active, "stalled")
 
 
+def _retreat(point: Point, step: Floats, length: float, failed: Point, small: bool) -> list[float]:
+    """The lengths to try, from the shortest up, after a step of this `length` has raised the loss.
+
+    A step that mispredicts one extreme row meets a kink, past which the loss exceeds its quadratic model by a
+    straight line. Shorter steps can't see the kink, and only creep up to it. So one length goes to where that
+    line starts, since there the row's curvature enters the Hessian.
+    """
+    lengths = [length * each for each in (_RETREAT if small else [0.4])]
+    if not failed.is_finite:
+        return lengths
+    gain = float(step @ point.score)
+    excess = failed.loss - point.loss + gain * length * (1 - length / 2)
+    slope = gain * (1 - length) - float(step @ failed.score)
+    curvature = float(step @ failed.information @ step) - gain
+    if not (0 < excess < slope * length and curvature * (excess / slope) < 0.1 * slope):
+        return lengths
+    kink = length - excess / slope
+    return sorted([*lengths, kink]) if small else [kink]
+
+
 def _has_converged(point: Point, step: Floats, decrements: list[float], stopping: Stopping) -> bool:
+    if stopping.separated and _is_drifting(decrements):
+        return False
     if (
         point.reach is not None
         and decrements[-1] < 1e-5
@@ -164,7 +188,10 @@ def _has_converged(point: Point, step: Floats, decrements: list[float], stopping
     return decrements[-1] < stopping.converged
 
 
-def _is_separated(decrements: list[float], threshold: float) -> bool:
-    """Near a finite optimum decrements shrink quadratically; toward infinity, by about 1 / e a step."""
+def _is_drifting(decrements: list[float]) -> bool:
+    """Near a finite optimum decrements shrink quadratically; toward infinity, by about 1 / e a step.
+
+    So they do while one extreme row holds nearly all of a column's information, until its weight has gone.
+    """
     steady = [0.15 * before < after < 0.7 * before for before, after in pairwise(decrements[-3:])]
-    return decrements[-1] < threshold and steady == [True, True]
+    return decrements[-1] < _DRIFT and steady == [True, True]

@@ -106,7 +106,7 @@ class GlmScore(GlmQuery[Scores], frozen=True):
         curvature = weights * fit.observed
         score, information = model.products(rows, weights * fit.score, curvature)
         return Scores(
-            deviance=float(weights @ family.deviance(y, fit.mean)),
+            deviance=float(weights @ (family.deviance(y, fit.mean) + fit.excess)),
             pearson=float(pearson),
             weight=float(weights.sum()),
             n=int(np.count_nonzero(weights)),
