@@ -16,6 +16,7 @@ from unpooled.design.matrices import Design
 from unpooled.design.values import Floats, Mask
 from unpooled.errors import DataError, InputError, OverlapError, listing
 from unpooled.models.flow import Flow, take_census
+from unpooled.models.outcomes import check_coding
 from unpooled.models.setup import Agreed, agree, design_notes, design_of, fit_expression, moments_of
 from unpooled.numerics.linalg import independent
 from unpooled.numerics.newton import CHECKED, GUESSED, Stopping
@@ -82,17 +83,18 @@ class Cohort:
 
 def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
     sample = scope.sample
-    outcome = yield from fit_expression(sample, plan.response)
+    outcomes = yield from gather(fit_expression(sample, each) for each in (plan.response, *plan.controls))
     levels = [Variable(str(plan.treatment), call("C", plan.treatment))] if plan.treated is not None else []
     if plan.target is not None and plan.target not in scope.roster:
         raise InputError(f"There is no site {plan.target!r} to be the target, only {listing(scope.roster)}.")
-    flow, agreed, described, moments, treatment = yield from together(
+    flow, agreed, described, summaries, treatment = yield from together(
         take_census(sample, plan.recorded_arm),
         agree(sample, plan.variables, plan.quick),
         agree(sample, dict.fromkeys([*plan.subgroups, *variables_in(plan.modifiers)])),
-        moments_of(sample, outcome),
+        gather(moments_of(sample, each) for each in outcomes),
         agree(sample, levels, plan.quick),
     )
+    outcome, moments = outcomes[0], summaries[0]
     for each in treatment.values():
         _check_levels(each.factor, plan.treated, plan.quick)
     for arm, size in zip(ARMS, flow.counts.used, strict=False):
@@ -104,6 +106,9 @@ def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
         raise DataError(
             f"The outcome {str(plan.outcome)!r} is the same in every row used. {' '.join(flow.notes)}"
         )
+    yield from gather(
+        check_coding(sample, *each, flow.counts.min_cell) for each in zip(outcomes, summaries, strict=True)
+    )
 
     formulas = list(dict.fromkeys([plan.propensity_terms, plan.outcome_terms]))
     designs = [design_of(terms, agreed) for terms in formulas]

@@ -18,6 +18,7 @@ from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError, OverlapError, PolicyError, listing
 from unpooled.models.flow import Flow, take_census
+from unpooled.models.outcomes import check_coding
 from unpooled.models.publishing import check_events
 from unpooled.models.setup import agree, design_of, fit_expression, moments_of
 from unpooled.queries import trials
@@ -92,6 +93,7 @@ def _set_up(plan: TrialPlan, sample: Sample) -> Analysis[Trials]:
     _check_arms(plan, flow, allocation)
     if not moments.sd:
         raise DataError(f"The outcome {str(plan.outcome)!r} does not vary among the rows used.")
+    yield from check_coding(sample, outcome, moments, flow.counts.min_cell)
     covariates = design_of(plan.terms, agreed)
     design = Design((*covariates.terms, (Numeric("outcome", outcome),)), (*covariates.centres, moments.mean))
     model = ArmModels(design, plan.arm, "none")

@@ -104,11 +104,15 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d.*")
 # What a role asks of its values: the test, its wording and the cure.
 REQUIREMENTS: dict[str, tuple[Callable[[Floats], Any], str, str]] = {
     "number": (np.isfinite, "a finite number", "Correct it, or declare it with missing_codes."),
-    "condition": (lambda x: (x == 0) | (x == 1), "true or false", "Compare it with a value, as in x > 0."),
+    "condition": (
+        lambda x: (x == 0) | (x == 1),
+        "true or false",
+        "Compare it with a value, as in I({name} == 2).",
+    ),
     "proportion": (
         lambda x: (x >= 0) & (x <= 1),
         "between 0 and 1",
-        "Declare unknown values with missing_codes, or name the event, as in I(status == 2).",
+        "Declare unknown values with missing_codes, or name the event, as in I({name} == 2).",
     ),
     "chance": (lambda x: (x >= 0) & (x <= 1), "a probability", "Correct it."),
     "nonnegative": (lambda x: x >= 0, "zero or more", "Declare unknown values with missing_codes."),
@@ -269,7 +273,7 @@ def _require(role: str, values: Values, name: str) -> Floats:
         raise BadValue(bad.rows, problem, cure, values) from None
     wrong = ~test(numbers) & ~np.isnan(numbers)
     if wrong.any():
-        raise BadValue(wrong, problem, cure, numbers)
+        raise BadValue(wrong, problem, cure.format(name=name), numbers)
     return numbers
 
 

@@ -15,6 +15,7 @@ from unpooled.models.fedavg import FedAvg, Setting
 from unpooled.models.fitting import check_converged, fit_glm, quick_note, recurring_note
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.imputation import with_imputation
+from unpooled.models.outcomes import check_coding
 from unpooled.models.publishing import check_cells, check_outcomes, may_be_sparse
 from unpooled.models.setup import (
     agree,
@@ -129,6 +130,7 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
         done(None) if plan.offset is None else fit_expression(sample, plan.offset),
         done((None, None)) if plan.weights is None else _with_moments(sample, plan.weights),
     )
+    yield from check_coding(sample, response, moments, flow.counts.min_cell)
     design = design_of(plan.terms, agreed)
     model = Glm(design, response, plan.family, plan.link, offset, weights)
     _check_size(plan, design, moments)

@@ -13,6 +13,7 @@ from unpooled.models import evaluation
 from unpooled.models.budget import Budget
 from unpooled.models.fedavg import FedAvg, Setting, Trained
 from unpooled.models.flow import Flow, take_census
+from unpooled.models.outcomes import check_coding
 from unpooled.models.private_setup import prepare
 from unpooled.models.public_design import public_design
 from unpooled.models.publishing import check_cells
@@ -100,6 +101,7 @@ def _prepare(plan: TrainPlan, scope: Scope) -> Analysis[tuple[Glm, Moments, Sett
     )
     if not moments.sd:
         raise DataError(f"The outcome {str(plan.outcome)!r} is the same in every row used.")
+    yield from check_coding(sample, response, moments, flow.counts.min_cell)
     design = design_of(plan.terms, agreed)
     yield from check_cells(sample, design, flow.counts.min_cell)
     model = Glm(design, response, plan.family, FAMILIES[plan.family].links[0])

@@ -5,10 +5,11 @@ from typing import Annotated, ClassVar
 import numpy as np
 from msgspec import Meta
 
-from unpooled.design.expressions import Call, Column, Expression, call, text_comparisons
+from unpooled.design.expressions import REQUIREMENTS, Call, Column, Expression, call, text_comparisons
 from unpooled.design.matrices import Design, Matrix
 from unpooled.design.values import Codes, Floats, Labels, as_labels, as_numbers
 from unpooled.errors import DataError
+from unpooled.queries.coding import Coding, coding_of
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.selection import summary_of
@@ -20,12 +21,16 @@ _UNLUCKY = 20
 
 
 class Moments(Sums, frozen=True):
-    """`varied` counts the sites, or more, at which a value is neither 0 nor 1."""
+    """`varied` counts the sites, or more, at which a value is neither 0 nor 1.
+
+    A column in a role, such as an outcome, has its `coding` too.
+    """
 
     n: int
     total: float
     squares: float
     varied: int
+    coding: Coding | None = None
 
     @property
     def mean(self) -> float:
@@ -68,9 +73,11 @@ class Describe(Query[Description], frozen=True):
         values = np.empty(0) if known else rows.values(self.expression)
         if not isinstance(values, Labels):
             total, squares, varied = known or summary_of(values)
-            return Description(
-                Moments(len(rows), total, squares, int(varied)), Levels((), 0, ()), number_at=example
+            in_role = isinstance(self.expression, Call) and self.expression.operation in REQUIREMENTS
+            moments = Moments(
+                len(rows), total, squares, int(varied), coding_of(values, rows.site) if in_role else None
             )
+            return Description(moments, Levels((), 0, ()), number_at=example)
         present = values.present()
         if len(present) > MAX_LEVELS:
             raise DataError(

@@ -61,7 +61,7 @@ def split(answer: Any) -> Split:
 def leaves(shape: Shape, name: str = "sums") -> Iterator[tuple[str, Pooled | Names | Own]]:
     """Each part of a shape, with the name of its field."""
     if isinstance(shape, Fields):
-        for field, part in zip(_kinds()[shape.kind].__struct_fields__, shape.fields, strict=True):
+        for field, part in zip(_kinds()[shape.kind].__struct_fields__, shape.fields, strict=False):
             yield from leaves(part, field)
     elif shape is not None:
         yield name, shape
