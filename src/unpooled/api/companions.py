@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from keyword import iskeyword
 
 from unpooled.api.calls import Call, is_guarded
@@ -12,7 +13,7 @@ from unpooled.design.expressions import Call as Operation
 from unpooled.design.formulas import parse_covariates, parse_formula, variables_in
 from unpooled.design.parsing import parse_variable
 from unpooled.design.values import treated_level
-from unpooled.errors import UnpooledError, UnpooledWarning
+from unpooled.errors import InputError, UnpooledError, UnpooledWarning
 from unpooled.report.material import COMPANIONS, Part
 
 EXTRAS = ("sensitivity", "subgroups", "modifiers")
@@ -37,7 +38,10 @@ def companions(call: Call, federation: Federation) -> dict[str, Call]:
         if where and not guarded:
             found["screened"] = Call(describe, {"columns": columns[:1]})
     if "local" in roles and len(federation.sites) > 1:
-        found["local"] = call.changed(*EXTRAS, "weights", "site_effects", **_LOCAL[call.kind])
+        local = call.changed(*EXTRAS, "weights", "site_effects", **_LOCAL[call.kind])
+        with suppress(InputError):  # A meta-analysis lacks some options, such as imputation.
+            local.scope(federation)
+            found["local"] = local
     return found
 
 

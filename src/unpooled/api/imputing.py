@@ -18,8 +18,9 @@ from unpooled.transports.traffic import Traffic
 _IMPUTATIONS = 20
 
 
-def imputations_of(missing: str, imputations: int | None) -> int:
-    check_choice("missing", missing, ("drop", "impute"))
+def imputations_of(missing: str | None, imputations: int | None) -> int:
+    if missing is not None:
+        check_choice("missing", missing, ("drop", "impute"))
     if imputations is not None and (missing != "impute" or imputations not in range(2, MAX_IMPUTATIONS + 1)):
         raise InputError(
             f"imputations goes with missing='impute', and is from 2 to {MAX_IMPUTATIONS}, not "

@@ -9,6 +9,7 @@ from unpooled.api.planning import Covariates, plan_of
 from unpooled.api.support import Supported
 from unpooled.causal.ate import survey
 from unpooled.causal.cohort import Cohort
+from unpooled.causal.complete_cases import heavy_loss
 from unpooled.causal.overlap import Support
 from unpooled.report.text import overlap_summary
 from unpooled.transports.traffic import Traffic
@@ -54,6 +55,7 @@ def overlap(
         propensity_model=propensity_model,
         estimand=estimand,
         site_effects="none",
+        missing="drop",
     )
     (cohort, support, method), traffic = run(federation, plan, announced(survey))
     return OverlapResult(
@@ -67,9 +69,12 @@ class OverlapResult(Supported):
     def __init__(
         self, cohort: Cohort, support: Support, traffic: Traffic, asked: dict[str, str | None]
     ) -> None:
-        super().__init__(
-            cohort.flow, traffic, [*cohort.notes, *support.failures, *support.notes], None, arms=True
-        )
+        notes = [*cohort.notes, *support.failures, *support.notes]
+        if loss := heavy_loss(cohort.flow, cohort.sample):
+            notes.append(
+                f"{loss} These checks are of the rest, and an effect will need a choice of missing=."
+            )
+        super().__init__(cohort.flow, traffic, notes, None, arms=True)
         self._set_support(cohort, support)
         self._asked, self.weights, self.supported = asked, asked["weights"], not support.failures
 

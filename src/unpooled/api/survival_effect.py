@@ -50,7 +50,7 @@ def survival_effect(
     cluster: str | None = None,
     censoring: bool | str | Iterable[str] | None = None,
     grid: Grid = None,
-    missing: str = "drop",
+    missing: str | None = None,
     imputations: int | None = None,
     seed: int | None = None,
 ) -> "SurvivalEffectResult":
@@ -72,6 +72,7 @@ def survival_effect(
         treatment,
         covariates,
         propensity_covariates=propensity_covariates,
+        missing=missing,
         imputations=imputations_of(missing, imputations),
         seed=seed,
         treated=treated,

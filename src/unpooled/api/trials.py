@@ -6,10 +6,13 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from unpooled.api.calls import remembered
-from unpooled.api.federation import Federation, run
+from unpooled.api.federation import Federation, checked_seed, run
+from unpooled.api.imputing import announced, details_of, imputations_of
 from unpooled.api.inference import Estimate, Result, frame
+from unpooled.api.student import estimate_of
 from unpooled.causal.cohort import ARMS
 from unpooled.causal.effects import Effect
+from unpooled.causal.pooling import analyse_imputed_trials
 from unpooled.causal.trial_plan import TrialPlan
 from unpooled.causal.trials import TrialFindings, analyse
 from unpooled.design.formulas import parse_covariates, written
@@ -34,6 +37,9 @@ def trial_ate(
     measure: str = "difference",
     treated: object = None,
     where: str | None = None,
+    missing: str | None = None,
+    imputations: int | None = None,
+    seed: int | None = None,
 ) -> "TrialResult":
     """Estimate the effect of a treatment that each site randomised. docs/trials.md explains each method.
 
@@ -54,31 +60,45 @@ def trial_ate(
         method,
         site_effects,
         measure,
+        missing,
+        imputations_of(missing, imputations),
+        checked_seed(seed),
     )
-    found, traffic = run(federation, plan, analyse)
-    return TrialResult(found, traffic, {"outcome": outcome, "treatment": treatment, "where": where})
+    asked = {"outcome": outcome, "treatment": treatment, "where": where}
+    if plan.imputations:
+        (found, imputed), traffic = run(federation, plan, announced(analyse_imputed_trials))
+        return TrialResult(found, traffic, asked, details_of(imputed))
+    return TrialResult(*run(federation, plan, analyse), asked)
 
 
 class TrialResult(Result):
     """The effect and each arm's mean. A meta-analysis adds `site_estimates` and `heterogeneity`."""
 
-    def __init__(self, found: TrialFindings, traffic: Traffic, asked: dict[str, str | None]) -> None:
+    def __init__(
+        self,
+        found: TrialFindings,
+        traffic: Traffic,
+        asked: dict[str, str | None],
+        imputation: dict[str, Any] | None = None,
+    ) -> None:
         super().__init__(found.trials.flow, traffic, found.notes, None, arms=True)
         self._found, self._asked, self.method = found, asked, found.trials.plan.method
+        self.imputation = imputation
         self._effect = effect = self._on_scale(found.effect)
         self.estimate, self.std_error, self.p_value = effect.estimate, effect.std_error, effect.p_value
         self.means = {
-            arm: Estimate(float(found.effect.means[place]), math.sqrt(found.effect.covariance[place, place]))
-            for place, arm in enumerate(ARMS)
+            arm: estimate_of(float(mean), math.sqrt(variance), df)
+            for arm, mean, variance, df in zip(
+                ARMS, found.effect.means, found.effect.covariance.diagonal(), found.effect.arm_df, strict=True
+            )
         }
         self.population = "all patients" + (f" with {asked['where']}" if asked["where"] else "")
         self.population += ", with sites weighted by precision" * (self.method == "meta-ivw")
         self.heterogeneity = found.heterogeneity and asdict(found.heterogeneity)
 
     def _on_scale(self, effect: Effect) -> Estimate:
-        if self._found.trials.plan.measure == "difference":
-            return Estimate(effect.value, math.sqrt(effect.variance))
-        return Estimate(math.exp(effect.value), math.sqrt(effect.variance), ratio=True)
+        ratio = self._found.trials.plan.measure != "difference"
+        return estimate_of(effect.value, math.sqrt(effect.variance), effect.df, ratio)
 
     def conf_int(self, level: float = 0.95) -> tuple[float, float]:
         return self._effect.conf_int(level)
@@ -108,6 +128,7 @@ class TrialResult(Result):
             "means": {arm: mean.to_dict() for arm, mean in self.means.items()},
             "heterogeneity": self.heterogeneity,
             "site_estimates": self._local_records(),
+            "imputation": self.imputation,
             **super().to_dict(),
         }
 

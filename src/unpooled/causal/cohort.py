@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
+from unpooled.causal.complete_cases import check_complete_cases
 from unpooled.causal.plan import AtePlan, filled, present
 from unpooled.design.expressions import Expression, call
 from unpooled.design.factors import RARE, Categorical, Numeric
@@ -106,6 +107,8 @@ def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
         raise DataError(
             f"The outcome {str(plan.outcome)!r} is the same in every row used. {' '.join(flow.notes)}"
         )
+    if plan.missing is None:
+        check_complete_cases(flow, sample, plan.outcome)
     yield from gather(
         check_coding(sample, *each, flow.counts.min_cell) for each in zip(outcomes, summaries, strict=True)
     )

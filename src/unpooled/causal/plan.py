@@ -88,6 +88,7 @@ class AtePlan:
     target: str | None = None
     probes: Probes | None = None
     joined: tuple[str, ...] = ()
+    missing: str | None = None
 
     def __post_init__(self) -> None:
         for option, choices in CHOICES.items():

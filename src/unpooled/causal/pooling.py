@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from unpooled.causal import trials
 from unpooled.causal.ate import analyse
 from unpooled.causal.effects import Effect
 from unpooled.causal.findings import Contrasts, Findings, Fragility, SiteEffects
 from unpooled.causal.plan import AtePlan, filled, present
+from unpooled.causal.trial_plan import TrialPlan
 from unpooled.models.chains import Imputing
 from unpooled.models.imputation import Imputations, impute
 from unpooled.numerics.rubin import rubin
@@ -33,6 +35,15 @@ def analyse_imputed(plan: AtePlan, scope: Scope) -> Analysis[tuple[Findings, Imp
         scope.sample, asked, lambda: analyse(plan, scope), plan.recorded_arm
     )
     return _findings(found), imputations
+
+
+def analyse_imputed_trials(
+    plan: TrialPlan, scope: Scope
+) -> Analysis[tuple[trials.TrialFindings, Imputations]]:
+    found, imputations = yield from impute(
+        scope.sample, plan.imputing, lambda: trials.analyse(plan, scope), plan.arm
+    )
+    return replace(found[0], effect=_effect([each.effect for each in found])), imputations
 
 
 def _findings(found: list[Findings]) -> Findings:

@@ -6,6 +6,8 @@ from unpooled.causal.plan import CHOICES
 from unpooled.design.expressions import SITE, Constant, Expression, call, columns_in
 from unpooled.design.formulas import Terms, variables_in, written
 from unpooled.errors import InputError, check_choice, listing
+from unpooled.models.chains import Imputing
+from unpooled.models.imputation import with_imputation
 from unpooled.models.setup import sample_of
 from unpooled.queries import schema, trials
 from unpooled.queries.scope import Scope, kinds
@@ -34,6 +36,9 @@ class TrialPlan:
     method: str
     site_effects: str | None
     measure: str
+    missing: str | None = None
+    imputations: int = 0
+    seed: int = 0
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, tuple(METHODS))
@@ -42,6 +47,8 @@ class TrialPlan:
             check_choice("site_effects", self.site_effects, ("adjust", "none"))
         if self.is_meta and self.site_effects == "none":
             raise InputError("A meta-analysis compares each site with itself. Leave site_effects out.")
+        if self.is_meta and self.imputations:
+            raise InputError("A meta-analysis can't go with missing='impute'. Use method='auto'.")
         covariates = set(columns_in(*(each.expression for each in variables_in(self.terms))))
         if SITE in covariates:
             raise InputError(f"Take {SITE} out of the covariates. site_effects='adjust' allows for it.")
@@ -78,9 +85,9 @@ class TrialPlan:
     @property
     def scope(self) -> Scope:
         others = (self.arm, call("C", self.treatment))
-        sample = sample_of([self.terms], self.response, others, self.where, self.arm)
+        sample = sample_of([self.terms], self.response, others, self.where, self.arm, bool(self.imputations))
         terms = (*sample.cells, *others)
-        return Scope(
+        scope = Scope(
             sample,
             terms,
             kinds((*_SETUP, *METHODS[self.method])),
@@ -89,3 +96,8 @@ class TrialPlan:
             max_rounds=_SETUP_ROUNDS + MAX_STEPS * (self.method == "gd"),
             own_terms=terms if self.is_meta else (),
         )
+        return with_imputation(scope, self.imputations)
+
+    @property
+    def imputing(self) -> Imputing:
+        return Imputing(self.imputations, self.seed, self.terms, (self.response,), self.arm)

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import structs
 
 from unpooled.causal.cohort import ARMS
+from unpooled.causal.complete_cases import check_complete_cases
 from unpooled.causal.effects import Effect, on_scale, uniform_variance
 from unpooled.causal.findings import Heterogeneity
 from unpooled.causal.meta import heterogeneity_of
@@ -93,6 +94,8 @@ def _set_up(plan: TrialPlan, sample: Sample) -> Analysis[Trials]:
     _check_arms(plan, flow, allocation)
     if not moments.sd:
         raise DataError(f"The outcome {str(plan.outcome)!r} does not vary among the rows used.")
+    if plan.missing is None:
+        check_complete_cases(flow, sample)
     yield from check_coding(sample, outcome, moments, flow.counts.min_cell)
     covariates = design_of(plan.terms, agreed)
     design = Design((*covariates.terms, (Numeric("outcome", outcome),)), (*covariates.centres, moments.mean))

@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON, and nothing else.")]
 Quick = Annotated[bool, Parameter(help="Stop at three rounds, and say how far from converged that is.")]
 Missing = Annotated[str, Parameter(help="drop rows that lack a covariate, or impute.")]
+EffectMissing = Annotated[
+    str | None,
+    Parameter(
+        help="drop rows that lack a value, or impute covariates. Needed if over a tenth of an arm does."
+    ),
+]
 Imputations = Annotated[int | None, Parameter(help="How many times to impute. By default 20.")]
 Seed = Annotated[int | None, Parameter(help="The seed of folds, imputations and solvers, but not of noise.")]
 
@@ -62,7 +68,7 @@ class EffectOptions:
     """The column of clusters: repeated patients, wards, or SITE."""
     folds: int | None = None
     """Cross-fit the models in this many folds. Flexible ones take 5."""
-    missing: Missing = "drop"
+    missing: EffectMissing = None
     imputations: Imputations = None
     missing_outcomes: str = "drop"
     """drop, or weight: rows with an outcome stand in for like rows without."""

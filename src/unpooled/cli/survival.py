@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from unpooled.cli.app import app
 from unpooled.cli.data import Data, Files
-from unpooled.cli.options import Imputations, Missing, Seed
+from unpooled.cli.options import EffectMissing, Imputations, Missing, Seed
 from unpooled.cli.output import Output, rounds
 from unpooled.errors import InputError
 
@@ -77,7 +77,7 @@ class WeightingOptions:
     cluster: Cluster = None
     censoring: str | None = None
     """The covariates of weights for censoring, as the right side of a formula."""
-    missing: Missing = "drop"
+    missing: EffectMissing = None
     imputations: Imputations = None
     seed: Seed = None
 

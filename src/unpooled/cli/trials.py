@@ -6,6 +6,7 @@ from cyclopts import Parameter
 
 from unpooled.cli.app import app
 from unpooled.cli.data import Data, Files
+from unpooled.cli.options import EffectMissing, Imputations, Seed
 from unpooled.cli.output import Output, rounds
 
 
@@ -28,6 +29,9 @@ class TrialOptions:
     """The treated level, unless the arm is 0/1, true/false or yes/no."""
     where: str | None = None
     """An eligibility condition."""
+    missing: EffectMissing = None
+    imputations: Imputations = None
+    seed: Seed = None
 
 
 @app.command(sort_key=2.1)

@@ -185,7 +185,8 @@ class Counts(Sums, frozen=True):
     Without a treatment every row counts as a control. `within` sums the treatment's variance inside sites,
     and `matches` tells whether any row equals each text that a condition compares with. `unrecorded` names
     the optional columns of which a site has no value, and `gaps` counts the rows used that lack each.
-    `undecided` counts the rows left out that may or may not meet the condition.
+    `undecided` counts the rows left out that may or may not meet the condition. `lacking` marks each of the
+    sample's columns for want of which some site leaves out `min_cell` rows or more.
     """
 
     used: Floats
@@ -201,6 +202,7 @@ class Counts(Sums, frozen=True):
     unrecorded: tuple[str, ...] = ()
     gaps: Floats | None = None
     undecided: int = 0
+    lacking: Floats | None = None
 
     @property
     def min_cell(self) -> int:
@@ -265,6 +267,13 @@ class Census(Query[Counts], frozen=True):
             allowance=released(selection.allowance, allowed),
             gaps=np.array([selection.gaps(Column(name)).sum() for name in self.sample.optional], float),
             undecided=undecided,
+            lacking=np.array(
+                [
+                    selection.lacking.get(name, 0) >= max(selection.min_cell, 1)
+                    for name in self.sample.columns
+                ],
+                float,
+            ),
             unrecorded=tuple(
                 f"{name!r} at site {table.sites[code]!r}"
                 for name in self.sample.optional

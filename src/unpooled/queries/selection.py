@@ -103,6 +103,7 @@ class Selection:
             if absent.any():
                 self._check_recorded(name, eligible, absent)
                 complete = complete & ~absent
+                self.lacking[name] = int((absent & eligible).sum())
         self._select(complete, eligible)
         if not isinstance(self.index, slice):
             self._summaries = {}
@@ -166,6 +167,7 @@ class Selection:
         self._cache: dict[Any, Any] = {}
         self._texts = dict(zip(sample.texts, table.columns(sample.texts), strict=True))
         self._summaries = {}
+        self.lacking: dict[str, int] = {}
         self.alone = False
         self.imputed: dict[int, Selection] = {}
         self.parts: dict[Sample, Any] = {}

@@ -53,6 +53,7 @@ def draft(data: Mapping[str, Any], survey: Data, roles: Mapping[str, str | None]
         "covariates = [  # Keep only what was known before treatment began. Later facts bias the effect.",
         *(_covariate(each) for name, each in columns.items() if name not in roles.values()),
         "]",
+        '# missing = ""  # "impute" or "drop". Needed if over a tenth of an arm lacks a value.',
         "",
         "[primary]  # For a time to an event, give time, event and horizon in place of outcome.",
         *_role(
