@@ -25,6 +25,37 @@ def test_rubin_s_rules_by_hand():
     assert found.df[0] == pytest.approx(2 * (1 + 3 / 4) ** 2)
 
 
+@pytest.mark.parametrize("complete", [3.0, 7.7, 100.0])
+@pytest.mark.parametrize("within", [0.1, 1.0, 50.0])
+def test_the_degrees_of_freedom_are_barnard_and_rubin_s(complete, within):
+    """As the R package mice writes them."""
+    m, b = 3, 1.0
+    share = (1 + 1 / m) * b / (within + (1 + 1 / m) * b)
+    old, observed = (m - 1) / share**2, (complete + 1) / (complete + 3) * complete * (1 - share)
+    found = rubin([[1.0], [2.0], [3.0]], [[[within]]] * 3, [complete])
+    assert found.df[0] == pytest.approx(old * observed / (old + observed)) and found.df[0] < complete
+
+
+def test_with_nothing_imputed_the_degrees_of_freedom_stay():
+    assert rubin([[1.0, 2.0]], [np.eye(2)], [7.7, np.inf]).df.tolist() == [7.7, np.inf]
+
+
+@pytest.mark.parametrize("policy", [None, up.Policy()])
+def test_imputing_adds_no_degrees_of_freedom_to_few_clusters(patients, policy):
+    rows = patients.assign(ward=patients.index % 3, time=patients.gamma, event=1)
+
+    def dfs(rows, **options):
+        sites = up.Federation.from_frame(rows, "site", policy=policy)
+        effect = up.ate(sites, "gaussian", "treated", "age + dose", cluster="ward", **options)
+        timed = up.survival_effect(
+            sites, "time", "event", "treated", "age + dose", 1, cluster="ward", **options
+        )
+        return np.array([effect._findings.effect.df, effect.means["treated"].df, timed.risk_difference.df])
+
+    gappy = rows.assign(dose=rows.dose.mask(np.random.default_rng(0).random(len(rows)) < 0.4))
+    assert (dfs(gappy, missing="impute", imputations=5) < dfs(rows)).all()
+
+
 def test_a_regression_agrees_with_statsmodels_mice_where_complete_cases_are_biased():
     rows = frame(gappy(0, n=2000))
     federation = up.Federation.from_frame(rows, "site")

@@ -1,6 +1,6 @@
 """The models of a chained imputation: which variables have one, and what predicts each."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 
@@ -111,11 +111,13 @@ def _groups(counts: Counts, width: int) -> Groups:
 
 
 def chain_of(
-    asked: Imputing, agreed: Mapping[Expression, Agreed], lacking: Iterable[str], counts: Counts
+    asked: Imputing, agreed: Mapping[Expression, Agreed], gaps: Mapping[str, int], counts: Counts
 ) -> Chain:
+    """`gaps` counts the missing values of each column that has any. Those with the fewest are drawn first."""
     covariates = {core for each in variables_in(asked.terms) for core in _cores(each.expression)}
     bare = {each.name: agreed[each] for each in covariates if isinstance(each, Column)}
-    gappy = [each for each in agreed if each in covariates and {*columns_in(each)} & {*lacking}]
+    gappy = [each for each in agreed if each in covariates and {*columns_in(each)} & {*gaps}]
+    gappy.sort(key=lambda each: sum(gaps.get(name, 0) for name in columns_in(each)))
     unknown = [each for each in gappy if not _follows(each, bare)]
     known = [each for each in agreed if each not in gappy]
     design = _standardised([agreed[each] for each in known], agreed.get(asked.time) if asked.time else None)

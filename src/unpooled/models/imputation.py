@@ -11,6 +11,7 @@ from unpooled.design.expressions import Expression, columns_in
 from unpooled.design.values import Floats
 from unpooled.models.chains import Imputing, candidates, chain_of
 from unpooled.models.flow import take_census
+from unpooled.models.redundancy import constrained, find_relations
 from unpooled.queries.imputation import Chain, Impute, Unknown
 from unpooled.queries.rounds import Analysis, Query, Round, Sample, ask, gather, relayed, together
 from unpooled.queries.schema import Census, Describe, Histogram, Powers
@@ -62,10 +63,8 @@ def impute(
         chain = chain_of(asked, agreed, gaps, counts)
         if not chain.unknowns:
             return [(yield from analysis())], Imputations(0, {})
-        drawn = yield from gather(
-            _run_chain(Impute(sample, number, asked.seed, chain, np.empty((0, 0))))
-            for number in range(asked.count)
-        )
+        start = Impute(sample, 0, asked.seed, chain, np.empty((0, 0)))
+        drawn = yield from _run_chains(start, asked.count, counts.min_cell)
         results = yield from gather(_under(each, analysis()) for each in drawn)
         used = {name for each in chain.unknowns for name in columns_in(each.factor.expression)}
         return results, Imputations(
@@ -74,6 +73,28 @@ def impute(
         )
 
     return _sharing_setup(whole())
+
+
+@dataclass
+class _Redundant(Exception):
+    relations: Floats
+
+
+def _run_chains(start: Impute, count: int, min_cell: int) -> Analysis[list[Impute]]:
+    """The search for relations shares the first sweeps' rounds. If it finds any, the chains start again."""
+
+    def chains(chain: Chain) -> Analysis[list[Impute]]:
+        return gather(_run_chain(replace(start, number=number, chain=chain)) for number in range(count))
+
+    def search() -> Analysis[None]:
+        if len(relations := (yield from find_relations(start, min_cell))):
+            raise _Redundant(relations)
+
+    try:
+        drawn: list[Impute] = (yield from together(search(), chains(start.chain)))[1]
+    except _Redundant as found:
+        drawn = yield from chains(constrained(start.chain, found.relations))
+    return drawn
 
 
 def _run_chain(start: Impute) -> Analysis[Impute]:

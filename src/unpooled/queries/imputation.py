@@ -9,7 +9,8 @@ from msgspec import Meta
 from unpooled.design.expressions import Call, Column, Expression, Record
 from unpooled.design.factors import Categorical, Numeric
 from unpooled.design.matrices import Design, Groups
-from unpooled.design.values import Codes, Floats, Labels, Values
+from unpooled.design.values import Codes, Floats, Labels, Mask, Values
+from unpooled.numerics.constraints import TOLERANCE, adjusted, violations
 from unpooled.numerics.draws import uniform
 from unpooled.numerics.gaussians import softmax
 from unpooled.queries.membership import softmax_information
@@ -58,14 +59,14 @@ class Unknown(Record, frozen=True):
     def predictors(self, x: Floats) -> Floats:
         return np.asarray(x[self.pairs[0]] * x[self.pairs[1]])
 
-    def draw(self, x: Floats, model: Floats, chances: Floats) -> Floats:
-        """`model` ends with the residual deviation."""
+    def draw(self, x: Floats, model: Floats, chances: Floats, allowed: Mask | bool = True) -> Floats:
+        """`model` ends with the residual deviation. A category takes only the levels `allowed` in a row."""
         from scipy.special import ndtri
 
         eta = model[:-1].reshape(self.width, -1) @ self.predictors(x)
         if self.is_normal:
             return np.asarray(eta[0] + model[-1] * ndtri(np.maximum(chances, 1e-16)))
-        return np.asarray((chances > _chances(eta).cumsum(axis=0)[:-1]).sum(axis=0), float)
+        return np.asarray((chances > _chances(eta, allowed).cumsum(axis=0)[:-1]).sum(axis=0), float)
 
     def sums(self, x: Floats, values: Floats, mode: Floats) -> Floats:
         """Over rows with a value: the count, the sum of squares, the score and half the information."""
@@ -88,21 +89,70 @@ class Unknown(Record, frozen=True):
         return column
 
 
-def _chances(eta: Floats) -> Floats:
-    return softmax(np.vstack([np.zeros(eta.shape[1]), eta]))
+def _chances(eta: Floats, allowed: Mask | bool = True) -> Floats:
+    return softmax(np.where(allowed, np.vstack([np.zeros(eta.shape[1]), eta]), -np.inf))
 
 
 class Chain(Record, frozen=True):
-    """Its columns are the `known` ones, which start with an intercept, the groups', and the unknowns'."""
+    """Its columns are the `known` ones, which start with an intercept, the groups', and the unknowns'.
+
+    Each row of `relations` is a combination of them that is 0 in recorded values, and is kept so in draws.
+    """
 
     known: Design
     groups: Groups
     unknowns: tuple[Unknown, ...]
+    relations: Floats | None = None
 
     @property
     def starts(self) -> list[int]:
         widths = [self.known.width + len(self.groups), *(each.width for each in self.unknowns)]
         return np.cumsum(widths).tolist()  # type: ignore[no-any-return]
+
+    def span(self, place: int) -> slice:
+        """An unknown's columns."""
+        return slice(*self.starts[place : place + 2])
+
+    def sweep(
+        self, x: Floats, values: list[Floats], gaps: Mask, models: Floats, chances: list[Floats]
+    ) -> None:
+        """Redraw each unknown's `gaps` in turn, in its `values` and in the matrix `x`."""
+        for place, (unknown, model) in enumerate(self.split(models, 1)):
+            rows = gaps[place]
+            own = x[:, rows]
+            values[place][rows] = unknown.draw(
+                own, model, chances[place], self._allowed(place, own, gaps[:, rows])
+            )
+            x[self.span(place), rows] = unknown.columns(values[place][rows])
+        if self.relations is None:
+            return
+        # A 0/1 column leaves its two values only where nothing else can meet a relation.
+        for movable in (
+            [each.is_normal for each in self.unknowns],
+            [isinstance(each.factor, Numeric) for each in self.unknowns],
+        ):
+            broken = np.abs(self.relations @ x).max(axis=0) > 1e-9
+            free = self._by_column(gaps[:, broken] & np.array(movable)[:, None])
+            x[:, broken] = adjusted(self.relations, x[:, broken], free)
+            for place in np.flatnonzero(movable).tolist():
+                values[place][gaps[place]] = x[self.starts[place], gaps[place]]
+
+    def _by_column(self, marks: Mask) -> Mask:
+        """Marks for each unknown, as marks for each column."""
+        own = np.repeat(marks, [each.width for each in self.unknowns], axis=0)
+        return np.vstack([np.zeros((self.starts[0], marks.shape[1]), bool), own])
+
+    def _allowed(self, place: int, x: Floats, gaps: Mask) -> Mask | bool:
+        """A category's levels that can meet the relations, given the values that are recorded or drawn."""
+        unknown, span = self.unknowns[place], self.span(place)
+        if self.relations is None or unknown.is_normal or not self.relations[:, span].any():
+            return True
+        unsettled = [each.is_normal or at > place for at, each in enumerate(self.unknowns)]
+        free, trial, distances = self._by_column(gaps & np.array(unsettled)[:, None]), x.copy(), []
+        for level in unknown.columns(np.arange(unknown.width + 1.0)).T:
+            trial[span] = level[:, None]
+            distances.append(violations(self.relations, trial, free))
+        return np.asarray(distances <= np.min(distances, axis=0) + TOLERANCE)
 
     def matrix(self, rows: Rows, values: list[Floats]) -> Floats:
         known = rows.selection.remember(("known", self.known), lambda: self.known.fill(rows).T)
@@ -151,6 +201,9 @@ class Impute(Query[Floats], frozen=True):
     """Defines an imputation for the later queries of its round, by the models that each sweep drew from.
 
     With `modes`, the answer holds the sums that refit each unknown's model there. Without, it is empty.
+
+    With `subsets` of the unknowns, it defines nothing. The answer counts the rows that have all of each one's
+    values or, with `products`, holds X'X over those rows, for its columns and the known ones.
     """
 
     words: ClassVar[str] = "sums that fit models of the covariates that have missing values"
@@ -159,6 +212,8 @@ class Impute(Query[Floats], frozen=True):
     chain: Chain
     sweeps: Floats
     modes: Floats | None = None
+    subsets: tuple[tuple[int, ...], ...] = ()
+    products: bool = False
 
     @property
     def parameters(self) -> int:
@@ -166,8 +221,18 @@ class Impute(Query[Floats], frozen=True):
 
     def answer(self, rows: Rows) -> Floats:
         source, chain = rows.selection, self.chain
+        if self.subsets:
+            return self._among_recorded(source)
         layout = [(each.factor, each.centre, each.scale, each.pairs.tobytes()) for each in chain.unknowns]
-        history = (self.seed, chain.known, chain.groups, layout, *(sweep.tobytes() for sweep in self.sweeps))
+        relations = None if chain.relations is None else chain.relations.tobytes()
+        history = (
+            self.seed,
+            chain.known,
+            chain.groups,
+            layout,
+            relations,
+            *(sweep.tobytes() for sweep in self.sweeps),
+        )
         before = source.imputed.get(self.number)
         if not isinstance(before, Imputed) or before.history != history[: len(before.history)]:
             before = None
@@ -179,12 +244,13 @@ class Impute(Query[Floats], frozen=True):
             chain.matrix(Rows(source), values),
             len(self.sweeps) - len(history) + len(before.history) if before else 0,
         )
+        gaps = np.isnan(recorded)
         for sweep in range(swept, len(self.sweeps)):
-            for place, (unknown, model) in enumerate(chain.split(self.sweeps[sweep], 1)):
-                gaps, columns = np.isnan(recorded[place]), slice(*chain.starts[place : place + 2])
-                chances = uniform(source.row_keys[gaps], self.seed, self.number, sweep, place)
-                values[place][gaps] = unknown.draw(x[:, gaps], model, chances)
-                x[columns, gaps] = unknown.columns(values[place][gaps])
+            chances = [
+                uniform(source.row_keys[own], self.seed, self.number, sweep, place)
+                for place, own in enumerate(gaps)
+            ]
+            chain.sweep(x, values, gaps, self.sweeps[sweep], chances)
         source.imputed[self.number] = Imputed.of(source, chain, values, history)
         if self.modes is None:
             return np.empty(0)
@@ -192,3 +258,18 @@ class Impute(Query[Floats], frozen=True):
         return np.concatenate(
             [each.sums(x[:, ~np.isnan(y)], y[~np.isnan(y)], mode) for (each, mode), y in models]
         )
+
+    def _among_recorded(self, source: Selection) -> Floats:
+        chain = self.chain
+        recorded = [each.recorded(source) for each in chain.unknowns]
+        gaps = np.isnan(recorded)
+        whole = [~gaps[list(subset)].any(axis=0) for subset in self.subsets]
+        if not self.products:
+            return np.asarray(np.sum(whole, axis=1), float)
+        x = chain.matrix(Rows(source), recorded)
+        products = np.zeros((len(whole), len(x), len(x)))
+        for sums, subset, rows in zip(products, self.subsets, whole, strict=True):
+            columns = np.r_[(slice(chain.known.width), *map(chain.span, subset))]
+            own = x[np.ix_(columns, rows)]
+            sums[np.ix_(columns, columns)] = own @ own.T
+        return products
