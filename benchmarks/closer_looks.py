@@ -94,7 +94,7 @@ FLEXIBLE = {
     "boosting for both": BOOSTED | {"propensity_model": "boosting"},
 }
 BY_PATIENT = {"rows as units": {"site_effects": "none"}, "cluster=": {"cluster": "patient"}}
-MISSING = {"complete cases": {}, "imputed": {"missing": "impute"}}
+MISSING = {"complete cases": {"missing": "drop"}, "imputed": {"missing": "impute"}}
 SCENARIOS = {
     "Effects that vary": (1000, for_whom),
     "Target site": (1000, partial(headlines, varied, {"with outcomes": {"target": "1"}}, truth=1.9)),
@@ -107,7 +107,7 @@ SCENARIOS = {
         partial(
             headlines,
             partial(varied, lost=True),
-            {"complete cases": {}, "weighted": {"missing_outcomes": "weight"}},
+            {"complete cases": {"missing": "drop"}, "weighted": {"missing_outcomes": "weight"}},
         ),
     ),
     "Bounds for missing outcomes": (500, bounds),

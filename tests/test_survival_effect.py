@@ -225,7 +225,7 @@ def test_imputation_mends_the_bias_of_complete_cases():
     imputed = effect(gappy, up.Policy(), **PLAIN, censoring="x2", missing="impute", imputations=3, seed=1)
     assert imputed.n == 3000 and imputed.to_dict()["imputation"]["imputations"] == 3
     assert (abs(figures(imputed)[0] - whole[0]) < 0.6 * whole[1]).all()
-    assert (abs(figures(effect(gappy, **PLAIN))[0] - whole[0]) > 2 * whole[1]).all()
+    assert (abs(figures(effect(gappy, **PLAIN, missing="drop"))[0] - whole[0]) > 2 * whole[1]).all()
     treated = imputed.curves["treated"].set_index("time").survival
     assert treated[3] == pytest.approx(1 - imputed.risks["treated"].estimate)
 

@@ -235,6 +235,7 @@ class _Steps:
     def __init__(self, plan: GlmPlan, sample: Sample, model: Glm) -> None:
         self._plan, self._sample, self._model = plan, sample, model
         self._reach: Floats | None = None
+        self._lowest = np.inf
         self._before: tuple[Floats, Floats] | None = None
         self._recent = np.zeros((model.design.width,) * 2)
 
@@ -274,7 +275,8 @@ class _Steps:
             self._recent = inverse(point.information, active)
             point = firth.penalised(point, extra.slopes, extra.curvature, active)
         self._before = theta, point.information
-        if tails and point.is_finite:
+        self._lowest = np.fmin(self._lowest, point.loss)
+        if tails and point.is_finite and point.loss == self._lowest:  # A failed step's weights mislead.
             self._reach = point.details.cubes / np.maximum(np.abs(point.information.diagonal()), 1e-300)
         result: Point = replace(point, details=(point.details, meat), reach=self._reach)
         return result
