@@ -79,18 +79,13 @@ def test_the_propensity_and_membership_models_bear_one_extreme_value(seed, sites
 
 
 def test_a_plain_propensity_model_takes_no_extreme_value_for_separation():
-    rows = one_extreme(0, sites=1, spread=0.01).assign(
-        treated=lambda rows: rows.treated.mask(rows.index == 0, 1)
-    )
-    found = up.ate(
-        up.Federation.from_frame(rows), "y", "treated", "x", estimator="ipw", propensity_model="logistic"
-    )
-    # The extreme row is predicted perfectly, and so adds nothing to the fit.
-    rest = sm.Logit(rows.treated[1:], sm.add_constant(rows.x[1:])).fit(disp=0)
-    chance, arm = np.r_[1, rest.predict()], rows.treated == 1
-    right = np.average(rows.y[arm], weights=1 / chance[arm]) - np.average(
-        rows.y[~arm], weights=1 / (1 - chance[~arm])
-    )
+    rows = one_extreme(0, sites=1, slope=-0.2, spread=0.001)
+    rows.loc[0, "treated"] = 1
+    sites = up.Federation.from_frame(rows)
+    found = up.ate(sites, "y", "treated", "x", estimator="ipw", propensity_model="logistic")
+    # The extreme row holds the slope near zero, so the weights are equal in all others.
+    arm, chance = rows.treated == 1, np.r_[1, np.full(len(rows) - 1, rows.treated[1:].mean())]
+    right = np.average(rows.y[arm], weights=1 / chance[arm]) - rows.y[~arm].mean()
     assert found.estimate == pytest.approx(right, abs=1e-5)
 
 

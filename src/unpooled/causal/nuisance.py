@@ -32,7 +32,7 @@ Bread: TypeAlias = Callable[[Floats], Floats]
 WEAK_RIDGE = 1 / 2.5**2
 # With this many rows a parameter in each arm, only indicators need it, since a level may be rare.
 _AMPLE_ROWS = 10
-_PLAIN = Stopping(PRECISE.converged, EXACT.separated, EXACT.evaluations)
+_PLAIN = Stopping(PRECISE.converged, EXACT.separated, PRECISE.evaluations)
 # Out of its fold, a small site's model would give wild chances, so its slopes' prior is firmer.
 _FIRM_RIDGE = 4.0
 # Below this many events a column, an arm's logistic outcome model is often completely separated.

@@ -62,7 +62,7 @@ EXACT = Stopping(converged=1e-13, separated=1e-9, evaluations=60)
 # A model that only predicts is done once a separated level's chance is near enough to 0 or 1.
 # The step that it then takes leaves it within about a millionth of a standard error.
 NUISANCE = Stopping(converged=1e-3, separated=1e-2, evaluations=40)
-PRECISE = replace(NUISANCE, converged=1e-8)
+PRECISE = replace(NUISANCE, converged=1e-8, evaluations=EXACT.evaluations)
 # For when rounds are dear: evaluate the start and go no further, or take it on trust.
 CHECKED = Stopping(converged=0.0, separated=0.0, evaluations=1)
 GUESSED = Stopping(converged=0.0, separated=0.0, evaluations=0)
@@ -170,10 +170,11 @@ def _retreat(point: Point, step: Floats, length: float, failed: Point, small: bo
     excess = failed.loss - point.loss + gain * length * (1 - length / 2)
     slope = gain * (1 - length) - float(step @ failed.score)
     curvature = float(step @ failed.information @ step) - gain
-    if not (0 < excess < slope * length and curvature * (excess / slope) < 0.1 * slope):
+    if not (excess > 0 and slope > 0 and curvature * (excess / slope) < 0.1 * slope):
         return lengths
-    kink = length - excess / slope
-    return sorted([*lengths, kink]) if small else [kink]
+    # From far beyond it, the quadratic model's own error would hide where the kink is.
+    kink = max(length - excess / slope, _RETREAT[0] * length)
+    return sorted({*lengths, kink}) if small else [kink]
 
 
 def _has_converged(point: Point, step: Floats, decrements: list[float], stopping: Stopping) -> bool:
