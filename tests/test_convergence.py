@@ -69,7 +69,9 @@ def test_a_regression_with_one_extreme_value_solves_its_score_equations(outcome,
 
 @POLICIES
 @pytest.mark.parametrize("options", [{}, {"propensity_model": "logistic"}, {"weights": "membership"}])
-@pytest.mark.parametrize(("seed", "sites", "slope"), [(0, 3, 0), (1, 3, 0.3), (2, 20, 0), (3, 20, 1)])
+@pytest.mark.parametrize(
+    ("seed", "sites", "slope"), [(0, 3, 0), (1, 3, 0.3), (2, 20, 0), (3, 20, 1), (4, 60, 0.3)]
+)
 def test_the_propensity_and_membership_models_bear_one_extreme_value(seed, sites, slope, options, policy):
     rows = one_extreme(seed, 3000, sites, slope, 0.1)
     found = up.ate(

@@ -141,6 +141,7 @@ def test_patients_of_unknown_eligibility_are_not_called_eligible(patients, tmp_p
     patients.loc[:99, "age"] = np.nan
     patients.loc[100:199, "dose"] = np.nan
     older, asked = patients[patients.age >= 65], EFFECT | {"covariates": "dose", "where": "age >= 65"}
+    asked["missing"] = "drop"
     expected = (
         f"Eligibility unknown: 100 | Eligible | {len(older)} patients | "
         f"Left out for a missing value: {older.dose.isna().sum()} | Analysed"
@@ -207,7 +208,10 @@ def test_a_run_stops_at_an_outcome_coded_differently_unless_the_plan_accepts_it(
     with pytest.raises(up.DataError, match=r"'binomial': Has '1', '2' at 'oslo'.*recodes.*accept"):
         up.run_study(plan(rows))
     assert up.run_study(plan(rows), design_only=True).to_dict()["plan"]["findings"] == []
-    accepted = up.run_study(plan(rows, 'check = { accept = ["binomial"] }'))
+    with pytest.raises(up.DataError, match="not the same two"):
+        up.run_study(plan(rows, 'check = { accept = ["binomial"] }'))
+    counts = rows.assign(binomial=rows.binomial + (rows.site == "oslo") * (rows.index % 2))
+    accepted = up.run_study(plan(counts, 'check = { accept = ["binomial"] }'))
     assert "The plan accepts this" in words(accepted.report(), "answer")[0]
     with pytest.raises(up.InputError, match="no analysis uses the column 'binomal'"):
         up.run_study(plan(rows, 'check = { accept = ["binomal"] }'))

@@ -64,26 +64,17 @@ def trial_ate(
         imputations_of(missing, imputations),
         checked_seed(seed),
     )
-    asked = {"outcome": outcome, "treatment": treatment, "where": where}
-    if plan.imputations:
-        (found, imputed), traffic = run(federation, plan, announced(analyse_imputed_trials))
-        return TrialResult(found, traffic, asked, details_of(imputed))
-    return TrialResult(*run(federation, plan, analyse), asked)
+    found, traffic = run(federation, plan, announced(analyse_imputed_trials) if plan.imputations else analyse)
+    return TrialResult(found, traffic, {"outcome": outcome, "treatment": treatment, "where": where})
 
 
 class TrialResult(Result):
     """The effect and each arm's mean. A meta-analysis adds `site_estimates` and `heterogeneity`."""
 
-    def __init__(
-        self,
-        found: TrialFindings,
-        traffic: Traffic,
-        asked: dict[str, str | None],
-        imputation: dict[str, Any] | None = None,
-    ) -> None:
+    def __init__(self, found: TrialFindings, traffic: Traffic, asked: dict[str, str | None]) -> None:
         super().__init__(found.trials.flow, traffic, found.notes, None, arms=True)
         self._found, self._asked, self.method = found, asked, found.trials.plan.method
-        self.imputation = imputation
+        self.imputation = found.imputations and details_of(found.imputations)
         self._effect = effect = self._on_scale(found.effect)
         self.estimate, self.std_error, self.p_value = effect.estimate, effect.std_error, effect.p_value
         self.means = {

@@ -37,13 +37,11 @@ def analyse_imputed(plan: AtePlan, scope: Scope) -> Analysis[tuple[Findings, Imp
     return _findings(found), imputations
 
 
-def analyse_imputed_trials(
-    plan: TrialPlan, scope: Scope
-) -> Analysis[tuple[trials.TrialFindings, Imputations]]:
+def analyse_imputed_trials(plan: TrialPlan, scope: Scope) -> Analysis[trials.TrialFindings]:
     found, imputations = yield from impute(
         scope.sample, plan.imputing, lambda: trials.analyse(plan, scope), plan.arm
     )
-    return replace(found[0], effect=_effect([each.effect for each in found])), imputations
+    return replace(found[0], effect=_effect([each.effect for each in found]), imputations=imputations)
 
 
 def _findings(found: list[Findings]) -> Findings:

@@ -19,6 +19,7 @@ from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError, OverlapError, PolicyError, listing
 from unpooled.models.flow import Flow, take_census
+from unpooled.models.imputation import Imputations
 from unpooled.models.outcomes import check_coding
 from unpooled.models.publishing import check_events
 from unpooled.models.setup import agree, design_of, fit_expression, moments_of
@@ -55,6 +56,7 @@ class TrialFindings:
     notes: list[str]
     local: dict[str, Effect | None] = field(default_factory=dict)
     heterogeneity: Heterogeneity | None = None
+    imputations: Imputations | None = None
 
 
 def analyse(plan: TrialPlan, scope: Scope) -> Analysis[TrialFindings]:

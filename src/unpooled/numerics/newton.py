@@ -18,6 +18,8 @@ _SEARCHED_PARAMETERS = 50
 _RETREAT = [0.03, 0.15, 0.4, 0.7]
 # Above this decrement, steps that shrink steadily may just be far from the optimum.
 _DRIFT = 1e-2
+# At a kink a row still costs log 2. This far short of it on its logit scale it costs little, and still curves.
+_SHORT_OF_KINK = 6
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,7 @@ def _retreat(point: Point, step: Floats, length: float, failed: Point, small: bo
     if not (excess > 0 and slope > 0 and curvature * (excess / slope) < 0.1 * slope):
         return lengths
     # From far beyond it, the quadratic model's own error would hide where the kink is.
-    kink = max(length - excess / slope, _RETREAT[0] * length)
+    kink = max(length - (excess + _SHORT_OF_KINK * point.unit) / slope, _RETREAT[0] * length)
     return sorted({*lengths, kink}) if small else [kink]
 
 
