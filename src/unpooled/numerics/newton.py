@@ -18,7 +18,7 @@ _SEARCHED_PARAMETERS = 50
 _RETREAT = [0.03, 0.15, 0.4, 0.7]
 # Above this decrement, steps that shrink steadily may just be far from the optimum.
 _DRIFT = 1e-2
-# At a kink a row still costs log 2. This far short of it on its logit scale it costs little, and still curves.
+# At a kink a row still costs log 2. This many logits short of it, the row costs little and still curves.
 _SHORT_OF_KINK = 6
 
 
