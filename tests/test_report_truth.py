@@ -210,8 +210,8 @@ def test_a_run_stops_at_an_outcome_coded_differently_unless_the_plan_accepts_it(
     assert up.run_study(plan(rows), design_only=True).to_dict()["plan"]["findings"] == []
     with pytest.raises(up.DataError, match="not the same two"):
         up.run_study(plan(rows, 'check = { accept = ["binomial"] }'))
-    counts = patients.assign(binomial=patients.poisson.mask(patients.index % 20 == 0, 999))
-    accepted = up.run_study(plan(counts, 'check = { accept = ["binomial"] }'))
+    scaled = patients.assign(binomial=patients.age * np.where(patients.site == "oslo", 12, 1) + patients.dose)
+    accepted = up.run_study(plan(scaled, 'check = { accept = ["binomial"] }'))
     assert "The plan accepts this" in words(accepted.report(), "answer")[0]
     with pytest.raises(up.InputError, match="no analysis uses the column 'binomal'"):
         up.run_study(plan(rows, 'check = { accept = ["binomal"] }'))

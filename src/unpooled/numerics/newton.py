@@ -172,7 +172,8 @@ def _retreat(point: Point, step: Floats, length: float, failed: Point, small: bo
     excess = failed.loss - point.loss + gain * length * (1 - length / 2)
     slope = gain * (1 - length) - float(step @ failed.score)
     curvature = float(step @ failed.information @ step) - gain
-    if not (excess > 0 and slope > 0 and curvature * (excess / slope) < 0.1 * slope):
+    sharp = slope * length > 10 * _SHORT_OF_KINK * point.unit
+    if not (sharp and excess > 0 and curvature * (excess / slope) < 0.1 * slope):
         return lengths
     # From far beyond it, the quadratic model's own error would hide where the kink is.
     kink = max(length - (excess + _SHORT_OF_KINK * point.unit) / slope, _RETREAT[0] * length)
