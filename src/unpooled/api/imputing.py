@@ -18,8 +18,9 @@ from unpooled.transports.traffic import Traffic
 _IMPUTATIONS = 20
 
 
-def imputations_of(missing: str, imputations: int | None) -> int:
-    check_choice("missing", missing, ("drop", "impute"))
+def imputations_of(missing: str | None, imputations: int | None) -> int:
+    if missing is not None:
+        check_choice("missing", missing, ("drop", "impute"))
     if imputations is not None and (missing != "impute" or imputations not in range(2, MAX_IMPUTATIONS + 1)):
         raise InputError(
             f"imputations goes with missing='impute', and is from 2 to {MAX_IMPUTATIONS}, not "
@@ -63,7 +64,7 @@ def run_imputed(
     )
     if any(each.aliased != fits[0].aliased for each in fits):
         raise DataError("A column is aliased in some imputations and not in others. Merge its rare levels.")
-    pooled = rubin([each.coefficients for each in fits], [each.covariance for each in fits])
+    pooled = rubin([each.coefficients for each in fits], [each.covariance for each in fits], fits[0].df)
     shares = dict(zip(fits[0].design.names, pooled.missing.tolist(), strict=True))
     fit = replace(fits[0], coefficients=pooled.values, covariance=pooled.covariance)
     return fit, traffic, Pooling(pooled.df, details_of(imputations) | {"missing_information": shares})

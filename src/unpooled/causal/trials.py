@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import structs
 
 from unpooled.causal.cohort import ARMS
+from unpooled.causal.complete_cases import check_complete_cases
 from unpooled.causal.effects import Effect, on_scale, uniform_variance
 from unpooled.causal.findings import Heterogeneity
 from unpooled.causal.meta import heterogeneity_of
@@ -18,6 +19,8 @@ from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError, OverlapError, PolicyError, listing
 from unpooled.models.flow import Flow, take_census
+from unpooled.models.imputation import Imputations
+from unpooled.models.outcomes import check_coding
 from unpooled.models.publishing import check_events
 from unpooled.models.setup import agree, design_of, fit_expression, moments_of
 from unpooled.queries import trials
@@ -53,6 +56,7 @@ class TrialFindings:
     notes: list[str]
     local: dict[str, Effect | None] = field(default_factory=dict)
     heterogeneity: Heterogeneity | None = None
+    imputations: Imputations | None = None
 
 
 def analyse(plan: TrialPlan, scope: Scope) -> Analysis[TrialFindings]:
@@ -92,6 +96,9 @@ def _set_up(plan: TrialPlan, sample: Sample) -> Analysis[Trials]:
     _check_arms(plan, flow, allocation)
     if not moments.sd:
         raise DataError(f"The outcome {str(plan.outcome)!r} does not vary among the rows used.")
+    if plan.missing is None:
+        check_complete_cases(flow, sample)
+    yield from check_coding(sample, outcome, moments, flow.counts.min_cell)
     covariates = design_of(plan.terms, agreed)
     design = Design((*covariates.terms, (Numeric("outcome", outcome),)), (*covariates.centres, moments.mean))
     model = ArmModels(design, plan.arm, "none")

@@ -17,6 +17,7 @@ from unpooled.models.fedavg import FedAvg, Setting
 from unpooled.models.fitting import approximate, check_converged, fit_glm, quick_note, recurring_note
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.imputation import with_imputation
+from unpooled.models.outcomes import check_coding
 from unpooled.models.publishing import check_cells, check_outcomes, may_be_sparse
 from unpooled.models.setup import (
     Agreed,
@@ -137,6 +138,7 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
         done(None) if plan.offset is None else fit_expression(sample, plan.offset),
         done((None, None)) if plan.weights is None else _with_moments(sample, plan.weights),
     )
+    yield from check_coding(sample, response, moments, flow.counts.min_cell)
     agreed = fixed_effects.never_alone(plan.terms, agreed, flow.counts)
     design, weight = design_of(plan.terms, agreed), 1 if mass is None else mass.mean
     _check_size(plan, design, moments)
@@ -256,6 +258,7 @@ class _Steps:
     def __init__(self, plan: GlmPlan, sample: Sample, model: Glm) -> None:
         self._plan, self._sample, self._model = plan, sample, model
         self._reach: Floats | None = None
+        self._lowest = np.inf
         self._before: tuple[Floats, Floats] | None = None
         self._first = self._recent = np.zeros((model.design.width,) * 2)
 
@@ -319,7 +322,8 @@ class _Steps:
             self._recent = inverse(point.information, active)
             point = firth.penalised(point, extra.slopes, extra.curvature, active)
         self._before = theta, point.information
-        if tails and point.is_finite:
+        self._lowest = np.fmin(self._lowest, point.loss)
+        if tails and point.is_finite and point.loss == self._lowest:  # A failed step's weights mislead.
             self._reach = point.details.cubes / np.maximum(np.abs(point.information.diagonal()), 1e-300)
         result: Point = replace(point, details=(point.details, meat), reach=self._reach)
         return result

@@ -8,10 +8,19 @@ from typing import Annotated, ClassVar
 import numpy as np
 from msgspec import Meta
 
-from unpooled.design.expressions import Call, Column, Expression, call, coded_in, text_comparisons
+from unpooled.design.expressions import (
+    REQUIREMENTS,
+    Call,
+    Column,
+    Expression,
+    call,
+    coded_in,
+    text_comparisons,
+)
 from unpooled.design.matrices import SMALL_SITE, Design, Matrix
 from unpooled.design.values import Codes, Floats, Labels, Mask, as_labels, as_numbers, numeral, unpadded
 from unpooled.errors import DataError
+from unpooled.queries.coding import Coding, coding_of
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.selection import Selection, summary_of
@@ -23,12 +32,16 @@ _UNLUCKY = 20
 
 
 class Moments(Sums, frozen=True):
-    """`varied` counts the sites, or more, at which a value is neither 0 nor 1."""
+    """`varied` counts the sites, or more, at which a value is neither 0 nor 1.
+
+    A column in a role, such as an outcome, has its `coding` too.
+    """
 
     n: int
     total: float
     squares: float
     varied: int
+    coding: Coding | None = None
 
     @property
     def mean(self) -> float:
@@ -76,9 +89,11 @@ class Describe(Query[Description], frozen=True):
         values = np.empty(0) if known else rows.values(self.expression)
         if not isinstance(values, Labels):
             total, squares, varied = known or summary_of(values)
-            return Description(
-                Moments(len(rows), total, squares, int(varied)), Levels((), 0, ()), number_at=example
+            in_role = isinstance(self.expression, Call) and self.expression.operation in REQUIREMENTS
+            moments = Moments(
+                len(rows), total, squares, int(varied), coding_of(values, rows.site) if in_role else None
             )
+            return Description(moments, Levels((), 0, ()), number_at=example)
         present = values.present()
         if len(present) > MAX_LEVELS:
             raise DataError(
@@ -199,6 +214,7 @@ class Counts(Sums, frozen=True):
     parameters that it may release about itself. It is 0 if any of the sample's columns is `withheld` there,
     and `allowance_without` is then what it may release about the rest.
     `codes_of_labels` has a column, a value label and its code, in JSON, wherever the sample uses such codes.
+    `lacking` marks each of the sample's columns for want of which some site leaves out `min_cell` rows or more.
     """
 
     used: Floats
@@ -218,6 +234,7 @@ class Counts(Sums, frozen=True):
     withheld: PerSite | None = None
     allowance_without: PerSite | None = None
     codes_of_labels: tuple[str, ...] = ()
+    lacking: Floats | None = None
 
     @property
     def min_cell(self) -> int:
@@ -314,6 +331,13 @@ class Census(Query[Counts], frozen=True):
             withheld=released(withheld.reshape(-1, len(allowed)).T, allowed),
             allowance_without=released(limits.parameters, allowed),
             codes_of_labels=tuple(self._codes_of_labels(selection)),
+            lacking=np.array(
+                [
+                    selection.lacking.get(name, 0) >= max(selection.min_cell, 1)
+                    for name in self.sample.columns
+                ],
+                float,
+            ),
             unrecorded=tuple(
                 f"{name!r} at site {table.sites[code]!r}"
                 for name in self.sample.optional

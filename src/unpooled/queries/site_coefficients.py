@@ -182,7 +182,7 @@ def _solve(sites: _Sites, model: Regression, shared: Floats) -> Profile:
             eta += rows.numbers(model.offset)
         y, weights = rows.numbers(model.outcome), rows.numbers(model.weights) if model.weights else 1.0
         fit = residuals(model.family, model.link, eta, y)
-        deviance = FAMILIES[model.family].deviance(y, fit.mean)
+        deviance = FAMILIES[model.family].deviance(y, fit.mean) + fit.excess
         return weights * deviance, weights * fit.score, weights * fit.observed
 
     def evaluate(coefficients: Floats) -> tuple[Floats, Floats, Floats]:
