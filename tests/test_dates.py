@@ -3,11 +3,13 @@
 from datetime import timedelta, timezone
 
 import pandas as pd
+import polars as pl
 import pytest
 import xlsxwriter
 from cells import cells_of, column, stored
 
 import unpooled as up
+from unpooled.design.values import Dates
 
 SPELLINGS = {
     "13.01.2024 23.50": "2024-01-13T23:50:00",
@@ -104,3 +106,26 @@ def test_dates_that_a_spreadsheet_half_converted_stop(tmp_path):
         with pytest.raises(up.DataError, match=r"may have swapped.*2024-12-05.*row 3"):
             stored(path, "x", **options)
     assert stored(write("15/08/2024", pd.Timestamp("2024-12-25")), "x") == ["2024-08-15", "2024-12-25"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "dta"])
+def test_dates_are_not_written_out_to_be_used(suffix, tmp_path, monkeypatch):
+    """Writing 300,000 times as text and parsing them again takes seconds."""
+    if suffix == "dta":
+        pytest.importorskip("pyreadstat")
+    start = pd.Series(pd.to_datetime(["2020-01-01 06:00", "2020-02-28 12:00", "2021-03-01 00:00"]))
+    rows = pd.DataFrame({"a": start, "b": (start + pd.Timedelta(hours=36))[:2]})
+    paths = [tmp_path / f"{name}.{suffix}" for name in "ab"]
+    for path, own in zip(paths, (rows[:1], rows[1:]), strict=True):
+        getattr(own, f"to_{suffix.replace('dta', 'stata')}")(path)
+    monkeypatch.delattr(Dates, "_texts")
+    options = {"missing_codes": {"*": [-1, "1900-01-01"]}}
+    for federation in (up.Federation.from_files(paths, **options), up.Federation.from_frame(rows, **options)):
+        fit = up.glm(federation, "days(a, coalesce(b, a)) ~ 1", where="a > '2020-01-01'")
+        assert (fit.n, fit.params.item()) == (3, pytest.approx(1))
+
+
+def test_a_typed_date_past_the_calendar_is_named():
+    rows = pl.DataFrame({"x": [1, 2, 2**31 - 1]}).cast(pl.Date)
+    with pytest.raises(up.DataError, match=r"also other values.*row 3"):
+        cells_of(up.Federation.from_frame(rows), "x")

@@ -4,8 +4,9 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -27,19 +28,67 @@ _GENOTYPE = re.compile(r"(?i)(([a-z])\2)+")
 _CODE = re.compile(r"(?!.*[^\W\d_]{3}).*\d.*")
 
 
+@dataclass(frozen=True, eq=False)
+class Dates(Sequence[str]):
+    """Dates and times, which are written out in ISO 8601 only if they are used as text.
+
+    `local` is the local clock, or NaT. `ahead` is its minutes ahead of UTC, or NaN without a zone.
+    """
+
+    local: NDArray[np.datetime64]
+    ahead: Floats
+
+    def __len__(self) -> int:
+        return len(self.local)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._texts[index]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._texts)
+
+    @cached_property
+    def _texts(self) -> tuple[str, ...]:
+        import polars as pl
+
+        offsets, places = np.unique(self.ahead, return_inverse=True)
+        zones = pl.Series([*map(_zone, offsets)], dtype=pl.String).gather(places)
+        clocks = pl.Series(self.local).dt.to_string("%Y-%m-%dT%H:%M:%S%.f")
+        return tuple((clocks + zones).str.strip_suffix("T00:00:00").fill_null("").to_list())
+
+    def labels(self, codes: Codes | None = None) -> "Labels":
+        """A column with a level for each distinct date. Its rows are these dates, or those at `codes`."""
+        known, places = np.flatnonzero(~np.isnat(self.local)), np.full(len(self) + 1, -1)
+        distinct, keys = np.unique(self.local[known].view(np.int64), return_inverse=True)
+        if len(zones := np.unique(self.ahead[known])) > 1:
+            keys = keys * len(zones) + np.searchsorted(zones, self.ahead[known])
+            distinct, keys = np.unique(keys, return_inverse=True)
+        examples = np.empty(len(distinct), np.intp)
+        places[known], examples[keys] = keys, known
+        levels = Dates(self.local[examples], self.ahead[examples])
+        return Labels(places[:-1] if codes is None else places[codes], levels, "date")
+
+
+def _zone(ahead: float) -> str:
+    if math.isnan(ahead):
+        return ""
+    hours, minutes = divmod(round(abs(ahead)), 60)
+    return f"{'-' if ahead < 0 else '+'}{hours:02}:{minutes:02}"
+
+
 @dataclass(frozen=True)
 class Labels:
     """Text values. A code of -1 is missing.
 
     The origin says what to make of numerals: "text" may turn out to be numbers, "quoted" is a typed text
     column of numerals alone, "category" was declared one, and "ordered" also declares its order.
-    "scale" is value labels among unlabelled numbers, in the order of their codes. The levels of a "date" are
-    in ISO 8601. `stored` holds the numbers behind a statistics package's value labels, with NaN where files
+    "scale" is value labels among unlabelled numbers, in the order of their codes. The levels of a "date" read
+    as ISO 8601. `stored` holds the numbers behind a statistics package's value labels, with NaN where files
     number a label differently.
     """
 
     codes: Codes
-    levels: tuple[str, ...]
+    levels: tuple[str, ...] | Dates
     origin: Literal["text", "quoted", "category", "ordered", "scale", "date"] = "text"
     stored: tuple[float, ...] = ()
 
@@ -158,9 +207,17 @@ def stacked(parts: Sequence[Labels]) -> Labels:
 
     They take the order of their codes, if those agree, or else one that covers all their levels.
     """
+    dates = [part.levels for part in parts if isinstance(part.levels, Dates) and part.origin == "date"]
+    if dates and sum(map(len, dates)) == sum(len(part.levels) for part in parts):
+        starts = np.cumsum([0, *(len(part.levels) for part in parts[:-1])])
+        codes = [
+            np.where(part.codes < 0, -1, part.codes + at) for part, at in zip(parts, starts, strict=True)
+        ]
+        local, ahead = [each.local for each in dates], [each.ahead for each in dates]
+        return Dates(np.concatenate(local), np.concatenate(ahead)).labels(np.concatenate(codes))
     levels = tuple(dict.fromkeys(level for part in parts for level in part.levels))
     whole = [part for part in parts if part.origin == "ordered" and len(part.levels) == len(levels)]
-    levels = whole[0].levels if whole else levels
+    levels = tuple(whole[0].levels) if whole else levels
     origins = {part.origin for part in whole or parts if part.levels}
     stored: dict[str, float] = {}
     for level, code in (pair for part in parts for pair in zip(part.levels, part.stored, strict=False)):
@@ -217,12 +274,12 @@ def as_numbers(values: Values, name: str) -> Floats:
     """Numerals as numbers, and yes and no as 1 and 0. Other text is refused."""
     if not isinstance(values, Labels):
         return values
+    _refuse_dates(values, name)
     # Where labels say yes and no, those decide, since 1 for yes and 2 for no is a common coding.
     # On a scale, a label may be a code for missing, such as 99 for "refused".
     stored = () if has_two_numberings(values) or values.origin == "scale" else values.stored
     if known := answers(values.levels) or stored:
         return np.array([*known, np.nan])[values.codes]
-    _refuse_dates(values, name)
     only_answers = all(number in (0, 1) or math.isnan(number) for number in map(read_number, values.levels))
     numbers = values.map(read_answer if only_answers else read_number)
     text = np.isnan(numbers) & ~missing(values)

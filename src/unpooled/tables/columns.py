@@ -31,7 +31,7 @@ from unpooled.design.values import (
     unpadded,
 )
 from unpooled.errors import DataError, listing
-from unpooled.tables.dates import are_dates
+from unpooled.tables.dates import are_dates, typed
 from unpooled.tables.numerals import DASHES, MISSING, is_gap
 from unpooled.tables.precision import as_typed
 
@@ -41,7 +41,11 @@ _IDENTIFIERS = 10_000
 def convert(series: Any, name: str, untyped: bool) -> Values:
     """`untyped` marks text from a file, whose numerals are numbers."""
     values = _from_polars(series, name, untyped) if _is_polars(series) else _from_pandas(series, name)
-    return _tidy(values) if isinstance(values, Labels) else values
+    return _tidy(values) if isinstance(values, Labels) and values.origin != "date" else values
+
+
+def is_polars_text(series: Any) -> bool:
+    return _is_polars(series) and str(series.dtype) == "String"
 
 
 def _is_polars(series: Any) -> bool:
@@ -60,13 +64,24 @@ def _from_pandas(series: Any, name: str) -> Values:
         if series.dtype.kind in "bf" or not _too_long(numbers):
             is_single = series.dtype.kind == "f" and series.head(0).to_numpy().itemsize == 4
             return as_typed(numbers) if is_single else np.ascontiguousarray(numbers)
-    codes, levels = series.factorize()
     if series.dtype.kind == "M":
-        return _labels(codes, levels.astype(str).tolist(), "text")
+        return _from_pandas_dates(series)
+    codes, levels = series.factorize()
     if all(isinstance(level, bool | np.bool_) for level in levels):
         return np.asarray(np.array([*levels, np.nan], float)[codes])
     quoted = any(isinstance(level, str) for level in levels)
     return _labels(codes, levels, "quoted" if quoted else "text")
+
+
+def _from_pandas_dates(series: Any) -> Labels:
+    if hasattr(series.dtype, "pyarrow_dtype"):
+        import pyarrow
+
+        series = pyarrow.array(series).to_pandas(date_as_object=False)
+    if series.dt.tz is None:
+        return typed(series.to_numpy())
+    local = series.dt.tz_localize(None).to_numpy()
+    return typed(local, (local - series.dt.tz_convert(None).to_numpy()) / np.timedelta64(1, "m"))
 
 
 def _from_polars(series: Any, name: str, untyped: bool) -> Values:
@@ -74,6 +89,11 @@ def _from_polars(series: Any, name: str, untyped: bool) -> Values:
 
     if series.dtype.is_nested() or series.dtype in (pl.Binary, pl.Object, pl.Duration):
         raise _unusable(name, series.dtype)
+    if series.dtype == pl.Datetime and series.dtype.time_zone:
+        local = series.dt.replace_time_zone(None).to_numpy()
+        return typed(local, (local - series.to_numpy()) / np.timedelta64(1, "m"))
+    if series.dtype in (pl.Date, pl.Datetime):
+        return typed(series.to_numpy())
     if untyped or series.dtype.is_numeric() or series.dtype in (pl.Boolean, pl.Null):
         numbers = series.cast(pl.Float64, strict=False)
         array: Floats = numbers.to_numpy()
@@ -173,6 +193,8 @@ def without(values: Values, codes: Collection[str]) -> Values:
     if not isinstance(values, Labels):
         numbers = [read_number(code) for code in codes if not is_padded(code)]
         return np.where(np.isin(values, numbers), np.nan, values)
+    if values.origin == "date":
+        return replace(values, codes=np.where(values.map({*codes}.__contains__) == 1, -1, values.codes))
     meaning = meanings(values.levels)
     absent = {*map(meaning, codes)}
     kept = [meaning(level) not in absent and unpadded(level) not in absent for level in values.levels]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unpooled.design.values import Floats
+from unpooled.design.values import Dates, Floats
 
 if TYPE_CHECKING:
     import polars as pl
@@ -43,9 +43,12 @@ def as_shown(series: "pl.Series", package: str, form: str) -> "pl.Series":
         return pl.Series(numbers % 86_400 * 1e9).cast(pl.Int64, strict=False).cast(pl.Time)
     if (moments := _microseconds(numbers, package, form)) is None:
         return series
-    moments = np.where((moments >= _FIRST) & (moments <= _LAST), moments, np.nan)
-    dates = pl.Series(moments).cast(pl.Int64, strict=False).cast(pl.Datetime("us"))
-    return dates.cast(pl.String).fill_null(series.cast(pl.String))
+    within = (moments >= _FIRST) & (moments <= _LAST)
+    local = np.where(within, moments, np.nan).astype("datetime64[us]")
+    if (within | np.isnan(moments)).all():
+        return pl.Series(local)
+    texts = pl.Series([*Dates(local, np.full(len(local), np.nan))])
+    return texts.zip_with(pl.Series(within), series.cast(pl.String))
 
 
 def _microseconds(numbers: Floats, package: str, form: str) -> Floats | None:

@@ -23,8 +23,8 @@ from unpooled.design.expressions import (
 from unpooled.design.values import BadValue, Codes, Labels, Values, as_labels, folded, level_name, numeral
 from unpooled.errors import DataError, InputError, listing
 from unpooled.tables import numerals
-from unpooled.tables.columns import convert, harmonised, labelled, recoded, restored, without
-from unpooled.tables.dates import dated, spellings
+from unpooled.tables.columns import convert, harmonised, is_polars_text, labelled, recoded, restored, without
+from unpooled.tables.dates import dated, plain_dates, spellings
 from unpooled.tables.precision import narrowed
 from unpooled.tables.reading import EVERY_COLUMN, Reading
 from unpooled.tables.sources import Source
@@ -157,6 +157,11 @@ class Part:
 
     def _stored(self, place: int, series: Any) -> Values:
         name, source, decimal = self.header[place], self.source, self.reading.decimal
+        is_relabelled = place in source.labels or self._meant(self.reading.recodes, place)
+        if self.infer and is_polars_text(series) and not is_relabelled:
+            dates = plain_dates(series, self._codes(place), self._date_format(place)[0])
+            if dates is not None:
+                return self._cleaned(dates, place, name)
         if source.untyped and not numerals.are_plain(series, decimal, source.decimal):
             series = numerals.plain(series, name, decimal, source.decimal, self.infer)
         values = convert(series, name, source.untyped)
@@ -225,24 +230,33 @@ class Part:
         return Labels(np.zeros(self.size, np.intp), (self.site,))
 
     def _cleaned(self, values: Values, key: int | str, name: str) -> Values:
-        reading = self.reading
-        forms = reading.date_format if isinstance(reading.date_format, dict) else {}
-        own = next((forms[column] for column in self._meant(forms, key)), None)
-        form = reading.date_format if isinstance(reading.date_format, str) else own
+        form, is_own = self._date_format(key)
+        are_dates = isinstance(values, Labels) and values.origin == "date"
+        if isinstance(values, Labels) and are_dates and not self.infer:
+            # One cell past the calendar would make them text, so they are text in any case.
+            values, are_dates = replace(values, origin="text"), False
 
         def dates_among(codes: Iterable[str]) -> dict[str, str]:
             return spellings(values, name, codes, form, self.infer) if isinstance(values, Labels) else {}
 
-        if own is not None:
+        if is_own and not are_dates:
             values = as_labels(values)
-        values = without(values, [*self._codes(key), *dates_among(self._codes(key))])
-        for column in self._meant(reading.recodes, key):
-            recodes = reading.recodes[column]
+        codes = self._codes(key)
+        values = without(values, [*dates_among(codes), *(() if are_dates else codes)])
+        for column in self._meant(self.reading.recodes, key):
+            recodes = self.reading.recodes[column]
             values = recoded(
                 values, {**{at: recodes[old] for at, old in dates_among(recodes).items()}, **recodes}
             )
-        values = dated(values, name, form, own is not None, self.infer)
+        values = dated(values, name, form, is_own, self.infer)
         return harmonised(values) if self.infer else values
+
+    def _date_format(self, key: int | str) -> tuple[str | None, bool]:
+        """A column's format, and whether that is the column's own."""
+        forms = self.reading.date_format
+        if not isinstance(forms, dict):
+            return forms, False
+        return next(((forms[column], True) for column in self._meant(forms, key)), (None, False))
 
     def _codes(self, key: int | str) -> list[str]:
         codes = self.reading.missing_codes
