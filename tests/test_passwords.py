@@ -17,6 +17,10 @@ ADDRESSES = [
     f"postgresql://db/ehr?user=ana&password={SECRET}",
     f"ana:{SECRET}@db/ehr",
     f"host=db password={SECRET}",
+    f"host=db password='two {SECRET}'",
+    f"postgresql://db/ehr?sslpassword={SECRET}",
+    f"mssql+pyodbc:///?odbc_connect=UID%3Dana%3BPWD%3D{SECRET}",
+    f"Server=db;Password = {SECRET};",
 ]
 
 
