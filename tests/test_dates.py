@@ -27,6 +27,7 @@ SPELLINGS = {
     "2024-01-13T08:15Z": "2024-01-13T08:15:00+00:00",
     "2024-01-13 08:15:00 -0330": "2024-01-13T08:15:00-03:30",
     "13/01/2024 08:15+01": "2024-01-13T08:15:00+01:00",
+    "1900-01-01 00:00:00+00:19:32": "1900-01-01T00:00:00+00:19",
     "9999-12-31": "9999-12-31",
 }
 
@@ -48,6 +49,11 @@ def test_what_is_no_date_among_dates_stops(text, tmp_path):
         ("20240815", "%Y%m%d"),
         ("01082024", "%d%m%Y"),
         ("2024081509", "%Y%m%d%H"),
+        ("23:10", "%H:%M"),
+        ("15/08 09:30", "%d/%m %H:%M"),
+        ("Aug 2024", "%b %Y"),
+        ("2024-228", "%Y-%j"),
+        ("15/08/2024 09:30", "%d/%m/%Y %I:%M"),
         ("15/08/69", "%d/%m/%y"),
         ("15/08/68", "%d/%m/%y"),
         ("15 Aug 24", "%d %b %y"),
@@ -61,6 +67,15 @@ def test_a_format_means_what_it_does_in_python(text, form, tmp_path):
         for by_cell in (False, True):
             (read,) = column(tmp_path, [text], by_cell=by_cell, **options)
             assert pd.Timestamp(read).isoformat() == pd.to_datetime(text, format=form).isoformat()
+
+
+def test_a_format_beside_other_spellings(tmp_path):
+    assert column(tmp_path, ["13/01/2024", "2024/1/14"], date_format="%d/%m/%Y") == [
+        "2024-01-13",
+        "2024-01-14",
+    ]
+    assert column(tmp_path, [1082024, 15082024], date_format="%d%m%Y") == ["2024-08-01", "2024-08-15"]
+    assert column(tmp_path, [1122024, 12152024], date_format="%m%d%Y") == ["2024-01-12", "2024-12-15"]
 
 
 def test_a_format_leaves_other_numbers_alone_and_takes_no_short_year_for_a_long(tmp_path):
@@ -119,9 +134,9 @@ def test_dates_are_not_written_out_to_be_used(suffix, tmp_path, monkeypatch):
     for path, own in zip(paths, (rows[:1], rows[1:]), strict=True):
         getattr(own, f"to_{suffix.replace('dta', 'stata')}")(path)
     monkeypatch.delattr(Dates, "_texts")
-    options = {"missing_codes": {"*": [-1, "1900-01-01"]}}
+    options = {"missing_codes": {"*": [-1, "1900-01-01"]}, "derive": {"end": "coalesce(b, a)"}}
     for federation in (up.Federation.from_files(paths, **options), up.Federation.from_frame(rows, **options)):
-        fit = up.glm(federation, "days(a, coalesce(b, a)) ~ 1", where="a > '2020-01-01'")
+        fit = up.glm(federation, "days(a, end) ~ 1", where="a > '2020-01-01'")
         assert (fit.n, fit.params.item()) == (3, pytest.approx(1))
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from cells import cells_of, stored, written
 from deployments import Bench
@@ -37,6 +38,26 @@ def test_a_float_of_any_frame_is_as_typed(kind, tmp_path):
     rows.to_stata(path := tmp_path / "a.dta")
     assert stored(path, "x") == TYPED
     assert cells_of(up.Federation.from_frame(rows.astype(kind), derive={"x": "x + 0"}), "x") == TYPED
+
+
+@pytest.mark.parametrize("kind", ["float32", "float64"])
+@pytest.mark.parametrize("code", [99.9, float(np.float32(99.9))])
+def test_a_float_meets_cut_offs_and_codes_from_any_source(kind, code, tmp_path):
+    rows = pd.DataFrame({"x": np.float32(TYPED).astype(kind), "y": range(5)})
+    rows.to_parquet(tmp_path / "a.parquet")
+    rows.to_csv(tmp_path / "a.csv", index=False)
+    options = {"missing_codes": {"x": [code]}}
+    frames = (rows, rows.astype(object), pl.from_pandas(rows), pa.table(rows))
+    for federation in (
+        *(up.Federation.from_frame(each, **options) for each in frames),
+        *(up.Federation.from_files(tmp_path / each, **options) for each in ("a.parquet", "a.csv")),
+    ):
+        assert up.glm(federation, "y ~ 1", where="x >= 5.7").params.item() == pytest.approx((0 + 3) / 2)
+
+
+def test_doubles_that_four_bytes_could_hold_stay():
+    exact = [2.0**-10, 9000.0625, 8388607.5, 0.375, 1e300]
+    assert cells_of(up.Federation.from_frame(pd.DataFrame({"x": exact})), "x") == exact
 
 
 def test_a_short_sas_number_and_a_format_with_a_width(tmp_path, monkeypatch):
@@ -112,6 +133,43 @@ def test_labels_keep_the_order_of_their_codes(tmp_path):
     assert up.glm(up.Federation.from_files(scale), "y ~ 1", where="x == 10").n == 5
     twice = saved(tmp_path / "twice.sav", [1, 2, 3, 4] * 5, {1: "none", 2: "mild", 3: "bad", 4: "bad"})
     assert levels(up.Federation.from_files(twice)) == ["mild", "bad"]
+
+
+@pytest.mark.parametrize(
+    ("recodes", "terms"),
+    [
+        ({"bad": "awful"}, ["x[T.mild]", "x[T.awful]"]),
+        ({"none": "slight", "mild": "slight"}, ["x[T.bad]"]),
+        ({"mild": "NA"}, ["x[T.bad]"]),
+        ({"none": 0, "mild": 5, "bad": 9}, ["x"]),
+    ],
+)
+def test_recodes_keep_a_declared_order(recodes, terms, tmp_path):
+    names = ["none", "mild", "bad", "refused"]
+    rows = pd.DataFrame({"x": pd.Categorical(names[2::-1] * 5, names, True), "y": np.arange(15) % 7})
+    path = saved(tmp_path / "a.sav", [3, 2, 1] * 5, dict(enumerate(names, 1)))
+    for federation in (
+        up.Federation.from_frame(rows, recodes={"x": recodes}),
+        up.Federation.from_files(path, recodes={"x": recodes}),
+    ):
+        assert [*up.glm(federation, "y ~ x").params.index[1:]] == terms
+
+
+def test_a_label_that_recodes_leave_among_numbers_stops(tmp_path):
+    path = saved(tmp_path / "a.sav", [1, 2, 9] * 5, {1: "none", 2: "mild", 9: "refused"})
+    with pytest.raises(up.DataError, match="refused"):
+        up.glm(up.Federation.from_files(path, recodes={"x": {"none": 0, "mild": 1}}), "y ~ x")
+
+
+def test_recodes_keep_the_order_across_sites_that_each_have_some_labels(patients, tmp_path):
+    high, ends = ([2, 3], {2: "mild", 3: "bad"}), ([1, 3], {1: "none", 3: "bad"})
+    bench = real_sites(patients, tmp_path, lyon=high, oslo=ends, rome=ends)
+    files = [tmp_path / f"{site}.sav" for site in bench.homes]
+    assert levels(up.Federation.from_files(files, recodes={"x": {"bad": "awful"}})) == ["mild", "awful"]
+    for site in bench.homes:
+        bench.edit(site, "[data]", '[data]\nrecodes = { x = { bad = "awful" } }')
+    with bench.connected() as federation:
+        assert levels(federation) == ["mild", "awful"]
 
 
 def real_sites(patients, tmp_path, **books):

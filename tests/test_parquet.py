@@ -3,9 +3,11 @@
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from cells import stored
 from deployments import Bench
+from pyarrow import parquet
 
 import unpooled as up
 
@@ -47,6 +49,29 @@ def test_what_a_folder_says_of_its_rows(tmp_path):
     (tmp_path / "more.csv").write_text("x\n1\n")
     with pytest.raises(up.DataError, match="Parquet files alone"):
         up.Federation.from_files(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("x", pa.int64()), ("x", pa.timestamp("s", "Asia/Tokyo")), ("X", pa.timestamp("s"))]
+)
+def test_a_folder_whose_files_disagree_stops(name, kind, tmp_path):
+    parquet.write_table(pa.table({"x": pa.array([0], pa.timestamp("s"))}), tmp_path / "a")
+    parquet.write_table(pa.table({name: pa.array([0], kind)}), tmp_path / "b")
+    with pytest.raises(up.DataError, match=f"one file has 'x' as timestamp.*another has '{name}'"):
+        up.Federation.from_files(tmp_path)
+
+
+@pytest.mark.parametrize(("zone", "clock"), [("Z", "00:00:00+00:00"), ("+0530", "05:30:00+05:30")])
+def test_an_offset_in_another_spelling(zone, clock, tmp_path):
+    parquet.write_table(pa.table({"x": pa.array([0], pa.timestamp("s", zone))}), path := tmp_path / "a.pq")
+    assert stored(path, "x") == [f"1970-01-01T{clock}"]
+
+
+def test_an_arrow_table_is_a_frame(patients):
+    rows = patients.assign(stage=pd.Categorical(patients.stage, STAGES, True))
+    assert_alike(*(params(up.Federation.from_frame(each, "site")) for each in (pa.table(rows), rows)))
+    long = pa.table({"id": [2**60, 2**60 + 1, None], "y": [1, 2, 3]})
+    assert len(up.Federation.from_frame(long, "id", keep="y < 3").sites) == 2
 
 
 def test_a_real_site_sees_a_partition_go(patients, tmp_path):

@@ -17,7 +17,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import xlsxwriter
-from cells import cells_of, column, stored
+from cells import cells_of, cells_of, column, stored
 from deployments import Bench
 from hypothesis import given
 from hypothesis import strategies as st
@@ -593,6 +593,11 @@ def database(request, tmp_path):
         "stays", engine, index=False, if_exists="replace", dtype=types
     )
     return url
+
+
+@pytest.mark.parametrize("number", ["CAST(5.7 AS real)", "CAST(CAST(5.7 AS real) AS double precision)"])
+def test_a_real_in_sql_is_as_typed(number, database):
+    assert cells_of(up.Federation.from_sql(database, f"SELECT {number} AS x"), "x") == [5.7]
 
 
 def test_sql(database, clean, capsys):

@@ -69,7 +69,7 @@ class Federation:
         reading: Reading | None = None,
         **options: Any,
     ) -> "Federation":
-        """A site for each value of a pandas or polars frame's `site` column. Without one, a single site.
+        """A site for each value of a pandas, polars or Arrow table's `site` column. Without one, one site.
 
         The options are the fields of a `Reading`, such as `missing_codes`, `derive`, `keep` and `sites`.
         """

@@ -10,7 +10,7 @@ from unpooled.design.values import BadValue, Dates, Floats, Values, as_labels, m
 if TYPE_CHECKING:
     import polars as pl
 
-_ZONE = r"Z|UTC|GMT|[+-](?:0\d|1[0-4])(?::?[0-5]\d)?"
+_ZONE = r"Z|UTC|GMT|[+-](?:0\d|1[0-4])(?::?[0-5]\d|:[0-5]\d:\d\d)?"
 # Polars is quickest with formats of a fixed width, so those come first.
 _ISO = ("%Y-%m-%dT%H:%M:%S", "%Y-%m-%d", "%Y-%m-%dT%H:%M", "%Y-%m-%dT%H:%M:%S%.f")
 _MINUTE, _DAY = 60e6, 86_400e6
@@ -33,8 +33,10 @@ def split_zone(times: "pl.Series") -> "tuple[pl.Series, Floats]":
     if not zones.count():
         return times, np.full(len(times), np.nan)
     distinct = zones.unique()
-    hhmm = distinct.replace(["Z", "UTC", "GMT"], "+00").str.replace(":", "").str.pad_end(5, "0").cast(float)
-    minutes = hhmm - 40 * (hhmm / 100).cast(int)
+    digits = distinct.replace(["Z", "UTC", "GMT"], "+00").str.replace(":", "").str.pad_end(5, "0")
+    hhmm = digits.str.head(5).cast(float)
+    hours = (hhmm / 100).cast(int)
+    minutes = 60 * hours + (hhmm - 100 * hours)
     local = times.str.strip_suffix(zones.fill_null("")).str.strip_chars_end()
     return local, zones.replace_strict(distinct, minutes).to_numpy()
 

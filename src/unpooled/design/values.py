@@ -84,13 +84,14 @@ class Labels:
     column of numerals alone, "category" was declared one, and "ordered" also declares its order.
     "scale" is value labels among unlabelled numbers, in the order of their codes. The levels of a "date" read
     as ISO 8601. `stored` holds the numbers behind a statistics package's value labels, with NaN where files
-    number a label differently.
+    number a label differently. Once recoded, labels have no numbers, but `ranks` still place them in order.
     """
 
     codes: Codes
     levels: tuple[str, ...] | Dates
     origin: Literal["text", "quoted", "category", "ordered", "scale", "date"] = "text"
     stored: tuple[float, ...] = ()
+    ranks: tuple[float, ...] = ()
 
     def __getitem__(self, index: Any) -> "Labels":
         return replace(self, codes=self.codes[index])
@@ -222,8 +223,12 @@ def stacked(parts: Sequence[Labels]) -> Labels:
     stored: dict[str, float] = {}
     for level, code in (pair for part in parts for pair in zip(part.levels, part.stored, strict=False)):
         stored[level] = code if stored.get(level, code) == code else math.nan
-    if len(stored) == len(levels) and not np.isnan([*stored.values()]).any():
-        levels = tuple(sorted(levels, key=stored.__getitem__))
+    ranks: dict[str, float] = {}
+    for level, rank in (pair for part in parts for pair in zip(part.levels, part.ranks, strict=False)):
+        ranks[level] = min(rank, ranks.get(level, rank))
+    ranks = stored | ranks
+    if len(ranks) == len(levels) and not np.isnan([*ranks.values()]).any():
+        levels = tuple(sorted(levels, key=ranks.__getitem__))
     if any(part.origin == "scale" for part in parts):
         origins = {"scale"}
     return Labels(

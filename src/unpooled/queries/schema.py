@@ -87,8 +87,9 @@ class Describe(Query[Description], frozen=True):
             )
         listed, unlisted = self._nameable(rows, values) if selection.min_cell else (present, 0)
         # Whole codes place a label alike at sites that hold different parts of a scale.
-        coded = values.stored and all(code % 1 == 0 for code in values.stored)
-        places = map(int, values.stored) if coded else range(len(values.levels))
+        codes = values.stored or values.ranks
+        coded = codes and all(code % 1 == 0 for code in codes)
+        places = map(int, codes) if coded else range(len(values.levels))
         declared = zip(places, values.levels if values.origin == "ordered" else (), strict=False)
         order = tuple(each for each in declared if each[1] in listed)
         levels = Levels(tuple(sorted(listed)), unlisted, order, _sites_with_twins(rows, values, listed))

@@ -33,7 +33,7 @@ from unpooled.design.values import (
 from unpooled.errors import DataError, listing
 from unpooled.tables.dates import are_dates, typed
 from unpooled.tables.numerals import DASHES, MISSING, is_gap
-from unpooled.tables.precision import as_typed
+from unpooled.tables.precision import narrowed
 
 _IDENTIFIERS = 10_000
 
@@ -41,7 +41,9 @@ _IDENTIFIERS = 10_000
 def convert(series: Any, name: str, untyped: bool) -> Values:
     """`untyped` marks text from a file, whose numerals are numbers."""
     values = _from_polars(series, name, untyped) if _is_polars(series) else _from_pandas(series, name)
-    return _tidy(values) if isinstance(values, Labels) and values.origin != "date" else values
+    if not isinstance(values, Labels):
+        return narrowed(values)
+    return values if values.origin == "date" else _tidy(values)
 
 
 def is_polars_text(series: Any) -> bool:
@@ -55,19 +57,18 @@ def _is_polars(series: Any) -> bool:
 def _from_pandas(series: Any, name: str) -> Values:
     if series.dtype.name == "category":
         levels = series.cat.categories
-        levels = levels.to_numpy() if levels.dtype.kind == "f" else levels  # An index would widen them.
+        levels = narrowed(levels.to_numpy(float)) if levels.dtype.kind == "f" else levels
         return _labels(series.cat.codes.to_numpy(), levels, "ordered")
     if series.dtype.kind in "mc":
         raise _unusable(name, series.dtype)
     if series.dtype.kind in "biuf":
         numbers: Floats = series.to_numpy(dtype=float, na_value=np.nan)
         if series.dtype.kind in "bf" or not _too_long(numbers):
-            is_single = series.dtype.kind == "f" and series.head(0).to_numpy().itemsize == 4
-            return as_typed(numbers) if is_single else np.ascontiguousarray(numbers)
+            return np.ascontiguousarray(numbers)
     if series.dtype.kind == "M":
         return _from_pandas_dates(series)
     codes, levels = series.factorize()
-    if all(isinstance(level, bool | np.bool_) for level in levels):
+    if all(isinstance(level, bool | np.bool_ | float) for level in levels):
         return np.asarray(np.array([*levels, np.nan], float)[codes])
     quoted = any(isinstance(level, str) for level in levels)
     return _labels(codes, levels, "quoted" if quoted else "text")
@@ -98,7 +99,7 @@ def _from_polars(series: Any, name: str, untyped: bool) -> Values:
         numbers = series.cast(pl.Float64, strict=False)
         array: Floats = numbers.to_numpy()
         if series.dtype.is_float():
-            return as_typed(array) if series.dtype == pl.Float32 else array
+            return array
         exact = numbers.null_count() == series.null_count() and not _too_long(array)
         if exact and not (untyped and _are_codes(series, numbers)):
             return array
@@ -191,8 +192,8 @@ def without(values: Values, codes: Collection[str]) -> Values:
     if not codes:
         return values
     if not isinstance(values, Labels):
-        numbers = [read_number(code) for code in codes if not is_padded(code)]
-        return np.where(np.isin(values, numbers), np.nan, values)
+        numbers = np.array([read_number(code) for code in codes if not is_padded(code)], float)
+        return np.where(np.isin(values, narrowed(numbers)), np.nan, values)
     if values.origin == "date":
         return replace(values, codes=np.where(values.map({*codes}.__contains__) == 1, -1, values.codes))
     meaning = meanings(values.levels)
@@ -204,19 +205,36 @@ def without(values: Values, codes: Collection[str]) -> Values:
 
 
 def recoded(values: Values, recodes: Mapping[str, object]) -> Labels:
-    """Other values stay as they are. If all end up as numerals, the column is a number."""
+    """Other values stay, and so does a declared order. If all end up as numerals, the column is a number."""
     labels = as_labels(values)
     meaning = meanings([level for level in labels.levels if not is_gap(level)])
-    exact = {level_name(old): str(new) for old, new in recodes.items()}
+    exact = {level_name(old): str(new).strip() for old, new in recodes.items()}
+    exact = {old: "" if new in MISSING else new for old, new in exact.items()}
     near = {meaning(old): new for old, new in exact.items()}
     stored = dict(zip(labels.levels, map(numeral, labels.stored), strict=False))
-    levels = (
+    names = tuple(
         exact.get(
             level_name(level), near.get(meaning(level), exact.get(stored.get(level, unpadded(level)), level))
         )
         for level in labels.levels
     )
-    return _tidy(Labels(labels.codes, tuple(levels)))
+    if not isinstance(values, Labels) or labels.origin != "ordered":
+        return _tidy(Labels(labels.codes, names))
+    result = _tidy(Labels(labels.codes, names, "ordered"))
+    present = result.present()
+    numerals = {level for level in present if not np.isnan(read_number(level))}
+    if numerals and (len(numerals) == len(present) or answers(present)):
+        return Labels(relevelled(result.codes, result.levels, present), tuple(present))
+    # A word that is left among new numbers may have been overlooked, so only C() takes them for levels.
+    is_scale = numerals if values.origin == "scale" else numerals & {*map(level_name, exact.values())}
+    codes = [*zip(map(level_name, names), labels.stored or labels.ranks, strict=False)]
+    ranks = dict(reversed(codes))  # Merged levels take the place of their first.
+    last = max(ranks.values(), default=0) + 1
+    return replace(
+        result,
+        origin="scale" if is_scale else "ordered",
+        ranks=tuple(ranks.get(level, last) for level in result.levels if ranks),
+    )
 
 
 def concatenate(parts: Sequence[Values], name: str, infer: bool) -> Values:

@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,8 +51,7 @@ def read(
             result = connection.exec_driver_sql(query, execution_options={"no_parameters": True})
             header = [*map(str, result.keys())]
             digest.update(repr(header).encode())
-            source = delimited.rewritten(header, texts(result), label, reading, "row")
-            return replace(source, widened=True), digest.digest()
+            return delimited.rewritten(header, texts(result), label, reading, "row"), digest.digest()
     except (ImportError, sqlalchemy.exc.NoSuchModuleError):
         reason = "its driver is not installed. For PostgreSQL: pip install 'psycopg[binary]'."
     except (sqlalchemy.exc.SQLAlchemyError, ValueError, TypeError) as error:

@@ -23,6 +23,8 @@ _DAY = (
 _SHAPE = rf"^({_DAY})(?:[ T:,]+\d.*)?$"
 _CLOCKS = ("%H:%M:%S", "%H:%M", "%H:%M:%S%.f", "%I:%M:%S%.f%p", "%I:%M%p")
 _DIGITS_ALONE = re.compile(r"(%[Yymd]){3}(%[HMS])*")
+# What Python takes for a year, a month or a day that a format has no directive for.
+_DEFAULTS = (("YyGcxF", "%Y", "1900"), ("mbBjUWVcxF", "%m", "01"), ("djUWVcxF", "%d", "01"))
 _SAMPLE = 50
 _NO_DATE = np.datetime64("NaT", "us")
 _CALENDAR = np.datetime64("0001-01-01"), np.datetime64("10000-01-01")
@@ -187,14 +189,14 @@ def _half_converted(texts: "pl.Series", dates: Dates) -> Mask:
 def _readings(texts: "pl.Series", form: str | None) -> tuple[Dates, Dates]:
     """Texts as dates, with the day first and with the month first. A format makes the two alike.
 
-    A workbook's or a database's typed dates arrive in ISO 8601, whatever the format of the text beside them.
+    A date that starts with its year needs no format. A workbook's typed dates arrive so, beside its text.
     """
     import polars as pl
 
     sure = _by_format(texts, form) if form else read_iso(texts)
     if not (rest := texts.set(pl.Series(~np.isnat(sure.local)), None)).count():
         return sure, sure
-    first, last = [read_iso(rest)] * 2 if form else _by_shape(rest)
+    first, last = _by_shape(rest.set(~rest.str.contains(r"^\d{4}[-/.]"), None) if form else rest)
     return _either(sure, first), _either(sure, last)
 
 
@@ -232,22 +234,35 @@ def _times(clocks: "pl.Series") -> "pl.Series":
     return parsed("1970-01-01 " + clocks, (f"%Y-%m-%d {each}" for each in _CLOCKS)).to_physical()
 
 
+def _unusable(form: str) -> InputError:
+    return InputError(f"Can't use the date_format {form!r}. Write it as in '%d/%m/%Y %H:%M'.")
+
+
 def _by_format(texts: "pl.Series", form: str) -> Dates:
     """The format is Python's, which differs from that of polars in a few directives."""
     import polars as pl
 
+    if "%" not in form:
+        raise _unusable(form)
     ours, ahead = form.replace("%b", "%B").replace("%f", "%.f"), np.full(len(texts), np.nan)
     if fraction := re.search(r"([.,:])%f", form):
         ours = ours.replace(f"{fraction[1]}%.f", "%.f")
         texts = texts.str.replace(rf"(.*)[{fraction[1]}]", "$1.")
     if form.endswith("%z"):
         ours, (texts, ahead) = ours.removesuffix("%z").rstrip(), split_zone(texts)
+    if "%p" not in form:
+        ours = ours.replace("%I", "%H")
+    if form in ("%d%m%Y", "%m%d%Y"):  # Stored as a number, 01082024 has lost its zero.
+        texts = texts.str.replace(r"^\d{7}$", "0$0")
+    for directives, directive, default in _DEFAULTS:
+        if not re.search(f"%[{directives}]", form):
+            ours, texts = f"{directive} {ours}", f"{default} " + texts
     if re.search("%[HI]", form) and "%M" not in form:
         ours, texts = f"{ours} %M", texts + " 00"
     try:
         local = parsed(texts, [ours])
     except pl.exceptions.PolarsError:
-        raise InputError(f"Can't use the date_format {form!r}. Write it as in '%d/%m/%Y %H:%M'.") from None
+        raise _unusable(form) from None
     if "%y" in form:  # As in POSIX, 69 is the first year of the 1900s.
         return Dates(local.dt.offset_by("-100y").zip_with(local.dt.year() == 2069, local).to_numpy(), ahead)
     # Polars would take 24 for the year 0024.

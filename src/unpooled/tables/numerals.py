@@ -11,24 +11,8 @@ if TYPE_CHECKING:
 
 # "None" and "unknown" are left out, since they are often real levels.
 MISSING = (
-    *(
-        "",
-        "NA",
-        "N/A",
-        "n/a",
-        "N/a",
-        "na",
-        "n.a.",
-        "N.A.",
-        "NaN",
-        "nan",
-        "NAN",
-        "NULL",
-        "null",
-        "Null",
-        "\\N",
-    ),
-    *("<NA>", "NaT", ".", "?", "--", "#N/A", "#NULL!", "#DIV/0!", "#VALUE!", "#NUM!"),
+    *("", "NA", "N/A", "n/a", "N/a", "na", "n.a.", "N.A.", "NaN", "nan", "NAN", "NULL", "null", "Null"),
+    *("\\N", "<NA>", "NaT", ".", "?", "--", "#N/A", "#NULL!", "#DIV/0!", "#VALUE!", "#NUM!"),
 )
 DASHES = ("-", "\u2013", "\u2014")
 _AMONG_NUMBERS = (*DASHES, "missing")

@@ -65,7 +65,6 @@ def read(path: Path, label: str, reading: Reading) -> Source:
         len(frame),
         lambda places: [*map(column, places)],
         labels={place: labels[name] for place, name in enumerate(frame.columns) if name in labels},
-        widened=True,
     )
 
 

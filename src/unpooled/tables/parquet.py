@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 SUFFIXES = (".parquet", ".pq")
+_ODD_OFFSET = r"Z|[+-]\d\d(?!:00):?\d\d"
 _SPAN = 1 << 19
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
@@ -53,6 +54,7 @@ def read(path: Path, label: str, reading: Reading) -> Source:
 
     with explained():
         schemas = [parquet.read_schema(file) for file in files]
+        _check_alike(schemas, label)
         scans = map(_scan, files, schemas, _partitions(path, files))
         rows = pl.concat([*scans], how="diagonal_relaxed")
         names, size = rows.collect_schema().names(), rows.select(pl.len()).collect().item()
@@ -80,14 +82,25 @@ def read(path: Path, label: str, reading: Reading) -> Source:
             pieces.append(piece if length == len(some) else piece[some - first])
         return pl.concat(pieces, how="vertical_relaxed").get_columns()
 
-    return Source(
-        label,
-        header_of(names),
-        size,
-        lambda places: collected(rows, places).get_columns(),
-        pick=pick,
-        widened=any(each.types != schemas[0].types for each in schemas),
-    )
+    return Source(label, header_of(names), size, lambda at: collected(rows, at).get_columns(), pick=pick)
+
+
+def _check_alike(schemas: Sequence[Any], label: str) -> None:
+    """Polars would stack dates with numbers as numbers, and take Age and age for two columns with gaps."""
+    from pyarrow import types
+
+    first: dict[str, Any] = {}
+    for schema in schemas:
+        for ours in (each for each in schema if not types.is_null(each.type)):
+            theirs = first.setdefault(ours.name.casefold(), ours)
+            kinds = {
+                (types.is_temporal(each.type), getattr(each.type, "tz", None)) for each in (ours, theirs)
+            }
+            if theirs.name not in schema.names or (theirs.name == ours.name and len(kinds) > 1):
+                raise DataError(
+                    f"Can't read {label}: one file has {theirs.name!r} as {theirs.type}, and another has "
+                    f"{ours.name!r} as {ours.type}. Write them alike, or name the files one by one."
+                )
 
 
 def _version(path: Path) -> list[tuple[object, ...]]:
@@ -101,9 +114,8 @@ def _scan(file: Path, schema: Any, cells: dict[str, str | float]) -> "pl.LazyFra
 
     partition = [pl.lit(cell).alias(name) for name, cell in cells.items() if name not in schema.names]
     zones = {each.name: getattr(each.type, "tz", None) or "" for each in schema}
-    if not (
-        zones := {name: zone for name, zone in zones.items() if re.fullmatch(r"[+-]\d\d:(?!00)\d\d", zone)}
-    ):
+    zones = {name: zone for name, zone in zones.items() if re.fullmatch(_ODD_OFFSET, zone)}
+    if not zones:
         return pl.scan_parquet(file, glob=False, hive_partitioning=False).with_columns(partition)
     table = parquet.ParquetFile(file).read()
     for name in zones:

@@ -25,7 +25,6 @@ from unpooled.errors import DataError, InputError, listing
 from unpooled.tables import numerals
 from unpooled.tables.columns import convert, harmonised, is_polars_text, labelled, recoded, restored, without
 from unpooled.tables.dates import dated, plain_dates, spellings
-from unpooled.tables.precision import narrowed
 from unpooled.tables.reading import EVERY_COLUMN, Reading
 from unpooled.tables.sources import Source
 
@@ -165,8 +164,6 @@ class Part:
         if source.untyped and not numerals.are_plain(series, decimal, source.decimal):
             series = numerals.plain(series, name, decimal, source.decimal, self.infer)
         values = convert(series, name, source.untyped)
-        if source.widened and not isinstance(values, Labels):
-            values = narrowed(values)
         if (
             decimal
             and not source.untyped

@@ -26,7 +26,13 @@ def as_typed(numbers: Floats, bits: int = SINGLE) -> Floats:
 
 
 def narrowed(numbers: Floats) -> Floats:
-    """Doubles as they were typed, where they are single-precision numbers that something has widened."""
+    """Numbers as they were typed, where they are of single precision, even if since widened to doubles."""
     with np.errstate(over="ignore"):
         single = numbers.astype(np.float32) == numbers
-    return np.where(single, as_typed(numbers), numbers) if (numbers[single] % 1).any() else numbers
+        if single.any():  # Whole numbers, halves and quarters are common, and are exact.
+            single &= np.rint(4 * numbers) != 4 * numbers
+    if not single.any():
+        return numbers
+    typed, result = as_typed(numbers[single]), numbers.copy()
+    result[single] = np.where(typed.astype(np.float32) == numbers[single], typed, numbers[single])
+    return result

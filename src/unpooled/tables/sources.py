@@ -17,8 +17,7 @@ class Source:
 
     `untyped` text may spell numbers, and `decimal` is the mark that the rest of the file shows. `labels`
     are value labels, by place. A source that can `pick` some rows, in order, need not fit in memory.
-    Its doubles may have been `widened` from four bytes. If `read` takes cells such as NA for gaps, then
-    `verbatim` gives them as they are written.
+    If `read` takes cells such as NA for gaps, then `verbatim` gives them as they are written.
     """
 
     label: str
@@ -31,7 +30,6 @@ class Source:
     decimal: str | None = None
     labels: Mapping[int, Mapping[Any, str]] = field(default_factory=dict)
     pick: Callable[[Sequence[int], Codes], Sequence[Any]] | None = None
-    widened: bool = False
     verbatim: Callable[[Sequence[int]], Sequence[Any]] | None = None
 
     def __post_init__(self) -> None:
@@ -69,7 +67,13 @@ def from_frame(frame: Any, label: str = "the data frame") -> Source:
     if library == "polars" and hasattr(frame, "to_series"):
         copy = frame.clone()
         return Source(label, header_of(copy.columns), len(copy), lambda at: [*map(copy.to_series, at)])
+    if library == "pyarrow" and hasattr(frame, "schema"):
+        # Polars would drop the order of categories. As floats, long whole numbers would collide.
+        import pandas as pd
+
+        whole = {kind: pd.ArrowDtype(kind) for kind in frame.schema.types if str(kind) in ("int64", "uint64")}
+        frame = frame.to_pandas(types_mapper=whole.get, date_as_object=False, ignore_metadata=True)
     if hasattr(frame, "iloc") and hasattr(frame, "columns"):
         copy = frame.copy(deep=False)
         return Source(label, header_of(copy.columns), len(copy), lambda at: [copy.iloc[:, i] for i in at])
-    raise InputError(f"Expected a pandas or polars DataFrame, not {type(frame).__name__}.")
+    raise InputError(f"Expected a pandas or polars DataFrame, or an Arrow table, not {type(frame).__name__}.")
