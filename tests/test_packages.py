@@ -100,6 +100,8 @@ def test_a_short_sas_number_and_a_format_with_a_width(tmp_path, monkeypatch):
             "2020-02-01",
         ),
         ("xpt", ["TIME8."], 30_600, "08:30:00"),
+        ("xpt", ["TOD8."], DAY * 86_400 + 30_600, "08:30:00"),
+        ("sav", ["TIME8", "DTIME11"], 90_000, "90000"),
         ("xpt", ["BEST12.", "DOLLAR8.2"], DAY, DAY),
         ("sav", ["EDATE10", "DATETIME20", "MOYR8"], (DAY + 137_775) * 86_400, "2020-02-01"),
     ],

@@ -17,7 +17,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import xlsxwriter
-from cells import cells_of, cells_of, column, stored
+from cells import cells_of, column, stored
 from deployments import Bench
 from hypothesis import given
 from hypothesis import strategies as st

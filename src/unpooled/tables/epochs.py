@@ -35,12 +35,15 @@ _TIME_OF_DAY = r"D?TIME|HHMM|TOD|TIMEAMPM|(B|E|IS)8601TM"
 
 
 def as_shown(series: "pl.Series", package: str, form: str) -> "pl.Series":
-    """Numbers as dates or times of day, if their format says so. One past the calendar stays a numeral."""
+    """Numbers as dates or times of day, if their format says so. One past their range stays a numeral."""
     import polars as pl
 
     numbers = series.cast(float).to_numpy()
     if re.fullmatch(_TIME_OF_DAY, form):
-        return pl.Series(numbers % 86_400 * 1e9).cast(pl.Int64, strict=False).cast(pl.Time)
+        clocks = pl.Series(numbers % 86_400 * 1e9).cast(pl.Int64, strict=False).cast(pl.Time).cast(pl.String)
+        # Only TOD and TIMEAMPM drop whole days. Under the others, 25 hours is a duration, and not 01:00.
+        fits = series.is_between(0, 86_400, "left") | (form in ("TOD", "TIMEAMPM"))
+        return clocks.zip_with(fits, series.cast(pl.String))
     if (moments := _microseconds(numbers, package, form)) is None:
         return series
     within = (moments >= _FIRST) & (moments <= _LAST)

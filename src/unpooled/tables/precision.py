@@ -7,6 +7,7 @@ import numpy as np
 from unpooled.design.values import Floats
 
 SINGLE = 24
+_BLOCK = 1 << 15
 
 
 def as_typed(numbers: Floats, bits: int = SINGLE) -> Floats:
@@ -27,10 +28,13 @@ def as_typed(numbers: Floats, bits: int = SINGLE) -> Floats:
 
 def narrowed(numbers: Floats) -> Floats:
     """Numbers as they were typed, where they are of single precision, even if since widened to doubles."""
+    single = np.empty(len(numbers), bool)
     with np.errstate(over="ignore"):
-        single = numbers.astype(np.float32) == numbers
-        if single.any():  # Whole numbers, halves and quarters are common, and are exact.
-            single &= np.rint(4 * numbers) != 4 * numbers
+        for start in range(0, len(numbers), _BLOCK):  # Every column passes here, so keep to the cache.
+            block = numbers[start : start + _BLOCK]
+            short = block.astype(np.float32)
+            # Whole numbers, halves and quarters are common, and are exact.
+            single[start : start + _BLOCK] = (short == block) & (np.rint(4 * short) != 4 * short)
     if not single.any():
         return numbers
     typed, result = as_typed(numbers[single]), numbers.copy()
