@@ -3,11 +3,13 @@
 from datetime import timedelta, timezone
 
 import pandas as pd
+import polars as pl
 import pytest
 import xlsxwriter
 from cells import cells_of, column, stored
 
 import unpooled as up
+from unpooled.design.values import Dates
 
 SPELLINGS = {
     "13.01.2024 23.50": "2024-01-13T23:50:00",
@@ -25,6 +27,7 @@ SPELLINGS = {
     "2024-01-13T08:15Z": "2024-01-13T08:15:00+00:00",
     "2024-01-13 08:15:00 -0330": "2024-01-13T08:15:00-03:30",
     "13/01/2024 08:15+01": "2024-01-13T08:15:00+01:00",
+    "1900-01-01 00:00:00+00:19:32": "1900-01-01T00:00:00+00:19",
     "9999-12-31": "9999-12-31",
 }
 
@@ -46,6 +49,11 @@ def test_what_is_no_date_among_dates_stops(text, tmp_path):
         ("20240815", "%Y%m%d"),
         ("01082024", "%d%m%Y"),
         ("2024081509", "%Y%m%d%H"),
+        ("23:10", "%H:%M"),
+        ("15/08 09:30", "%d/%m %H:%M"),
+        ("Aug 2024", "%b %Y"),
+        ("2024-228", "%Y-%j"),
+        ("15/08/2024 09:30", "%d/%m/%Y %I:%M"),
         ("15/08/69", "%d/%m/%y"),
         ("15/08/68", "%d/%m/%y"),
         ("15 Aug 24", "%d %b %y"),
@@ -59,6 +67,15 @@ def test_a_format_means_what_it_does_in_python(text, form, tmp_path):
         for by_cell in (False, True):
             (read,) = column(tmp_path, [text], by_cell=by_cell, **options)
             assert pd.Timestamp(read).isoformat() == pd.to_datetime(text, format=form).isoformat()
+
+
+def test_a_format_beside_other_spellings(tmp_path):
+    assert column(tmp_path, ["13/01/2024", "2024/1/14"], date_format="%d/%m/%Y") == [
+        "2024-01-13",
+        "2024-01-14",
+    ]
+    assert column(tmp_path, [1082024, 15082024], date_format="%d%m%Y") == ["2024-08-01", "2024-08-15"]
+    assert column(tmp_path, [1122024, 12152024], date_format="%m%d%Y") == ["2024-01-12", "2024-12-15"]
 
 
 def test_a_format_leaves_other_numbers_alone_and_takes_no_short_year_for_a_long(tmp_path):
@@ -104,3 +121,26 @@ def test_dates_that_a_spreadsheet_half_converted_stop(tmp_path):
         with pytest.raises(up.DataError, match=r"may have swapped.*2024-12-05.*row 3"):
             stored(path, "x", **options)
     assert stored(write("15/08/2024", pd.Timestamp("2024-12-25")), "x") == ["2024-08-15", "2024-12-25"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "dta"])
+def test_dates_are_not_written_out_to_be_used(suffix, tmp_path, monkeypatch):
+    """Writing 300,000 times as text and parsing them again takes seconds."""
+    if suffix == "dta":
+        pytest.importorskip("pyreadstat")
+    start = pd.Series(pd.to_datetime(["2020-01-01 06:00", "2020-02-28 12:00", "2021-03-01 00:00"]))
+    rows = pd.DataFrame({"a": start, "b": (start + pd.Timedelta(hours=36))[:2]})
+    paths = [tmp_path / f"{name}.{suffix}" for name in "ab"]
+    for path, own in zip(paths, (rows[:1], rows[1:]), strict=True):
+        getattr(own, f"to_{suffix.replace('dta', 'stata')}")(path)
+    monkeypatch.delattr(Dates, "_texts")
+    options = {"missing_codes": {"*": [-1, "1900-01-01"]}, "derive": {"end": "coalesce(b, a)"}}
+    for federation in (up.Federation.from_files(paths, **options), up.Federation.from_frame(rows, **options)):
+        fit = up.glm(federation, "days(a, end) ~ 1", where="a > '2020-01-01'")
+        assert (fit.n, fit.params.item()) == (3, pytest.approx(1))
+
+
+def test_a_typed_date_past_the_calendar_is_named():
+    rows = pl.DataFrame({"x": [1, 2, 2**31 - 1]}).cast(pl.Date)
+    with pytest.raises(up.DataError, match=r"also other values.*row 3"):
+        cells_of(up.Federation.from_frame(rows), "x")

@@ -595,6 +595,11 @@ def database(request, tmp_path):
     return url
 
 
+@pytest.mark.parametrize("number", ["CAST(5.7 AS real)", "CAST(CAST(5.7 AS real) AS double precision)"])
+def test_a_real_in_sql_is_as_typed(number, database):
+    assert cells_of(up.Federation.from_sql(database, f"SELECT {number} AS x"), "x") == [5.7]
+
+
 def test_sql(database, clean, capsys):
     query = "SELECT * FROM stays WHERE sex LIKE '%ale' AND ':a' <> ''"
     assert result(up.Federation.from_sql(database, query, "hospital", derive=STAY)) == clean

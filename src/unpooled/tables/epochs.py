@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unpooled.design.values import Floats
+from unpooled.design.values import Dates, Floats
 
 if TYPE_CHECKING:
     import polars as pl
@@ -35,17 +35,23 @@ _TIME_OF_DAY = r"D?TIME|HHMM|TOD|TIMEAMPM|(B|E|IS)8601TM"
 
 
 def as_shown(series: "pl.Series", package: str, form: str) -> "pl.Series":
-    """Numbers as dates or times of day, if their format says so. One past the calendar stays a numeral."""
+    """Numbers as dates or times of day, if their format says so. One past their range stays a numeral."""
     import polars as pl
 
     numbers = series.cast(float).to_numpy()
     if re.fullmatch(_TIME_OF_DAY, form):
-        return pl.Series(numbers % 86_400 * 1e9).cast(pl.Int64, strict=False).cast(pl.Time)
+        clocks = pl.Series(numbers % 86_400 * 1e9).cast(pl.Int64, strict=False).cast(pl.Time).cast(pl.String)
+        # Only TOD and TIMEAMPM drop whole days. Under the others, 25 hours is a duration, and not 01:00.
+        fits = series.is_between(0, 86_400, "left") | (form in ("TOD", "TIMEAMPM"))
+        return clocks.zip_with(fits, series.cast(pl.String))
     if (moments := _microseconds(numbers, package, form)) is None:
         return series
-    moments = np.where((moments >= _FIRST) & (moments <= _LAST), moments, np.nan)
-    dates = pl.Series(moments).cast(pl.Int64, strict=False).cast(pl.Datetime("us"))
-    return dates.cast(pl.String).fill_null(series.cast(pl.String))
+    within = (moments >= _FIRST) & (moments <= _LAST)
+    local = np.where(within, moments, np.nan).astype("datetime64[us]")
+    if (within | np.isnan(moments)).all():
+        return pl.Series(local)
+    texts = pl.Series([*Dates(local, np.full(len(local), np.nan))])
+    return texts.zip_with(pl.Series(within), series.cast(pl.String))
 
 
 def _microseconds(numbers: Floats, package: str, form: str) -> Floats | None:
