@@ -7,6 +7,7 @@ import statsmodels.formula.api as smf
 from scipy import stats
 
 import unpooled as up
+from unpooled.api.student import estimate_of
 
 
 def federation(rows, policy=None):
@@ -75,3 +76,12 @@ def test_a_trial_of_few_clusters_covers(sites):
         return fit.pvalues["treated"] > 0.05
 
     assert np.mean([*map(covers, range(300))]) > 0.91
+
+
+@pytest.mark.parametrize("df", [1.5, 30, 200, 1234.5, 1e6])
+@pytest.mark.parametrize("t", [0, 0.3, 2, 6, 15])
+def test_student_s_t_is_scipy_s_at_any_degrees_of_freedom(df, t):
+    ours = estimate_of(t, 1.0, df)
+    assert ours.p_value == pytest.approx(2 * stats.t.sf(t, df), rel=1e-8, abs=1e-25)
+    for level in (0.5, 0.95, 0.99999):
+        assert ours.conf_int(level) == pytest.approx(stats.t.interval(level, df, t), abs=1e-9)

@@ -21,8 +21,9 @@ ANALYSES = {
     "trial": lambda sites: up.trial_ate(sites, "y", "treated", "age"),
     **{
         family: lambda sites, family=family: up.glm(sites, "y ~ age", family)
-        for family in ("gaussian", "binomial", "poisson", "gamma")
+        for family in ("binomial", "poisson", "gamma")
     },
+    "log link": lambda sites: up.glm(sites, "y ~ age", link="log"),
     "train": lambda sites: up.train(sites, "y ~ age"),
     "train a number": lambda sites: up.train(sites, "y ~ age", family="gaussian"),
     "cox": lambda sites: up.cox(sites, "age", "days", "y"),
@@ -48,7 +49,7 @@ def test_every_analysis_asks_which_of_1_and_2_is_the_event(patients, analysis, p
 @pytest.mark.parametrize("values", [(-1, 1), (0, 100), (0, 0.5), (2019, 2020), (0.001, 0.0025), (-9, 0)])
 def test_the_message_names_both_values(patients, values, site):
     with pytest.raises(up.DataError, match=rf"I\(y == {values[1]}\) or I\(y == {values[0]}\)"):
-        ANALYSES["gaussian"](coded(patients, values, site=site))
+        up.trial_ate(coded(patients, values, site=site), "y", "treated", site_effects="none")
 
 
 @POLICIES
@@ -58,6 +59,11 @@ def test_a_plain_or_a_named_event_gives_the_risk_ratio(patients, policy):
         sites = coded(patients, values, policy)
         found = up.trial_ate(sites, outcome, "treated", measure="ratio", site_effects="none")
         assert found.estimate == pytest.approx(risks[1] / risks[0]) and found.to_dict()["binary"]
+
+
+def test_a_linear_model_has_the_same_slopes_however_two_values_are_coded(patients):
+    slopes = (up.glm(coded(patients, values), "y ~ age").params["age"] for values in ([0, 1], [1, 2]))
+    assert next(slopes) == pytest.approx(next(slopes))
 
 
 def test_labels_need_naming_too(patients, tmp_path):

@@ -111,7 +111,8 @@ def with_a_tiny_site(rows):
 )
 def test_a_policy_does_not_move_the_adjusted_effect(change, options):
     rows = change(study(1))
-    ours, free = (up.ate(federation(rows, each), "y", "treated", X, **options) for each in (True, False))
+    ours = up.ate(federation(rows), "y", "treated", X, **options)
+    free = up.ate(federation(rows, False), "y", "treated", X, **options | {"folds": None})
     assert ours.site_effects["chosen"] == free.site_effects["chosen"] == "adjusted"
     assert ours.estimate == pytest.approx(free.estimate, abs=0.35 * free.std_error)
     assert ours.std_error == pytest.approx(free.std_error, rel=0.15)

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from unpooled.causal.complete_cases import check_complete_cases
+from unpooled.causal.far_values import capped, far_note
 from unpooled.causal.plan import AtePlan, filled, present
 from unpooled.design.expressions import Expression, call
 from unpooled.design.factors import RARE, Categorical, Numeric
@@ -53,6 +54,7 @@ class Cohort:
     candidate: str | None = None
     observed: Expression | None = None
     lenses: tuple[Design, ...] = ()
+    variables: Mapping[Variable, Agreed] = dataclasses.field(default_factory=dict)
 
     @property
     def n(self) -> int:
@@ -124,11 +126,19 @@ def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
     )
 
     formulas = list(dict.fromkeys([plan.propensity_terms, plan.outcome_terms]))
-    designs = [design_of(terms, agreed) for terms in formulas]
+
+    def standardised() -> Analysis[list[Design]]:
+        return gather(_standardise(sample, design_of(terms, agreed)) for terms in formulas)
+
+    far: dict[Variable, Agreed] = {}
     if plan.quick:
-        designs = [_roughly_standardised(design, agreed) for design in designs]
+        designs = [_roughly_standardised(design_of(terms, agreed), agreed) for terms in formulas]
     else:
-        designs = yield from gather(_standardise(sample, design) for design in designs)
+        # A plain model is the textbook's, far values and all.
+        designs, far = yield from together(standardised(), capped(sample, {} if plan.is_plain else agreed))
+    if far:
+        agreed |= far
+        designs = yield from standardised()
     discrete = any(agreed[variable].is_discrete for term in plan.propensity_terms for variable in term)
     joined = [
         f"{listing(plan.joined)} joined the covariates, for the headline too, which needs its values."
@@ -147,7 +157,13 @@ def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
         balance=_balance(agreed),
         discrete=discrete,
         flow=flow,
-        notes=[*flow.notes, *design_notes(agreed), *joined],
+        notes=[
+            *flow.notes,
+            *design_notes(agreed),
+            *joined,
+            *(f"{far_note(each)} The models count them as merely high or low." for each in far),
+        ],
+        variables=agreed,
         lenses=tuple(lenses),
     ).with_outcome(outcome, moments)
 
@@ -204,5 +220,5 @@ def _balance(agreed: Mapping[Variable, Agreed]) -> Design:
             factors[variable.label] = replace(each.factor, reference=None)
         else:
             label = str(variable.expression) if variable.basis else variable.label
-            factors[label] = Numeric(label, each.factor.expression)
+            factors[label] = Numeric(label, each.factor.expression, getattr(each.factor, "usual", None))
     return Design(tuple((factor,) for factor in factors.values()))

@@ -84,6 +84,10 @@ class GlmPlan:
             raise InputError("Firth's correction and imputation need more rounds than quick=True allows.")
 
     @property
+    def is_linear(self) -> bool:
+        return (self.family, self.link) == ("gaussian", "identity")
+
+    @property
     def response(self) -> Expression:
         return call(FAMILIES[self.family].outcomes, self.outcome)
 
@@ -138,7 +142,8 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
         done(None) if plan.offset is None else fit_expression(sample, plan.offset),
         done((None, None)) if plan.weights is None else _with_moments(sample, plan.weights),
     )
-    yield from check_coding(sample, response, moments, flow.counts.min_cell)
+    if not plan.is_linear:  # Differences in the mean are right however two values are coded.
+        yield from check_coding(sample, response, moments, flow.counts.min_cell)
     agreed = fixed_effects.never_alone(plan.terms, agreed, flow.counts)
     design, weight = design_of(plan.terms, agreed), 1 if mass is None else mass.mean
     _check_size(plan, design, moments)
@@ -356,5 +361,5 @@ def _covariance(
         expected = bread if meat is None else meat
         bread, meat = bread if absorbed else expected, dispersion * expected
     inverted = design.uncentring @ inverse(bread + ridge, fit.active)
-    df = residual_df if (plan.family, plan.link) == ("gaussian", "identity") else np.inf
+    df = residual_df if plan.is_linear else np.inf
     return inverted @ meat @ inverted.T, np.full(len(bread), df, float), dispersion

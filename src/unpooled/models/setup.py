@@ -17,6 +17,8 @@ from unpooled.errors import DataError, InputError, listing
 from unpooled.queries.rounds import Analysis, Sample, ask, gather
 from unpooled.queries.schema import Describe, Histogram, Levels, Moments, Powers
 
+_CLOSER_LOOKS = 4
+
 
 @dataclass(frozen=True)
 class Agreed:
@@ -230,11 +232,17 @@ def _knots(
         count = (variable.df or variable.degree) - (variable.degree if variable.basis == "bs" else 2)
         ranks = np.arange(1, count + 1) / (count + 1) * moments.n
         knots = points[np.searchsorted(np.cumsum(counts), ranks)]
-        if count and np.diff([low, *knots, high]).min() < 2 * width:
+        crowded = count and np.diff([low, *knots, high]).min() < 2 * width
+        for _ in range(_CLOSER_LOOKS if crowded else 0):
             # A long tail crowds the quantiles into a few bins, so look closer at those.
-            middle, reach = (knots[0] + knots[-1]) / 2, (knots[-1] - knots[0] + width) / 2
-            points, counts, _ = yield from _histogram(sample, expression, middle, reach)
-            knots = points[np.searchsorted(np.cumsum(counts), ranks)]
+            middle, reach = (knots[0] + knots[-1]) / 2, (knots[-1] - knots[0] + points[1] - points[0]) / 2
+            points, counts, _digits = yield from _histogram(sample, expression, middle, reach)
+            before, knots = knots, points[np.searchsorted(np.cumsum(counts), ranks)]
+            # Beside one far value, a few bins may still hold most rows. Ties do too, but their knots stay.
+            if np.sort(counts[1:-1])[-5:].sum() < moments.n / 2 or (
+                np.array_equal(before, knots) and counts.max() < 0.99 * moments.n
+            ):
+                break
         inner = tuple(knot for knot in np.unique(knots).tolist() if low < knot < high)
     elif inner and variable.bounds == (None, None):
         low, high = min(low, inner[0] - coarse), max(high, inner[-1] + coarse)

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar
 
 import numpy as np
 from msgspec import Meta
+from msgspec.structs import replace
 
 from unpooled.design.expressions import (
     REQUIREMENTS,
@@ -29,12 +30,15 @@ from unpooled.queries.sums import PerSite, Sums
 MAX_LEVELS = 1_000
 # A site with fewer rows than this may have no value of a column by chance.
 _UNLUCKY = 20
+# A value this many standard deviations from its site's mean is worth a look across the sites.
+_SUSPECT = 6
 
 
 class Moments(Sums, frozen=True):
     """`varied` counts the sites, or more, at which a value is neither 0 nor 1.
 
-    A column in a role, such as an outcome, has its `coding` too.
+    A column in a role, such as an outcome, has its `coding` too. An effect's covariate is `suspect` at sites
+    that have a value far from their mean, or too few rows to tell.
     """
 
     n: int
@@ -42,6 +46,7 @@ class Moments(Sums, frozen=True):
     squares: float
     varied: int
     coding: Coding | None = None
+    suspect: int = 0
 
     @property
     def mean(self) -> float:
@@ -90,9 +95,11 @@ class Describe(Query[Description], frozen=True):
         if not isinstance(values, Labels):
             total, squares, varied = known or summary_of(values)
             in_role = isinstance(self.expression, Call) and self.expression.operation in REQUIREMENTS
-            moments = Moments(
-                len(rows), total, squares, int(varied), coding_of(values, rows.site) if in_role else None
-            )
+            moments = Moments(len(rows), total, squares, int(varied))
+            if in_role:
+                moments = replace(moments, coding=coding_of(values, rows.site))
+            elif self.sample.arm is not None:
+                moments = replace(moments, suspect=int(self._is_suspect(rows, moments)))
             return Description(moments, Levels((), 0, ()), number_at=example)
         present = values.present()
         if len(present) > MAX_LEVELS:
@@ -109,6 +116,13 @@ class Describe(Query[Description], frozen=True):
         order = tuple(each for each in declared if each[1] in listed)
         levels = Levels(tuple(sorted(listed)), unlisted, order, _sites_with_twins(rows, values, listed))
         return Description(Moments(0, 0.0, 0.0, 0), levels, category_at=example)
+
+    def _is_suspect(self, rows: Rows, moments: Moments) -> bool:
+        if not moments.varied:
+            return False
+        values = rows.numbers(self.expression)
+        reach = max(values.max() - moments.mean, moments.mean - values.min())
+        return bool(len(rows) <= SMALL_SITE or reach > _SUSPECT * moments.sd)
 
     def _nameable(self, rows: Rows, labels: Labels) -> tuple[list[str], int]:
         """Levels with enough rows at a site, and the other rows. One that fills a site needs its leave."""
@@ -130,13 +144,14 @@ def _sites_with_twins(rows: Rows, labels: Labels, listed: list[str]) -> int:
 
 
 class Powers(Query[Floats], frozen=True):
-    """Sums of the powers, from 0 to `highest`, of a standardised number."""
+    """Sums of the powers, from 0 to `highest`, of a standardised number, where it lies `within` a bound."""
 
     words: ClassVar[str] = "sums of a column's powers"
     expression: Expression
     centre: float
     scale: float
     highest: Annotated[int, Meta(ge=0, le=20)]
+    within: float | None = None
 
     @property
     def parameters(self) -> int:
@@ -144,6 +159,8 @@ class Powers(Query[Floats], frozen=True):
 
     def on_block(self, rows: Rows) -> Floats:
         x = (rows.recorded(self.expression).numbers(self.expression) - self.centre) / self.scale
+        if self.within is not None:
+            x = x[np.abs(x) <= self.within]
         return np.asarray(np.vander(x, self.highest + 1, increasing=True).sum(axis=0))
 
 
@@ -215,7 +232,8 @@ class Counts(Sums, frozen=True):
     parameters that it may release about itself. It is 0 if any of the sample's columns is `withheld` there,
     and `allowance_without` is then what it may release about the rest.
     `codes_of_labels` has a column, a value label and its code, in JSON, wherever the sample uses such codes.
-    `lacking` marks each of the sample's columns for want of which some site leaves out `min_cell` rows or more.
+    `lacking` marks each of the sample's columns for want of which some site leaves out `min_cell` rows or
+    more.
     """
 
     used: Floats
