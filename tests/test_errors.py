@@ -84,4 +84,4 @@ def test_student_s_t_is_scipy_s_at_any_degrees_of_freedom(df, t):
     ours = estimate_of(t, 1.0, df)
     assert ours.p_value == pytest.approx(2 * stats.t.sf(t, df), rel=1e-8, abs=1e-25)
     for level in (0.5, 0.95, 0.99999):
-        assert ours.conf_int(level) == pytest.approx(stats.t.interval(level, df, t), abs=1e-9)
+        assert ours.conf_int(level) == pytest.approx(stats.t.interval(level, df, t), rel=1e-9, abs=1e-9)

@@ -86,7 +86,7 @@ def test_a_value_of_a_few_patients_is_not_named_under_a_policy(patients):
         patients.assign(y=3 + 4 * (patients.index < 2)), "site", policy=up.Policy()
     )
     with pytest.raises(up.DataError, match="only two values, so") as refusal:
-        ANALYSES["gaussian"](sites)
+        ANALYSES["poisson"](sites)
     assert not {"3", "7"} & {*str(refusal.value)}
 
 
@@ -98,9 +98,9 @@ def test_sites_may_hold_one_value_or_differ_in_their_codes(patients, tmp_path, r
     y = np.where(patients.site == "rome", *(np.array(each)[patients.binomial] for each in (rome, others)))
     rows = patients.assign(y=y)
     with pytest.raises(up.DataError, match=message):
-        ANALYSES["gaussian"](up.Federation.from_frame(rows, "site"))
+        ANALYSES["poisson"](up.Federation.from_frame(rows, "site"))
     with pytest.raises(up.DataError, match=message):
-        Bench(tmp_path, rows).glm("y ~ age", "gaussian")
+        Bench(tmp_path, rows).glm("y ~ age", "poisson" if "1" in message else "gaussian")
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_sites_may_hold_one_value_or_differ_in_their_codes(patients, tmp_path, r
 def test_a_third_value_makes_a_number_and_costs_no_round(patients, outcome):
     rows = patients.assign(y=outcome(patients))
     sites = up.Federation.from_frame(rows, "site")
-    fit = ANALYSES["gaussian"](sites)
+    fit = up.glm(sites, "y ~ age")
     assert dict(fit.params) == pytest.approx(dict(smf.ols("y ~ age", rows).fit().params))
     assert fit.rounds == up.glm(sites, "gaussian ~ age").rounds
 

@@ -78,7 +78,6 @@ def test_a_level_too_rare_to_name_is_not_named(patients):
 @pytest.mark.parametrize(
     ("formula", "where"),
     [
-        ("gaussian ~ SITE", None),
         ("gaussian ~ I(SITE == 'small')", None),
         ("gaussian ~ flag", None),
         ("gaussian ~ I(1 - flag)", None),

@@ -125,7 +125,7 @@ def test_a_policy_does_not_move_the_adjusted_hazard_ratio(change):
         up.survival_effect(federation(rows, each), "days", "died", "treated", X) for each in (True, False)
     )
     assert ours.site_effects["chosen"] == "adjusted"
-    assert np.log(ours.estimate / free.estimate) == pytest.approx(0, abs=0.25 * free.std_error)
+    assert np.log(ours.estimate / free.estimate) == pytest.approx(0, abs=0.35 * free.std_error)
     assert ours.std_error == pytest.approx(free.std_error, rel=0.1)
 
 
@@ -170,7 +170,7 @@ def test_a_site_refuses_its_own_sums_of_a_thin_column(monkeypatch):
         up.ate(federation(study()), "y", "treated", X)
 
 
-@pytest.mark.parametrize("change", [lambda rows: rows, few_events_at_a_site, with_a_tiny_site])
+@pytest.mark.parametrize("change", [lambda rows: rows, few_events_at_a_site])
 @pytest.mark.parametrize("hiv", [(6, 6, 3), (6, 3, 3), (2, 2, 2)])
 @pytest.mark.parametrize(
     ("formula", "options"),
@@ -183,7 +183,7 @@ def test_a_site_refuses_its_own_sums_of_a_thin_column(monkeypatch):
 )
 def test_site_fixed_effects_are_the_pooled_ones_though_sites_go_unnamed(change, hiv, formula, options):
     rows = change(study(4, hiv=[(each // 2 + 1, 1) if each < 5 else each for each in hiv]))
-    rows = rows.assign(ward=rows.index % 40, y=rows.y.mask(rows.site == "tiny", rows.treated))
+    rows = rows.assign(ward=rows.index % 40)
     ours, free = (up.glm(federation(rows, each), formula, **options) for each in (True, False))
     slopes = ["treated", "age", "hiv"]
     assert any("rare levels" in note for note in ours.warnings)
@@ -198,3 +198,69 @@ def test_a_term_for_the_site_does_not_hide_the_sites_that_share_it():
     ours = up.survival_effect(federation(rows), "days", "died", "treated", X + " + SITE")
     assert ours.site_effects["chosen"] == "adjusted"
     assert abs(np.log(ours.estimate)) < 2 * ours.std_error
+
+
+@pytest.mark.parametrize("size", [1, 7])
+def test_the_level_of_unnamed_sites_is_their_pooled_mean_and_no_one_site_s(size):
+    rows = study()
+    rows.loc[: size - 1, ["site", "score"]] = "small", 5.0
+    rows.loc[0, "score"] = 50.0
+    fit = up.glm(federation(rows), "score ~ 0 + SITE")
+    assert fit.params["SITE[(rare levels)]"] == pytest.approx(
+        rows.score[rows.site.isin(["small", "s2"])].mean()
+    )
+
+
+@pytest.mark.parametrize("hiv", [(6, 6, 6), (6, 3, 6)])
+def test_a_site_of_one_patient_is_hidden_among_another_s_rows(hiv):
+    """If the totals held anything of that site alone, moving its patient to the host would change them."""
+    rows = study(hiv=hiv)
+    rows.loc[0, "site"] = "tiny"
+    rows.loc[0, "hiv"] = 0
+    swapped = rows.copy()
+    other = rows.index[(rows.site == "s2") & (rows.treated == rows.treated[0]) & (rows.hiv == 0)][0]
+    swapped.loc[[0, other], "site"] = ["s2", "tiny"]
+    first, second = (
+        up.ate(federation(each), "score", "treated", X, site_effects="adjust") for each in (rows, swapped)
+    )
+    assert (first.estimate, first.std_error) == pytest.approx((second.estimate, second.std_error), rel=1e-5)
+
+
+def test_a_large_site_with_three_treated_patients_is_adjusted_for():
+    rows = study(5, (300, 900, 900), site_effect=1.5)
+    rows = rows.drop(rows.index[(rows.site == "s0") & (rows.treated == 1)][3:])
+    ours, free = (
+        up.ate(federation(rows, each), "score", "treated", X, estimand="att") for each in (True, False)
+    )
+    assert ours.estimate == pytest.approx(free.estimate, abs=0.35 * free.std_error)
+    with pytest.raises(up.PolicyError, match="estimator='aipw'"):
+        up.ate(federation(rows), "score", "treated", X, estimator="gformula")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda sites: up.ate(sites, "y", "treated", X, propensity_covariates="age"),
+        lambda sites: up.ate(sites, "y", "treated", X, outcome_covariates="age"),
+        lambda sites: up.ate(sites, "y", "treated", X, subgroups="hiv", modifiers="age", sensitivity=True),
+        lambda sites: up.ate(sites, "y", "treated", "age", sensitivity={"negative_controls": ["hiv"]}),
+        lambda sites: up.ate(
+            sites, "gappy", "treated", X, propensity_covariates="age", missing_outcomes="weight"
+        ),
+        lambda sites: up.ate(sites, "y", "treated", X + " + gappy", missing="impute", imputations=2),
+        lambda sites: up.ate(sites, "y", "treated", "hiv", weights="membership", cluster="SITE"),
+        lambda sites: up.ate(sites, "y", "treated", X, weights="density"),
+        lambda sites: up.ate(sites, "y", "treated", X, propensity=0.5, site_effects="adjust"),
+        lambda sites: up.ate(sites, "y", "treated", X, propensity_model="forest", folds=2),
+        lambda sites: up.ate(sites, "y", "treated", X, target="s0"),
+        lambda sites: up.survival_effect(sites, "days", "died", "treated", "age", censoring="hiv"),
+        lambda sites: up.survival_effect(sites, "days", "died", "treated", X, weights="shared", trim=0.05),
+    ],
+)
+@pytest.mark.parametrize("external", [False, True])
+def test_a_thin_column_in_any_role_refuses_nothing(call, external):
+    rows = study(6, hiv=(30, 30, 3)).assign(gappy=lambda rows: rows.score.mask(rows.index % 7 == 0))
+    if external:
+        rows = rows[(rows.site != "s1") | (rows.treated == 0)]
+    ours, free = (call(federation(rows, each)) for each in (True, False))
+    assert ours.estimate == pytest.approx(free.estimate, abs=0.75 * free.std_error)

@@ -29,7 +29,7 @@ class Roster:
     """The groups, with their rows by arm and the parameters that each may release.
 
     `small_others` of the `other_sites` are small. Some site with a label has too few rows of each `withheld`
-    column to describe it.
+    column to describe it. The `host` shares its site terms with any sites that are too small for their own.
     """
 
     groups: Groups
@@ -39,6 +39,7 @@ class Roster:
     samples: list[Sample]
     small_others: int = 0
     withheld: frozenset[str] = frozenset()
+    host: str | None = None
 
     @property
     def sizes(self) -> Floats:
@@ -85,7 +86,8 @@ def choose_groups(cohort: Cohort, *outcomes: Expression) -> Roster:
     def rest_is_exposed() -> bool:
         rest = everyone - arms[own].sum(axis=0)
         small = ((rest > 0) & (rest < counts.min_cell)).any() or 0 < rest.sum() < _FEWEST_ROWS * width
-        return bool(small or (counts.min_cell and counts.sites - len(own) == 1))
+        hostless = counts.host(()) and not counts.host([names[site] for site in own])
+        return bool(small or (counts.min_cell and (counts.sites - len(own) == 1 or hostless)))
 
     while own and rest_is_exposed():
         own.pop()
@@ -106,6 +108,7 @@ def choose_groups(cohort: Cohort, *outcomes: Expression) -> Roster:
         [*samples, replace(cohort.sample, without=(*cohort.sample.without, *groups.own))][: len(groups)],
         counts.small_sites - int((sizes[own] <= SMALL_SITE).sum()),
         frozenset(columns[withheld[own].any(axis=0)].tolist()),
+        counts.host(groups.own),
     )
 
 
@@ -119,4 +122,6 @@ def for_adjustment(cohort: Cohort, roster: Roster) -> Roster:
     if not roster.withheld:
         return roster
     counts = cohort.flow.counts
-    return dataclasses.replace(one_group(cohort), other_sites=counts.sites, small_others=counts.small_sites)
+    return dataclasses.replace(
+        one_group(cohort), other_sites=counts.sites, small_others=counts.small_sites, host=roster.host
+    )

@@ -59,7 +59,13 @@ def _intercepts(cohort: Cohort, roster: Roster) -> SiteCoefficients | None:
         return None
     fewest = SMALL_SITE + 1 if many_small else 1
     return SiteCoefficients(
-        roster.groups, Design(((),)), (WEAK_RIDGE,), (fewest,), cohort.plan.arm, fold=cohort.sample.fold
+        roster.groups,
+        Design(((),)),
+        (WEAK_RIDGE,),
+        (fewest,),
+        cohort.plan.arm,
+        fold=cohort.sample.fold,
+        host=roster.host,
     )
 
 

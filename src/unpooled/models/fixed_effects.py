@@ -1,7 +1,8 @@
 """Site fixed effects where a policy leaves some sites unnamed.
 
 Those sites share one level of `SITE`. Each also solves for its own departure from that level, so the other
-coefficients are those of the pooled fit with an intercept for every site.
+coefficients are those of the pooled fit with an intercept for every site. Only sites of fewer than
+`min_cell` rows have none, and share one with another site.
 """
 
 from collections.abc import Mapping
@@ -18,8 +19,9 @@ from unpooled.numerics.families import LINKS, residuals
 from unpooled.queries.schema import Counts
 from unpooled.queries.site_coefficients import SiteCoefficients
 
-# The ridge on a departure is worth this much of a row. It keeps a site with no events finite.
-_RIDGE = 1e-5
+# The ridge on a departure is worth this share of the site's rows. It keeps a site with no events finite, and
+# makes the shared level the sites' mean by size, which tells no more than their total does.
+_RIDGE = 1e-6
 
 
 def unnamed_sites(terms: Terms, agreed: Mapping[Variable, Agreed]) -> tuple[Variable, Categorical] | None:
@@ -45,9 +47,21 @@ def never_alone(terms: Terms, agreed: Mapping[Variable, Agreed], counts: Counts)
     return {**agreed, variable: replace(agreed[variable], factor=factor)}
 
 
-def departures(factor: Categorical, family: str, link: str, mean: float, weight: float) -> SiteCoefficients:
+def departures(
+    factor: Categorical, counts: Counts, family: str, link: str, mean: float, weight: float
+) -> SiteCoefficients:
     """The unnamed sites' own intercepts. The outcome's `mean` and the mean `weight` scale the ridge."""
     y = np.array([mean])
     row = weight * float(residuals(family, link, LINKS[link].predictor(y), y).expected[0])
     named = Groups(tuple(level for level in factor.levels if level != RARE), True)
-    return SiteCoefficients(named, Design(((),)), (_RIDGE * row,), (1,))
+    return SiteCoefficients(
+        named, Design(((),)), (_RIDGE * row,), (1,), host=counts.host(named.own), per_row=True
+    )
+
+
+def absorbed(own: SiteCoefficients | None, counts: Counts) -> int:
+    """How many more intercepts the sites have than the fit shows."""
+    if own is None:
+        return 0
+    speaking = int(counts.used_by_site.values.any(axis=1).sum())
+    return max(speaking - len(own.groups), 0)

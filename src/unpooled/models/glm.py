@@ -44,7 +44,7 @@ from unpooled.queries.glm import (
     score_point,
 )
 from unpooled.queries.rounds import Analysis, Sample, ask, done, together
-from unpooled.queries.schema import Moments
+from unpooled.queries.schema import Counts, Moments
 from unpooled.queries.scope import REGRESSION, TRAINING, Scope, cap, kinds
 from unpooled.queries.site_coefficients import SiteCoefficients
 
@@ -142,12 +142,11 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
         done(None) if plan.offset is None else fit_expression(sample, plan.offset),
         done((None, None)) if plan.weights is None else _with_moments(sample, plan.weights),
     )
-    if not plan.is_linear:  # Differences in the mean are right however two values are coded.
-        yield from check_coding(sample, response, moments, flow.counts.min_cell)
+    yield from check_coding(sample, response, moments, flow.counts.min_cell, plan.is_linear)
     agreed = fixed_effects.never_alone(plan.terms, agreed, flow.counts)
     design, weight = design_of(plan.terms, agreed), 1 if mass is None else mass.mean
     _check_size(plan, design, moments)
-    own = _unnamed_intercepts(plan, agreed, moments.mean, weight)
+    own = _unnamed_intercepts(plan, agreed, flow.counts, moments.mean, weight)
     model = Glm(design, response, plan.family, plan.link, offset, weights, own=own)
     ridge = np.diag([plan.penalty * flow.n * (name != "Intercept") for name in design.names])
     ridge *= weight
@@ -174,7 +173,7 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
     elif meat is None:
         meat = yield from steps.meat(fit.coefficients, inverse(fit.point.information, fit.active))
 
-    absorbed = flow.counts.sites - len(own.groups) if own else 0
+    absorbed = fixed_effects.absorbed(own, flow.counts)
     covariance, df, dispersion = _covariance(plan, design, fit, sums, meat, ridge, absorbed)
     covariance = covariance[np.ix_(fit.active, fit.active)]
     uncentre = design.uncentring[fit.active]
@@ -213,7 +212,7 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
 
 
 def _unnamed_intercepts(
-    plan: GlmPlan, agreed: Mapping[Variable, Agreed], mean: float, weight: float
+    plan: GlmPlan, agreed: Mapping[Variable, Agreed], counts: Counts, mean: float, weight: float
 ) -> SiteCoefficients | None:
     if (found := fixed_effects.unnamed_sites(plan.terms, agreed)) is None:
         return None
@@ -222,7 +221,7 @@ def _unnamed_intercepts(
             "Some sites' policies allow no coefficient of their own, and firth or a solver can't fit one "
             "that stays at its site. Leave that option out, or leave those sites out with where."
         )
-    return fixed_effects.departures(found[1], plan.family, plan.link, mean, weight)
+    return fixed_effects.departures(found[1], counts, plan.family, plan.link, mean, weight)
 
 
 def _with_moments(sample: Sample, expression: Expression) -> Analysis[tuple[Expression, Moments]]:

@@ -13,9 +13,12 @@ from unpooled.queries.schema import Moments, Powers
 _ROUNDING = 1e-11
 
 
-def check_coding(sample: Sample, outcome: Expression, moments: Moments, min_cell: int) -> Analysis[None]:
+def check_coding(
+    sample: Sample, outcome: Expression, moments: Moments, min_cell: int, linear: bool = False
+) -> Analysis[None]:
     """Refuse an outcome with two values other than 0 and 1, or with two at each site that differ by site.
 
+    A `linear` model's slopes are right under any coding that the sites share.
     It takes a round only if the outcome is not 0/1 and no site has a third value.
     """
     coding = moments.coding
@@ -24,6 +27,8 @@ def check_coding(sample: Sample, outcome: Expression, moments: Moments, min_cell
     if not coding.several:
         powers = yield from ask(Powers(sample, outcome, moments.mean, moments.sd, 4))
         if (found := _two_points(powers)) is not None:
+            if linear:
+                return
             points, counts = found
             values = moments.mean + moments.sd * points
             raise DataError(_unclear(outcome, values if counts.min() >= min_cell else None))

@@ -71,10 +71,11 @@ class Estimator(Record, frozen=True):
 
     @property
     def by_site(self) -> tuple[object, ...]:
-        """Shifts come from each site's residuals, and not from its sums of the models' columns."""
-        if self.shifts is None or self.weigher.membership is not None:
+        """Without labels, no sum of the outcome model's columns is over one site's rows."""
+        if self.weigher.labels_rows or (self.outcomes and self.outcomes.labels_rows):
             return (self,)
-        return (self.lens, *self.shifts.test.by_site)
+        shifts = (self.lens, *self.shifts.test.by_site) if self.shifts else ()
+        return (*self.weigher.by_site, *shifts)
 
 
 class OwnDerivatives(Sums, frozen=True):

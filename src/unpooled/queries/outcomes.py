@@ -34,6 +34,10 @@ class Outcomes(Record, frozen=True):
         design = Extended(self.design, self.treatment, self.sites)
         return Glm(design, self.outcome, self.family, self.link, None, self.observed, self.trees, self.own)
 
+    @property
+    def labels_rows(self) -> bool:
+        return bool((self.sites and self.sites.groups.own) or (self.own and self.own.groups.own))
+
     def profile(self, rows: Rows) -> Profile | None:
         return None if self.own is None else self.glm.profile(rows, self.coefficients)
 

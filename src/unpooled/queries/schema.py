@@ -1,7 +1,7 @@
 """Queries that set an analysis up: what the columns hold, and who is counted."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Annotated, ClassVar
 
@@ -259,6 +259,13 @@ class Counts(Sums, frozen=True):
     def min_cell(self) -> int:
         """The strictest site's."""
         return max(self.min_cells)
+
+    def host(self, besides: Sequence[str]) -> str | None:
+        """If some sites are too small to give their counts, the smallest other site that does."""
+        sizes = dict(zip(self.used_by_site.sites, self.used_by_site.values.sum(axis=1), strict=True))
+        speaking = [site for site, size in sizes.items() if size]
+        able = [site for site in speaking if site not in besides]
+        return min(able, key=sizes.__getitem__) if able and len(speaking) < self.sites else None
 
     def withheld_columns(self, columns: int) -> tuple[Mask, Floats]:
         """For each site that gives its counts: the columns that it withholds, and its allowance for the rest.

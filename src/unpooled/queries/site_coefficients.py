@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unpooled.design.expressions import Expression, Record
-from unpooled.design.matrices import Design, Groups, Matrix
+from unpooled.design.matrices import Design, Extended, Groups, Matrix
 from unpooled.design.values import Codes, Floats, Mask
 from unpooled.errors import PolicyError
 from unpooled.numerics.families import FAMILIES, residuals
@@ -41,8 +41,12 @@ class SiteCoefficients(Record, frozen=True):
     """The columns u, at each site that has no label in `groups`.
 
     `design` starts with the intercept. A site has a column if it has that column's `fewest_rows`. With
-    `by_arm`, the treatment `arm` is one more column. `precisions` are the ridge's. With a `fold`, only that
-    fold's rows fit the coefficients.
+    `by_arm`, the treatment `arm` is one more column. `precisions` are the ridge's, for a site or `per_row`.
+    With a `fold`, only that fold's rows fit the coefficients.
+
+    Profiling takes a site's means out of the totals, which could then be solved for them. So a site has no
+    coefficients if a mean would rest on fewer than its `min_cell` rows. Nor has the `host`, among whose rows
+    those few are hidden.
     """
 
     groups: Groups
@@ -52,20 +56,26 @@ class SiteCoefficients(Record, frozen=True):
     arm: Expression | None = None
     by_arm: bool = False
     fold: Fold | None = None
+    host: str | None = None
+    per_row: bool = False
 
     def profile(self, rows: Rows, model: Regression, shared: Floats) -> "Profile":
         """Each site's solution, given the `shared` coefficients. It uses the whole site, not only `rows`."""
         selection = rows.selection
         if selection.rows_stand_alone:
             raise PolicyError("Under privacy, no row's part may depend on other rows.")
-        sites = selection.remember(self, lambda: _Sites(self, selection))
+        split = isinstance(model.design, Extended) and model.design.arm is not None
+        sites = selection.remember((self, split), lambda: _Sites(self, selection, split))
         return selection.remember((self, model, shared.tobytes()), lambda: _solve(sites, model, shared))
 
 
 class _Sites:
-    """The sites that have coefficients, and the rows that fit them. `place` is -1 for any other site."""
+    """The sites that have coefficients, and the rows that fit them. `place` is -1 for any other site.
 
-    def __init__(self, terms: SiteCoefficients, selection: Selection) -> None:
+    If the shared columns are `split` by arm, so are the means that must rest on enough rows.
+    """
+
+    def __init__(self, terms: SiteCoefficients, selection: Selection, split: bool) -> None:
         self.terms, everyone = terms, Rows(selection)
         arm = np.zeros(len(selection.site)) if terms.arm is None else selection.numbers(terms.arm)
         treated = np.bincount(selection.site, arm, len(selection.sizes))
@@ -73,11 +83,15 @@ class _Sites:
         has = selection.sizes[:, None] >= np.maximum(terms.fewest_rows, 1)
         if terms.by_arm:
             has = np.c_[has, has[:, 0] & (self.arms.min(axis=1) >= FEWEST_IN_AN_ARM)]
-        has[np.isin(selection.table.sites, terms.groups.own)] = False
+        counts = self.arms if split else selection.sizes[:, None]
+        has[((counts > 0) & (counts < selection.min_cell)).any(axis=1)] = False
+        has[[name in terms.groups.own or name == terms.host for name in selection.table.sites]] = False
         self.has_column: Mask = has
         self.codes: Codes = np.flatnonzero(has[:, 0])
         self.place: Codes = np.full(len(has), -1)
         self.place[self.codes] = np.arange(len(self.codes))
+        sizes = selection.sizes[self.codes] if terms.per_row else np.ones(len(self.codes))
+        self.ridge: Floats = np.outer(sizes, terms.precisions)
         fitting = has[selection.site, 0]
         if terms.fold is not None:
             fitting &= everyone.in_fold(terms.fold)
@@ -88,15 +102,15 @@ class _Sites:
 
         With an `arm`, the columns are as if every row were in it.
         """
-        if self.terms not in rows.notes:
+        if self not in rows.notes:
             order = np.argsort(rows.site, kind="stable")
             sites, starts = np.unique(rows.site[order], return_index=True)
             runs = zip(sites.tolist(), np.split(order, starts[1:]), strict=False)
-            rows.notes[self.terms] = [(site, index) for site, index in runs if self.place[site] >= 0]
+            rows.notes[self] = [(site, index) for site, index in runs if self.place[site] >= 0]
         u = rows.matrix(self.terms.design)
         if self.terms.by_arm and self.terms.arm is not None:
             u = np.c_[u, rows.numbers(self.terms.arm) if arm is None else np.full(len(rows), arm)]
-        for site, index in rows.notes[self.terms]:
+        for site, index in rows.notes[self]:
             yield self.place[site], index, u[index] * self.has_column[site]
 
     def predictor(self, rows: Rows, coefficients: Floats, arm: int | None = None) -> Floats:
@@ -136,7 +150,7 @@ class Profile:
         there = np.bincount(rows.site, minlength=len(self.sites.place))[self.sites.codes] > 0
         cross, width = self.cross[there], self.cross.shape[2]
         explained = cross.reshape(-1, width).T @ (self.inverses[there] @ cross).reshape(-1, width)
-        return float((self.coefficients[there] ** 2 @ self.sites.terms.precisions).sum()), explained
+        return float((self.coefficients**2 * self.sites.ridge)[there].sum()), explained
 
     def residualised(self, rows: Rows, x: Floats) -> Floats:
         """x less its weighted projection on u. It is the predictor's slope in beta, once b has followed."""
@@ -172,8 +186,7 @@ class Profile:
 
 def _solve(sites: _Sites, model: Regression, shared: Floats) -> Profile:
     """Newton's method at all sites at once, each halving its own step until its deviance falls."""
-    ridge = np.array(sites.terms.precisions)
-    count, width = len(sites.codes), len(ridge)
+    ridge, (count, width) = sites.ridge, sites.ridge.shape
 
     def by_row(rows: Rows, coefficients: Floats) -> tuple[Floats, Floats, Floats]:
         """Each row's deviance, score and curvature."""
@@ -196,8 +209,8 @@ def _solve(sites: _Sites, model: Regression, shared: Floats) -> Profile:
             return sums
 
         sums = sites.rows.sum(on_block)
-        deviance = sums[:, 0, 0] + coefficients**2 @ ridge
-        return deviance, sums[:, :, 1] - coefficients * ridge, sums[:, :, 2:] + np.diag(ridge)
+        deviance = sums[:, 0, 0] + (coefficients**2 * ridge).sum(axis=1)
+        return deviance, sums[:, :, 1] - coefficients * ridge, sums[:, :, 2:] + ridge[:, None] * np.eye(width)
 
     coefficients, lengths = np.zeros((count, width)), np.ones(count)
     deviance, score, information = evaluate(coefficients)

@@ -88,6 +88,10 @@ class Weighted(OnAxis[Answer], frozen=True):
     censoring: Censoring | None
 
     @property
+    def by_site(self) -> tuple[object, ...]:
+        return (self,) if self.weigher.labels_rows else self.weigher.by_site
+
+    @property
     def designs(self) -> list[Design]:
         return [self.censoring.model.design] if self.censoring else []
 

@@ -76,6 +76,18 @@ class Weigher(Record, frozen=True):
         model = self.propensity
         return (model.groups, model.weights) if isinstance(model, Propensity) and model.weights else None
 
+    @property
+    def labels_rows(self) -> bool:
+        """Whether a row's weight depends on its site's label, and not on its covariates alone."""
+        model = self.propensity
+        within = isinstance(model, Propensity) and model.weights is None and bool(model.groups.own)
+        return within or self.target is not None or bool(self.recorded and self.recorded.labels_rows)
+
+    @property
+    def by_site(self) -> tuple[object, ...]:
+        """The columns of the sites' own models, and of the model of the site."""
+        return (self.propensity,) if self.membership else ()
+
     def weighting(self, rows: Rows) -> Weighting:
         if isinstance(self.propensity, Propensity):
             aggregate = self.propensity.predict(rows)
