@@ -36,6 +36,14 @@ def test_a_test_for_gaps_does_not_hide_a_site_from_its_own_rules(patients, tmp_p
     assert "Warning" not in screen(answered(bench)[-1])
 
 
+@pytest.mark.parametrize(
+    "where", ["ifelse(is_missing(age), 0, SITE == 'oslo')", "ifelse(SITE == 'oslo', age > 0, 0)"]
+)
+def test_a_choice_of_branches_does_not_hide_a_site_from_its_own_rules(patients, tmp_path, where):
+    with pytest.raises(up.PolicyError, match="'oslo' refuses a histogram of itself alone"):
+        Bench(tmp_path, patients).glm("binomial ~ bs(age, df=4)", where=where)
+
+
 def test_a_site_refuses_a_private_request_that_too_few_sites_would_add_noise_to(patients, tmp_path):
     bench = Bench(tmp_path, patients)
     with bench.connected() as sites:

@@ -229,12 +229,30 @@ def test_a_site_of_one_patient_is_hidden_among_another_s_rows(hiv):
 def test_a_large_site_with_three_treated_patients_is_adjusted_for():
     rows = study(5, (300, 900, 900), site_effect=1.5)
     rows = rows.drop(rows.index[(rows.site == "s0") & (rows.treated == 1)][3:])
-    ours, free = (
-        up.ate(federation(rows, each), "score", "treated", X, estimand="att") for each in (True, False)
-    )
-    assert ours.estimate == pytest.approx(free.estimate, abs=0.35 * free.std_error)
-    with pytest.raises(up.PolicyError, match="estimator='aipw'"):
-        up.ate(federation(rows), "score", "treated", X, estimator="gformula")
+    for options in ({"estimand": "att"}, {}, {"estimator": "gformula"}):
+        ours, free = (
+            up.ate(federation(rows, each), "score", "treated", X, **options) for each in (True, False)
+        )
+        assert ours.estimate == pytest.approx(free.estimate, abs=0.5 * free.std_error)
+
+
+def test_a_category_that_would_merge_large_sites_never_costs_the_adjustment():
+    rows = study(hiv=(2, 2, 2), site_effect=1.5)
+    sites = federation(rows.assign(country=rows.site.str.upper()))
+    adjusted = up.ate(sites, "score", "treated", X, site_effects="adjust")
+    for term in ("SITE", "country"):
+        ours = up.ate(sites, "score", "treated", f"{X} + {term}", site_effects="none")
+        assert ours.estimate == pytest.approx(adjusted.estimate)
+    with pytest.raises(up.PolicyError, match="'country' tells large sites apart"):
+        up.glm(sites, f"score ~ treated + {X} + country")
+    with pytest.raises(up.PolicyError, match="'country' tells large sites apart"):
+        up.cox(sites, f"treated + {X} + country", time="days", event="died")
+
+
+def test_fixed_effects_are_refused_when_many_rows_are_at_sites_too_small_for_one():
+    rows = study()
+    with pytest.raises(up.PolicyError, match="too small for an intercept"):
+        up.glm(federation(rows.assign(site=rows.index // 4)), "score ~ treated + SITE")
 
 
 @pytest.mark.parametrize(

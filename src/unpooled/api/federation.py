@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from unpooled.api.privacy import Privacy
 from unpooled.errors import InputError, listing, without_passwords
 from unpooled.queries.rounds import Analysis
-from unpooled.queries.scope import Scope
+from unpooled.queries.scope import Scope, whole
 from unpooled.site.policy import Policy
 from unpooled.tables import databases, sources
 from unpooled.tables.files import from_file, site_name
@@ -218,7 +218,8 @@ def run(
             f"Expected a Federation, such as Federation.from_frame(df, site=...), not "
             f"{type(federation).__name__}."
         )
-    scope = replace(plan.scope, roster=federation.sites)
+    asked = plan.scope
+    scope = replace(asked, roster=federation.sites, sample=whole(asked.sample))
     if privacy is not None:
         if not isinstance(privacy, Privacy):
             raise InputError(f"privacy must be a Privacy(), not {privacy!r}.")
@@ -227,7 +228,7 @@ def run(
     # A journal finds its run by these. Options that are off are left out, so that new ones change nothing.
     options = {name: value for name, value in vars(plan).items() if value}
     call = msgspec.json.encode(options, enc_hook=float, order="sorted")
-    analysis = analyse(plan, scope)
+    analysis = analyse(plan, scope if privacy else replace(scope, sample=asked.sample))
     return federation._transport.run(
         _once_all_agree(analysis) if privacy else analysis, traffic, call
     ), traffic

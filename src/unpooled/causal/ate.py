@@ -4,13 +4,11 @@ from dataclasses import replace
 
 from unpooled.causal import federated, fragility, meta, modifiers
 from unpooled.causal.cohort import Cohort, assemble
-from unpooled.causal.far_values import capped, far_note
 from unpooled.causal.findings import Findings
 from unpooled.causal.fits import fit_folds
 from unpooled.causal.groups import choose_groups
 from unpooled.causal.overlap import Support, check_overlap
 from unpooled.causal.plan import AtePlan
-from unpooled.errors import DataError
 from unpooled.models.fitting import quick_note
 from unpooled.queries.rounds import Analysis, done, gather, together
 from unpooled.queries.scope import Scope
@@ -23,22 +21,15 @@ def analyse(plan: AtePlan, scope: Scope) -> Analysis[Findings]:
     if plan.quick:
         # Scouts skip the round that evaluates the models, and so fetch the effect's sums in that same round.
         scouts = [strategy(replace(cohort, candidate=each)) for each in ("membership", "density")]
-        _, findings = yield from together(_refuse_far_values(cohort), scouted(strategy(cohort), scouts))
+        findings = yield from scouted(strategy(cohort), scouts)
         note = quick_note(findings.effect.last_step or 0.0, "the estimate")
-        quick: Findings = findings
-        return replace(quick, notes=[*quick.notes, note])
+        return replace(findings, notes=[*findings.notes, note])
     findings, without = yield from together(
         _looking_closer(strategy(cohort)),
         fragility.leave_out(cohort, plan.probes) if plan.probes else done({}),
     )
     found: Findings = findings
     return replace(found, fragility=found.fragility and replace(found.fragility, without=without))
-
-
-def _refuse_far_values(cohort: Cohort) -> Analysis[None]:
-    """A quick analysis has no round in which to cap them."""
-    if not cohort.plan.is_plain and (far := (yield from capped(cohort.sample, cohort.variables))):
-        raise DataError(f"{far_note(next(iter(far)))} If not, leave out quick=True.")
 
 
 def _looking_closer(headline: Analysis[Findings]) -> Analysis[Findings]:

@@ -9,10 +9,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from unpooled.causal.complete_cases import check_complete_cases
-from unpooled.causal.far_values import capped, far_note
 from unpooled.causal.plan import AtePlan, filled, present
 from unpooled.design.expressions import Expression, call
-from unpooled.design.factors import RARE, Categorical, Numeric
+from unpooled.design.factors import RARE, Categorical, Factor, Numeric, is_site
 from unpooled.design.formulas import Variable, variables_in
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats, Mask
@@ -54,7 +53,6 @@ class Cohort:
     candidate: str | None = None
     observed: Expression | None = None
     lenses: tuple[Design, ...] = ()
-    variables: Mapping[Variable, Agreed] = dataclasses.field(default_factory=dict)
 
     @property
     def n(self) -> int:
@@ -125,20 +123,18 @@ def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
         check_coding(sample, *each, flow.counts.min_cell) for each in zip(outcomes, summaries, strict=True)
     )
 
+    if (
+        any(each.merges_sites or _is_merged_site(each.factor) for each in agreed.values())
+        and flow.counts.within
+    ):
+        # The covariate can't tell those sites apart, so terms that stay at the sites do it.
+        plan = dataclasses.replace(plan, site_effects="adjust")
     formulas = list(dict.fromkeys([plan.propensity_terms, plan.outcome_terms]))
-
-    def standardised() -> Analysis[list[Design]]:
-        return gather(_standardise(sample, design_of(terms, agreed)) for terms in formulas)
-
-    far: dict[Variable, Agreed] = {}
+    designs = [design_of(terms, agreed) for terms in formulas]
     if plan.quick:
-        designs = [_roughly_standardised(design_of(terms, agreed), agreed) for terms in formulas]
+        designs = [_roughly_standardised(design, agreed) for design in designs]
     else:
-        # A plain model is the textbook's, far values and all.
-        designs, far = yield from together(standardised(), capped(sample, {} if plan.is_plain else agreed))
-    if far:
-        agreed |= far
-        designs = yield from standardised()
+        designs = yield from gather(_standardise(sample, design) for design in designs)
     discrete = any(agreed[variable].is_discrete for term in plan.propensity_terms for variable in term)
     joined = [
         f"{listing(plan.joined)} joined the covariates, for the headline too, which needs its values."
@@ -157,15 +153,13 @@ def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
         balance=_balance(agreed),
         discrete=discrete,
         flow=flow,
-        notes=[
-            *flow.notes,
-            *design_notes(agreed),
-            *joined,
-            *(f"{far_note(each)} The models count them as merely high or low." for each in far),
-        ],
-        variables=agreed,
+        notes=[*flow.notes, *design_notes(agreed), *joined],
         lenses=tuple(lenses),
     ).with_outcome(outcome, moments)
+
+
+def _is_merged_site(factor: Factor) -> bool:
+    return is_site(factor) and RARE in factor.levels
 
 
 def _check_levels(factor: Categorical, treated: str | None, quick: bool) -> None:
@@ -220,5 +214,5 @@ def _balance(agreed: Mapping[Variable, Agreed]) -> Design:
             factors[variable.label] = replace(each.factor, reference=None)
         else:
             label = str(variable.expression) if variable.basis else variable.label
-            factors[label] = Numeric(label, each.factor.expression, getattr(each.factor, "usual", None))
+            factors[label] = Numeric(label, each.factor.expression)
     return Design(tuple((factor,) for factor in factors.values()))

@@ -10,8 +10,7 @@ from unpooled.causal.fits import Crossed, Models, fit_folds
 from unpooled.causal.groups import Roster, choose_groups
 from unpooled.causal.overlap import Support, check_overlap
 from unpooled.causal.site_test import LEVEL, SiteTest, run_site_test
-from unpooled.design.matrices import SMALL_SITE
-from unpooled.errors import DataError, OverlapError, PolicyError
+from unpooled.errors import DataError, OverlapError
 from unpooled.queries.propensities import Propensity
 from unpooled.queries.rounds import Analysis, attempt, done, together
 
@@ -61,7 +60,6 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
     verdict = replace(verdict, unadjusted=effect, adjusted=adjusted)
     notes, chosen = [*effect.notes], Chosen(roster, main)
     if verdict.use_adjusted and adjusted is not None:
-        _check_modelled(cohort)
         effect, support, chosen = adjusted, adjusted_support, Chosen(roster, within, adjusted=True)
         with_one_arm = (~roster.arms[: len(roster.groups.own)].all(axis=1)).sum()
         if not isinstance(own, tuple) or with_one_arm > cohort.has_bystander:
@@ -80,17 +78,6 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
         notes.append("Gaussian densities describe discrete covariates poorly. Compare with weights='auto'.")
     notes = [*cohort.notes, *support.notes, *notes]
     return Findings(cohort, effect, support, folds[0].weights, verdict, notes, chosen=chosen)
-
-
-def _check_modelled(cohort: Cohort) -> None:
-    """A site with a thin arm has its own intercept only in the propensity, which the G-formula ignores."""
-    counts = cohort.flow.counts
-    silent = counts.used.sum() - counts.used_by_site.values.sum() - SMALL_SITE * counts.small_sites
-    if cohort.plan.estimator == "gformula" and counts.min_cell and silent > cohort.n / 10:
-        raise PolicyError(
-            "Large sites have too few rows in an arm for the G-formula to adjust for them, under their rule "
-            "min_cell. Use estimator='aipw'."
-        )
 
 
 def _extrapolating(

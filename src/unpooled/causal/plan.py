@@ -247,6 +247,7 @@ class AtePlan:
             columns=tuple(dict.fromkeys([*sample.columns, *columns_in(*self.controls)])),
             cells=(*sample.cells, *self.controls),
             optional=(*sample.optional, *(name for name in columns_in(*outcomes) if name not in needed)),
+            as_recorded=self.is_plain,
             parts=self.fold() if self.folds else None,
             bystander=None if self.target is None else Bystander(self.target, own, spared),
         )

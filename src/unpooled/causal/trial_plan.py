@@ -1,6 +1,9 @@
 """What an analysis of several randomised trials is asked to do."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
 
 from unpooled.causal.plan import CHOICES
 from unpooled.design.expressions import SITE, Constant, Expression, call, columns_in
@@ -10,13 +13,14 @@ from unpooled.models.chains import Imputing
 from unpooled.models.imputation import with_imputation
 from unpooled.models.setup import sample_of
 from unpooled.queries import schema, trials
+from unpooled.queries.rounds import Query
 from unpooled.queries.scope import Scope, kinds
 
 MAX_STEPS = 500
 _SETUP_ROUNDS = 20
 _SETUP = (schema.Describe, schema.Powers, schema.Histogram, schema.Census, trials.TrialArms)
 _POOLED = (trials.TrialProducts, trials.TrialSpread)
-METHODS: dict[str, tuple[type, ...]] = {
+METHODS: dict[str, tuple[type[Query[Any]], ...]] = {
     "auto": _POOLED,
     "meta-sw": (trials.TrialEffects,),
     "meta-ivw": (trials.TrialEffects,),
@@ -86,6 +90,9 @@ class TrialPlan:
     def scope(self) -> Scope:
         others = (self.arm, call("C", self.treatment))
         sample = sample_of([self.terms], self.response, others, self.where, self.arm, bool(self.imputations))
+        sample = replace(
+            sample, as_recorded=self.method != "auto"
+        )  # Named methods keep their published form.
         terms = (*sample.cells, *others)
         scope = Scope(
             sample,

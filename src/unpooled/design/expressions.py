@@ -134,6 +134,11 @@ def is_standardiser(expression: Expression) -> bool:
     return isinstance(expression, Call) and expression.operation in STANDARDISERS
 
 
+def is_fixed(expression: Expression) -> bool:
+    """Whether a site can work it out before the federation has agreed any centre or scale."""
+    return not any(map(is_standardiser, walk(expression)))
+
+
 def walk(expression: Expression) -> Iterator[Expression]:
     """An expression and every expression inside it."""
     yield expression

@@ -9,25 +9,17 @@ from unpooled.design.values import Floats
 
 RARE = "(rare levels)"
 """The level shared by values that no site's policy lets it name."""
-FAR = 8.0
-"""A value is far if it is this many standard deviations from the mean."""
 
 
 class Numeric(Record, frozen=True):
-    """A number. Given the `usual` mean and deviation, a far value counts as two deviations from that mean."""
-
     label: str
     expression: Expression
-    usual: tuple[float, float] | None = None
 
     @property
     def names(self) -> list[str]:
         return [self.label]
 
     def basis(self, x: Floats) -> Floats:
-        if self.usual is not None:
-            mean, sd = self.usual
-            x = np.where(np.abs(x - mean) > FAR * sd, mean + 2 * sd * np.sign(x - mean), x)
         return x[:, None]
 
 

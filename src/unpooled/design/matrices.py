@@ -90,7 +90,7 @@ class Design(Record, frozen=True):
         widths, centres = _widths(self), self.centres
         columns, start = np.empty((sum(widths), len(rows))), 0
         for term, width in zip(self.terms, widths, strict=True):
-            if len(term) == 1 and type(term[0]) is Numeric and term[0].usual is None:
+            if len(term) == 1 and type(term[0]) is Numeric:
                 np.subtract(
                     rows.numbers(term[0].expression), centres[start] if centres else 0.0, out=columns[start]
                 )

@@ -11,10 +11,12 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
+from unpooled.design.expressions import SITE
 from unpooled.design.factors import RARE, Categorical, is_site
 from unpooled.design.formulas import Terms, Variable
 from unpooled.design.matrices import Design, Groups
-from unpooled.models.setup import Agreed
+from unpooled.errors import PolicyError
+from unpooled.models.setup import Agreed, check_sites_apart
 from unpooled.numerics.families import LINKS, residuals
 from unpooled.queries.schema import Counts
 from unpooled.queries.site_coefficients import SiteCoefficients
@@ -22,6 +24,7 @@ from unpooled.queries.site_coefficients import SiteCoefficients
 # The ridge on a departure is worth this share of the site's rows. It keeps a site with no events finite, and
 # makes the shared level the sites' mean by size, which tells no more than their total does.
 _RIDGE = 1e-6
+_MOST_SHARING = 0.05
 
 
 def unnamed_sites(terms: Terms, agreed: Mapping[Variable, Agreed]) -> tuple[Variable, Categorical] | None:
@@ -34,8 +37,14 @@ def unnamed_sites(terms: Terms, agreed: Mapping[Variable, Agreed]) -> tuple[Vari
 
 def never_alone(terms: Terms, agreed: Mapping[Variable, Agreed], counts: Counts) -> dict[Variable, Agreed]:
     """A level with one unnamed site would describe it, so the smallest named site joins that level."""
+    check_sites_apart(agreed, f"Put {SITE} in its place.")
     if (found := unnamed_sites(terms, agreed)) is None:
         return dict(agreed)
+    if counts.used_by_site.values.sum() < (1 - _MOST_SHARING) * counts.used.sum():
+        raise PolicyError(
+            f"Over {_MOST_SHARING:.0%} of the rows are at sites too small for an intercept of their own, "
+            f"under their rule min_cell. Leave {SITE} out, and give it as the cluster."
+        )
     variable, factor = found
     sizes = dict(zip(counts.used_by_site.sites, counts.used_by_site.values.sum(axis=1), strict=True))
     named = [level for level in factor.levels if level not in (RARE, variable.reference)]

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -55,6 +56,11 @@ def take_census(sample: Sample, treatment: Expression | None = None) -> Analysis
     if counts.unrecorded:
         notes.append(
             f"There is no value of {', '.join(sorted(counts.unrecorded)[:20])}. Other sites' rows stand in."
+        )
+    if far := [] if counts.far is None else [*map(str, compress(sample.cells, counts.far))]:
+        notes.append(
+            f"A few values of {listing(far)} lie far from the rest, and the models count them as merely "
+            "high or low. If they mean unknown, declare them with missing_codes."
         )
     return Flow(counts, *_publishable(counts), notes)
 

@@ -9,11 +9,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from unpooled.design.expressions import SITE, Call, Column, Expression, columns_in, is_standardiser, walk
-from unpooled.design.factors import RARE, Categorical, Factor, Numeric, Polynomial, Spline
+from unpooled.design.factors import RARE, Categorical, Factor, Numeric, Polynomial, Spline, is_site
 from unpooled.design.formulas import Terms, Variable, variables_in
 from unpooled.design.matrices import MAX_COLUMNS, Design, full_rank
 from unpooled.design.values import Floats, folded, in_order, is_padded, unpadded
-from unpooled.errors import DataError, InputError, listing
+from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.queries.rounds import Analysis, Sample, ask, gather
 from unpooled.queries.schema import Describe, Histogram, Levels, Moments, Powers
 
@@ -22,10 +22,14 @@ _CLOSER_LOOKS = 4
 
 @dataclass(frozen=True)
 class Agreed:
-    """A variable as every site will code it. `moments` are those of a plain number."""
+    """A variable as every site will code it. `moments` are those of a plain number.
+
+    A category `merges_sites` if several large sites, each of one level, share the level for rare ones.
+    """
 
     factor: Factor
     moments: Moments | None = None
+    merges_sites: bool = False
 
     @property
     def is_discrete(self) -> bool:
@@ -84,6 +88,16 @@ def design_notes(agreed: Mapping[Variable, Agreed]) -> Iterator[str]:
             yield f"Levels of {variable.label!r} too rare for any site to name share one level, {RARE!r}."
         if len(each.factor.names) < (variable.df or 0):
             yield f"{variable.label!r} has fewer columns than its df, since tied values merge its knots."
+
+
+def check_sites_apart(agreed: Mapping[Variable, Agreed], cure: str) -> None:
+    """A model would not be adjusted for a category, such as the country, that merges large sites."""
+    for variable, each in agreed.items():
+        if each.merges_sites and not is_site(each.factor):
+            raise PolicyError(
+                f"{variable.label!r} tells large sites apart, whose policies allow no coefficient for them "
+                f"alone, as when another covariate is rare there. {cure}"
+            )
 
 
 def fit_expression(sample: Sample, expression: Expression) -> Analysis[Expression]:
@@ -163,8 +177,9 @@ def _agree(sample: Sample, variable: Variable, quick: bool) -> Analysis[Agreed]:
         if found.unlisted and levels and not quick:
             # A level that one site withholds may be one that another names.
             found = yield from _describe(sample, expression, levels)
-        levels += (RARE,) * bool(isinstance(found, Levels) and found.unlisted)
-        return Agreed(_categorical(variable, expression, levels))
+        assert isinstance(found, Levels)
+        levels += (RARE,) if found.unlisted else ()
+        return Agreed(_categorical(variable, expression, levels), merges_sites=found.unnamed_sites > 1)
     if variable.basis == "poly":
         return Agreed((yield from _polynomial(sample, variable, expression, found)))
     if variable.basis:

@@ -8,6 +8,20 @@ import numpy as np
 
 T = TypeVar("T")
 
+# The records that a scope is made of, and how many fields each had when approvals were first given.
+_FIELDS_IN_FORMAT_1 = {
+    "Scope": 9,
+    "Sample": 13,
+    "Fold": 6,
+    "Bystander": 3,
+    "Guarantee": 7,
+    "Domain": 3,
+    "Column": 1,
+    "Constant": 1,
+    "Call": 3,
+}
+_fields = cache(msgspec.structs.fields)
+
 
 def _plain(value: Any) -> Any:
     if isinstance(value, np.generic):
@@ -35,6 +49,33 @@ def decode(content: bytes, kind: type[T]) -> T:
         return _decoder(kind).decode(content)  # type: ignore[arg-type, no-any-return]
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)[:200]) from None
+
+
+def canonical(record: msgspec.Struct) -> bytes:
+    """A record as JSON, for a hash that no rename and no new optional field changes.
+
+    Tags and fields go by their names on the wire. A field that format 1 lacks is left out at its default.
+    """
+
+    def plain(part: Any) -> Any:
+        if isinstance(part, tuple):
+            return [*map(plain, part)]
+        if not isinstance(part, msgspec.Struct):
+            return part
+        tag = tag_of(type(part))
+        values = zip(_fields(type(part)), msgspec.structs.astuple(part), strict=True)
+        return {"type": tag} | {
+            field.encode_name: plain(value)
+            for place, (field, value) in enumerate(values)
+            if place < _FIELDS_IN_FORMAT_1.get(tag, 0) or value != field.default
+        }
+
+    return msgspec.json.encode(plain(record))
+
+
+def tag_of(kind: type[msgspec.Struct]) -> str:
+    """A record's name on the wire. One that is renamed keeps its old name there, as its `tag`."""
+    return str(kind.__struct_config__.tag or kind.__name__)
 
 
 def alike(ours: Any, theirs: Any) -> bool:

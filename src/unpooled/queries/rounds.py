@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeVar
 
-from unpooled.design.expressions import Expression, Record, columns_in
+from unpooled.design.expressions import REQUIREMENTS, Call, Expression, Record, columns_in, is_standardiser
 from unpooled.numerics.steps import gather as gather
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Sample(Record, frozen=True):
     Before a site releases anything about itself, it counts its rows by `arm` in each level of the `cells`,
     and in each combination of the `crossings`, within each of the folds that `parts` is one of. `texts` are
     more columns, which may be empty. A row may lack the `optional` columns, unless an `imputation` fills
-    them.
+    them. With an `arm`, sites pull in the covariates' far values, unless those are wanted `as_recorded`.
     """
 
     columns: tuple[str, ...]
@@ -57,10 +57,20 @@ class Sample(Record, frozen=True):
     optional: tuple[str, ...] = ()
     bystander: Bystander | None = None
     imputation: int | None = None
+    as_recorded: bool = False
 
     @property
     def every_column(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys([*self.columns, *columns_in(self.where), *self.texts]))
+
+    @property
+    def covariates(self) -> frozenset[Expression]:
+        """The cells that have no role, such as the outcome's, and the numbers that they centre or scale."""
+        cells = [
+            each for each in self.cells if not (isinstance(each, Call) and each.operation in REQUIREMENTS)
+        ]
+        inner = (each.arguments[0] for each in cells if isinstance(each, Call) and is_standardiser(each))
+        return frozenset([*cells, *inner])
 
     def may_lack(self, sites: Sequence[str]) -> tuple[str, ...]:
         """The columns that one of these sites need not have."""

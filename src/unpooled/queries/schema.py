@@ -30,15 +30,12 @@ from unpooled.queries.sums import PerSite, Sums
 MAX_LEVELS = 1_000
 # A site with fewer rows than this may have no value of a column by chance.
 _UNLUCKY = 20
-# A value this many standard deviations from its site's mean is worth a look across the sites.
-_SUSPECT = 6
 
 
 class Moments(Sums, frozen=True):
     """`varied` counts the sites, or more, at which a value is neither 0 nor 1.
 
-    A column in a role, such as an outcome, has its `coding` too. An effect's covariate is `suspect` at sites
-    that have a value far from their mean, or too few rows to tell.
+    A column in a role, such as an outcome, has its `coding` too.
     """
 
     n: int
@@ -46,7 +43,6 @@ class Moments(Sums, frozen=True):
     squares: float
     varied: int
     coding: Coding | None = None
-    suspect: int = 0
 
     @property
     def mean(self) -> float:
@@ -61,13 +57,15 @@ class Moments(Sums, frozen=True):
 class Levels(Sums, frozen=True):
     """The levels that sites may name, the rows in other levels, and any places that the data declare.
 
-    `with_twins` counts the sites that spell one number as two levels, such as 042 and 42.
+    `with_twins` counts the sites that spell one number as two levels, such as 042 and 42. `unnamed_sites`
+    counts the large sites whose rows all have one level, which they may not name.
     """
 
     listed: tuple[str, ...]
     unlisted: int
     order: tuple[tuple[int, str], ...]
     with_twins: int = 0
+    unnamed_sites: int = 0
 
 
 class Description(Sums, frozen=True):
@@ -98,8 +96,6 @@ class Describe(Query[Description], frozen=True):
             moments = Moments(len(rows), total, squares, int(varied))
             if in_role:
                 moments = replace(moments, coding=coding_of(values, rows.site))
-            elif self.sample.arm is not None:
-                moments = replace(moments, suspect=int(self._is_suspect(rows, moments)))
             return Description(moments, Levels((), 0, ()), number_at=example)
         present = values.present()
         if len(present) > MAX_LEVELS:
@@ -107,25 +103,23 @@ class Describe(Query[Description], frozen=True):
                 f"{str(self.expression)!r} has more than the limit of {MAX_LEVELS:,} levels. "
                 "Is it an identifier, or a number?"
             )
-        listed, unlisted = self._nameable(rows, values) if selection.min_cell else (present, 0)
+        listed, unlisted, unnamed = self._nameable(rows, values) if selection.min_cell else (present, 0, 0)
         # Whole codes place a label alike at sites that hold different parts of a scale.
         codes = values.stored or values.ranks
         coded = codes and all(code % 1 == 0 for code in codes)
         places = map(int, codes) if coded else range(len(values.levels))
         declared = zip(places, values.levels if values.origin == "ordered" else (), strict=False)
         order = tuple(each for each in declared if each[1] in listed)
-        levels = Levels(tuple(sorted(listed)), unlisted, order, _sites_with_twins(rows, values, listed))
+        levels = Levels(
+            tuple(sorted(listed)), unlisted, order, _sites_with_twins(rows, values, listed), unnamed
+        )
         return Description(Moments(0, 0.0, 0.0, 0), levels, category_at=example)
 
-    def _is_suspect(self, rows: Rows, moments: Moments) -> bool:
-        if not moments.varied:
-            return False
-        values = rows.numbers(self.expression)
-        reach = max(values.max() - moments.mean, moments.mean - values.min())
-        return bool(len(rows) <= SMALL_SITE or reach > _SUSPECT * moments.sd)
+    def _nameable(self, rows: Rows, labels: Labels) -> tuple[list[str], int, int]:
+        """Levels with enough rows at a site, the other rows, and the large sites that those fill.
 
-    def _nameable(self, rows: Rows, labels: Labels) -> tuple[list[str], int]:
-        """Levels with enough rows at a site, and the other rows. One that fills a site needs its leave."""
+        A level that fills a site needs its leave.
+        """
         selection, count = rows.selection, len(labels.levels)
         cells, sizes = np.unique(rows.site * count + labels.codes, return_counts=True)
         allowed = sizes >= selection.min_cell
@@ -133,7 +127,8 @@ class Describe(Query[Description], frozen=True):
         allowed &= ~whole_site | (selection.allowance[cells // count] >= len(self.sample.columns))
         known = np.isin(labels.levels, self.known)[cells % count]
         listed = [labels.levels[code] for code in np.unique(cells[allowed] % count)]
-        return listed, int(sizes[~allowed & ~known].sum())
+        unnamed = sizes[~allowed & ~known]
+        return listed, int(unnamed.sum()), int((unnamed > max(SMALL_SITE, selection.min_cell)).sum())
 
 
 def _sites_with_twins(rows: Rows, labels: Labels, listed: list[str]) -> int:
@@ -144,14 +139,13 @@ def _sites_with_twins(rows: Rows, labels: Labels, listed: list[str]) -> int:
 
 
 class Powers(Query[Floats], frozen=True):
-    """Sums of the powers, from 0 to `highest`, of a standardised number, where it lies `within` a bound."""
+    """Sums of the powers, from 0 to `highest`, of a standardised number."""
 
     words: ClassVar[str] = "sums of a column's powers"
     expression: Expression
     centre: float
     scale: float
     highest: Annotated[int, Meta(ge=0, le=20)]
-    within: float | None = None
 
     @property
     def parameters(self) -> int:
@@ -159,8 +153,6 @@ class Powers(Query[Floats], frozen=True):
 
     def on_block(self, rows: Rows) -> Floats:
         x = (rows.recorded(self.expression).numbers(self.expression) - self.centre) / self.scale
-        if self.within is not None:
-            x = x[np.abs(x) <= self.within]
         return np.asarray(np.vander(x, self.highest + 1, increasing=True).sum(axis=0))
 
 
@@ -232,6 +224,7 @@ class Counts(Sums, frozen=True):
     parameters that it may release about itself. It is 0 if any of the sample's columns is `withheld` there,
     and `allowance_without` is then what it may release about the rest.
     `codes_of_labels` has a column, a value label and its code, in JSON, wherever the sample uses such codes.
+    `far` marks each of the sample's cells in which some site has pulled in a far value.
     `lacking` marks each of the sample's columns for want of which some site leaves out `min_cell` rows or
     more.
     """
@@ -254,6 +247,7 @@ class Counts(Sums, frozen=True):
     allowance_without: PerSite | None = None
     codes_of_labels: tuple[str, ...] = ()
     lacking: Floats | None = None
+    far: Floats | None = None
 
     @property
     def min_cell(self) -> int:
@@ -353,6 +347,7 @@ class Census(Query[Counts], frozen=True):
             allowance=released(selection.allowance, allowed),
             gaps=np.array([selection.gaps(Column(name)).sum() for name in self.sample.optional], float),
             undecided=undecided,
+            far=np.array([*map(selection.has_far_values, self.sample.cells)], float),
             small_sites=int((present & (selection.sizes <= SMALL_SITE)).sum()),
             withheld=released(withheld.reshape(-1, len(allowed)).T, allowed),
             allowance_without=released(limits.parameters, allowed),

@@ -17,6 +17,7 @@ from unpooled.design.expressions import (
     Expression,
     Record,
     as_written,
+    call,
     columns_in,
     evaluate,
     walk,
@@ -43,6 +44,7 @@ from unpooled.queries import (
     trees,
     trials,
 )
+from unpooled.queries.encoding import canonical, tag_of
 from unpooled.queries.guarantee import Guarantee
 from unpooled.queries.rounds import Query, Sample
 from unpooled.queries.site_coefficients import SiteCoefficients
@@ -119,10 +121,10 @@ class Scope(Record, frozen=True):
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()
+        return hashlib.sha256(canonical(self)).hexdigest()
 
     def check(self, query: Query[Any]) -> None:
-        kind = type(query).__name__
+        kind = tag_of(type(query))
         if type(query) not in QUERIES or kind not in self.kinds:
             raise PolicyError(f"The scope does not allow {kind} queries.")
         if query.sample is not self.sample and whole(query.sample) != self.sample:
@@ -152,23 +154,23 @@ def cap(quick: bool, training: int = 0) -> int:
     return 3 if quick else MAX_ROUNDS + training
 
 
-def kinds(queries: tuple[type, ...]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(query.__name__ for query in queries))
+def kinds(queries: tuple[type[Query[Any]], ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(tag_of, queries)))
 
 
 def whole(sample: Sample) -> Sample:
-    return replace(sample, only=None, without=(), fold=None, imputation=None)
+    return replace(sample, only=None, without=(), fold=None, imputation=None, as_recorded=False)
 
 
 def by_name(expression: Expression, sites: Sequence[str], alias: str | None = None) -> dict[str, float]:
     """An expression at each site, judged from the site's name alone, with every other column unknown."""
+    unknown = np.full(len(sites), np.nan)
+    known: dict[str, Values] = dict.fromkeys(
+        (SITE, alias or SITE), Labels(np.arange(len(sites)), tuple(sites))
+    )
 
-    def column(name: str) -> Values:
-        return (
-            Labels(np.arange(len(sites)), tuple(sites))
-            if name in (SITE, alias)
-            else np.full(len(sites), np.nan)
-        )
+    def value(node: Expression) -> Values:
+        return evaluate(node, lambda name: known.get(name, unknown), len(sites))
 
     def blinded(node: Expression) -> Expression:
         """An unknown value is not a missing one, so a test for gaps has no answer either."""
@@ -176,9 +178,16 @@ def by_name(expression: Expression, sites: Sequence[str], alias: str | None = No
             return node
         if node.operation in ("missing", "coalesce") and (others := {*columns_in(node)} - {SITE, alias}):
             return Column(min(others))
-        return replace(node, arguments=tuple(map(blinded, node.arguments)))
+        parts = tuple(map(blinded, node.arguments))
+        if node.operation != "ifelse":
+            return replace(node, arguments=parts)
+        # Where both branches agree, an unknown condition does not matter.
+        condition, yes, no = parts
+        settled = call("coalesce", condition, call("or", condition, call("==", yes, no)))
+        known[str(node)] = value(call("ifelse", settled, yes, no))
+        return Column(str(node))
 
-    values = as_numbers(evaluate(blinded(expression), column, len(sites)), "")
+    values = as_numbers(value(blinded(expression)), "")
     return dict(zip(sites, values.tolist(), strict=True))
 
 

@@ -9,7 +9,17 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.design.expressions import SITE, Column, Expression, call, columns_in, evaluate
+from unpooled.design.expressions import (
+    SITE,
+    Column,
+    Expression,
+    as_written,
+    call,
+    columns_in,
+    evaluate,
+    is_fixed,
+    walk,
+)
 from unpooled.design.factors import RARE, Categorical
 from unpooled.design.values import (
     BadValue,
@@ -26,6 +36,7 @@ from unpooled.design.values import (
 )
 from unpooled.errors import DataError, listing
 from unpooled.numerics import draws
+from unpooled.numerics.far_values import pulled_in
 from unpooled.queries.rounds import Fold, Sample
 
 T = TypeVar("T")
@@ -105,6 +116,7 @@ class Selection:
 
     rows_stand_alone = False
     streams = False
+    _pulled: frozenset[Expression] = frozenset()
     _summaries: dict[str, Summary]
 
     def __init__(self, table: Table, sample: Sample, workspace: Workspace, min_cell: int = 0) -> None:
@@ -144,6 +156,36 @@ class Selection:
         new = kind.__new__(kind)
         vars(new).update(vars(self), _cache={}, parts={}, imputed={}, **changes)
         return new
+
+    def pulling_in(self: S) -> S:
+        """The same rows, with the covariates' far values pulled in.
+
+        Each site judges by its own rows alone, so that no total ever holds such a value.
+        """
+        return self._copied(type(self), _pulled=self.sample.covariates, _summaries={})
+
+    def has_far_values(self, expression: Expression) -> bool:
+        parts = [each for each in walk(expression) if each in self._pulled and is_fixed(each)]
+        for each in parts:
+            self.values(each)
+        return any(("far", each) in self._cache for each in parts)
+
+    def _pull_in(self, expression: Expression, values: Values) -> Values:
+        if isinstance(values, Labels) or as_written(expression) not in self._pulled:
+            return values
+
+        def by_site() -> list[Codes | slice]:
+            edges = np.cumsum(np.bincount(self.site))[:-1]
+            return [*np.split(np.argsort(self.site, kind="stable"), edges)] if len(edges) else [slice(None)]
+
+        pulled, coded = pulled_in(values, self.remember("by site", by_site))
+        if coded.any():
+            problem = f"{str(expression)!r} repeats a value far from all its others"
+            cure = "If that means unknown, declare it with missing_codes. If not, take a log, or use cut()."
+            raise self._error(BadValue(coded, problem, cure, values), self.index)
+        if pulled is not values:
+            self._cache["far", expression] = True
+        return pulled
 
     def _summarise(self) -> dict[str, Summary]:
         """One pass over each number shows that it has no gap or infinity, and gives its moments too."""
@@ -285,7 +327,7 @@ class Selection:
 
         if expression not in self._cache:
             name = str(expression)
-            self._cache[expression] = compute()
+            self._cache[expression] = self._pull_in(expression, compute())
         return self._cache[expression]  # type: ignore[no-any-return]
 
     def numbers(self, expression: Expression) -> Floats:

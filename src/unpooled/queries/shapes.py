@@ -9,6 +9,7 @@ import numpy as np
 
 from unpooled.design.expressions import Record
 from unpooled.design.values import Floats
+from unpooled.queries.encoding import tag_of
 from unpooled.queries.sums import PerSite, Sums
 
 
@@ -48,7 +49,7 @@ def split(answer: Any) -> Split:
         if isinstance(part, PerSite):
             return Own(part.sites, part.values)
         if isinstance(part, Sums):
-            return Fields(type(part).__name__, tuple(map(shape_of, msgspec.structs.astuple(part))))
+            return Fields(tag_of(type(part)), tuple(map(shape_of, msgspec.structs.astuple(part))))
         if part is None or isinstance(part, tuple):
             return part if part is None else Names(part)
         numbers.append(np.ravel(part))
@@ -106,4 +107,4 @@ def join(shape: Shape, numbers: Floats) -> Any:
 
 
 def _kinds() -> dict[str, type[Sums]]:
-    return {kind.__name__: kind for kind in Sums.__subclasses__()}
+    return {tag_of(kind): kind for kind in Sums.__subclasses__()}

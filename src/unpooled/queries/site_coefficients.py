@@ -44,9 +44,8 @@ class SiteCoefficients(Record, frozen=True):
     `by_arm`, the treatment `arm` is one more column. `precisions` are the ridge's, for a site or `per_row`.
     With a `fold`, only that fold's rows fit the coefficients.
 
-    Profiling takes a site's means out of the totals, which could then be solved for them. So a site has no
-    coefficients if a mean would rest on fewer than its `min_cell` rows. Nor has the `host`, among whose rows
-    those few are hidden.
+    Profiling takes a site's means out of the totals, which could then be solved for them. So a site of fewer
+    than its `min_cell` rows has no coefficients. Nor has the `host`, among whose rows those few are hidden.
     """
 
     groups: Groups
@@ -64,30 +63,29 @@ class SiteCoefficients(Record, frozen=True):
         selection = rows.selection
         if selection.rows_stand_alone:
             raise PolicyError("Under privacy, no row's part may depend on other rows.")
-        split = isinstance(model.design, Extended) and model.design.arm is not None
-        sites = selection.remember((self, split), lambda: _Sites(self, selection, split))
+        sites = selection.remember(self, lambda: _Sites(self, selection))
         return selection.remember((self, model, shared.tobytes()), lambda: _solve(sites, model, shared))
 
 
 class _Sites:
     """The sites that have coefficients, and the rows that fit them. `place` is -1 for any other site.
 
-    If the shared columns are `split` by arm, so are the means that must rest on enough rows.
+    Some have a `thin_arm`, of fewer than `min_cell` rows.
     """
 
-    def __init__(self, terms: SiteCoefficients, selection: Selection, split: bool) -> None:
+    def __init__(self, terms: SiteCoefficients, selection: Selection) -> None:
         self.terms, everyone = terms, Rows(selection)
         arm = np.zeros(len(selection.site)) if terms.arm is None else selection.numbers(terms.arm)
         treated = np.bincount(selection.site, arm, len(selection.sizes))
         self.arms: Floats = np.c_[selection.sizes - treated, treated]
         has = selection.sizes[:, None] >= np.maximum(terms.fewest_rows, 1)
         if terms.by_arm:
-            has = np.c_[has, has[:, 0] & (self.arms.min(axis=1) >= FEWEST_IN_AN_ARM)]
-        counts = self.arms if split else selection.sizes[:, None]
-        has[((counts > 0) & (counts < selection.min_cell)).any(axis=1)] = False
+            has = np.c_[has, has[:, 0] & (self.arms.min(axis=1) >= max(FEWEST_IN_AN_ARM, selection.min_cell))]
+        has[selection.sizes < selection.min_cell] = False
         has[[name in terms.groups.own or name == terms.host for name in selection.table.sites]] = False
         self.has_column: Mask = has
         self.codes: Codes = np.flatnonzero(has[:, 0])
+        self.thin_arm: Mask = ((self.arms > 0) & (self.arms < selection.min_cell)).any(axis=1)[self.codes]
         self.place: Codes = np.full(len(has), -1)
         self.place[self.codes] = np.arange(len(self.codes))
         sizes = selection.sizes[self.codes] if terms.per_row else np.ones(len(self.codes))
@@ -232,4 +230,19 @@ def _solve(sites: _Sites, model: Regression, shared: Floats) -> Profile:
         return sites.totals(rows, rows.matrix(model.design) * by_row(rows, coefficients)[2][:, None])
 
     inverses = np.asarray(np.linalg.inv(evaluate(coefficients)[2]), float)
-    return Profile(sites, coefficients, inverses, sites.rows.sum(cross_products))
+    cross = sites.rows.sum(cross_products)
+    if isinstance(model.design, Extended) and model.design.arm is not None and sites.thin_arm.any():
+        cross[sites.thin_arm] = _arms_alike(cross[sites.thin_arm], model.design.design.width)
+    return Profile(sites, coefficients, inverses, cross)
+
+
+def _arms_alike(cross: Floats, width: int) -> Floats:
+    """Cross products for a model with `width` columns in each arm, as if both arms had their site's means.
+
+    A thin arm's own means would describe its few rows. The score stays exact, so the fit is the same.
+    """
+    arms = cross[..., : 2 * width].reshape(*cross.shape[:2], 2, width)
+    weights = arms[:, :1, :, :1]
+    shares = weights / np.maximum(weights.sum(axis=2, keepdims=True), 1e-300)
+    alike = (shares * arms.sum(axis=2, keepdims=True)).reshape(*cross.shape[:2], -1)
+    return np.concatenate([alike, cross[..., 2 * width :]], axis=2)

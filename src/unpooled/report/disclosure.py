@@ -8,7 +8,7 @@ import numpy as np
 from unpooled.design.expressions import SITE, Call, Constant, Expression, columns_in
 from unpooled.privacy.accounting import epsilon_of
 from unpooled.privacy.masks import few_sites_note
-from unpooled.queries.encoding import decode
+from unpooled.queries.encoding import decode, tag_of
 from unpooled.queries.scope import QUERIES, Scope, reachable
 from unpooled.queries.shapes import Names, Own, Pooled, leaves, size
 from unpooled.report.guarantees import statement
@@ -20,7 +20,7 @@ from unpooled.site.station import Released
 from unpooled.transports.messages import Request
 from unpooled.transports.roster import Roster
 
-KINDS = {query.__name__: query.words for query in QUERIES}
+KINDS = {tag_of(query): query.words for query in QUERIES}
 _BY_SUBTRACTION = (
     "This site withholds some of its own counts of rows. If no other site does, the analyst could still "
     "work them out from the total."
@@ -99,7 +99,7 @@ def _contents(scope: Scope) -> str:
 
 def _site_alone(scope: Scope) -> str:
     """All that may leave about one site, apart from its share in pooled sums."""
-    parts = [query.own_words for query in QUERIES if query.own_words and query.__name__ in scope.kinds]
+    parts = [query.own_words for query in QUERIES if query.own_words and tag_of(query) in scope.kinds]
     if len(reachable(scope)) == 1:
         parts.append("every output above, since the rows are one site's")
     elif SITE in columns_in(*scope.sample.cells):

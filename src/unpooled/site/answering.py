@@ -71,6 +71,10 @@ class Answerer:
         sites = reachable(self._scope, self._selection.table.site_column)
         return sites if self._policy is None else sites | {*compress(self._sites, self._selection.sizes)}
 
+    @cached_property
+    def _pulled_in(self) -> Selection:
+        return self._selection.pulling_in()
+
     def answer_round(self, number: int, queries: Round) -> list[Any]:
         if self._capping is not None:
             self._capping.check_round(number, self._sites)
@@ -92,13 +96,13 @@ class Answerer:
         return answers
 
     def _rows(self, sample: Sample) -> Rows:
-        selection = (
-            self._selection if sample.imputation is None else self._selection.imputed.get(sample.imputation)
-        )
+        recorded = sample.as_recorded or sample.arm is None or self._scope.privacy
+        source = self._selection if recorded else self._pulled_in
+        selection = source if sample.imputation is None else source.imputed.get(sample.imputation)
         if selection is None:
             raise PolicyError("The query asks for an imputation that its round does not define.")
         if sample not in selection.parts:
-            whole = replace(self._scope.sample, imputation=sample.imputation)
+            whole = replace(self._scope.sample, imputation=sample.imputation, as_recorded=sample.as_recorded)
             selection.parts[sample] = (
                 Rows(selection) if sample == whole else self._part(self._rows(whole), sample)
             )

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.design.expressions import SITE, Expression, columns_in, is_standardiser, walk
+from unpooled.design.expressions import SITE, Expression, columns_in, is_fixed
 from unpooled.design.values import Codes, Floats, Labels, Mask
 from unpooled.errors import InputError, PolicyError, listing
 from unpooled.privacy.accounting import calibrate
@@ -126,7 +126,7 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             in_thin_cell = (np.bincount(cells) < self.min_cell)[cells]
             return np.bincount(selection.site[in_thin_cell], minlength=count) > 0
 
-        for cell in filter(_is_fixed, sample.cells):
+        for cell in filter(is_fixed, sample.cells):
             if isinstance(values := selection.values(cell), Labels):
                 codes[cell] = values.codes + 1
                 continue
@@ -157,10 +157,6 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if limits.parameters[site] < parameters:
             return f"rows_per_parameter: {self.rows_per_parameter} rows for each parameter"
         return None
-
-
-def _is_fixed(expression: Expression) -> bool:
-    return not any(map(is_standardiser, walk(expression)))
 
 
 def _largest_shares(values: Floats, groups: Codes) -> Floats:

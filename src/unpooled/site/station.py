@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from unpooled.errors import DataError, PolicyError, StorageError, TransportError, UnpooledError, listing
-from unpooled.queries.encoding import decode, encode
+from unpooled.queries.encoding import decode, encode, tag_of
 from unpooled.queries.private import cost
 from unpooled.queries.scope import Scope
 from unpooled.queries.shapes import Split, split
@@ -148,7 +148,7 @@ class Station:
             answers = [*map(split, answerer.answer_round(request.number, queries))]
         released = [
             Released(
-                type(query).__name__,
+                tag_of(type(query)),
                 len(answerer.adding(query)),
                 self.name in answerer.singled_out(query),
                 answer,

@@ -16,7 +16,7 @@ from unpooled.models.fitting import check_converged, recurring_note
 from unpooled.models.flow import Flow
 from unpooled.models.imputation import with_imputation
 from unpooled.models.publishing import check_cells
-from unpooled.models.setup import Agreed, design_of
+from unpooled.models.setup import Agreed, check_sites_apart, design_of
 from unpooled.models.survival.points import has_small
 from unpooled.models.survival.times import (
     Survey,
@@ -269,6 +269,7 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
     survey, agreed, notes = yield from take_survey(
         sample, timing, [*variables_in(plan.terms), *shared], plan.by_site
     )
+    check_sites_apart(agreed, "Give SITE among the strata in its place.")
     whole = design_of(plan.terms, agreed)
     design, strata, efron = (
         Design(whole.terms[1:], whole.centres[1:]),
