@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 from copy import copy
 from functools import reduce
 from itertools import chain
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec.structs import astuple, replace
 
 from unpooled.design.expressions import Expression
 from unpooled.design.matrices import Design, Source, WithOnes
-from unpooled.design.values import Codes, Floats
+from unpooled.design.values import Codes, Floats, Mask
 from unpooled.queries.follow_up import Exposure, FollowUp, OnAxis
 from unpooled.queries.glm import ClusterSums
 from unpooled.queries.partial_likelihood import Centres, Hazard, Partial, RiskSums, Steps
@@ -25,6 +25,8 @@ T = TypeVar("T")
 _PART, _ROWS_A_SLOT = 4 * BLOCK, 8
 # Rows to turn or to multiply at a time, so that they stay in the processor's cache.
 _CACHED = 2048
+# The range of log risks that one running sum can hold. A step that spreads them over more bands is too long.
+_BAND, _MOST_BANDS = 20, 50
 
 
 class _ByRows(WithOnes, frozen=True):
@@ -52,7 +54,9 @@ class Layout:
         events, self.weights = follow_up.events(rows), follow_up.row_weights(rows)
         self.mass = self.weights * events
         self.observed: dict[tuple[Design, bytes], Floats] = {}
-        self.idle = np.flatnonzero(exposure.accrued(np.ones(exposure.size)) == 0)
+        # A row in no risk set counts for nothing, even if its risk overflows.
+        self.counted = (exposure.accrued(np.ones(exposure.size)) != 0) & (self.weights > 0)
+        self.tied, self.held = tied, self.held_by(self.counted)
         self.by_slot = exposure.leaving(self.mass)
         terms, own = exposure.terms, np.zeros(exposure.size + 1, np.intp)
         if len(tied):
@@ -67,38 +71,77 @@ class Layout:
         self.adds.eliminate_zeros()
         self.owners = np.repeat(np.arange(len(rows)), np.diff(self.adds.indptr))
 
+    def held_by(self, rows: Mask) -> Mask:
+        """The slots in which any of some rows is at risk."""
+        return self.exposure.at_risk(rows.astype(float)) > 1e-12
+
+
+class _Band(NamedTuple):
+    """Rows whose log risks are near a `level`, with their risks in its unit, and the slots that they hold."""
+
+    rows: Codes | slice
+    adds: Any
+    level: float
+    held: Mask
+
+
+def _bands(layout: Layout, logs: Floats) -> list[_Band]:
+    """Running sums would lose ordinary risks beside a huge one, even in slots where it is not at risk."""
+    logs = np.where(layout.counted, logs, 0.0)
+    levels = _BAND * np.rint(logs / _BAND)
+    distinct = np.unique(levels[layout.counted]) if levels.any() else np.zeros(1)
+    adds: Any = copy(layout.adds)
+    adds.data = adds.data * (layout.weights * layout.counted * np.exp(logs - levels)).take(layout.owners)
+    if len(distinct) == 1:
+        return [_Band(slice(None), adds, distinct[0], layout.held)]
+    if len(distinct) > _MOST_BANDS:
+        return [_Band(slice(None), adds * np.nan, 0.0, layout.held)]
+    members = (layout.counted & (levels == level) for level in distinct)
+    return [
+        _Band(rows := np.flatnonzero(own), adds[:, rows], level, layout.held_by(own))
+        for level, own in zip(distinct, members, strict=True)
+    ]
+
 
 class RiskSets:
-    """Some rows under a Cox model's coefficients."""
+    """Some rows under a Cox model's coefficients. Rows that make whole risk sets need no `levels`."""
 
-    def __init__(self, layout: Layout, design: Design, coefficients: Floats) -> None:
+    def __init__(
+        self, layout: Layout, design: Design, coefficients: Floats, levels: Floats | float | None = None
+    ) -> None:
         self._layout, self._exposure, self._mass = layout, layout.exposure, layout.mass
         self._design, self._x = design, layout.rows.matrix(_ByRows(design))
-        self._risk = layout.weights * (
-            np.exp(self._x @ np.r_[0.0, coefficients]) if coefficients.any() else 1.0
-        )
-        self._risk[layout.idle] = 0  # A row in no risk set counts for nothing, even if its risk overflows.
+        self._bands = _bands(layout, self._x @ np.r_[0.0, coefficients])
+        logs = [np.where(band.held, band.level, -np.inf) for band in self._bands]
+        self.levels = np.nan_to_num(np.max(logs, axis=0), neginf=0) if levels is None else levels
+        self._units = [np.exp(each - self.levels) for each in logs]
 
     def totals(self) -> tuple[Floats, Floats, Floats]:
         """By slot: the events' weight, and risk times 1 and each column, for those exposed and for tied
         events.
         """
-        layout, size = self._layout, self._exposure.size
-        adds = copy(layout.adds)
-        adds.data = adds.data * self._risk.take(layout.owners)
-        sums = np.asarray(adds @ self._x)
+        sums, size = reduce(np.add, map(self._totals, self._bands, self._units)), self._exposure.size
+        return self._layout.by_slot, sums[:, :size], sums[:, size:]
+
+    def _totals(self, band: _Band, units: Floats) -> Floats:
+        sums = np.asarray(band.adds @ self._x[band.rows])
         turned = np.concatenate(
             [sums[start : start + _CACHED].T for start in range(0, len(sums), _CACHED)],
             axis=1,
             out=np.empty(sums.shape[::-1]),
         )
-        backward = turned[:, size:0:-1]
+        backward = turned[:, len(units) : 0 : -1]
         np.cumsum(backward, axis=1, out=backward)
-        return layout.by_slot, turned[:, 1 : size + 1], turned[:, size + 1 :]
+        turned[:, 1:] *= np.r_[units, units[self._layout.tied]]
+        return turned[:, 1:]
 
     def _expected(self, hazard: Hazard, rates: Floats, spared: Floats, power: Floats) -> Floats:
-        accrued = np.r_[0.0, (rates * power).cumsum(), -spared * power[hazard.tied]]
-        return np.asarray(self._risk * (accrued @ self._layout.adds))
+        expected = np.zeros(len(self._x))
+        for band, units in zip(self._bands, self._units, strict=True):
+            scaled = power * units
+            accrued = np.r_[0.0, (rates * scaled).cumsum(), -spared * scaled[hazard.tied]]
+            expected[band.rows] = accrued @ band.adds
+        return expected
 
     def _observed(self, power: Floats) -> Floats:
         known, key = self._layout.observed, (self._design, power.tobytes())
@@ -163,6 +206,7 @@ class _OverRiskSets(OnAxis[Answer], frozen=True):
     def in_parts(self, rows: Rows, kernel: Callable[[RiskSets], T]) -> Iterable[T]:
         """A function of each part of the rows, on threads. The parts are laid out once for all rounds."""
         size, tied = max(_PART, _ROWS_A_SLOT * len(self.axis)), self.hazard.tied
+        levels = 0.0 if self.hazard.levels is None else self.hazard.levels
         axis = (
             each.tobytes() if isinstance(each, np.ndarray) else each for each in (*astuple(self.axis), tied)
         )
@@ -173,7 +217,7 @@ class _OverRiskSets(OnAxis[Answer], frozen=True):
                 part = rows.subset(np.arange(start, min(start + size, len(rows))))
                 layouts[start] = Layout(part, self.follow_up, self.follow_up.exposure(part, self.axis), tied)
             with np.errstate(all="ignore"):
-                return kernel(RiskSets(layouts[start], self.design, self.coefficients))
+                return kernel(RiskSets(layouts[start], self.design, self.coefficients, levels))
 
         threads, rest = rows.selection.workspace.threads, range(size, len(rows), size)
         first = task(0)  # Alone, so that the threads find the selection's values ready.
@@ -242,7 +286,7 @@ class SiteCox(Query[SiteCoxSums], frozen=True):
         sets = RiskSets(layout, self.design, self.coefficients)
         events, at_risk, tied = totals = sets.totals()
         jumps = steps.jumps(events, at_risk[0], tied[0])
-        hazard = steps.hazard(jumps, self.last)
+        hazard = steps.hazard(jumps, self.last, np.asarray(sets.levels))
         sums, meat = sets.sums(hazard, totals), None
         if self.cluster is not None and self.inverse is not None:
             by_row = sets.with_baseline(hazard, steps.centres(sums))

@@ -3,6 +3,9 @@
 The likelihood is a product of steps: one for each slot or, under Efron's rule, each tied event. The first
 term of its information weights each row by its accrued hazard, so no slot needs a matrix of its own. That
 hazard must be given beforehand. A forecast will do: it changes the information, and never the score.
+
+Only the ratios of risks within a slot matter. So a slot whose risks would overflow or vanish has a `level`,
+which is the log of the unit that they are counted in.
 """
 
 from itertools import accumulate
@@ -22,6 +25,8 @@ _CONSTANT = 1e-10
 _SWAMPED = 1e-4
 # The information holds squares of risks, which overflow unseen once their logs pass this.
 _MOST_LOG_RISK = 340
+# A slot has a level once the log of its total risk passes this.
+_LEVEL = 20
 
 
 class Hazard(Record, frozen=True):
@@ -34,6 +39,7 @@ class Hazard(Record, frozen=True):
     tied: Codes
     spared: Floats
     trend: Floats | None = None
+    levels: Floats | None = None
 
     @property
     def powers(self) -> Floats:
@@ -50,6 +56,7 @@ class RiskSums(Sums, frozen=True):
     """By slot: the events' weight, and sums of risk times 1 and each column, over those at risk and the tied.
 
     For each power of the trend: the events' columns, up to the first power, and their expected products.
+    Sites leave out the `levels`, which whoever asked for the sums knows.
     """
 
     events: Floats
@@ -57,6 +64,7 @@ class RiskSums(Sums, frozen=True):
     tied: Floats
     observed: Floats
     products: Floats
+    levels: Floats | None = None
 
 
 class Partial(Sums, frozen=True):
@@ -121,6 +129,9 @@ class Steps:
     def _by_step(self, values: NDArray[Any]) -> Floats:
         return np.repeat(values, self._repeats) if len(self.tied) else values
 
+    def _logs(self, levels: Floats | None) -> Floats | float:
+        return 0.0 if levels is None else self._by_step(levels)
+
     def _by_slot(self, values: Floats) -> Floats:
         return np.add.reduceat(values, self._firsts) if len(self.tied) else values
 
@@ -138,15 +149,23 @@ class Steps:
         """The baseline hazard of each step."""
         return np.asarray(np.divide(*self._risks(events, at_risk, tied)))
 
-    def forecast(self, sums: RiskSums, change: Floats) -> Floats:
-        """The jumps after a change in the coefficients, to first order in their logs."""
+    def levels(self, sums: RiskSums, change: Floats) -> Floats | None:
+        """Those that suit a change in the coefficients, if any slot needs one."""
+        risk = np.where(sums.at_risk[0] > 0, sums.at_risk[0], 1.0)
+        logs = np.log(risk) + change @ sums.at_risk[1:] / risk + (0 if sums.levels is None else sums.levels)
+        far = np.abs(logs) > _LEVEL
+        return np.where(far, logs, 0.0) if far.any() else None
+
+    def forecast(self, sums: RiskSums, change: Floats, levels: Floats | None = None) -> Floats:
+        """The jumps after a change in the coefficients, to first order in their logs, at new `levels`."""
         mass, risk = self._risks(sums.events, sums.at_risk[0], sums.tied[0])
         drift = self._remaining(change @ sums.at_risk[1:], change @ sums.tied[1:]) / risk
+        drift += self._logs(sums.levels) - self._logs(levels)
         return np.asarray(mass / risk * np.exp(-np.clip(drift, -100, 100)))
 
-    def hazard(self, jumps: Floats, trend: bool = False) -> Hazard:
+    def hazard(self, jumps: Floats, trend: bool = False, levels: Floats | None = None) -> Hazard:
         spared = self._by_slot(jumps * self.share)[self.tied]
-        return Hazard(self._by_slot(jumps), self.tied, spared, self.trend if trend else None)
+        return Hazard(self._by_slot(jumps), self.tied, spared, self.trend if trend else None, levels)
 
     def likelihood(self, sums: RiskSums, coefficients: Floats, jumps: Floats, hazard: Hazard) -> Partial:
         """`jumps` and their `hazard` are those under which the sums were taken."""
@@ -167,7 +186,7 @@ class Steps:
         logs = np.log(risk)
         logs[(np.abs(logs) > _MOST_LOG_RISK) & (mass > 0)] = np.inf
         return Partial(
-            loss=float(mass @ logs - sums.observed[0] @ coefficients),
+            loss=float(mass @ (logs + self._logs(hazard.levels)) - sums.observed[0] @ coefficients),
             weight=float(mass.sum()),
             score=sums.observed - expected[:2],
             information=scale * information,

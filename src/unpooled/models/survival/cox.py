@@ -1,11 +1,12 @@
 """The Cox analysis: the fit that the pooled rows would give, and a test of proportional hazards."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from msgspec import structs
 
-from unpooled.design.expressions import Expression
+from unpooled.design.expressions import Expression, columns_in
 from unpooled.design.factors import Categorical, Numeric
 from unpooled.design.formulas import Terms, Variable, variables_in, written
 from unpooled.design.matrices import Design, Term
@@ -29,10 +30,11 @@ from unpooled.models.survival.times import (
 from unpooled.numerics.linalg import independent, inverse, solve
 from unpooled.numerics.newton import EXACT, Point, Solution, Stopping, newton
 from unpooled.queries.cox import CoxScores, CoxSums, SiteCox
+from unpooled.queries.far_rows import FarValues, GridDoubts, Spread, Staying
 from unpooled.queries.follow_up import Axis, FollowUp
 from unpooled.queries.glm import ClusterSums
 from unpooled.queries.partial_likelihood import Partial, RiskSums, Steps
-from unpooled.queries.rounds import Analysis, Sample, ask, together
+from unpooled.queries.rounds import Analysis, Sample, ask, done, together
 from unpooled.queries.schema import Cells
 from unpooled.queries.scope import Scope, kinds
 from unpooled.queries.survival import COX, COX_BY_SITE
@@ -116,20 +118,26 @@ def _recentred(design: Design, shift: Floats) -> Design:
 
 @dataclass
 class AcrossSites:
-    """The likelihood over risk sets that span sites. Each round's hazard is forecast from the best so far."""
+    """The likelihood over risk sets that span sites. Each round's hazard is forecast from the best so far.
+
+    If it is `levelled`, its sums and hazards may be in units that differ from slot to slot.
+    """
 
     sample: Sample
     follow_up: FollowUp
     design: Design
     axis: Axis
     steps: Steps
+    levelled: bool = False
     best: tuple[float, Floats, RiskSums] | None = None
 
     def evaluate(self, theta: Floats, last: bool = False) -> Analysis[tuple[Partial, RiskSums]]:
         steps, best = self.steps, self.best
-        jumps = steps.guess if best is None else steps.forecast(best[2], theta - best[1])
-        hazard = steps.hazard(jumps, last)
+        levels = steps.levels(best[2], theta - best[1]) if best and self.levelled else None
+        jumps = steps.guess if best is None else steps.forecast(best[2], theta - best[1], levels)
+        hazard = steps.hazard(jumps, last, levels)
         sums = yield from ask(CoxSums(self.sample, self.follow_up, self.axis, self.design, theta, hazard))
+        sums = structs.replace(sums, levels=levels)
         with np.errstate(all="ignore"):
             partial = steps.likelihood(sums, theta, jumps, hazard)
         if np.isfinite(partial.loss) and (self.best is None or partial.loss < self.best[0]):
@@ -141,17 +149,79 @@ class AcrossSites:
         if self.best is not None:
             _, theta, sums = self.best
             at_risk, tied = (each - np.outer(np.r_[0, shift], each[0]) for each in (sums.at_risk, sums.tied))
-            self.best = np.inf, theta, structs.replace(sums, at_risk=at_risk, tied=tied)
+            levels = (np.zeros(len(self.axis)) if sums.levels is None else sums.levels) - shift @ theta
+            self.best = np.inf, theta, structs.replace(sums, at_risk=at_risk, tied=tied, levels=levels)
 
     def meat(
         self, theta: Floats, sums: RiskSums, cluster: Expression | None, inverted: Floats | None
     ) -> Analysis[ClusterSums]:
         hazard, (event, risk, spared) = (
-            self.steps.hazard(self.steps.forecast(sums, 0 * theta), True),
+            self.steps.hazard(self.steps.forecast(sums, 0 * theta, sums.levels), True, sums.levels),
             self.steps.centres(sums),
         )
         asked = self.sample, self.follow_up, self.axis, self.design, theta, hazard
         return ask(CoxScores(*asked, (event, risk, spared), cluster, inverted))
+
+
+@dataclass(frozen=True)
+class _Far:
+    """The covariates that are numbers, and so might hold a value far from the rest."""
+
+    sample: Sample
+    columns: tuple[Spread, ...]
+
+    @classmethod
+    def of(cls, sample: Sample, design: Design, agreed: dict[Variable, Agreed]) -> "_Far":
+        used = {factor for term in design.terms for factor in term}
+        columns = (
+            Spread(each.factor.expression, *((each.moments.mean, each.moments.sd) if each.moments else ()))
+            for each in agreed.values()
+            if each.factor in used and not each.is_discrete
+        )
+        return cls(sample, tuple(columns))
+
+    def found(self) -> Analysis[tuple[Spread, ...]]:
+        counts = (yield from ask(FarValues(self.sample, self.columns))) if self.columns else ()
+        return tuple(each for each, count in zip(self.columns, counts, strict=True) if count > 0.5)
+
+    def on_grid(self, grid: AcrossSites) -> Analysis[tuple[tuple[Spread, ...], Floats]]:
+        """Those `found`, and then the slots that no row outlasts. It shares the fit's rounds."""
+        if not (found := (yield from self.found())):
+            return (), np.empty(0)
+        return found, np.asarray(
+            (yield from ask(Staying(self.sample, grid.follow_up, grid.axis))) < 0.5, float
+        )
+
+
+def _too_far(columns: Iterable[Spread], purpose: str, cure: str = "") -> DataError:
+    return DataError(
+        f"Some values of {listing(columns_in(*(each.expression for each in columns)))} are too far from the "
+        f"rest for {purpose}. If they mean unknown, declare them with missing_codes. If not, transform the "
+        f"column, as with log(){cure}."
+    )
+
+
+def _check_grid(
+    grid: AcrossSites,
+    far: tuple[Spread, ...],
+    emptied: Floats,
+    counts: Floats,
+    point: Point,
+    inverted: Floats,
+) -> Analysis[None]:
+    """A grid can't tell which of an interval's events a row was at risk for. A far row may need that."""
+    theta, partial, sums, _ = point.details
+    risk = np.where(sums.at_risk[0] > 0, sums.at_risk[0], np.inf)
+    rates = np.log(np.maximum(sums.events / risk, 1e-300)) - (0 if sums.levels is None else sums.levels)
+    slots = rates, counts, emptied, partial.totals / partial.weight
+    asked = grid.sample, grid.follow_up, grid.axis, far, grid.design, theta
+    doubts = yield from ask(GridDoubts(*asked, *slots, inverted, point.unit))
+    if unsure := [each for each, doubt in zip(far, doubts, strict=True) if not doubt < 0.999]:
+        raise _too_far(
+            unsure,
+            "a grid of times, since the fit rests on just when those rows left",
+            ", or add SITE to the strata, which keeps exact times",
+        )
 
 
 @dataclass
@@ -202,6 +272,7 @@ class _Search:
     lowest: float = np.inf
     drift: Floats | None = None
     varies: Floats | None = None
+    swamped: bool = False
 
     def evaluate(self, theta: Floats, _: bool) -> Analysis[Point]:
         # Each decrement is about the square of the one before, times a constant.
@@ -224,6 +295,7 @@ class _Search:
         partial = point.details[1]
         if self.varies is not None and (partial.varies < self.varies).any():
             # A column that has ceased to vary has no score, and would look converged. Step back.
+            self.swamped = True
             return replace(point, loss=np.inf)
         if point.is_finite and point.loss < self.lowest:
             self.lowest, self.drift = point.loss, partial.drift if partial.drift.any() else None
@@ -231,7 +303,7 @@ class _Search:
 
 
 def _converge(
-    likelihood: AcrossSites | _WithinSites, design: Design, events: int, levels: tuple[Term, ...]
+    likelihood: AcrossSites | _WithinSites, design: Design, events: int, levels: tuple[Term, ...], far: _Far
 ) -> Analysis[Solution]:
     """A fit whose last point has the trend too, and is so near the end that its information will serve.
 
@@ -248,6 +320,9 @@ def _converge(
         # Steps look the same while one extreme value's risk dies away, but then they find a finite maximum.
         further = yield from newton(search.evaluate, fit.coefficients, _FURTHER)
         fit = further if further.status == "converged" else fit
+    lost = fit.status == "stalled" or (fit.status == "separated" and search.swamped)
+    if lost and (columns := (yield from far.found())):
+        raise _too_far(columns, "the Cox model to converge")
     check_converged(
         fit, design.names, "The Cox model", "Merge or drop those terms, as when a level has no events."
     )
@@ -304,15 +379,22 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
         _, (axis, counts, _) = yield from together(
             cells, risk_axis(survey, timing, follow_up, efron=efron, covariates=True)
         )
-        likelihood = AcrossSites(sample, follow_up, design, axis, Steps(axis, counts, efron))
+        likelihood = AcrossSites(sample, follow_up, design, axis, Steps(axis, counts, efron), levelled=True)
         grid = None if axis.exact else np.unique(axis.ends)[:-1].tolist()
-    fit = yield from _converge(likelihood, design, survey.events, levels)
+    numbers = _Far.of(sample, design, agreed)
+    gridded = likelihood if isinstance(likelihood, AcrossSites) and grid is not None else None
+    fit, (far, emptied) = yield from together(
+        _converge(likelihood, design, survey.events, levels, numbers),
+        numbers.on_grid(gridded) if gridded else done(((), np.empty(0))),
+    )
     point, (start, partial, meat, _) = fit.point, fit.point.details
     active = fit.active & independent(point.information)
     if not active.any():
         raise DataError("No column varies among those at risk at the same time in the same stratum.")
     covariance = inverse(point.information, active)
     theta = start + covariance @ point.score
+    if gridded and far:
+        yield from _check_grid(gridded, far, emptied, counts, point, covariance)
     df, inverted = np.full(design.width, np.inf), None
     if plan.cluster is not None:
         inverted = np.pad(covariance, (1, 0))
