@@ -12,6 +12,7 @@ from msgspec.structs import astuple, replace
 from unpooled.design.expressions import Expression
 from unpooled.design.matrices import Design, Source, WithOnes
 from unpooled.design.values import Codes, Floats, Mask
+from unpooled.queries.far_rows import FarSurvey, GridDoubts
 from unpooled.queries.follow_up import Exposure, FollowUp, OnAxis
 from unpooled.queries.glm import ClusterSums
 from unpooled.queries.partial_likelihood import Centres, Hazard, Partial, RiskSums, Steps
@@ -228,13 +229,17 @@ class _OverRiskSets(OnAxis[Answer], frozen=True):
 
 class CoxSums(_OverRiskSets[RiskSums], frozen=True):
     words: ClassVar[str] = "sums over those at risk in intervals of time, which fit a Cox model"
+    far: FarSurvey | GridDoubts | None = None
 
     @property
     def designs(self) -> list[Design]:
         return [self.follow_up.strata, self.design]
 
     def on_axis(self, rows: Rows) -> RiskSums:
-        return reduce(add, self.in_parts(rows, lambda sets: sets.sums(self.hazard, sets.totals())))
+        sums = reduce(add, self.in_parts(rows, lambda sets: sets.sums(self.hazard, sets.totals())))
+        if self.far is None or self.axis.exact:
+            return sums
+        return replace(sums, far=self.far.of(rows, self.follow_up, self.axis, self.design, self.coefficients))
 
 
 class CoxScores(_OverRiskSets[ClusterSums], frozen=True):

@@ -1,6 +1,4 @@
-"""Queries about rows with a covariate far from the rest, whose place in time a grid may blur too much."""
-
-from typing import ClassVar
+"""Sums about rows with a covariate far from the rest, whose place in time a grid may blur too much."""
 
 import numpy as np
 
@@ -8,11 +6,10 @@ from unpooled.design.expressions import Expression, Record
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats, Mask
 from unpooled.numerics.far_values import pulled_in
-from unpooled.queries.follow_up import OnAxis
-from unpooled.queries.rounds import Query
+from unpooled.queries.follow_up import Axis, FollowUp
 from unpooled.queries.rows import Rows
 
-_DEVIATIONS = 6
+DEVIATIONS = 6
 # What far rows may do to a fit on a grid: the shift in standard errors that their blurred times might bring,
 # and their share of the information that lies in intervals which they are only partly in.
 _MOST_SHIFT, _MOST_SHARE = 0.2, 0.75
@@ -31,34 +28,25 @@ class Spread(Record, frozen=True):
         pulled, coded = pulled_in(
             values, (np.flatnonzero(rows.site == each) for each in np.unique(rows.site))
         )
-        beyond = np.abs(values - self.mean) > (_DEVIATIONS * self.sd or np.inf)
+        beyond = np.abs(values - self.mean) > (DEVIATIONS * self.sd or np.inf)
         return np.asarray(beyond | (pulled != values) | coded)
 
 
-class FarValues(Query[Floats], frozen=True):
-    """For each column, 0 if no value is far."""
+class FarSurvey(Record, frozen=True):
+    """For each column, 0 if no value is far. Then the rows at risk just after each slot of a grid."""
 
-    words: ClassVar[str] = "whether a column has values far from the rest"
     columns: tuple[Spread, ...]
 
-    def answer(self, rows: Rows) -> Floats:
-        return np.array([each.far(rows).any() for each in self.columns], float)
-
-
-class Staying(OnAxis[Floats], frozen=True):
-    """The rows at risk just after each slot of a grid."""
-
-    words: ClassVar[str] = "counts of events and censorings, and time at risk, in intervals of time"
-
-    def on_axis(self, rows: Rows) -> Floats:
-        (leaves, _), _, *entry = self.follow_up.exposure(rows, self.axis).terms
-        counted, size = self.follow_up.row_weights(rows) > 0, len(self.axis)
+    def of(self, rows: Rows, model: FollowUp, axis: Axis, *_: object) -> Floats:
+        (leaves, _share), _last, *entry = model.exposure(rows, axis).terms
+        counted, size = model.row_weights(rows) > 0, len(axis)
         enters = entry[0][0] if entry else np.zeros_like(leaves)
         gains, losses = (np.bincount(each, counted, size + 1) for each in (enters, leaves))
-        return np.asarray(np.cumsum(gains - losses, dtype=float)[:size])
+        found = [each.far(rows).any() for each in self.columns]
+        return np.concatenate([found, np.cumsum(gains - losses)[:size]], dtype=float)
 
 
-class GridDoubts(OnAxis[Floats], frozen=True):
+class GridDoubts(Record, frozen=True):
     """For each column, how much a Cox model rests on where in their slots its far rows come and go.
 
     A total of 1 is too much, and no row adds more. Each slot has a log baseline hazard and a count of
@@ -66,10 +54,7 @@ class GridDoubts(OnAxis[Floats], frozen=True):
     rule its own. `inverse` is that of the information, and `unit` is the mean weight.
     """
 
-    words: ClassVar[str] = "how much a Cox model rests on values far from the rest"
     columns: tuple[Spread, ...]
-    design: Design
-    coefficients: Floats
     log_rates: Floats
     events: Floats
     emptied: Floats
@@ -77,27 +62,27 @@ class GridDoubts(OnAxis[Floats], frozen=True):
     inverse: Floats
     unit: float
 
-    def on_axis(self, rows: Rows) -> Floats:
+    def of(self, rows: Rows, model: FollowUp, axis: Axis, design: Design, coefficients: Floats) -> Floats:
         far = np.array([each.far(rows) for each in self.columns])
         if not len(places := np.flatnonzero(far.any(axis=0))):
             return np.zeros(len(far))
-        rows, model = rows.subset(places), self.follow_up
+        rows = rows.subset(places)
         exposure, x, weights = (
-            model.exposure(rows, self.axis),
-            rows.matrix(self.design),
+            model.exposure(rows, axis),
+            rows.matrix(design),
             model.row_weights(rows),
         )
         ends = [(exposure.slot, model.events(rows))]
         if model.entry is not None:
             (slot, _), (_, share) = exposure.terms[2:]
             ends.append((np.where(share, slot, exposure.size), np.zeros(len(rows), bool)))
-        blurred, doubts = np.r_[self.axis.occasions > 1, False], np.zeros(len(rows))
+        blurred, doubts = np.r_[axis.occasions > 1, False], np.zeros(len(rows))
         for slots, events in ends:
             inside = blurred[slots]
             slot, own, weight = slots[inside], x[inside], weights[inside]
             apart = own - self.means
             distance = ((apart @ self.inverse) * apart).sum(axis=1)
-            expected = weight * np.exp(np.minimum(own @ self.coefficients + self.log_rates[slot], 50))
+            expected = weight * np.exp(np.minimum(own @ coefficients + self.log_rates[slot], 50))
             # On exact times the hazard comes in steps, and an event with no other row at risk tells nothing.
             unsure = expected / np.sqrt(4 * np.maximum(self.events[slot], 1))
             unsure += weight * events[inside] * self.emptied[slot] / 2

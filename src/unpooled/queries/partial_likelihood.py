@@ -56,7 +56,7 @@ class RiskSums(Sums, frozen=True):
     """By slot: the events' weight, and sums of risk times 1 and each column, over those at risk and the tied.
 
     For each power of the trend: the events' columns, up to the first power, and their expected products.
-    Sites leave out the `levels`, which whoever asked for the sums knows.
+    Sites leave out the `levels`, which whoever asked for the sums knows. `far` is about far values, if asked.
     """
 
     events: Floats
@@ -65,6 +65,7 @@ class RiskSums(Sums, frozen=True):
     observed: Floats
     products: Floats
     levels: Floats | None = None
+    far: Floats | None = None
 
 
 class Partial(Sums, frozen=True):

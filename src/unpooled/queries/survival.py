@@ -3,7 +3,6 @@
 from typing import Any
 
 from unpooled.queries.cox import CoxScores, CoxSums, SiteCox
-from unpooled.queries.far_rows import FarValues, GridDoubts, Staying
 from unpooled.queries.life_tables import EventSpread, EventTimes, EventUnits, SiteRanks, TimeCounts
 from unpooled.queries.rounds import Query
 from unpooled.queries.schema import Cells, Census, Describe, Histogram, Powers
@@ -18,8 +17,8 @@ from unpooled.queries.weighted_times import (
 _AXES = (EventUnits, EventTimes, EventSpread, TimeCounts)
 CURVES = (Describe, Census, Cells, *_AXES)
 RANKS_BY_SITE = (Describe, Census, Cells, SiteRanks)
-COX_BY_SITE = (Describe, Powers, Histogram, Census, Cells, FarValues, SiteCox)
-COX = (*COX_BY_SITE, *_AXES, CoxSums, CoxScores, Staying, GridDoubts)
+COX_BY_SITE = (Describe, Powers, Histogram, Census, Cells, SiteCox)
+COX = (*COX_BY_SITE, *_AXES, CoxSums, CoxScores)
 WEIGHTED = (
     *_AXES,
     CoxSums,
@@ -29,12 +28,4 @@ WEIGHTED = (
     SiteHazards,
     HazardPairs,
 )
-QUERIES: tuple[type[Query[Any]], ...] = (
-    *WEIGHTED,
-    SiteRanks,
-    CoxScores,
-    SiteCox,
-    FarValues,
-    Staying,
-    GridDoubts,
-)
+QUERIES: tuple[type[Query[Any]], ...] = (*WEIGHTED, SiteRanks, CoxScores, SiteCox)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import numpy as np
 from msgspec import structs
@@ -30,12 +31,12 @@ from unpooled.models.survival.times import (
 from unpooled.numerics.linalg import independent, inverse, solve
 from unpooled.numerics.newton import EXACT, Point, Solution, Stopping, newton
 from unpooled.queries.cox import CoxScores, CoxSums, SiteCox
-from unpooled.queries.far_rows import FarValues, GridDoubts, Spread, Staying
+from unpooled.queries.far_rows import DEVIATIONS, FarSurvey, GridDoubts, Spread
 from unpooled.queries.follow_up import Axis, FollowUp
 from unpooled.queries.glm import ClusterSums
 from unpooled.queries.partial_likelihood import Partial, RiskSums, Steps
-from unpooled.queries.rounds import Analysis, Sample, ask, done, together
-from unpooled.queries.schema import Cells
+from unpooled.queries.rounds import Analysis, Sample, ask, together
+from unpooled.queries.schema import Cells, Histogram
 from unpooled.queries.scope import Scope, kinds
 from unpooled.queries.survival import COX, COX_BY_SITE
 
@@ -120,7 +121,8 @@ def _recentred(design: Design, shift: Floats) -> Design:
 class AcrossSites:
     """The likelihood over risk sets that span sites. Each round's hazard is forecast from the best so far.
 
-    If it is `levelled`, its sums and hazards may be in units that differ from slot to slot.
+    If it is `levelled`, its sums and hazards may be in units that differ from slot to slot. Its
+    first round takes the `survey` of far values, if it has one.
     """
 
     sample: Sample
@@ -129,14 +131,20 @@ class AcrossSites:
     axis: Axis
     steps: Steps
     levelled: bool = False
+    survey: FarSurvey | None = None
+    surveyed: Floats | None = None
     best: tuple[float, Floats, RiskSums] | None = None
 
-    def evaluate(self, theta: Floats, last: bool = False) -> Analysis[tuple[Partial, RiskSums]]:
+    def evaluate(
+        self, theta: Floats, last: bool = False, far: GridDoubts | None = None
+    ) -> Analysis[tuple[Partial, RiskSums]]:
         steps, best = self.steps, self.best
         levels = steps.levels(best[2], theta - best[1]) if best and self.levelled else None
         jumps = steps.guess if best is None else steps.forecast(best[2], theta - best[1], levels)
         hazard = steps.hazard(jumps, last, levels)
-        sums = yield from ask(CoxSums(self.sample, self.follow_up, self.axis, self.design, theta, hazard))
+        asked = self.sample, self.follow_up, self.axis, self.design, theta, hazard
+        sums = yield from ask(CoxSums(*asked, self.survey if self.surveyed is None else far))
+        self.surveyed = sums.far if self.surveyed is None else self.surveyed
         sums = structs.replace(sums, levels=levels)
         with np.errstate(all="ignore"):
             partial = steps.likelihood(sums, theta, jumps, hazard)
@@ -180,17 +188,13 @@ class _Far:
         )
         return cls(sample, tuple(columns))
 
-    def found(self) -> Analysis[tuple[Spread, ...]]:
-        counts = (yield from ask(FarValues(self.sample, self.columns))) if self.columns else ()
-        return tuple(each for each, count in zip(self.columns, counts, strict=True) if count > 0.5)
-
-    def on_grid(self, grid: AcrossSites) -> Analysis[tuple[tuple[Spread, ...], Floats]]:
-        """Those `found`, and then the slots that no row outlasts. It shares the fit's rounds."""
-        if not (found := (yield from self.found())):
-            return (), np.empty(0)
-        return found, np.asarray(
-            (yield from ask(Staying(self.sample, grid.follow_up, grid.axis))) < 0.5, float
-        )
+    def found(self) -> Analysis[list[Spread]]:
+        """Those with a value many deviations from their mean."""
+        known = [each for each in self.columns if each.sd]
+        reaches = ((each, 2 * DEVIATIONS * each.sd) for each in known)
+        asked = [Histogram(self.sample, each.expression, each.mean - far, far, 3) for each, far in reaches]
+        counts = (yield [*asked]) if asked else []
+        return [each for each, count in zip(known, counts, strict=True) if count[0] + count[2] > 0.5]
 
 
 def _too_far(columns: Iterable[Spread], purpose: str, cure: str = "") -> DataError:
@@ -201,21 +205,19 @@ def _too_far(columns: Iterable[Spread], purpose: str, cure: str = "") -> DataErr
     )
 
 
-def _check_grid(
-    grid: AcrossSites,
-    far: tuple[Spread, ...],
-    emptied: Floats,
-    counts: Floats,
-    point: Point,
-    inverted: Floats,
-) -> Analysis[None]:
+def _check_grid(grid: AcrossSites, counts: Floats, point: Point, inverted: Floats) -> Analysis[None]:
     """A grid can't tell which of an interval's events a row was at risk for. A far row may need that."""
+    assert grid.survey is not None and grid.surveyed is not None
+    found, staying = np.split(grid.surveyed, [len(grid.survey.columns)])
+    if not (far := tuple(compress(grid.survey.columns, found > 0.5))):
+        return
     theta, partial, sums, _ = point.details
     risk = np.where(sums.at_risk[0] > 0, sums.at_risk[0], np.inf)
     rates = np.log(np.maximum(sums.events / risk, 1e-300)) - (0 if sums.levels is None else sums.levels)
-    slots = rates, counts, emptied, partial.totals / partial.weight
-    asked = grid.sample, grid.follow_up, grid.axis, far, grid.design, theta
-    doubts = yield from ask(GridDoubts(*asked, *slots, inverted, point.unit))
+    emptied, means = np.asarray(staying < 0.5, float), partial.totals / partial.weight
+    asked = GridDoubts(far, rates, counts, emptied, means, inverted, point.unit)
+    doubts = (yield from grid.evaluate(theta, far=asked))[1].far
+    assert doubts is not None
     if unsure := [each for each, doubt in zip(far, doubts, strict=True) if not doubt < 0.999]:
         raise _too_far(
             unsure,
@@ -382,19 +384,17 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
         likelihood = AcrossSites(sample, follow_up, design, axis, Steps(axis, counts, efron), levelled=True)
         grid = None if axis.exact else np.unique(axis.ends)[:-1].tolist()
     numbers = _Far.of(sample, design, agreed)
-    gridded = likelihood if isinstance(likelihood, AcrossSites) and grid is not None else None
-    fit, (far, emptied) = yield from together(
-        _converge(likelihood, design, survey.events, levels, numbers),
-        numbers.on_grid(gridded) if gridded else done(((), np.empty(0))),
-    )
+    if isinstance(likelihood, AcrossSites) and grid is not None and numbers.columns:
+        likelihood.survey = FarSurvey(numbers.columns)
+    fit = yield from _converge(likelihood, design, survey.events, levels, numbers)
     point, (start, partial, meat, _) = fit.point, fit.point.details
     active = fit.active & independent(point.information)
     if not active.any():
         raise DataError("No column varies among those at risk at the same time in the same stratum.")
     covariance = inverse(point.information, active)
     theta = start + covariance @ point.score
-    if gridded and far:
-        yield from _check_grid(gridded, far, emptied, counts, point, covariance)
+    if isinstance(likelihood, AcrossSites) and likelihood.survey:
+        yield from _check_grid(likelihood, counts, point, covariance)
     df, inverted = np.full(design.width, np.inf), None
     if plan.cluster is not None:
         inverted = np.pad(covariance, (1, 0))
