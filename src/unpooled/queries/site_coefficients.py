@@ -21,8 +21,8 @@ from unpooled.queries.rounds import Fold
 from unpooled.queries.rows import Rows
 from unpooled.queries.selection import Selection
 
-# A site needs this many rows in each arm for an effect of its own.
-FEWEST_IN_AN_ARM = 3
+# A site needs this many rows in each arm for an effect of its own. With fewer, its error is too small.
+FEWEST_IN_AN_ARM = 10
 _MOST_STEPS = 100
 
 
