@@ -99,3 +99,30 @@ CALLS = {
     "private ate": lambda sites: up.ate(sites, "died", "treated", "age", privacy=PRIVACY),
     "private mean": lambda sites: up.mean(sites, "age", privacy=PRIVACY),
 }
+CALLS |= {
+    "glm, weights": lambda sites: up.glm(sites, "score ~ age + stage", weights="days", penalty=0.01),
+    "glm, probit": lambda sites: up.glm(sites, "died ~ age + sex", "binomial", link="probit"),
+    "glm, quick clusters": lambda sites: up.glm(sites, "died ~ age", "binomial", cluster="ward", quick=True),
+    "glm, averaged": lambda sites: up.glm(sites, "died ~ age", "binomial", solver=up.FedAvg(rounds=30)),
+    "ate, g-formula": lambda sites: up.ate(sites, *EFFECT, estimator="gformula", site_effects="adjust"),
+    "ate, known": lambda sites: up.ate(sites, *EFFECT, propensity=0.5, measure="odds-ratio"),
+    "ate, plain": lambda sites: up.ate(sites, *EFFECT, propensity_model="logistic", estimand="overlap"),
+    "ate, meta by cluster": lambda sites: up.ate(sites, *EFFECT, strategy="meta", cluster="ward"),
+    "ate, imputed subgroups": lambda sites: up.ate(
+        sites, "score", "treated", "bmi", subgroups="sex", missing="impute", imputations=3, cluster="ward"
+    ),
+    "trial_ate, ratio": lambda sites: up.trial_ate(sites, *EFFECT, "meta-ivw", measure="ratio"),
+    "trial_ate, imputed": lambda sites: up.trial_ate(
+        sites, "score", "treated", "bmi", missing="impute", imputations=3
+    ),
+    "cox, robust": lambda sites: up.cox(sites, "treated + age", *TIMES, cov="robust", strata="sex"),
+    "cox, imputed": lambda sites: up.cox(sites, "treated + bmi", *TIMES, missing="impute", imputations=3),
+    "survival_effect, adjusted": lambda sites: up.survival_effect(
+        sites, *TIMES, "treated", X, site_effects="adjust", estimand="att", trim=0.3
+    ),
+    "survival_effect, imputed": lambda sites: up.survival_effect(
+        sites, *TIMES, "treated", "bmi", horizon=365, missing="impute", imputations=3
+    ),
+    "private count": lambda sites: up.count(sites, privacy=PRIVACY),
+    "private histogram": lambda sites: up.histogram(sites, "age", privacy=PRIVACY),
+}
