@@ -156,7 +156,7 @@ def test_requests_that_cannot_be_trusted_are_refused(bench):
         (good[:-5], "cut short"),
         (b"", "cut short"),
         (flipped(good), "altered"),
-        (good.replace(b"message 1\n", b"message 2\n"), "format 2"),
+        (good.replace(b"message 2\n", b"message 3\n"), "format 3"),
         (good + bytes(MAX_MESSAGE), "over the limit"),
         (analyst.seal(request, PrivateKey(os.urandom(64))), "key that the roster lacks"),
         (bench.replies[0]["oslo"], "key that the roster lacks"),
@@ -179,7 +179,7 @@ def test_requests_that_cannot_be_trusted_are_refused(bench):
         (lambda bench, reply: flipped(reply), "altered"),
         (lambda bench, reply: bench.replies[0]["oslo"], "answers another request"),
         (lambda bench, reply: bench.replies[-1]["lyon"], "reply of 'lyon'"),
-        (lambda bench, reply: reply.replace(b"message 1\n", b"message 7\n"), "format 7"),
+        (lambda bench, reply: reply.replace(b"message 2\n", b"message 7\n"), "format 7"),
     ],
 )
 def test_a_spoilt_reply_is_named_and_the_run_resumes(bench, patients, meddle, message):

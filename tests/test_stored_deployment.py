@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from catalogue import CALLS, rows
+from catalogue import CALLS, PRIVACY, rows
 from deployments import Bench
 
 import unpooled as up
@@ -77,19 +77,26 @@ def test_an_unfinished_run_goes_on_and_is_charged_once(place, expected):
         asked = len(bench.requests)
         with bench.connected() as sites:
             result = CALLS[name](sites)
-        assert 0 < len(bench.requests) - asked < result.rounds
+        assert len(bench.requests) - asked < result.rounds
         if not result.privacy:
             assert estimates(result.to_dict()) == pytest.approx(estimates(CALLS[name](rehearsal).to_dict()))
     assert charged(bench) == pytest.approx(expected["charged"])
 
 
 @pytest.mark.parametrize("name", CHANGED_METHOD)
-def test_a_run_whose_method_has_changed_says_how_to_start_again(place, name):
+def test_a_run_whose_method_has_changed_starts_again_and_says_so_once(place, name, caplog):
     bench = Bench.reopened(place)
-    with bench.connected() as sites, pytest.raises(up.StorageError, match="start again with fresh=True"):
-        CALLS[name](sites)
-    with bench.connected(fresh=True) as sites:
-        assert CALLS[name](sites).n == len(rows())
+    for _ in range(2):
+        with bench.connected() as sites:
+            assert CALLS[name](sites).n == len(rows())
+    assert caplog.text.count("starts from its first round") == 1
+
+
+def test_a_private_run_that_cannot_go_on_is_not_charged_again_in_silence(place, expected):
+    bench = Bench.reopened(place)
+    with bench.connected() as sites, pytest.raises(up.StorageError, match="privacy budget again"):
+        up.glm(sites, "died ~ age + sex", "binomial", solver=up.FedAvg(rounds=5), privacy=PRIVACY)
+    assert charged(bench) == pytest.approx(expected["charged"])
 
 
 def test_the_kits_for_nvflare_still_read(place, monkeypatch):

@@ -102,7 +102,7 @@ class _Compiled(BaseException):
 class _Idle:
     roster: tuple[str, ...]
 
-    def run(self, analysis: object, traffic: Traffic, plan: bytes) -> NoReturn:
+    def run(self, analysis: object, traffic: Traffic, call: str) -> NoReturn:
         raise _Compiled(traffic.scope)
 
     def close(self) -> None:

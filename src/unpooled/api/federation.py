@@ -227,11 +227,14 @@ def run(
     traffic = Traffic(scope, _progress.get(), notes=[] if privacy else [*federation._notes])
     # A journal finds its run by these. Options that are off are left out, so that new ones change nothing.
     options = {name: value for name, value in vars(plan).items() if value}
-    call = msgspec.json.encode(options, enc_hook=float, order="sorted")
-    analysis = analyse(plan, scope if privacy else replace(scope, sample=asked.sample))
-    return federation._transport.run(
-        _once_all_agree(analysis) if privacy else analysis, traffic, call
-    ), traffic
+    call = msgspec.json.encode(options, enc_hook=float, order="sorted").decode()
+
+    def analysis() -> Analysis[T]:
+        if privacy:
+            return _once_all_agree(analyse(plan, scope))
+        return analyse(plan, replace(scope, sample=asked.sample))
+
+    return federation._transport.run(analysis, traffic, call), traffic
 
 
 def _once_all_agree(analysis: Analysis[T]) -> Analysis[T]:

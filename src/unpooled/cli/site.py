@@ -88,7 +88,7 @@ def approve(scope: str | None = None, /, *, config: Config = _HERE) -> None:
     scope
         A scope's or a plan's code, to approve it without being asked.
     """
-    from unpooled.report.disclosure import describe_bundle
+    from unpooled.report.disclosure import describe_bundle, describe_scope
     from unpooled.site import approvals
     from unpooled.site.settings import Home
 
@@ -112,7 +112,7 @@ def approve(scope: str | None = None, /, *, config: Config = _HERE) -> None:
                 print(f"To approve {what}: unpooled site approve {bundle.code}\n")
             elif scope is not None or confirm(f"Approve {what}?", "its code"):
                 for entry in bundle.entries:
-                    approvals.decide(log, entry, approve=True)
+                    approvals.decide(log, entry, approve=True, shown=describe_scope(entry))
                 print("Approved.\n")
 
 
@@ -257,7 +257,7 @@ def audit(
     if chosen is not None:
         print(
             *([describe_scope(chosen)] if chosen.scope and chosen.request else []),
-            describe_reply(chosen, numbers),
+            *([] if chosen.kind == "approved" else [describe_reply(chosen, numbers)]),
             sep="\n",
         )
     print(*([f"\n{describe_ledger(charged, Home(config).settings().policy)}"] if charged else []), end="")

@@ -35,8 +35,14 @@ from unpooled.errors import InputError
 SITE = "SITE"
 
 
-class Record(msgspec.Struct, frozen=True, cache_hash=True, tag=True):
-    """Immutable data that may cross to a site."""
+class Record(
+    msgspec.Struct, frozen=True, cache_hash=True, tag=True, omit_defaults=True, forbid_unknown_fields=True
+):
+    """Immutable data that may cross to a site.
+
+    A field at its default is not sent, and a site refuses one that it does not know. So a new optional field
+    works with older sites until it is used, and is never ignored.
+    """
 
 
 class Column(Record, frozen=True):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -62,8 +63,9 @@ def split(answer: Any) -> Split:
 def leaves(shape: Shape, name: str = "sums") -> Iterator[tuple[str, Pooled | Names | Own]]:
     """Each part of a shape, with the name of its field."""
     if isinstance(shape, Fields):
-        # A stored answer lacks the fields that are newer than it.
-        for field, part in zip(_kinds()[shape.kind].__struct_fields__, shape.fields, strict=False):
+        # A stored answer may lack newer fields, or be of a kind that has been retired.
+        names = getattr(_kinds().get(shape.kind), "__struct_fields__", ())
+        for field, part in zip(chain(names, repeat(name)), shape.fields, strict=False):
             yield from leaves(part, field)
     elif shape is not None:
         yield name, shape

@@ -17,7 +17,7 @@ from unpooled.site.approvals import Bundle
 from unpooled.site.log import Entry
 from unpooled.site.policy import Policy
 from unpooled.site.station import Released
-from unpooled.transports.messages import Request
+from unpooled.transports.messages import Heading
 from unpooled.transports.roster import Roster
 
 KINDS = {tag_of(query): query.words for query in QUERIES}
@@ -66,7 +66,10 @@ def _terms(terms: Sequence[Expression]) -> str:
 
 
 def describe_scope(entry: Entry) -> str:
-    scope = decode(entry.request, Request).scope
+    """An approval keeps the words that its operator saw."""
+    if entry.kind == "approved" and entry.text:
+        return entry.text
+    scope = decode(entry.request, Heading).scope
     return f"Scope {entry.scope[:8]}, for analyst {entry.analyst}\n{_contents(scope)}"
 
 
@@ -113,7 +116,7 @@ def describe_bundle(bundle: Bundle) -> str:
     scopes = [*map(describe_scope, bundle.entries)]
     if bundle.plan is None:
         return "\n\n".join(scopes)
-    columns = (name for entry in bundle.entries for name in decode(entry.request, Request).scope.columns)
+    columns = (name for entry in bundle.entries for name in decode(entry.request, Heading).scope.columns)
     rows = [
         ("Title", f"{bundle.plan.title} (this and the hash are as the analyst states them)"),
         ("Hash", bundle.plan.digest),
@@ -140,7 +143,7 @@ def describe_reply(entry: Entry, numbers: bool = False) -> str:
     released = decode(entry.sums, list[Released])
     counts = Counter[tuple[str, str]]()
     for each in released:
-        counts[KINDS[each.kind], _exposure(each)] += len(each.answer.numbers)
+        counts[each.words or KINDS.get(each.kind, each.kind), _exposure(each)] += len(each.answer.numbers)
     clear = dict.fromkeys(line for each in released for line in _in_the_clear(each))
     sections = [
         f"Round {entry.round} of run {entry.run[:8]}: {len(entry.reply):,} bytes, sealed for {entry.analyst}",

@@ -12,7 +12,7 @@ from unpooled.site.log import Entry, Log
 from unpooled.site.settings import Home
 from unpooled.storage import read_settings
 from unpooled.transports.flare import kits
-from unpooled.transports.messages import PlanLabel, Request
+from unpooled.transports.messages import Heading, PlanLabel
 from unpooled.transports.network import ROSTER
 from unpooled.transports.roster import Roster
 
@@ -84,7 +84,7 @@ class Bundle(NamedTuple):
 def bundles(waiting: list[Entry]) -> list[Bundle]:
     found: dict[object, Bundle] = {}
     for entry in sorted(waiting, key=lambda entry: entry.number):
-        plan = decode(entry.request, Request).plan
+        plan = decode(entry.request, Heading).plan
         found.setdefault((entry.analyst, plan or entry.scope), Bundle(plan, [])).entries.append(entry)
     return list(found.values())
 
@@ -95,5 +95,7 @@ def standing(log: Log) -> list[Entry]:
     return [entry for entry in approved if entry]
 
 
-def decide(log: Log, asked: Entry, approve: bool) -> None:
-    log.append(Entry("approved" if approve else "revoked", asked.analyst, asked.scope, request=asked.request))
+def decide(log: Log, asked: Entry, approve: bool, shown: str = "") -> None:
+    """`shown` is the scope as the operator saw it."""
+    kind = "approved" if approve else "revoked"
+    log.append(Entry(kind, asked.analyst, asked.scope, text=shown, request=asked.request))

@@ -17,17 +17,21 @@ from unpooled.site.log import Entry
 from unpooled.site.settings import Home, SiteSettings
 from unpooled.site.threads import one_blas_thread
 from unpooled.transports import secure_sum
-from unpooled.transports.messages import Message, Refusal, Reply, Request
+from unpooled.transports.messages import Heading, Message, Refusal, Reply, Request
 from unpooled.transports.roster import Roster
 
 
 class Released(NamedTuple):
-    """One answer before masking. `alone` tells whether it describes this site by itself."""
+    """One answer before masking. `alone` tells whether it describes this site by itself.
+
+    `words` are those that the operator saw. Entries of the first release lack them.
+    """
 
     kind: str
     sites: int
     alone: bool
     answer: Split
+    words: str = ""
 
 
 class _Refused(Exception):
@@ -88,7 +92,7 @@ class Station:
             return self._refused(entry, error)
 
     def _charge(self, entry: Entry) -> Entry:
-        guarantee = decode(entry.request, Request).scope.privacy
+        guarantee = decode(entry.request, Heading).scope.privacy
         assert guarantee is not None
         spent = self._log.spent(entry.run)
         if spent + entry.spent > guarantee.mu**2 * (1 + 1e-9):
@@ -152,6 +156,7 @@ class Station:
                 len(answerer.adding(query)),
                 self.name in answerer.singled_out(query),
                 answer,
+                query.words,
             )
             for query, answer in zip(queries, answers, strict=True)
         ]

@@ -32,7 +32,7 @@ class Totals(msgspec.Struct, frozen=True):
     reply_bytes: list[int]
 
 
-class Round(NamedTuple):
+class StoredRound(NamedTuple):
     """A request, the sealed message that carries it, and the totals once every site has answered."""
 
     request: bytes
@@ -55,10 +55,31 @@ class Journal:
             self._database.query("INSERT INTO runs VALUES (?, ?, ?, ?, ?)", run.id, call, purpose, *run[1:])
             return run
 
+    def unclaimed(self, call: str, purpose: str, resumable: tuple[str, ...]) -> list[Run]:
+        """If a call has no run, those of the first release that it may have begun, from the longest.
+
+        That release named a call by its own internals, so only a replay can tell.
+        """
+        if self._database.query("SELECT 1 FROM runs WHERE call = ?", call):
+            return []
+        latest = """SELECT id, started, state FROM runs WHERE purpose = ? AND call NOT LIKE '%:%'
+            AND rowid IN (SELECT max(rowid) FROM runs GROUP BY call)
+            ORDER BY (SELECT count(*) FROM rounds WHERE run = id) DESC, rowid DESC"""
+        return [
+            run for run in map(Run._make, self._database.query(latest, purpose)) if run.state in resumable
+        ]
+
+    def claim(self, run: Run, call: str) -> None:
+        self._database.query("UPDATE runs SET call = ? WHERE id = ?", call, run.id)
+
+    def rounds(self, run: Run) -> list[StoredRound]:
+        numbers = self._database.query("SELECT number FROM rounds WHERE run = ? ORDER BY number", run.id)
+        return [self.round(run, number, b"", b"") for (number,) in numbers]
+
     def end(self, run: Run, state: str) -> None:
         self._database.query("UPDATE runs SET state = ? WHERE id = ? AND state = 'open'", state, run.id)
 
-    def round(self, run: Run, number: int, request: bytes, message: bytes) -> Round:
+    def round(self, run: Run, number: int, request: bytes, message: bytes) -> StoredRound:
         """Store a request before it is sent. If the round has one already, that one stands."""
         self._database.query(
             "INSERT OR IGNORE INTO rounds VALUES (?, ?, ?, ?, NULL)", run.id, number, request, message
@@ -66,7 +87,7 @@ class Journal:
         stored = "SELECT request, message, totals FROM rounds WHERE run = ? AND number = ?"
         ((request, message, totals),) = self._database.query(stored, run.id, number)
         try:
-            return Round(request, message, totals and decode(totals, Totals))
+            return StoredRound(request, message, totals and decode(totals, Totals))
         except ValueError:
             raise StorageError("The journal is damaged. Start again with fresh=True.") from None
 

@@ -1,5 +1,6 @@
 """The in-process transport. All sites are segments of one table, so many small ones cost no Python loop."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ class InProcess:
     def roster(self) -> tuple[str, ...]:
         return self.table.sites
 
-    def run(self, analysis: Analysis[T], traffic: Traffic, plan: bytes) -> T:
+    def run(self, analysis: Callable[[], Analysis[T]], traffic: Traffic, call: str) -> T:
         def exchange(queries: Round) -> list[Any]:
             answers = sites.answer_round(traffic.start_round(queries), queries)
             traffic.count(*_sizes(queries, answers, len(self.roster)))
@@ -33,7 +34,7 @@ class InProcess:
         traffic.guarded = self.policy is not None
         sites = Answerer(self.table, self.policy, traffic.scope)
         with one_blas_thread():
-            return drive(analysis, exchange)
+            return drive(analysis(), exchange)
 
     def close(self) -> None:
         """Nothing is open between analyses."""

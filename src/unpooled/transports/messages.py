@@ -19,10 +19,12 @@ from unpooled.queries.scope import QUERIES, Scope
 from unpooled.queries.shapes import Shape
 from unpooled.transports.carrier import MAX_MESSAGE
 
-VERSION = 1
+# A site of format 1 would ignore a field that it does not know. Its messages still read.
+VERSION = 2
 MAX_QUERIES = 10_000
 MAX_TITLE = 300
-_HEADER = b"unpooled message %d\n" % VERSION
+_READABLE = [b"unpooled message %d\n" % version for version in range(1, VERSION + 1)]
+_HEADER = _READABLE[-1]
 
 if TYPE_CHECKING:
     AnyQuery = Query[Any]
@@ -45,6 +47,13 @@ class Request(msgspec.Struct, frozen=True):
     number: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
     scope: Scope
     queries: Annotated[tuple[AnyQuery, ...], msgspec.Meta(max_length=MAX_QUERIES)]
+    plan: PlanLabel | None = None
+
+
+class Heading(msgspec.Struct, frozen=True):
+    """A stored request without its queries, which may be of kinds that have since been retired."""
+
+    scope: Scope
     plan: PlanLabel | None = None
 
 
@@ -101,7 +110,7 @@ class Message:
     def envelope(self) -> Envelope:
         """What the message claims, before its signature is checked."""
         header = re.match(rb"unpooled message (\d{1,6})\n", self.checked().raw)
-        if header and header[0] != _HEADER:
+        if header and header[0] not in _READABLE:
             raise TransportError(
                 f"The message has format {int(header[1])}, and this unpooled reads format {VERSION}. "
                 "Every party needs a version with the same format."
@@ -116,7 +125,7 @@ class Message:
         envelope, start = self.envelope, len(_HEADER)
         public = senders.get(envelope.sender)
         if not public or not is_signed(
-            public, _HEADER + self.raw[start + 64 :], self.raw[start : start + 64]
+            public, self.raw[:start] + self.raw[start + 64 :], self.raw[start : start + 64]
         ):
             raise TransportError("The message was altered, or signed with a key that the roster lacks.")
         if envelope.roster != roster:

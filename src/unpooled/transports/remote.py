@@ -1,6 +1,8 @@
 """Real sites: signed rounds over a carrier, with secure sums and a journal."""
 
 import hashlib
+import logging
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +14,13 @@ from unpooled.errors import DataError, PolicyError, StorageError, TransportError
 from unpooled.privacy.keys import PrivateKey
 from unpooled.queries.encoding import alike, decode, encode
 from unpooled.queries.rounds import Analysis, Round, drive
+from unpooled.queries.scope import Scope
 from unpooled.queries.shapes import join
 from unpooled.transports import secure_sum
 from unpooled.transports.carrier import Carrier
 from unpooled.transports.folder import FolderCarrier
-from unpooled.transports.journal import Journal, Run, Totals
-from unpooled.transports.messages import Message, PlanLabel, Refusal, Reply, Request
+from unpooled.transports.journal import Journal, Run, StoredRound, Totals
+from unpooled.transports.messages import Heading, Message, PlanLabel, Refusal, Reply, Request
 from unpooled.transports.roster import Roster
 from unpooled.transports.traffic import Traffic
 
@@ -51,13 +54,16 @@ class Remote:
     fresh: bool = False
     label: PlanLabel | None = None
 
-    def run(self, analysis: Analysis[T], traffic: Traffic, plan: bytes) -> T:
+    def run(self, analysis: Callable[[], Analysis[T]], traffic: Traffic, call: str) -> T:
         scope, traffic.masked, traffic.guarded = traffic.scope, True, True
-        call = hashlib.sha256(encode([self.name, self.network.fingerprint, scope.digest, plan])).hexdigest()
+        digest = hashlib.sha256(encode([self.name, self.network.fingerprint, scope.digest, call]))
+        key = f"call:{digest.hexdigest()}"
         # A script that waits on people runs many times, and must get past the analyses that it has finished.
         resumable = ("open", "finished") if isinstance(self.carrier, FolderCarrier) else ("open",)
         with closing(Journal(self.journal)) as journal:
-            run = journal.start(call, scope.purpose, () if self.fresh else resumable)
+            if not self.fresh:
+                self._claim_older_run(journal, key, resumable, scope, analysis)
+            run = journal.start(key, scope.purpose, () if self.fresh else resumable)
             traffic.began, traffic.replayed = run.started, run.state == "finished"
             # A plan's shorter analyses are always replayed while its longest goes on, so the plan says this.
             if traffic.replayed and self.label is None:
@@ -76,7 +82,7 @@ class Remote:
                 return answers
 
             try:
-                result = drive(analysis, exchange)
+                result = drive(analysis(), exchange)
             except UnpooledError as error:
                 if between_rounds:  # The totals led to this error, and would again.
                     journal.end(run, "finished")
@@ -90,6 +96,37 @@ class Remote:
 
     def close(self) -> None:
         self.carrier.close()
+
+    def _claim_older_run(
+        self,
+        journal: Journal,
+        key: str,
+        resumable: tuple[str, ...],
+        scope: Scope,
+        analysis: Callable[[], Analysis[Any]],
+    ) -> None:
+        """Carry on a run of the first release, if the analysis asks just what that run did."""
+        alike_began = ""
+        for run in journal.unclaimed(key, scope.purpose, resumable):
+            if not (rounds := journal.rounds(run)):
+                continue
+            envelope, older = Message(rounds[0].message).envelope, decode(rounds[0].request, Heading).scope
+            if (envelope.sender, envelope.roster) != (self.name, self.network.fingerprint):
+                continue
+            if _replays(analysis(), run, rounds, scope):
+                journal.claim(run, key)
+                return
+            if (older.sample, older.privacy) == (scope.sample, scope.privacy) and rounds[1:]:
+                alike_began = run.started
+        if not alike_began:
+            return
+        change = f"An earlier version began a run like this on {alike_began}, which this one can't carry on."
+        if scope.privacy is not None:
+            raise StorageError(
+                f"{change} Finish with that version, or start again with fresh=True, for which each site "
+                "charges its privacy budget again."
+            )
+        logging.getLogger("unpooled").warning("%s The analysis starts from its first round.", change)
 
     def _round(self, journal: Journal, run: Run, request: Request) -> Totals:
         body, sites = encode(request), {site: self.network.sites[site] for site in self.roster}
@@ -134,6 +171,20 @@ class Remote:
             text = f"The reply from site {site!r} can't be used. {error} Run this again to ask once more."
             return Reply(request, refusal=Refusal("message", text))
         return reply
+
+
+def _replays(analysis: Analysis[Any], run: Run, rounds: list[StoredRound], scope: Scope) -> bool:
+    """Whether an analysis, given a run's totals, would make each of its requests."""
+    answers = None
+    for number, stored in enumerate(rounds, 1):
+        try:
+            queries = analysis.send(answers)
+        except (StopIteration, UnpooledError):
+            return False
+        if not _matches(stored.request, Request(run.id, number, scope, tuple(queries))):
+            return False
+        answers = stored.totals and [join(*answer) for answer in stored.totals.answers]
+    return True
 
 
 def _matches(stored: bytes, request: Request) -> bool:

@@ -80,7 +80,7 @@ class Transport(Protocol):
     @property
     def roster(self) -> tuple[str, ...]: ...
 
-    def run(self, analysis: Analysis[T], traffic: Traffic, plan: bytes) -> T:
-        """Drive an analysis within its traffic's scope. `plan` is the same whenever the call is."""
+    def run(self, analysis: Callable[[], Analysis[T]], traffic: Traffic, call: str) -> T:
+        """Drive an analysis within its traffic's scope. `call` is its public name and options."""
 
     def close(self) -> None: ...
