@@ -8,6 +8,7 @@ from deployments import Bench
 from scipy.special import expit
 
 import unpooled as up
+from unpooled.queries.imputation import Impute
 
 IMPUTE = {"missing": "impute", "imputations": 5}
 POLICIES = pytest.mark.parametrize("policy", [None, up.Policy()])
@@ -71,6 +72,11 @@ def fitted(rows, terms, policy=None, **options):
         ("unit + ward", "unit,ward unit"),
         ("ward + unit + sbp", "unit,ward ward sbp"),
         ("ward + beds", "ward,beds ward"),
+        ("ward + beds", "ward beds"),
+        ("unit + ward", "unit ward"),
+        ("f + g + h + score", "f g h score"),
+        ("sbp + dbp + pp + map + other", "sbp dbp pp map other"),
+        ("sbp + dbp + kpa + pp", "dbp,kpa,pp dbp,kpa,pp dbp,kpa,pp dbp kpa pp"),
     ],
 )
 def test_a_determined_column_is_aliased_as_it_is_with_no_gaps(terms, groups, policy):
@@ -126,3 +132,44 @@ def test_real_sites_see_the_same_relation(tmp_path):
     assert dict(ours.params) == pytest.approx(
         dict(fitted(rows, "sbp + dbp + pp", up.Policy(), **options).params)
     )
+
+
+def test_the_search_asks_only_for_the_sums_of_the_imputation_models(monkeypatch):
+    """Sums over the complete rows, less those over the rows that have `dbp`, would be one patient."""
+    rows, answer, seen = with_gaps(pressures(), "dbp pp"), Impute.answer, []
+    rows.loc[rows.dropna().index[0], "other"] = np.nan
+
+    def watched(query, own):
+        if len(found := answer(query, own)):
+            seen.append((query.chain, found))
+        return found
+
+    monkeypatch.setattr(Impute, "answer", watched)
+    assert fitted(rows, "sbp + dbp + pp + other", **IMPUTE).aliased == ["pp"] and seen
+    for chain, found in seen:
+        counts = [sums.n for sums in chain.unpacked(found)]
+        assert counts == [rows[each.factor.label].count() for each in chain.unknowns]
+
+
+@pytest.mark.parametrize("terms", ["sbp + dbp + pp", "f + copy"])
+def test_columns_that_are_never_recorded_together_have_no_relation(terms):
+    rows, (*_, one, other) = pressures(), terms.split(" + ")
+    rows = rows.assign(
+        **{one: rows[one].mask(rows.index % 2 == 0), other: rows[other].mask(rows.index % 2 == 1)}
+    )
+    assert not fitted(rows, terms, **IMPUTE).aliased
+
+
+def test_a_close_fit_is_no_relation():
+    rows = pressures()
+    rows = with_gaps(rows.assign(pp=rows.pp + 0.02 * rows.other), "sbp dbp pp")
+    assert not fitted(rows, "sbp + dbp + pp", **IMPUTE).aliased
+
+
+def test_a_trial_has_the_rounds_for_a_relation_that_is_found_late():
+    sites = up.Federation.from_frame(with_gaps(pressures(), "sbp dbp pp"), "site")
+    ours, whole = (
+        up.trial_ate(each, "y", "treated", "sbp + dbp + pp", **IMPUTE)
+        for each in (sites, up.Federation.from_frame(pressures(), "site"))
+    )
+    assert ours.estimate == pytest.approx(whole.estimate, abs=whole.std_error)

@@ -11,11 +11,12 @@ from unpooled.design.expressions import Expression, columns_in
 from unpooled.design.values import Floats
 from unpooled.models.chains import Imputing, candidates, chain_of
 from unpooled.models.flow import take_census
-from unpooled.models.redundancy import constrained, find_relations
-from unpooled.queries.imputation import Chain, Impute, Unknown
+from unpooled.models.redundancy import closing_relations, constrained, exact_relations, extended
+from unpooled.queries.encoding import tag_of
+from unpooled.queries.imputation import Chain, Impute, ModelSums, Unknown
 from unpooled.queries.rounds import Analysis, Query, Round, Sample, ask, gather, relayed, together
-from unpooled.queries.schema import Census, Describe, Histogram, Powers
-from unpooled.queries.scope import Scope
+from unpooled.queries.schema import Census, Counts, Describe, Histogram, Powers
+from unpooled.queries.scope import MAX_ROUNDS, Scope
 
 T = TypeVar("T")
 
@@ -41,13 +42,13 @@ def with_imputation(scope: Scope, count: int) -> Scope:
     """Each site has an intercept in the imputation's models, so their sums tell of it alone."""
     if not count:
         return scope
-    planned, kinds = scope.planned_rounds + SWEEPS, (*scope.kinds, Impute.__name__)
+    planned, kinds = scope.planned_rounds + SWEEPS, (*scope.kinds, tag_of(Impute))
     return replace(
         scope,
         kinds=kinds,
         own_terms=scope.terms,
         planned_rounds=planned,
-        max_rounds=scope.max_rounds + SWEEPS,
+        max_rounds=max(scope.max_rounds, MAX_ROUNDS) + SWEEPS,  # The chains may have to start again.
     )
 
 
@@ -64,7 +65,7 @@ def impute(
         if not chain.unknowns:
             return [(yield from analysis())], Imputations(0, {})
         start = Impute(sample, 0, asked.seed, chain, np.empty((0, 0)))
-        drawn = yield from _run_chains(start, asked.count, counts.min_cell)
+        drawn = yield from _run_chains(start, asked.count, counts)
         results = yield from gather(_under(each, analysis()) for each in drawn)
         used = {name for each in chain.unknowns for name in columns_in(each.factor.expression)}
         return results, Imputations(
@@ -80,35 +81,40 @@ class _Redundant(Exception):
     relations: Floats
 
 
-def _run_chains(start: Impute, count: int, min_cell: int) -> Analysis[list[Impute]]:
-    """The search for relations shares the first sweeps' rounds. If it finds any, the chains start again."""
-
-    def chains(chain: Chain) -> Analysis[list[Impute]]:
-        return gather(_run_chain(replace(start, number=number, chain=chain)) for number in range(count))
-
-    def search() -> Analysis[None]:
-        if len(relations := (yield from find_relations(start, min_cell))):
-            raise _Redundant(relations)
-
-    try:
-        drawn: list[Impute] = (yield from together(search(), chains(start.chain)))[1]
-    except _Redundant as found:
-        drawn = yield from chains(constrained(start.chain, found.relations))
-    return drawn
+def _run_chains(start: Impute, count: int, counts: Counts) -> Analysis[list[Impute]]:
+    """The first chain looks for relations in its sums. If it finds new ones, all start again."""
+    while True:
+        chains = (replace(start, number=number) for number in range(count))
+        try:
+            return (yield from gather(_run_chain(each, counts) for each in chains))
+        except _Redundant as found:
+            start = replace(start, chain=constrained(start.chain, found.relations))
 
 
-def _run_chain(start: Impute) -> Analysis[Impute]:
+def _searching(query: Impute, counts: Counts) -> Analysis[Floats]:
+    """A sweep's sums, unless they show a new relation."""
+    chain, first = query.chain, not len(query.sweeps)
+    if query.number or not (first or (len(query.sweeps) == SWEEPS - 1 and len(chain.unknowns) > 1)):
+        return (yield from ask(query))
+    level = replace(query, modes=np.zeros(sum(each.size for each in chain.unknowns)))
+    answers: list[Floats] = yield [query] if first else [query, level]
+    found = exact_relations(chain, answers[-1], counts)
+    if not first:
+        found += yield from closing_relations(query, answers[-1], counts)
+    if (relations := extended(chain, found)) is not None:
+        raise _Redundant(relations)
+    return answers[0]
+
+
+def _run_chain(start: Impute, counts: Counts) -> Analysis[Impute]:
     """Each round refits all of the models, by one Newton step for a category, and draws one of each."""
     chain, rng = start.chain, np.random.default_rng([start.seed, start.number])
     modes, spreads = [np.zeros(each.size) for each in chain.unknowns], np.ones(len(chain.unknowns))
-    edges, sweeps = (
-        np.cumsum([2 + each.size * (each.size + 3) // 2 for each in chain.unknowns])[:-1],
-        list[Floats](),
-    )
+    sweeps = list[Floats]()
     for _ in range(SWEEPS):
-        found = yield from ask(replace(start, sweeps=np.array(sweeps), modes=np.concatenate(modes)))
-        drawn = []
-        for place, (unknown, sums) in enumerate(zip(chain.unknowns, np.split(found, edges), strict=True)):
+        query = replace(start, sweeps=np.array(sweeps), modes=np.concatenate(modes))
+        found, drawn = chain.unpacked((yield from _searching(query, counts))), []
+        for place, (unknown, sums) in enumerate(zip(chain.unknowns, found, strict=True)):
             sites = np.tile(_is_site(chain, unknown), unknown.width)
             slopes = np.where(unknown.pairs.all(axis=0), _PRODUCT, _SLOPE)
             precisions = np.where(sites, 1 / spreads[place], np.tile(slopes, unknown.width))
@@ -125,16 +131,14 @@ def _is_site(chain: Chain, unknown: Unknown) -> np.ndarray:
 
 
 def _posterior(
-    unknown: Unknown, sums: Floats, mode: Floats, precisions: Floats, rng: np.random.Generator
+    unknown: Unknown, sums: ModelSums, mode: Floats, precisions: Floats, rng: np.random.Generator
 ) -> tuple[Floats, Floats, float]:
     """The model's new mode, a draw from about it, and a draw of its residual deviation."""
-    (n, squares), score, information = sums[:2], sums[2 : 2 + unknown.size], np.zeros((unknown.size,) * 2)
-    information[np.triu_indices(unknown.size)] = sums[2 + unknown.size :]
-    information += np.triu(information, 1).T
+    n, squares, score, information = sums
     covariance, deviation = np.linalg.inv(information + np.diag(precisions)), 1.0
     if unknown.is_normal:
         mode = covariance @ score
-        residual = max(squares - 2 * mode @ score + mode @ information @ mode, 1e-12 * n)
+        residual = max(float(squares - 2 * mode @ score + mode @ information @ mode), 1e-12 * n)
         deviation = float(np.sqrt(residual / rng.chisquare(max(n - (covariance * information).sum(), 3))))
     else:
         step = covariance @ (score - precisions * mode)

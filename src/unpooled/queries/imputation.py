@@ -1,7 +1,7 @@
 """Chained imputation at a site. Imputed values follow from the models drawn so far, and never leave."""
 
 from collections.abc import Iterator
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 from msgspec import Meta
@@ -19,6 +19,15 @@ from unpooled.queries.rows import Rows
 from unpooled.queries.selection import Selection
 
 MAX_IMPUTATIONS = 100
+
+
+class ModelSums(NamedTuple):
+    """Those of one unknown's model, over the rows that have its value."""
+
+    n: float
+    squares: float
+    score: Floats
+    information: Floats
 
 
 class Unknown(Record, frozen=True):
@@ -163,6 +172,14 @@ class Chain(Record, frozen=True):
         edges = np.cumsum([each.size + extra for each in self.unknowns])[:-1]
         return zip(self.unknowns, np.split(flat, edges), strict=True)
 
+    def unpacked(self, answer: Floats) -> list[ModelSums]:
+        edges, found = np.cumsum([2 + each.size * (each.size + 3) // 2 for each in self.unknowns])[:-1], []
+        for unknown, sums in zip(self.unknowns, np.split(answer, edges), strict=True):
+            half = np.zeros((unknown.size,) * 2)
+            half[np.triu_indices(unknown.size)] = sums[2 + unknown.size :]
+            found.append(ModelSums(sums[0], sums[1], sums[2 : 2 + unknown.size], half + np.triu(half, 1).T))
+        return found
+
 
 class Imputed(Selection):
     """A selection in which some expressions have their gaps filled. `history` is what filled them."""
@@ -201,9 +218,6 @@ class Impute(Query[Floats], frozen=True):
     """Defines an imputation for the later queries of its round, by the models that each sweep drew from.
 
     With `modes`, the answer holds the sums that refit each unknown's model there. Without, it is empty.
-
-    With `subsets` of the unknowns, it defines nothing. The answer counts the rows that have all of each one's
-    values or, with `products`, holds X'X over those rows, for its columns and the known ones.
     """
 
     words: ClassVar[str] = "sums that fit models of the covariates that have missing values"
@@ -213,8 +227,6 @@ class Impute(Query[Floats], frozen=True):
     chain: Chain
     sweeps: Floats
     modes: Floats | None = None
-    subsets: tuple[tuple[int, ...], ...] = ()
-    products: bool = False
 
     @property
     def parameters(self) -> int:
@@ -222,8 +234,6 @@ class Impute(Query[Floats], frozen=True):
 
     def answer(self, rows: Rows) -> Floats:
         source, chain = rows.selection, self.chain
-        if self.subsets:
-            return self._among_recorded(source)
         layout = [(each.factor, each.centre, each.scale, each.pairs.tobytes()) for each in chain.unknowns]
         relations = None if chain.relations is None else chain.relations.tobytes()
         history = (
@@ -259,18 +269,3 @@ class Impute(Query[Floats], frozen=True):
         return np.concatenate(
             [each.sums(x[:, ~np.isnan(y)], y[~np.isnan(y)], mode) for (each, mode), y in models]
         )
-
-    def _among_recorded(self, source: Selection) -> Floats:
-        chain = self.chain
-        recorded = [each.recorded(source) for each in chain.unknowns]
-        gaps = np.isnan(recorded)
-        whole = [~gaps[list(subset)].any(axis=0) for subset in self.subsets]
-        if not self.products:
-            return np.asarray(np.sum(whole, axis=1), float)
-        x = chain.matrix(Rows(source), recorded)
-        products = np.zeros((len(whole), len(x), len(x)))
-        for sums, subset, rows in zip(products, self.subsets, whole, strict=True):
-            columns = np.r_[(slice(chain.known.width), *map(chain.span, subset))]
-            own = x[np.ix_(columns, rows)]
-            sums[np.ix_(columns, columns)] = own @ own.T
-        return products
