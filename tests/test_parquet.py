@@ -1,5 +1,7 @@
 """Parquet as other tools write it: folders of partitions, and ordered categories."""
 
+import os
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -81,3 +83,51 @@ def test_a_real_site_sees_a_partition_go(patients, tmp_path):
     assert bench.glm().n == 900
     next(folder.glob("stage=IV/*")).unlink()
     assert bench.glm(fresh=True).n == 900 - (oslo.stage == "IV").sum()
+
+
+@pytest.fixture
+def export(patients, tmp_path):
+    patients.to_parquet(folder := tmp_path / "export", partition_cols=["stage"])
+    return folder
+
+
+def test_a_partition_may_be_a_link(export, patients, tmp_path):
+    (export / "stage=IV").symlink_to((export / "stage=IV").rename(tmp_path / "elsewhere"))
+    assert sorted(stored(export, "stage")) == sorted(patients.stage)
+
+
+def test_a_partition_may_be_of_a_column_that_starts_with_an_underscore(export, patients):
+    (export / "stage=IV").rename(export / "_late=1")
+    assert len(stored(export, "age")) == len(patients)
+
+
+@pytest.mark.parametrize(
+    ("target", "problem"), [("gone", "broken link"), (".", "same folder"), ("stage=IV", "same folder")]
+)
+def test_a_link_that_would_lose_or_repeat_rows(target, problem, export):
+    (export / "stage=V").symlink_to(export / target)
+    with pytest.raises(up.DataError, match=f"stage=V.*{problem}"):
+        up.Federation.from_files(export)
+
+
+def test_a_partition_that_cannot_be_listed(export):
+    (export / "stage=IV").chmod(0)
+    try:
+        if os.access(export / "stage=IV", os.R_OK):
+            pytest.skip("This user may read anything.")
+        with pytest.raises(up.DataError, match="Permission denied"):
+            up.Federation.from_files(export)
+    finally:
+        (export / "stage=IV").chmod(0o700)
+
+
+def test_a_real_site_refuses_once_a_link_breaks(patients, tmp_path):
+    bench, oslo = Bench(tmp_path, patients), patients[patients.site == "oslo"]
+    oslo.to_parquet(folder := tmp_path / "export", partition_cols=["stage"])
+    (folder / "stage=IV").symlink_to(moved := (folder / "stage=IV").rename(tmp_path / "elsewhere"))
+    bench.edit("oslo", bench.data("oslo"), str(folder))
+    assert bench.glm().n == 900
+    moved.rename(tmp_path / "gone")
+    with pytest.raises(up.UnpooledError, match="can't read its data") as error:
+        bench.glm(fresh=True)
+    assert "stage=IV" not in str(error.value)

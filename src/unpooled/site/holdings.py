@@ -47,7 +47,10 @@ class Holdings(SegmentedTable):
         """A database can't say whether it changed, so it is asked again when a run is `starting`."""
         if settings != self._settings:
             return False
-        return not starting if settings.data.url else self._path.exists() and self._stamp == stamp(self._path)
+        try:
+            return not starting if settings.data.url else self._stamp == stamp(self._path)
+        except (UnpooledError, OSError):  # Reading them again gives the error that may leave the site.
+            return False
 
     def locate(self, row: int) -> str:
         """Errors leave the site, so they name no line or file."""

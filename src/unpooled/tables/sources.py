@@ -1,6 +1,6 @@
 """A source of columns, and data frames as sources."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,11 +45,31 @@ def check_width(width: int, label: str) -> None:
 
 
 def members(path: Path) -> list[Path]:
-    """A file, or those in a folder. Names that start with _ or a point are the writer's own notes."""
+    """A file, or those in a folder, through its links.
+
+    Names that start with a point or _ are the writer's own notes, unless they are partitions such as _day=1.
+    """
     if not path.is_dir():
         return [path]
-    files = filter(Path.is_file, sorted(path.rglob("*")))
-    return [file for file in files if not any(each[0] in "._" for each in file.relative_to(path).parts)]
+    seen = {path.resolve(): path}
+
+    def within(folder: Path) -> Iterator[Path]:
+        for each in sorted(folder.iterdir()):
+            if each.name[0] == "." or (each.name[0] == "_" and "=" not in each.name):
+                continue
+            if each.is_file():
+                yield each
+            elif not each.is_dir():
+                raise DataError(f"Can't read {str(each)!r}: it is a broken link, or no ordinary file.")
+            elif (first := seen.setdefault(each.resolve(), each)) != each:
+                raise DataError(
+                    f"{str(each)!r} is the same folder as {str(first)!r}, so its rows would count twice. "
+                    "Remove the link."
+                )
+            else:
+                yield from within(each)
+
+    return [*within(path)]
 
 
 def stamp(path: Path) -> list[tuple[object, ...]]:
