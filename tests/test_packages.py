@@ -7,7 +7,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from cells import cells_of, stored, written
+from cells import cells_of, column, stored, written
 from deployments import Bench
 
 import unpooled as up
@@ -210,3 +210,23 @@ def test_real_sites_may_number_yes_and_no_as_they_like_and_name_no_rare_label(pa
     for site, code in (("lyon", 3), ("oslo", 4), ("rome", 4)):
         saved(tmp_path / f"{site}.sav", [1, 2] * 100 + [code], {1: "a", 2: "b", code: "rare"})
     assert bench.glm("y ~ 1", "gaussian", where="x == 1").n == 300
+
+
+@pytest.mark.parametrize("digits", [15, 16])
+@pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ",")])
+@pytest.mark.parametrize("word", [None, "refused"])
+def test_a_float_that_was_written_with_fewer_digits_than_a_double_has(
+    digits, separator, mark, word, tmp_path
+):
+    typed = [0.1, 5.7, -99.9, 0.00098, 1234.56, 1.01]
+    cells = [f"{each:.{digits}g}".replace(".", mark) for each in np.float32(typed).tolist()]
+    cells += [word or "NA"]
+    assert [*map(float, column(tmp_path, cells, separator, missing_codes={"x": ["refused"]})[:-1])] == typed
+    for code in (-99.9, -99.9000015258789):
+        found = column(tmp_path, cells, separator, missing_codes={"x": ["refused", code]})
+        assert pd.isna(found).tolist() == [False, False, True, False, False, False, True]
+
+
+def test_doubles_of_fifteen_digits_stay(tmp_path):
+    cells = [f"{each:.15g}" for each in np.random.default_rng(0).normal(size=5000)]
+    assert column(tmp_path, cells) == [*map(float, cells)]

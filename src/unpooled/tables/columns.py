@@ -33,7 +33,7 @@ from unpooled.design.values import (
 from unpooled.errors import DataError, listing
 from unpooled.tables.dates import are_dates, typed
 from unpooled.tables.numerals import DASHES, MISSING, is_gap
-from unpooled.tables.precision import narrowed
+from unpooled.tables.precision import narrowed, narrowed_texts
 
 _IDENTIFIERS = 10_000
 
@@ -134,6 +134,7 @@ def _tidy(labels: Labels) -> Labels:
     """Give each level its one spelling, and drop those that mean missing."""
     if labels.origin in ("text", "quoted") and are_dates(labels.levels):
         return replace(labels, origin="text")
+    labels = replace(labels, levels=tuple(narrowed_texts(labels.levels)))
     names = [level_name(level) for level in labels.levels]
     absent = {*MISSING} if labels.origin in ("text", "quoted") else {""}
     # Codes such as 250.1 and 250.10 are one number, but two levels.
@@ -197,7 +198,7 @@ def without(values: Values, codes: Collection[str]) -> Values:
     if values.origin == "date":
         return replace(values, codes=np.where(values.map({*codes}.__contains__) == 1, -1, values.codes))
     meaning = meanings(values.levels)
-    absent = {*map(meaning, codes)}
+    absent = {*map(meaning, narrowed_texts(codes))}
     kept = [meaning(level) not in absent and unpadded(level) not in absent for level in values.levels]
     levels = tuple(compress(values.levels, kept))
     codes_left = relevelled(values.codes, values.levels, levels)
@@ -208,7 +209,8 @@ def recoded(values: Values, recodes: Mapping[str, object]) -> Labels:
     """Other values stay, and so does a declared order. If all end up as numerals, the column is a number."""
     labels = as_labels(values)
     meaning = meanings([level for level in labels.levels if not is_gap(level)])
-    exact = {level_name(old): str(new).strip() for old, new in recodes.items()}
+    olds = map(level_name, narrowed_texts(recodes))
+    exact = {old: str(new).strip() for old, new in zip(olds, recodes.values(), strict=True)}
     exact = {old: "" if new in MISSING else new for old, new in exact.items()}
     near = {meaning(old): new for old, new in exact.items()}
     stored = dict(zip(labels.levels, map(numeral, labels.stored), strict=False))
