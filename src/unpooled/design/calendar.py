@@ -10,7 +10,7 @@ from unpooled.design.values import BadValue, Dates, Floats, Values, as_labels, m
 if TYPE_CHECKING:
     import polars as pl
 
-_ZONE = r"Z|UTC|GMT|[+-](?:0\d|1[0-4])(?::?[0-5]\d|:[0-5]\d:\d\d)?"
+ZONE = r"Z|UTC|GMT|[+-](?:0\d|1[0-4])(?::?[0-5]\d|:[0-5]\d:\d\d)?"
 # Polars is quickest with formats of a fixed width, so those come first.
 _ISO = ("%Y-%m-%dT%H:%M:%S", "%Y-%m-%d", "%Y-%m-%dT%H:%M", "%Y-%m-%dT%H:%M:%S%.f")
 _MINUTE, _DAY = 60e6, 86_400e6
@@ -29,7 +29,7 @@ def parsed(texts: "pl.Series", formats: Iterable[str]) -> "pl.Series":
 
 def split_zone(times: "pl.Series") -> "tuple[pl.Series, Floats]":
     """Texts that end in a time of day, without their zones. Then the minutes ahead of UTC, or NaN."""
-    zones = times.str.extract(f"(?:{_ZONE})$", 0)
+    zones = times.str.extract(f"(?:{ZONE})$", 0)
     if not zones.count():
         return times, np.full(len(times), np.nan)
     distinct = zones.unique()

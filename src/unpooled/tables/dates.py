@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.design.calendar import parsed, read_iso, split_zone
+from unpooled.design.calendar import ZONE, parsed, read_iso, split_zone
 from unpooled.design.values import BadValue, Codes, Dates, Floats, Labels, Mask, Values, as_labels, relevelled
 from unpooled.errors import InputError
 from unpooled.tables.numerals import MISSING
@@ -238,6 +238,21 @@ def _unusable(form: str) -> InputError:
     return InputError(f"Can't use the date_format {form!r}. Write it as in '%d/%m/%Y %H:%M'.")
 
 
+def _zone_last(texts: "pl.Series", form: str) -> "pl.Series":
+    """Texts with their zones moved to the end. The format's own marks tell a zone from a month such as -08."""
+    import polars as pl
+
+    def shape(part: str) -> str:
+        marks = (r"\s+".join(map(pl.escape_regex, re.split(r"\s+", each))) for each in re.split("%.", part))
+        return ".+?".join(marks)
+
+    before, _, after = form.partition("%z")
+    if not after:
+        return texts
+    pattern = rf"^((?i:{shape(before.rstrip())}))\s*({ZONE})((?i:{shape(after)}))$"
+    return texts.str.replace(pattern, "${1}${3} ${2}").str.strip_chars_start()
+
+
 def _by_format(texts: "pl.Series", form: str) -> Dates:
     """The format is Python's, which differs from that of polars in a few directives."""
     import polars as pl
@@ -245,11 +260,12 @@ def _by_format(texts: "pl.Series", form: str) -> Dates:
     if "%" not in form:
         raise _unusable(form)
     ours, ahead = form.replace("%b", "%B").replace("%f", "%.f"), np.full(len(texts), np.nan)
+    if "%z" in form:
+        before, _, after = ours.partition("%z")
+        ours, (texts, ahead) = (before.rstrip() + after).strip(), split_zone(_zone_last(texts, form))
     if fraction := re.search(r"([.,:])%f", form):
         ours = ours.replace(f"{fraction[1]}%.f", "%.f")
         texts = texts.str.replace(rf"(.*)[{fraction[1]}]", "$1.")
-    if form.endswith("%z"):
-        ours, (texts, ahead) = ours.removesuffix("%z").rstrip(), split_zone(texts)
     if "%p" not in form:
         ours = ours.replace("%I", "%H")
     if form in ("%d%m%Y", "%m%d%Y"):  # Stored as a number, 01082024 has lost its zero.
