@@ -289,3 +289,27 @@ def test_one_far_value_leaves_the_quartiles_right(patients, far):
     found = up.describe(up.Federation.from_frame(rows, "site", policy=up.Policy()), ["age"]).to_dict()
     ours = [found["variables"][0]["overall"][name] for name in ("q1", "median", "q3")]
     assert ours == pytest.approx(rows.age.quantile([0.25, 0.5, 0.75]).tolist(), abs=0.2)
+
+
+@pytest.mark.parametrize("policy", [None, up.Policy()])
+def test_arms_with_no_value_in_common_are_infinitely_far_apart(patients, policy):
+    arm, odd = patients.treated == 1, patients.index % 2 == 1
+    rows = patients.assign(
+        two=np.where(arm, "a", "b"),
+        three=np.where(arm, "a", np.where(odd, "b", "c")),
+        four=np.where(arm, np.where(odd, "a", "b"), np.where(odd, "c", "d")),
+        number=np.where(arm, 0.1, 7.3),
+        same=0.1,
+    )
+    result = described(rows, "two + three + four + number + same + age", "treated", policy)
+    shown, found = result.table["SMD"], variables(result)
+    assert shown[[f"{name}, n (%)" for name in ("two", "three", "four")]].tolist() == ["inf"] * 3
+    assert shown["number, mean (SD)"] == shown.iloc[shown.index.get_loc("three, n (%)") + 1] == "inf"
+    assert [name for name, each in found.items() if each.get("disjoint")] == [
+        "two",
+        "three",
+        "four",
+        "number",
+    ]
+    assert found["three"]["disjoint_levels"] == ["a"] and found["same"]["smd"] == 0
+    json.dumps(result.to_dict(), allow_nan=False)

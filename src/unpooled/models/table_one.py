@@ -184,22 +184,34 @@ def decimals(sd: float | None) -> int:
 
 
 def _differences(variable: Figures) -> Figures:
-    """Standardised differences: the second arm less the first or, among more, the largest in size."""
+    """Standardised differences: the second arm less the first or, among more, the largest in size.
+
+    One is infinite where two arms have no value in common. JSON has no infinity, so that is marked `disjoint`.
+    """
     pairs = list(combinations((arm for arm in variable["arms"] if arm["rows"]), 2))
 
     def over_pairs(differences: list[Any], width: int) -> Floats:
         found = np.array(differences, float).reshape(len(pairs), width)
         return found[0] if len(pairs) == 1 else np.abs(found).max(axis=0) if pairs else np.full(width, np.nan)
 
+    def marked(smd: float) -> Figures:
+        return {"smd": smd} | ({"disjoint": True} if math.isinf(smd) else {})
+
+    def gap(a: Figures, b: Figures) -> float:
+        """Rounding must not part two arms that have one and the same value."""
+        rounding = 1e-12 * np.nan_to_num(variable["overall"]["sd"])
+        return 0.0 if abs(b["mean"] - a["mean"]) <= rounding else float(b["mean"] - a["mean"])
+
     if variable["kind"] == "number":
-        gaps = [_standardised(b["mean"] - a["mean"], a["sd"] ** 2 + b["sd"] ** 2) for a, b in pairs]
-        return {"smd": over_pairs(gaps, 1)[0]}
+        gaps = [_standardised(gap(a, b), a["sd"] ** 2 + b["sd"] ** 2) for a, b in pairs]
+        return marked(over_pairs(gaps, 1)[0])
     shares = [(a["shares"], b["shares"]) for a, b in pairs]
     levels = over_pairs(
         [_standardised(q - p, p * (1 - p) + q * (1 - q)) for p, q in shares], len(variable["levels"])
     )
     whole = levels[1] if len(levels) == 2 else over_pairs([_distance(p, q) for p, q in shares], 1)[0]
-    return {"smd": whole, "level_smds": levels}
+    apart = [name for name, smd in zip(variable["levels"], levels, strict=True) if math.isinf(smd)]
+    return marked(whole) | {"level_smds": levels} | ({"disjoint_levels": apart} if apart else {})
 
 
 def _standardised(gap: Any, variances: Any) -> Any:
@@ -209,7 +221,9 @@ def _standardised(gap: Any, variances: Any) -> Any:
 
 def _distance(p: Floats, q: Floats) -> float:
     """The Mahalanobis distance between two sets of shares, under the mean of their covariances."""
-    if np.isnan(p + q).any() or not p @ q:
+    if np.isnan(p + q).any():
         return math.nan
+    if not p @ q:
+        return math.inf
     covariance = (np.diag(p + q) - np.outer(p, p) - np.outer(q, q)) / 2
     return math.sqrt(max(float((q - p) @ inverse(covariance) @ (q - p)), 0.0))

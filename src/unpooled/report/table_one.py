@@ -1,5 +1,6 @@
 """Table 1 as text, written from its `to_dict()`."""
 
+import math
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -59,6 +60,7 @@ def _lines(
     def absent(column: Data) -> str:
         return HIDDEN if min_cell and column["n"] != 0 else UNDEFINED
 
+    smd = math.inf if variable.get("disjoint") else variable["smd"]
     if variable["kind"] == "number":
         digits = decimals(variable["overall"]["sd"] or _spread(variable["overall"]))
 
@@ -69,15 +71,16 @@ def _lines(
 
             return [*map(cell, columns)]
 
-        yield f"{variable['name']}, mean (SD)", cells("{} ({})", "mean", "sd"), variable["smd"]
+        yield f"{variable['name']}, mean (SD)", cells("{} ({})", "mean", "sd"), smd
         if not by_site:
             yield "  median [quartiles]", cells("{} [{}, {}]", "median", "q1", "q3"), None
     else:
         title = f"{variable['name']}, n (%{' of all patients' * (variable['shares_of'] == 'rows')})"
-        yield title, [""] * len(columns), variable["smd"]
+        yield title, [""] * len(columns), smd
         for place, level in enumerate(variable["levels"]):
             shown = [_share(each["counts"][place], each["shares"][place]) for each in columns]
-            yield f"  {level}", shown, variable["level_smds"][place] if len(variable["levels"]) > 2 else None
+            own = math.inf if level in variable.get("disjoint_levels", ()) else variable["level_smds"][place]
+            yield f"  {level}", shown, own if len(variable["levels"]) > 2 else None
     if variable["overall"]["missing"] != 0:
         yield "  (missing)", [*map(_missing, columns)], None
 
