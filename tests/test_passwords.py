@@ -35,6 +35,12 @@ ADDRESSES = [
         "check url={}",
         "check rows.csv --site {}",
         "check rows.csv --decimal {}",
+        "check rows.csv --keep {}",
+        "check rows.csv --keep={}",
+        "check rows.csv --recodes {}",
+        "check rows.csv --skip-lines {}",
+        "glm rows.csv --formula {}",
+        "describe rows.csv --columns {}",
         "check --federation {}",
         "check --query {}",
         "run {}",
@@ -48,6 +54,15 @@ def test_an_address_in_the_wrong_place(line, address, tmp_path, monkeypatch, cap
     (tmp_path / "rows.csv").write_text("x,y\n1,2\n")
     assert main([word.format(address) for word in line.split()]) == 2
     assert SECRET not in "".join(capsys.readouterr())
+
+
+def test_an_address_in_brackets():
+    assert SECRET not in without_passwords(f"Can't read site 'ehr' (ana:{SECRET}@db/ehr): it is gone.")
+
+
+def test_a_short_password_leaves_the_message_readable(capsys):
+    assert main(["check", "rows.csv", "--keep", "postgresql://u:pw@h"]) == 2
+    assert "Can't read '//u:***@h'. Compare with" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("words", ["--password {}", "--pasword={}", "--pw={}", "-p{}", "-p {}"])

@@ -8,21 +8,31 @@ _PASSWORDS = [
     re.compile(each)
     for each in (
         r"(\w:/+[^\s:/]*:)(?:\S*(?=@)|(?!\d+(?:[/\s'\"]|[.,]?$))(?:.*?(?=@)|\S+))",
-        r"((?<![^\s'\"=])[\w.-]+:(?!/))\S+(?=@\w)",
+        r"((?<![^\s'\"=(\[,])[\w.-]+:(?!/))\S+(?=@\w)",
         r"(?i)((?:passw(?:or)?d ?|(?:\b|%3B)(?:pass|pwd))(?:=|%3D) ?)(?!=)(?:\\?'.*?'|\{.*?\}|[^\s&]+)",
     )
 ]
+_WORD = re.compile(r"\w+")
 
 
-def without_passwords(text: str) -> str:
+def without_passwords(text: str, typed: Iterable[str] = ()) -> str:
     """An address that is given to the wrong option would be quoted back.
+
+    An option may take it apart first, so each word of a password in what was `typed` goes too.
 
     >>> without_passwords("There is no column 'postgresql://ana:s3cret@db/ehr'.")
     "There is no column 'postgresql://ana:***@db/ehr'."
     """
     for pattern in _PASSWORDS:
         text = pattern.sub(r"\1***", text)
-    return text
+    passwords = (
+        found[0].removeprefix(found[1])
+        for each in typed
+        for form in _PASSWORDS
+        for found in form.finditer(each)
+    )
+    words = {*_WORD.findall(" ".join(passwords))}
+    return _WORD.sub(lambda word: "***" if word[0] in words else word[0], text)
 
 
 class UnpooledError(Exception):

@@ -8,8 +8,15 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from itertools import pairwise
 
 from unpooled.errors import UnpooledError, UnpooledWarning, Waiting, without_passwords
+
+
+def _apart_from_url(words: Sequence[str]) -> list[str]:
+    """--url keeps its address whole, and its password may be a word that a message needs."""
+    pairs = pairwise(["", *words])
+    return [word for before, word in pairs if before != "--url" and not word.startswith("--url=")]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,6 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(error, UnknownOptionError):  # What follows its name may be a password.
             typed = error.token.keyword or error.token.value
             text = text.replace(typed, typed.partition("=")[0] if typed.startswith("--") else typed[:2])
-        print(f"unpooled: {printable(' '.join(without_passwords(text).split()))}", file=sys.stderr)
+        text = without_passwords(text, _apart_from_url(sys.argv[1:] if arguments is None else arguments))
+        print(f"unpooled: {printable(' '.join(text.split()))}", file=sys.stderr)
         return 3 if isinstance(error, Waiting) else 2
     return 0

@@ -186,7 +186,7 @@ def decimals(sd: float | None) -> int:
 def _differences(variable: Figures) -> Figures:
     """Standardised differences: the second arm less the first or, among more, the largest in size.
 
-    One is infinite where two arms have no value in common. JSON has no infinity, so that is marked `disjoint`.
+    One is infinite where two arms have no value in common. JSON has no infinity, hence `disjoint`.
     """
     pairs = list(combinations((arm for arm in variable["arms"] if arm["rows"]), 2))
 

@@ -239,7 +239,7 @@ def _unusable(form: str) -> InputError:
 
 
 def _zone_last(texts: "pl.Series", form: str) -> "pl.Series":
-    """Texts with their zones moved to the end. The format's own marks tell a zone from a month such as -08."""
+    """Texts with their zones moved to the end. The format's marks tell a zone from a month such as -08."""
     import polars as pl
 
     def shape(part: str) -> str:
