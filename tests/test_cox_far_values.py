@@ -8,6 +8,7 @@ from deployments import Bench
 from scipy.special import logsumexp
 
 import unpooled as up
+from unpooled.queries.far_rows import GridDoubts
 
 TIMES, COLUMNS = {"time": "time", "event": "event"}, ["x", "arm"]
 TOO_FAR = "values of 'x' are too far from the rest"
@@ -110,6 +111,14 @@ def test_a_grid_stops_for_a_far_row_that_rules_its_interval(formula):
     rows = with_far(cohort(2000, slope=1.0), [2], 300, 0)
     with pytest.raises(up.DataError, match=TOO_FAR):
         up.cox(sites(rows, up.Policy()), formula, **TIMES)
+
+
+def test_the_far_rows_are_not_counted(monkeypatch):
+    released, of = [], GridDoubts.of
+    monkeypatch.setattr(GridDoubts, "of", lambda *parts: released.append(of(*parts)) or released[-1])
+    with pytest.raises(up.DataError, match=TOO_FAR):
+        up.cox(sites(with_far(cohort(), [0, 1, 2], 99_999), up.Policy()), COLUMNS, **TIMES)
+    assert np.max(released) == 1
 
 
 def test_a_long_tail_does_not_stop_a_grid():

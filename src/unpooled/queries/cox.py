@@ -228,7 +228,9 @@ class _OverRiskSets(OnAxis[Answer], frozen=True):
 
 
 class CoxSums(_OverRiskSets[RiskSums], frozen=True):
-    words: ClassVar[str] = "sums over those at risk in intervals of time, which fit a Cox model"
+    words: ClassVar[str] = (
+        "sums over those at risk in intervals of time, to fit a Cox model and tell if it rests on far values"
+    )
     far: FarSurvey | GridDoubts | None = None
 
     @property

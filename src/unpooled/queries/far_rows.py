@@ -33,7 +33,7 @@ class Spread(Record, frozen=True):
 
 
 class FarSurvey(Record, frozen=True):
-    """For each column, 0 if no value is far. Then the rows at risk just after each slot of a grid."""
+    """For each column, 0 if no value is far. Then for each slot of a grid, 0 if no row outlasts it."""
 
     columns: tuple[Spread, ...]
 
@@ -43,15 +43,16 @@ class FarSurvey(Record, frozen=True):
         enters = entry[0][0] if entry else np.zeros_like(leaves)
         gains, losses = (np.bincount(each, counted, size + 1) for each in (enters, leaves))
         found = [each.far(rows).any() for each in self.columns]
-        return np.concatenate([found, np.cumsum(gains - losses)[:size]], dtype=float)
+        return np.concatenate([found, np.cumsum(gains - losses)[:size] > 0], dtype=float)
 
 
 class GridDoubts(Record, frozen=True):
     """For each column, how much a Cox model rests on where in their slots its far rows come and go.
 
-    A total of 1 is too much, and no row adds more. Each slot has a log baseline hazard and a count of
-    events, and is `emptied` if no row outlasts it. The `means` are over all risk sets, since a far row may
-    rule its own. `inverse` is that of the information, and `unit` is the mean weight.
+    A total of 1 is too much, and no site adds more, since that would count its far rows. Each slot has a
+    log baseline hazard and a count of events, and is `emptied` if no row outlasts it. The `means` are over
+    all risk sets, since a far row may rule its own. `inverse` is that of the information, and `unit` is the
+    mean weight.
     """
 
     columns: tuple[Spread, ...]
@@ -88,4 +89,4 @@ class GridDoubts(Record, frozen=True):
             unsure += weight * events[inside] * self.emptied[slot] / 2
             doubts[inside] += unsure**2 * distance / self.unit / _MOST_SHIFT**2
             doubts[inside] += expected * distance / _MOST_SHARE
-        return np.asarray(far[:, places] @ np.minimum(doubts, 1))
+        return np.asarray(np.minimum(far[:, places] @ np.minimum(doubts, 1), 1))

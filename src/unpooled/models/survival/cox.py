@@ -36,7 +36,7 @@ from unpooled.queries.follow_up import Axis, FollowUp
 from unpooled.queries.glm import ClusterSums
 from unpooled.queries.partial_likelihood import Partial, RiskSums, Steps
 from unpooled.queries.rounds import Analysis, Sample, ask, together
-from unpooled.queries.schema import Cells, Histogram
+from unpooled.queries.schema import Cells, Powers
 from unpooled.queries.scope import Scope, kinds
 from unpooled.queries.survival import COX, COX_BY_SITE
 
@@ -189,12 +189,11 @@ class _Far:
         return cls(sample, tuple(columns))
 
     def found(self) -> Analysis[list[Spread]]:
-        """Those with a value many deviations from their mean."""
+        """Those whose kurtosis proves a value many deviations from their mean. No far rows are counted."""
         known = [each for each in self.columns if each.sd]
-        reaches = ((each, 2 * DEVIATIONS * each.sd) for each in known)
-        asked = [Histogram(self.sample, each.expression, each.mean - far, far, 3) for each, far in reaches]
-        counts = (yield [*asked]) if asked else []
-        return [each for each, count in zip(known, counts, strict=True) if count[0] + count[2] > 0.5]
+        asked = [Powers(self.sample, each.expression, each.mean, each.sd, 4) for each in known]
+        powers = (yield [*asked]) if asked else []
+        return [each for each, sums in zip(known, powers, strict=True) if sums[4] > DEVIATIONS**2 * sums[2]]
 
 
 def _too_far(columns: Iterable[Spread], purpose: str, cure: str = "") -> DataError:
