@@ -31,7 +31,7 @@ def test_the_default_is_robust_for_counts_and_with_weights(patients, policy, fam
         for each in (None, "model", "robust")
     }
     assert fits[None].to_dict()["cov"] == cov
-    assert list(fits[None].bse) == list(fits[cov].bse)
+    np.testing.assert_allclose(fits[None].bse, fits[cov].bse, 0.01 * (cov == "robust"))
     assert list(fits["model"].bse) != list(fits["robust"].bse)
 
 

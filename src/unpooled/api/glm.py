@@ -51,8 +51,9 @@ def glm(
 ) -> "GlmResult":
     """Fit the generalised linear model that the pooled rows would give.
 
-    `cov` is "model" or "robust", which is the default for Poisson and with `weights`. `cluster` makes it
-    cluster-robust. `offset` and `weights` are columns or expressions.
+    `cov` is "model" or "robust" (HC0). The default for Poisson and with `weights` is robust, but leans on
+    the model where few rows inform a coefficient. `cluster` makes it cluster-robust.
+    `offset` and `weights` are columns or expressions.
     `penalty` adds penalty / 2 times the squared slopes to the mean loss. Put `SITE` in the
     formula for site fixed effects. `quick` stops at three rounds, and sets the result's `last_step`.
     docs/missing-data.md explains `missing`.
@@ -67,6 +68,7 @@ def glm(
     check_choice("family", family, tuple(FAMILIES))
     link = FAMILIES[family].links[0] if link is None else link
     check_choice(f"The link of a {family} model", link, FAMILIES[family].links)
+    by_default = cov is None and cluster is None
     if cov is None and cluster is not None:
         cov = "cluster"
     elif cov is None:
@@ -102,6 +104,7 @@ def glm(
         solver=checked_solver(solver, privacy is not None),
         seed=checked_seed(seed),
         imputations=imputations_of(missing, imputations),
+        shrunk=by_default and cov == "robust" and privacy is None,
     )
     refuse_under_privacy(
         privacy,
@@ -157,6 +160,7 @@ class GlmResult(Coefficients):
             "family": self.family,
             "link": self.link,
             "cov": plan.cov,
+            "shrunk": plan.shrunk,
             "clusters": self._fit.clusters,
             "penalty": plan.penalty,
             "firth": plan.firth,

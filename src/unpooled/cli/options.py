@@ -123,7 +123,7 @@ class RegressionOptions:
     link: str | None = None
     """The link, if not the family's canonical one."""
     cov: str | None = None
-    """model or robust. The default is robust for Poisson and with weights."""
+    """model or robust (HC0). For Poisson and with weights, the default is robust with a small-sample correction."""
     cluster: str | None = None
     """The column of clusters, for cluster-robust errors."""
     offset: str | None = None

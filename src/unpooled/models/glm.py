@@ -34,12 +34,14 @@ from unpooled.numerics import firth
 from unpooled.numerics.families import FAMILIES
 from unpooled.numerics.linalg import independent, inverse, solve
 from unpooled.numerics.newton import CHECKED, EXACT, Point, Solution, Stopping
+from unpooled.numerics.shrunk_sandwich import shrunk_sandwich
 from unpooled.queries.glm import (
     ClusterSums,
     FirthTerms,
     Glm,
     GlmClusters,
     GlmInformation,
+    SandwichSums,
     Scores,
     score_point,
 )
@@ -53,6 +55,7 @@ MAX_FIRTH_COLUMNS = 150
 _FIRTH = replace(EXACT, separated=0.0)
 # A step that changes the Hessian this little changes no error by a millionth.
 _SETTLED = replace(EXACT, settled=1e-6)
+_Meat = Floats | ClusterSums | SandwichSums | None
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ class GlmPlan:
     solver: FedAvg | None
     seed: int
     imputations: int = 0
+    shrunk: bool = False
 
     def __post_init__(self) -> None:
         if self.quick:
@@ -174,7 +178,7 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
         meat = yield from steps.meat(fit.coefficients, inverse(fit.point.information, fit.active))
 
     absorbed = fixed_effects.absorbed(own, flow.counts)
-    covariance, df, dispersion = _covariance(plan, design, fit, sums, meat, ridge, absorbed)
+    covariance, df, dispersion = _covariance(plan, design, fit, sums, meat, ridge, absorbed, moments)
     covariance = covariance[np.ix_(fit.active, fit.active)]
     uncentre = design.uncentring[fit.active]
     aliased = [name for name, active in zip(design.names, fit.active, strict=True) if not active]
@@ -262,20 +266,22 @@ class _Steps:
     def __init__(self, plan: GlmPlan, sample: Sample, model: Glm) -> None:
         self._plan, self._sample, self._model = plan, sample, model
         self._reach: Floats | None = None
-        self._lowest = np.inf
+        self._lowest = self._least = np.inf
         self._before: tuple[Floats, Floats] | None = None
-        self._first = self._recent = np.zeros((model.design.width,) * 2)
+        self._first = self._recent = self._ridge = np.zeros((model.design.width,) * 2)
+        self._best: Floats | None = None
 
     def fit(
         self, n: int, mean: float, stopping: Stopping, ridge: Floats, start: Floats | None
     ) -> Analysis[Solution]:
         sample, model, rough = self._sample, self._model, None
+        self._ridge = ridge
         if start is None:
             rough = yield from approximate(sample, model, n, mean, stopping)
-            self._first = rough.information + ridge
+            self._first = self._best = rough.information + ridge
         return (yield from fit_glm(sample, model, n, mean, stopping, ridge, self.evaluate, start, rough))
 
-    def meat(self, theta: Floats, inverted: Floats | None = None) -> Analysis[Floats | ClusterSums | None]:
+    def meat(self, theta: Floats, inverted: Floats | None = None) -> Analysis[_Meat]:
         """Leaving clusters out needs the information `inverted`, and so a round after the last step."""
         plan, sample, model = self._plan, self._sample, self._model
         if plan.cluster is not None:
@@ -284,14 +290,20 @@ class _Steps:
                 if inverted is None
                 else ask(GlmClusters(sample, model, theta, plan.cluster, inverted))
             )
+        if plan.shrunk:
+            return (
+                done(None) if inverted is None else ask(GlmInformation(sample, model, theta, True, inverted))
+            )
         if plan.cov == "model" and plan.link == FAMILIES[plan.family].links[0] and model.own is None:
             return done(None)
         return ask(GlmInformation(sample, model, theta, plan.cov == "robust"))
 
-    def _early_meat(self, theta: Floats) -> Analysis[Floats | ClusterSums | None]:
+    def _early_meat(self, theta: Floats) -> Analysis[_Meat]:
         """A quick fit has no later round. It leaves clusters out under the start's information, and turns
-        their influences back into scores.
+        their influences back into scores. Rows' leverages come from the best point so far, if there is one.
         """
+        if self._plan.shrunk and self._best is not None:
+            return (yield from self.meat(theta, inverse(self._best)))
         if not self._plan.quick or self._plan.cluster is None:
             return (yield from self.meat(theta))
         sums = yield from self.meat(theta, inverse(self._first))
@@ -327,6 +339,10 @@ class _Steps:
             point = firth.penalised(point, extra.slopes, extra.curvature, active)
         self._before = theta, point.information
         self._lowest = np.fmin(self._lowest, point.loss)
+        if point.is_finite:
+            loss = point.loss + float(theta @ self._ridge @ theta) / 2
+            if loss <= self._least:
+                self._least, self._best = loss, point.details.information + self._ridge
         if tails and point.is_finite and point.loss == self._lowest:  # A failed step's weights mislead.
             self._reach = point.details.cubes / np.maximum(np.abs(point.information.diagonal()), 1e-300)
         result: Point = replace(point, details=(point.details, meat), reach=self._reach)
@@ -338,9 +354,10 @@ def _covariance(
     design: Design,
     fit: Solution,
     sums: Scores,
-    meat: Floats | ClusterSums | None,
+    meat: _Meat,
     ridge: Floats,
     absorbed: int,
+    outcome: Moments,
 ) -> tuple[Floats, Floats, float]:
     """The uncentred coefficients' covariance, each one's degrees of freedom, and the dispersion.
 
@@ -355,6 +372,11 @@ def _covariance(
     if isinstance(meat, ClusterSums):
         inverted = inverse(bread + ridge, fit.active) if plan.quick else np.eye(len(bread))
         return *meat.errors(design.uncentring @ inverted), dispersion
+    if isinstance(meat, SandwichSums):
+        counts = plan.weights is None and outcome.varied > 0
+        inverted = inverse(bread + ridge, fit.active)
+        centred, df = shrunk_sandwich(meat.products, meat.totals, inverted, residual_df, float(counts))
+        return design.uncentring @ centred @ design.uncentring.T, np.full(len(bread), df), dispersion
     if plan.cov == "model" or meat is None:
         # The expected information is the bread too, unless it lacks the ridge on sites' own intercepts.
         expected = bread if meat is None else meat

@@ -40,6 +40,16 @@ class Coded:
     def cubes(self, weights: Floats) -> Floats:
         return np.asarray(np.r_[cubes(self._dense, weights), self._levels_by_row @ weights][self._places])
 
+    def forms(self, matrix: Floats) -> Floats:
+        """x' matrix x for each row x, under a symmetric matrix."""
+        x, width, spread = self._dense, self._edges[0], np.zeros((self._edges[-1],) * 2)
+        spread[np.ix_(self._places, self._places)] = matrix
+        levels = [each + start for each, start in zip(self._codes, self._edges, strict=False)]
+        turned = x @ spread[:width, :width] + 2 * (self._levels_by_row.T @ spread[width:, :width])
+        return np.asarray(
+            np.einsum("ij,ij->i", turned, x) + sum(spread[a, b] for a in levels for b in levels)
+        )
+
     def products(self, values: Floats, weights: Floats) -> tuple[Floats, Floats]:
         """x' values, and x' diag(weights) x."""
         x, width, edges = self._dense, self._edges[0], self._edges

@@ -20,6 +20,7 @@ from unpooled.numerics.clusters import (
 from unpooled.numerics.families import FAMILIES, LINKS, Residuals, residuals
 from unpooled.numerics.linalg import cubes, gram, solve
 from unpooled.numerics.newton import Point, Stopping, newton
+from unpooled.numerics.shrunk_sandwich import leverages, sandwich_sums
 from unpooled.queries.ensembles import Trees
 from unpooled.queries.propensities import Propensity
 from unpooled.queries.rounds import Analysis, Answer, Query, Sample, ask, drive
@@ -243,19 +244,40 @@ class GlmStart(GlmQuery[Quadratic], frozen=True):
         return Quadratic(stride * rough.information, stride * rough.target)
 
 
-class GlmInformation(GlmQuery[Floats], frozen=True):
-    """The expected information, or with `robust` the sum of the scores' outer products."""
+class SandwichSums(Sums, frozen=True):
+    products: Floats
+    totals: Floats
+
+
+class GlmInformation(GlmQuery[Floats | SandwichSums], frozen=True):
+    """The expected information, or with `robust` the sum of the scores' outer products.
+
+    Given a recent `inverse` of the information, it is the sums for a shrunk sandwich.
+    """
 
     words: ClassVar[str] = "sums for a regression's errors"
     coefficients: Floats
     robust: bool
+    inverse: Floats | None = None
 
-    def on_block(self, rows: Rows) -> Floats:
-        fit, weights = self.model.residuals(rows, self.coefficients), self.model.prior_weights(rows)
-        factors = (weights * fit.score) ** 2 if self.robust else weights * fit.expected
-        if self.model.own is not None:
-            return gram(self.model.columns(rows, self.coefficients), factors)
-        return self.model.products(rows, weights, factors)[1]
+    def on_block(self, rows: Rows) -> Floats | SandwichSums:
+        model = self.model
+        fit, weights = model.residuals(rows, self.coefficients), model.prior_weights(rows)
+        scores, information = weights * fit.score, weights * fit.expected
+        x = None if model.own is None else model.columns(rows, self.coefficients)
+
+        def outer(factors: Floats) -> Floats:
+            return model.products(rows, weights, factors)[1] if x is None else gram(x, factors)
+
+        if self.inverse is None:
+            return outer(scores**2 if self.robust else information)
+        if x is None and (coded := rows.coded(model.design)):
+            forms = coded.forms(self.inverse)
+        else:
+            forms = leverages(rows.matrix(model.design) if x is None else x, self.inverse)
+        by_row = scores[:, None], np.sqrt(information)[:, None], information * forms
+        given = None if model.weights is None else weights
+        return SandwichSums(*sandwich_sums(*by_row, given, lambda each, by: outer(by * each[:, 0] ** 2)))
 
 
 class ClusterSums(Sums, frozen=True):

@@ -23,6 +23,8 @@ WEIGHTS = {"known": "a known propensity", "shared": "one propensity model for al
 
 def glm_summary(result: Data) -> str:
     errors = _ERRORS.get(result["cov"]) or f"errors by {result['clusters']:,} clusters"
+    if result.get("shrunk"):
+        errors = "robust (shrunk sandwich) errors"
     method = f"{result['family'].capitalize()} family, {result['link']} link, {errors}"
     if result["firth"]:
         method += ", Firth's correction"
