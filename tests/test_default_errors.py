@@ -50,8 +50,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_intervals_cover(name):
     draw, formula, family, options = CASES[name]
-    fits = (up.glm(sites(draw(seed)), formula, family, **options) for seed in range(150))
-    assert 0.91 < np.mean([fit.conf_int().iloc[-1].prod() < 0 for fit in fits]) < 0.995
+    fits = (up.glm(sites(draw(seed)), formula, family, **options) for seed in range(400))
+    assert 0.92 <= np.mean([fit.conf_int().iloc[-1].prod() < 0 for fit in fits]) < 0.99
 
 
 @either_way

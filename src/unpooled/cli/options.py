@@ -123,7 +123,7 @@ class RegressionOptions:
     link: str | None = None
     """The link, if not the family's canonical one."""
     cov: str | None = None
-    """model or robust (HC0). For Poisson and with weights, the default is robust with a small-sample correction."""
+    """model or robust (HC0). For Poisson and with weights, the default is robust, corrected for few rows."""
     cluster: str | None = None
     """The column of clusters, for cluster-robust errors."""
     offset: str | None = None
