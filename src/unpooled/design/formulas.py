@@ -1,14 +1,12 @@
-"""Formulas to terms. formulaic would evaluate any Python, so it only splits the text."""
+"""Model formulas to terms. `wilkinson` expands the operators, and this reads each variable and its basis."""
 
 import ast
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from unpooled.design.expressions import Column, Expression, call
-from unpooled.design.matrices import MAX_COLUMNS
 from unpooled.design.parsing import (
     check_functions,
     check_text,
@@ -18,6 +16,7 @@ from unpooled.design.parsing import (
     syntax_tree,
 )
 from unpooled.design.values import level_name
+from unpooled.design.wilkinson import Term, expand
 from unpooled.errors import InputError
 
 MAX_DEGREE = 10
@@ -27,7 +26,6 @@ _ARGUMENTS = {
     "cr": ("df", "knots", "lower_bound", "upper_bound"),
     "poly": ("degree", "raw"),
 }
-_SUMMAND = re.compile(r"[A-Za-z_]\w*(\([A-Za-z_]\w*\))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -51,10 +49,12 @@ Terms = tuple[tuple[Variable, ...], ...]
 
 
 def variables_in(*formulas: Terms) -> list[Variable]:
+    """The distinct variables, in order of first appearance."""
     return list(dict.fromkeys(variable for terms in formulas for term in terms for variable in term))
 
 
 def written(terms: Terms) -> str:
+    """The terms as the right side of a formula, with the intercept left implicit."""
     return " + ".join(":".join(variable.label for variable in term) for term in terms if term) or "1"
 
 
@@ -92,107 +92,22 @@ def _listed(name: str) -> Variable:
 
 @lru_cache(maxsize=256)
 def _split(text: str) -> tuple[Terms | None, Terms]:
+    """The terms before the ~, if there are any, and those after it."""
     check_functions(text)
-    _check_expansion(text)
-    return _split_sum(text) or _split_any(text)
+    left, right = expand(text)
+    return None if left is None else _terms(left), _terms(right)
 
 
-def _split_sum(text: str) -> tuple[Terms | None, Terms] | None:
-    """Most formulas only add names and calls such as C(x). They need not wait for formulaic's imports."""
-    left, tilde, right = text.rpartition("~")
-    outcome, summands = left.strip(" "), [each.strip(" ") for each in right.split("+")]
-    if not all(map(_SUMMAND.fullmatch, [outcome, *summands] if tilde else summands)):
-        return None
-
-    def term(summand: str) -> tuple[Variable]:
-        return (_variable(summand) if "(" in summand else Variable(summand, Column(summand)),)
-
-    return (term(outcome),) if tilde else None, ((), *map(term, dict.fromkeys(summands)))
-
-
-def _split_any(text: str) -> tuple[Terms | None, Terms]:
-    from formulaic import Formula
-    from formulaic.errors import FormulaicError
-    from formulaic.parser import DefaultFormulaParser
-
-    parser = DefaultFormulaParser(feature_flags={"twosided"})
-    try:
-        _check_tree(parser.get_ast(text))
-        parsed: Any = Formula(text, _parser=parser)
-    except InputError:
-        raise
-    except (FormulaicError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        reason = str(error).partition("\n")[0]
-        raise InputError(
-            f"Can't read the formula {text[:200]!r}: {reason} Join terms with +, and put arithmetic in I()."
-        ) from None
-    if hasattr(parsed, "lhs"):
-        return _terms(parsed.lhs), _terms(parsed.rhs)
-    return None, _terms(parsed)
-
-
-def _check_tree(tree: Any) -> None:
-    """Refuse what formulaic would silently take for less than was written, and the dot."""
-    kinds: dict[str, Any] = {}
-
-    def variables(node: Any) -> set[str]:
-        if not hasattr(node, "operator"):
-            if kinds.setdefault(node.token, node.kind) != node.kind:
-                raise InputError(f"The column {node.token!r} has the name of another term. Use renames.")
-            return set() if node.kind.value == "value" else {node.token}
-        symbol, sides = node.operator.symbol, [*map(variables, node.args)]
-        if symbol == ".":
-            raise InputError("A formula can't use a dot for all other columns. Name them, as in a + b.")
-        for side, argument in enumerate(node.args):
-            squared = symbol in ("**", "^") or (symbol in ("*", ":", "/") and sides[side] <= sides[1 - side])
-            if squared and sides[side] and not hasattr(argument, "operator"):
-                raise InputError(
-                    f"The formula multiplies {argument.token!r} by itself, but there x**2, x^2, x*x and x:x "
-                    "would all mean x alone. For a square, write I(x**2)."
-                )
-        return set().union(*sides)
-
-    if tree is not None:
-        variables(tree)
-
-
-def _check_expansion(text: str) -> None:
-    """Refuse a formula that would expand past the limit, before the time is spent on expanding it."""
-    calls = re.compile(r"""`[^`]*`|'[^']*'|"[^"]*"|\{[^{}]*\}|[\w.]+\([^()]*\)""")
-    groups = re.compile(r"([\w.]*)\(([^()]*)\)")
-
-    def count(flat: str) -> float:
-        total = 0.0
-        for summand in re.split(r"[-+~]", flat):
-            product = 1.0
-            for operator, part in re.findall(r"(^|[*:/])((?:[^*:/]|\*\*)+)", summand):
-                match = re.match(r"\s*(?:#([\d.]+))?[^*^]*(?:(?:\*\*|\^)\s*(\d+))?", part)
-                size, power = (float(group or 1) for group in match.groups()) if match else (1.0, 1.0)
-                size = max(size ** min(power, 20), power)
-                product = (product + 1) * (size + 1) - 1 if operator == "*" else product * size
-            total += product
-        if total > 50 * MAX_COLUMNS:
-            raise InputError(f"The formula expands to more than the limit of {MAX_COLUMNS:,} columns.")
-        return total
-
-    flat = calls.sub("x", text)
-    while groups.search(flat):
-        flat = groups.sub(lambda match: "x" if match[1] else f"#{count(match[2]):.0f}", flat)
-    count(flat)
-
-
-def _terms(terms: Any) -> Terms:
-    def variable(factor: Any) -> Variable:
-        if factor.eval_method.value == "literal":
-            raise InputError(f"A formula can't use {factor.expr} outside I(). Write I(2 * x), not 2:x.")
-        if factor.eval_method.value == "lookup":
-            return Variable(factor.expr, Column(factor.expr))
-        return _variable(factor.expr)
-
-    return tuple(() if str(term) == "1" else tuple(map(variable, term.factors)) for term in terms)
+def _terms(terms: list[Term]) -> Terms:
+    factors = dict.fromkeys(factor for term in terms for factor in term)
+    variables = {
+        text: Variable(text, Column(text)) if kind == "name" else _variable(text) for kind, text in factors
+    }
+    return tuple(tuple(variables[factor.text] for factor in term) for term in terms)
 
 
 def _variable(text: str) -> Variable:
+    """Read code such as log(x), a category C(x, ...), or a spline or polynomial basis with its options."""
     node = syntax_tree(text)
     basis = function_name(node)
     if basis not in _ARGUMENTS or not isinstance(node, ast.Call) or not node.args:

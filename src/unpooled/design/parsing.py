@@ -1,4 +1,4 @@
-"""Text to expression trees, where it was written. Python's parser reads the text; nothing runs it."""
+"""Text to expression trees, on the machine where it was typed. Python parses the text, and never runs it."""
 
 import ast
 import re
@@ -57,6 +57,7 @@ _INSTEAD = {
 
 
 def check_functions(text: str) -> None:
+    """Refuse the functions of R's formulas that have another spelling here, and name it."""
     for name in re.findall(r"([\w.]+)\(", _QUOTED.sub(" ", text)):
         if name in _INSTEAD:
             raise InputError(f"{name}() is not offered here. {_INSTEAD[name]}")
@@ -93,8 +94,41 @@ def parse_variable(text: str, role: str) -> Expression:
 
 
 def syntax_tree(text: str) -> ast.expr:
+    """Python's tree for the text, in which a backticked `name` has become Q('name')."""
     check_functions(text)
     source = _QUOTED.sub(lambda match: match[0] if match[1] is None else f"Q({match[1]!r})", text)
+    return _parse(source, text)
+
+
+def standard_form(code: str) -> str:
+    """Code with Python's own spacing and quotes, so that one term has one label however it was typed.
+
+    >>> standard_form('I( `body mass`/2>=a )')
+    'I(`body mass` / 2 >= a)'
+    """
+    # Python can't read backticks, so each such name is swapped for an identifier that the code lacks.
+    stem = "_" * (len(max(re.findall("_*", code), key=len)) + 1) + "name"
+    stand_ins: dict[str, str] = {}
+
+    def stand_in(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[0]
+        return stand_ins.setdefault(match[1], f" {stem}{len(stand_ins)} ")
+
+    tree = _parse(_QUOTED.sub(stand_in, code), code)
+    # A column that has backticks once has them throughout.
+    labels = {key: f"`{name}`" for name, alias in stand_ins.items() for key in (name, alias.strip())}
+    functions = {node.func for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and (node not in functions or node.id.startswith(stem)):
+            node.id = labels.get(node.id, node.id)
+    try:
+        return ast.unparse(tree)
+    except (RecursionError, ValueError):
+        raise InputError(f"{code[:200]!r} is too long, or is nested too deeply.") from None
+
+
+def _parse(source: str, text: str) -> ast.expr:
     try:
         return ast.parse(f"({source}\n)", mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
