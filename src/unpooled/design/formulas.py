@@ -58,14 +58,34 @@ def written(terms: Terms) -> str:
     return " + ".join(":".join(variable.label for variable in term) for term in terms if term) or "1"
 
 
-def parse_formula(formula: str) -> tuple[Expression, Terms]:
-    """The outcome and the terms of "y ~ a + b"."""
+def parse_regression(formula: str) -> tuple[Variable, Terms]:
+    """The outcome and the terms of "y ~ a + b". The outcome may be a category, C(y) or C(y, levels=[...]).
+
+    >>> outcome, terms = parse_regression("C(pain, levels=['mild', 'severe']) ~ age * sex")
+    >>> outcome.levels, written(terms)
+    (('mild', 'severe'), 'age + sex + age:sex')
+    """
     left, right = _split(check_text(formula, "The formula"))
-    if left is None or len(left) != 1 or len(left[0]) != 1 or left[0][0].basis:
-        raise InputError(f"The formula needs one outcome before a ~, as in 'y ~ a + b', not {formula!r}.")
+    if left is None or len(left) != 1 or len(left[0]) != 1:
+        raise _no_outcome(formula)
+    outcome = left[0][0]
+    if outcome.basis not in ("", "C") or outcome.reference is not None:
+        raise _no_outcome(formula)
     if not right:
         raise InputError(f"The formula {formula!r} has no terms.")
-    return left[0][0].expression, right
+    return outcome, right
+
+
+def parse_formula(formula: str) -> tuple[Expression, Terms]:
+    """The outcome and the terms of "y ~ a + b", for a model whose outcome is a number."""
+    outcome, terms = parse_regression(formula)
+    if outcome.basis:
+        raise _no_outcome(formula)
+    return outcome.expression, terms
+
+
+def _no_outcome(formula: str) -> InputError:
+    return InputError(f"The formula needs one outcome before a ~, as in 'y ~ a + b', not {formula!r}.")
 
 
 def parse_covariates(covariates: str | Iterable[str] | None) -> Terms:
