@@ -17,7 +17,7 @@ _MINUTE, _DAY = 60e6, 86_400e6
 
 
 def parsed(texts: "pl.Series", formats: Iterable[str]) -> "pl.Series":
-    """Each text by the first of the formats that fits it, or null."""
+    """Each text as a date and time, by the first of the formats that fits it. Null if none fits."""
     import polars as pl
 
     moments = pl.Series(dtype=pl.Datetime("us")).extend_constant(None, len(texts))
@@ -28,7 +28,7 @@ def parsed(texts: "pl.Series", formats: Iterable[str]) -> "pl.Series":
 
 
 def split_zone(times: "pl.Series") -> "tuple[pl.Series, Floats]":
-    """Texts that end in a time of day, without their zones. Then the minutes ahead of UTC, or NaN."""
+    """Split times such as 09:30+02:00 into the local time and the UTC offset in minutes, or NaN."""
     zones = times.str.extract(f"(?:{_ZONE})$", 0)
     if not zones.count():
         return times, np.full(len(times), np.nan)
@@ -42,7 +42,7 @@ def split_zone(times: "pl.Series") -> "tuple[pl.Series, Floats]":
 
 
 def read_iso(texts: "pl.Series") -> Dates:
-    """The texts that are in ISO 8601, as dates."""
+    """Texts in ISO 8601, as dates. Any other text becomes missing."""
     texts = texts.set(~texts.str.contains(r"^\d{4}-"), None)
     times, ahead = split_zone(texts.set(~texts.str.contains(":", literal=True), None))
     local = times.str.replace(" ", "T", literal=True).fill_null(texts)
@@ -50,7 +50,7 @@ def read_iso(texts: "pl.Series") -> Dates:
 
 
 def days_between(start: Values, end: Values, start_name: str, end_name: str) -> Floats:
-    """The time that passed, if both have a zone. Otherwise the difference of their local clocks."""
+    """Days from start to end: elapsed time if both have a time zone, and else by their local clocks."""
     last, first = _by_row(end, end_name), _by_row(start, start_name)
     clock = (last.local - first.local) / np.timedelta64(1, "us")
     return np.asarray((clock - np.nan_to_num(last.ahead - first.ahead) * _MINUTE) / _DAY)
@@ -63,6 +63,7 @@ def year_of(values: Values, name: str) -> Floats:
 
 
 def _by_row(values: Values, name: str) -> Dates:
+    """Each row's date. A value that is neither a date nor missing is refused."""
     import polars as pl
 
     labels = as_labels(values)

@@ -1,4 +1,7 @@
-"""Factors with the levels, knots and coefficients that the federation agreed."""
+"""The variables of a model, each with the encoding that all sites share: levels, knots or coefficients.
+
+A factor's `basis` turns its values into columns of the design matrix, and `names` labels those columns.
+"""
 
 from typing import Literal, TypeAlias, TypeGuard
 
@@ -12,6 +15,8 @@ RARE = "(rare levels)"
 
 
 class Numeric(Record, frozen=True):
+    """A number, which enters the model as one column."""
+
     label: str
     expression: Expression
 
@@ -24,7 +29,10 @@ class Numeric(Record, frozen=True):
 
 
 class Categorical(Record, frozen=True):
-    """An indicator for each level, or for each but the reference."""
+    """Dummy coding: an indicator for each level but the reference, as in R's treatment contrasts.
+
+    `reference` is a position in `levels`. If it is None, every level has an indicator.
+    """
 
     label: str
     expression: Expression
@@ -33,6 +41,7 @@ class Categorical(Record, frozen=True):
 
     @property
     def coded(self) -> list[int]:
+        """The positions of the levels that have an indicator."""
         return [code for code in range(len(self.levels)) if code != self.reference]
 
     @property
@@ -46,7 +55,10 @@ class Categorical(Record, frozen=True):
 
 
 class Polynomial(Record, frozen=True):
-    """Polynomials in (x - centre) / scale, with their coefficients from the constant upward."""
+    """A polynomial basis in z = (x - centre) / scale, raw or orthogonal.
+
+    Column j is the sum over k of coefficients[j][k] z^k.
+    """
 
     label: str
     expression: Expression
@@ -64,7 +76,11 @@ class Polynomial(Record, frozen=True):
 
 
 class Spline(Record, frozen=True):
-    """B-splines, or natural cubic splines. The outer knots are rounded, so both extend past them."""
+    """A B-spline basis ("bs"), or a natural cubic spline basis ("cr"). `knots` includes the boundary knots.
+
+    Those are rounded, so rows can lie beyond them. There "bs" continues its end polynomials, and "cr" is
+    linear.
+    """
 
     label: str
     expression: Expression

@@ -30,7 +30,11 @@ _ARGUMENTS = {
 
 @dataclass(frozen=True)
 class Variable:
-    """A factor of a term as the user wrote it, before the sites agree its levels or knots."""
+    """A variable of a formula as the user wrote it, before the sites agree on its levels or knots.
+
+    `label` names its coefficients. `basis` is "C", "bs", "cr", "poly", or "" for a plain column or
+    expression. The other fields are that basis's options.
+    """
 
     label: str
     expression: Expression
@@ -151,6 +155,7 @@ def _variable(text: str) -> Variable:
 
 
 def _reference(node: ast.expr) -> str:
+    """The reference level in Treatment('a')."""
     if isinstance(node, ast.Call) and function_name(node) in ("Treatment", "contr.treatment"):
         for value in [*node.args, *(keyword.value for keyword in node.keywords)]:
             return level_name(ast.literal_eval(value))
@@ -158,6 +163,7 @@ def _reference(node: ast.expr) -> str:
 
 
 def _curve(text: str, expression: Expression, basis: str, options: dict[str, Any]) -> Variable:
+    """A spline or polynomial variable, with its options checked."""
     degree, df = options.get("degree", 1 if basis == "poly" else 3), options.get("df")
     if not isinstance(degree, int) or not 1 <= degree <= MAX_DEGREE:
         raise ValueError(f"degree must be a whole number from 1 to {MAX_DEGREE}")

@@ -64,6 +64,7 @@ def check_functions(text: str) -> None:
 
 
 def check_text(text: object, role: str) -> str:
+    """The text without outer spaces, if it is neither empty nor too long. `role` names it in errors."""
     if not isinstance(text, str) or not text.strip():
         raise InputError(f"{role} must be text that is not empty, not {text!r}.")
     if len(text) > MAX_CHARACTERS:
@@ -77,7 +78,7 @@ def parse_expression(text: str, role: str = "An expression") -> Expression:
 
 
 def parse_rule(text: str, role: str) -> Expression:
-    """Read an expression that sees every row, even those with missing values."""
+    """Read a rule for eligibility or a derived column. Unlike a term, it may test for missing values."""
     return _convert(syntax_tree(check_text(text, role)), 0)
 
 
@@ -150,7 +151,7 @@ def _dotted(node: ast.expr, depth: int = 0) -> str:
 
 
 def convert(node: ast.expr) -> Expression:
-    """The term of a model that a syntax tree means. Anything off the closed list is refused."""
+    """A model's term as an expression. Any operation that is not on the fixed list is refused."""
     expression = _convert(node, 0)
     for part in walk(expression):
         if isinstance(part, Call) and part.operation in ("missing", "coalesce"):
@@ -213,6 +214,8 @@ def _convert(node: ast.expr, depth: int) -> Expression:
 
 
 def _cut(number: Expression, options: list[ast.expr], keywords: list[ast.keyword]) -> Expression:
+    """cut(x, edges, labels, right), which groups a number into intervals, as R's cut does."""
+
     def bands(edges: list[float], labels: list[str] | None = None, right: bool = True) -> Expression:
         if labels is None:
             first, last = ("<=", ">") if right else ("<", ">=")

@@ -1,4 +1,4 @@
-"""A column's values: numbers with NaN for missing, or labels kept as codes."""
+"""A column's values: floats with NaN for missing, or `Labels`, which are integer codes and their levels."""
 
 import math
 import re
@@ -30,9 +30,10 @@ _CODE = re.compile(r"(?!.*[^\W\d_]{3}).*\d.*")
 
 @dataclass(frozen=True, eq=False)
 class Dates(Sequence[str]):
-    """Dates and times, which are written out in ISO 8601 only if they are used as text.
+    """Dates and times. They are formatted as ISO 8601 only if they are used as text.
 
-    `local` is the local clock, or NaT. `ahead` is its minutes ahead of UTC, or NaN without a zone.
+    `local` is the local time, or NaT if missing. `ahead` is its UTC offset in minutes, or NaN without a time
+    zone.
     """
 
     local: NDArray[np.datetime64]
@@ -78,13 +79,19 @@ def _zone(ahead: float) -> str:
 
 @dataclass(frozen=True)
 class Labels:
-    """Text values. A code of -1 is missing.
+    """A column of text or categories, like a factor in R. `codes` index `levels`, and -1 is missing.
 
-    The origin says what to make of numerals: "text" may turn out to be numbers, "quoted" is a typed text
-    column of numerals alone, "category" was declared one, and "ordered" also declares its order.
-    "scale" is value labels among unlabelled numbers, in the order of their codes. The levels of a "date" read
-    as ISO 8601. `stored` holds the numbers behind a statistics package's value labels, with NaN where files
-    number a label differently. Once recoded, labels have no numbers, but `ranks` still place them in order.
+    `origin` says where the column came from, which decides whether a level such as "2" is a number:
+
+    - "text": untyped cells, which may turn out to be numbers.
+    - "quoted": a column typed as text that holds only numerals.
+    - "category": declared categorical.
+    - "ordered": declared categorical, with its levels in order.
+    - "scale": Stata, SPSS or SAS numbers of which only some have value labels, in the order of their codes.
+    - "date": dates, whose levels read as ISO 8601.
+
+    `stored` is the number behind each value label, or NaN where files disagree on it. Recoding drops those
+    numbers, and keeps the levels' order in `ranks`.
     """
 
     codes: Codes
@@ -102,7 +109,7 @@ class Labels:
         return [self.levels[code] for code in np.flatnonzero(counts)]
 
     def map(self, function: Callable[[str], float]) -> Floats:
-        """A number for each row, worked out once a level."""
+        """The function of each row's level, or NaN if it is missing. It is called once for each level."""
         return np.array([*map(function, self.levels), np.nan])[self.codes]
 
 
@@ -110,7 +117,10 @@ Values: TypeAlias = Floats | Labels
 
 
 class BadValue(Exception):
-    """Some rows can't be used. Whoever knows their sites turns this into a message."""
+    """Some rows hold values that can't be used. The caller knows their sites, and makes the user's message.
+
+    `rows` marks them, `problem` says what is wrong, and `cure` says what the user can do.
+    """
 
     def __init__(self, rows: Mask, problem: str, cure: str, values: Values | None = None) -> None:
         self.rows, self.problem, self.cure, self.values = rows, problem, cure, values
@@ -134,17 +144,18 @@ def read_number(text: str) -> float:
 
 
 def read_answer(text: str) -> float:
-    """A number, with yes and no as 1 and 0."""
+    """Like `read_number`, but words for yes and no are 1 and 0."""
     return _ANSWERS.get(text.lower(), read_number(text))
 
 
 def level_name(value: object) -> str:
-    """How a value from a user, a file or a frame is spelled as a level."""
+    """A value's standard spelling as a level, so that 1, 1.0 and ' 1' are one level. 0389 keeps its 0."""
     text = unicodedata.normalize("NFC", str(value)).strip()
     return text if is_padded(text) else unpadded(text)
 
 
 def is_padded(text: str) -> bool:
+    """Whether text is a code with a leading zero, such as the ICD-9 code 0389."""
     return bool(_PADDED.fullmatch(text))
 
 
@@ -160,12 +171,15 @@ def treated_level(treated: object) -> str:
 
 
 def folded(level: str) -> str:
-    """What is left of a level without case, width, spacing or a closing full stop."""
+    """A level in a form for comparison, ignoring case, character width, spacing and a final full stop."""
     return re.sub(r"[\s\0]+", " ", unicodedata.normalize("NFKC", level).casefold()).rstrip(". ")
 
 
 def meanings(levels: Sequence[str]) -> Callable[[str], str]:
-    """What two spellings of one of these levels share. Case is kept in genotypes and in codes like G30."""
+    """A function that maps variant spellings of a level, such as "Yes", "y" and "TRUE", to one key.
+
+    Case is kept where it carries meaning: in genotypes (AA, Aa, aa), and in codes such as G30.
+    """
     genotypes = all(map(_GENOTYPE.fullmatch, levels))
 
     def meaning(level: str) -> str:
@@ -178,7 +192,10 @@ def meanings(levels: Sequence[str]) -> Callable[[str], str]:
 
 
 def answers(levels: Sequence[str]) -> list[float] | None:
-    """Levels as 1 and 0, if each means yes or no. F means false only beside T, since it may be a sex."""
+    """The levels as 1 and 0 if each means yes or no, and otherwise None.
+
+    F means false only beside T, since it may be a sex.
+    """
     words = {level.lower() for level in levels}
     initials = _INITIALS if "t" in words else {}
     if words == {"0", "1", "n"} or any(initials.get(word, read_answer(word)) not in (0, 1) for word in words):
@@ -187,14 +204,14 @@ def answers(levels: Sequence[str]) -> list[float] | None:
 
 
 def in_order(levels: Sequence[str]) -> list[str]:
-    """Numerals by value, no before yes, and anything else by spelling."""
+    """Levels in their default order: numerals by value, no before yes, and anything else by spelling."""
     levels = sorted(levels)
     ranks = answers(levels) or [*map(read_number, levels)]
     return levels if np.isnan(ranks).any() else [levels[at] for at in np.argsort(ranks, kind="stable")]
 
 
 def as_labels(values: Values) -> Labels:
-    """Any values as categories."""
+    """The values as a categorical column. Each distinct number becomes a level."""
     if isinstance(values, Labels):
         return replace(values, origin="ordered" if values.origin in ("ordered", "scale") else "category")
     known = ~np.isnan(values)
@@ -204,9 +221,10 @@ def as_labels(values: Values) -> Labels:
 
 
 def stacked(parts: Sequence[Labels]) -> Labels:
-    """Several runs of labels, end to end.
+    """Concatenate columns of labels, taking the union of their levels.
 
-    They take the order of their codes, if those agree, or else one that covers all their levels.
+    The levels are sorted by their stored codes if the parts agree on those. Otherwise they follow an ordered
+    part that has them all, or else their first appearance.
     """
     dates = [part.levels for part in parts if isinstance(part.levels, Dates) and part.origin == "date"]
     if dates and sum(map(len, dates)) == sum(len(part.levels) for part in parts):
@@ -240,13 +258,17 @@ def stacked(parts: Sequence[Labels]) -> Labels:
 
 
 def relevelled(codes: Codes, old: Sequence[str], new: Sequence[str]) -> Codes:
-    """Codes for the same texts among other levels. A text that is not among them goes missing."""
+    """Translate codes from the `old` levels to the `new`. A level that is not in `new` becomes missing."""
     places = {level: place for place, level in enumerate(new)}
     return np.array([*(places.get(level, -1) for level in old), -1])[codes]
 
 
 def has_two_numberings(values: Values) -> bool:
-    """Whether value labels have other codes in another file, or say 1 and 0 where their codes do not."""
+    """Whether it is ambiguous which numbers a column with value labels stands for.
+
+    That is so if files give a label different codes, or if labels that mean 1 and 0 have other codes, as in
+    1=yes, 2=no.
+    """
     if not isinstance(values, Labels) or not values.stored:
         return False
     said, stored = np.array([*map(read_answer, values.levels)]), np.array(values.stored)
@@ -254,6 +276,7 @@ def has_two_numberings(values: Values) -> bool:
 
 
 def two_numberings(labels: Labels, name: str) -> BadValue:
+    """The error for a column that `has_two_numberings`."""
     pairs = [*zip(labels.stored, labels.levels, strict=True)]
     problem = (
         f"{name!r} has value labels whose codes differ between files"
@@ -269,7 +292,7 @@ def two_numberings(labels: Labels, name: str) -> BadValue:
 
 
 def as_operand(values: Values, name: str) -> Floats:
-    """Numbers for arithmetic, which unlike an outcome or a treatment could mean the codes."""
+    """Like `as_numbers`, for arithmetic. With 1=yes and 2=no, x - 1 is ambiguous, so it is refused."""
     if isinstance(values, Labels) and has_two_numberings(values) and not missing(values).all():
         raise two_numberings(values, name)
     return as_numbers(values, name)
@@ -326,6 +349,7 @@ def as_covariate(values: Values, name: str) -> Values:
 
 
 def _check_categories(labels: Labels, name: str) -> None:
+    """Refuse text that looks like measurements, or whose levels differ only in case or spacing."""
     levels = labels.present()
     if all(map(_MEASUREMENT.fullmatch, levels)) and (len(levels) > 20 or re.search(r"\d,\d", str(levels))):
         cure = f"Set decimal, take the units out of its cells, or write C({name}) if these are categories."

@@ -8,7 +8,7 @@
     group       = "(" sum ")" | "[" sum "]" | name | `name` | call(...) | {code} | literal
 
 Each rule returns its terms already expanded. The order of terms and the labels of calls name coefficients and
-enter the hashes of approved scopes, so they must not change. They are formulaic's, which is the tests' oracle.
+enter the hashes of approved scopes, so they must not change. The tests hold them equal to formulaic's.
 """
 
 import re

@@ -1,7 +1,8 @@
-"""Gaussians as softmax classes.
+"""Multivariate normal densities and mixtures of them, from sums that add across sites.
 
-A row x starts with a 1, so the sum of x x' holds a Gaussian's count, mean and covariance. Its count times its
-density is the exponential of a quadratic in x, so density weights are a softmax over products of columns.
+A row x starts with a 1, so `moments`, the sum of x x', holds a group's size n, mean and covariance. The log
+of n times the normal density is quadratic in x. So the probability that a row belongs to each group is a
+multinomial logit in the products of pairs of columns, as in quadratic discriminant analysis.
 """
 
 import numpy as np
@@ -18,23 +19,25 @@ def softmax(logits: Floats) -> Floats:
 
 
 def covariance(moments: Floats) -> Floats:
+    """The maximum likelihood covariance, which divides by n."""
     second = moments / moments[0, 0]
     return np.asarray(second[1:, 1:] - np.outer(second[0, 1:], second[0, 1:]))
 
 
 def is_degenerate(moments: Floats) -> bool:
-    """Whether the rows are too few or too flat for a density. Columns are on a scale near 1."""
+    """Whether the rows are too few for a density, or their covariance is singular (on a scale near 1)."""
     return bool(
         moments[0, 0] <= len(moments) or np.linalg.eigvalsh(covariance(moments)).min(initial=1) < 1e-8
     )
 
 
 def peak(moments: Floats) -> float:
-    """The log of count times density at the mean, without the constant that all Gaussians share."""
+    """log(n f(mean)) = log n - log det(covariance) / 2, omitting the constant in 2 pi."""
     return float(np.log(moments[0, 0]) - np.linalg.slogdet(covariance(moments))[1] / 2)
 
 
 def _quadratic_form(moments: Floats) -> Floats:
+    """The symmetric matrix A with x' A x = log(n f(x)), up to the constant that `peak` omits."""
     # x' inverse(E[x x']) x is one more than the squared Mahalanobis distance.
     form = -np.linalg.inv(moments / moments[0, 0]) / 2
     form[0, 0] += peak(moments) + 0.5
@@ -42,13 +45,13 @@ def _quadratic_form(moments: Floats) -> Floats:
 
 
 def coefficients(moments: Floats) -> Floats:
-    """The log of count times density, as coefficients on the products of columns."""
+    """log(n f(x)) as coefficients of the products x_i x_j, for i <= j."""
     form = _quadratic_form(moments)
     return np.asarray((2 * form - np.diag(np.diag(form)))[np.triu_indices(len(form))])
 
 
 def information(moments: Floats) -> Floats:
-    """The information about those coefficients: count times fourth moments, by Isserlis' theorem."""
+    """The Fisher information of `coefficients`: n E[x_i x_j x_k x_l], by Isserlis' theorem."""
     second = moments / moments[0, 0]
     a, b = np.triu_indices(len(second))
     pairs, means = second[a, b], second[0, a] * second[0, b]
@@ -57,7 +60,11 @@ def information(moments: Floats) -> Floats:
 
 
 def held_out(logit: Floats, peaks: Floats, counts: Floats, dimensions: int) -> Floats:
-    """A row's logit under its own Gaussian, had that been fitted without it (Sherman and Morrison)."""
+    """Leave-one-out log(n f(x)): a row's value under its own group's normal, refitted without that row.
+
+    `logit` is the value with the row included. `peaks` and `counts` are its group's `peak` and n. The
+    Sherman-Morrison formula gives the result from the row's Mahalanobis distance, with no refit.
+    """
     distance, growth = 2 * (peaks - logit), counts / (counts - 1)
     left = np.maximum(1 - distance / (counts - 1), 1e-12)
     return np.asarray(
@@ -66,7 +73,11 @@ def held_out(logit: Floats, peaks: Floats, counts: Floats, dimensions: int) -> F
 
 
 def fit_mixture(x: Floats, most: int) -> Floats:
-    """Each component's share of each row, for the number of components that has the best BIC."""
+    """Fit normal mixtures of 1 to `most` components by EM, and choose one by BIC.
+
+    Returns the posterior probabilities, components by rows. EM starts from equal groups along the first
+    principal component, so the fit is deterministic.
+    """
     parameters = x.shape[1] * (x.shape[1] + 1) / 2
     spread = x @ np.r_[0, np.linalg.eigh(covariance(x.T @ x))[1][:, -1]]
     x, ranks = np.asfortranarray(x), np.argsort(np.argsort(spread))
@@ -75,6 +86,7 @@ def fit_mixture(x: Floats, most: int) -> Floats:
 
 
 def _em(x: Floats, shares: Floats) -> tuple[float, Floats]:
+    """The log-likelihood and posterior probabilities at convergence. It is -inf if a component collapses."""
     likelihood = -np.inf
     for _ in range(_EM_STEPS):
         components = [gram(x, share) for share in shares]

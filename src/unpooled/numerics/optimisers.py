@@ -1,4 +1,4 @@
-"""The server's rules for turning an averaged update into a step."""
+"""Server-side optimisers for federated averaging, which turn the sites' mean update into a step."""
 
 import numpy as np
 
@@ -9,9 +9,11 @@ _MOMENTUM, _MEMORY = 0.8, 0.999
 
 
 class Optimiser:
-    """Adam divides by the gradient's size.
+    """Plain gradient descent ("sgd"), Adam, or Adam with Nesterov momentum ("nadam").
 
-    `floor` bounds that, or a start near the optimum would never settle.
+    Adam's direction is m / (s + 0.3 mean(s) + floor). Here m is a moving average of the gradient, and s is
+    the root of a moving average of its square, both corrected for starting at 0. Without `floor`, steps would
+    stay large as the gradient vanishes, and a fit that starts near the optimum would never settle.
     """
 
     def __init__(self, name: str, size: int, floor: float) -> None:
@@ -19,6 +21,7 @@ class Optimiser:
         self._mean, self._square = np.zeros(size), np.zeros(size)
 
     def direction(self, gradient: Floats) -> Floats:
+        """Update the moving averages, and return the step before it is scaled by the learning rate."""
         if self._name == "sgd":
             return gradient
         self._steps += 1

@@ -1,4 +1,8 @@
-"""A gated recurrent network over coded events, beside a linear part. Its arithmetic needs the jax extra."""
+"""A gated recurrent unit (GRU) over a patient's sequence of event codes. It needs the jax extra.
+
+The linear predictor is b'x + r'h, where x is the baseline covariates and h is the GRU's state after the last
+event. `tokens` has a row of event codes for each patient, in which 0 is padding.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,6 +20,8 @@ _CHUNK = 128
 
 
 class Sizes(NamedTuple):
+    """The number of event codes, and the lengths of a code's embedding, the hidden state and x."""
+
     vocabulary: int
     embedding: int
     hidden: int
@@ -23,11 +29,12 @@ class Sizes(NamedTuple):
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """The linear part comes first, so that it starts with the intercept."""
+        """The blocks of `theta`: b, r, the embeddings and the gates. So the intercept comes first."""
         gates = (3 * self.hidden, self.embedding + self.hidden + 1)
         return [(self.static,), (self.hidden,), (self.vocabulary, self.embedding), gates]
 
     def initial(self, rng: np.random.Generator) -> Floats:
+        """Starting weights: 0 for b, and random for the rest."""
         spreads = (0, 0.3, 0.5, (self.embedding + self.hidden) ** -0.5)
         parts = [rng.normal(0, spread, shape) for spread, shape in zip(spreads, self.shapes, strict=True)]
         parts[-1][: self.hidden, -1] = 2  # The state starts out slow to forget.
@@ -35,18 +42,23 @@ class Sizes(NamedTuple):
 
 
 def outputs(sizes: Sizes, theta: Floats, tokens: NDArray[np.intp], x: Floats) -> Floats:
+    """Each patient's linear predictor."""
     return np.concatenate(_chunked(sizes, "output", theta, tokens, x, np.zeros(len(x))))[: len(x)]
 
 
 def gradients(
     sizes: Sizes, theta: Floats, tokens: NDArray[np.intp], x: Floats, slope: Floats, each: bool
 ) -> Floats:
-    """The gradient of slope times output: a row for `each` row of data, or one row for their sum."""
+    """The gradient of the loss with respect to `theta`: a row for `each` patient, or one row for their sum.
+
+    `slope` is the derivative of each patient's loss with respect to the linear predictor.
+    """
     parts = _chunked(sizes, "each" if each else "sum", theta, tokens, x, slope)
     return np.concatenate(parts)[: len(x)] if each else np.asarray(np.sum(parts, axis=0))[None]
 
 
 def _chunked(sizes: Sizes, kind: str, theta: Floats, *arrays: NDArray[Any]) -> list[Floats]:
+    """Run a compiled function on chunks of rows, padding the last with zeros."""
     try:
         import jax
     except ImportError:
@@ -70,6 +82,10 @@ def _chunked(sizes: Sizes, kind: str, theta: Floats, *arrays: NDArray[Any]) -> l
 
 @cache
 def _compiled(sizes: Sizes, kind: str, own_weights: bool) -> Callable[..., Any]:
+    """The function for a `kind`: the "output", the gradient for "each" row, or their "sum".
+
+    With `own_weights`, each row has its own `theta`.
+    """
     import jax
     import jax.numpy as jnp
 

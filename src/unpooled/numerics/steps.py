@@ -1,4 +1,8 @@
-"""Work that asks for things in batches, and waits for each batch's answers."""
+"""Computations that need several rounds of communication, written as generators.
+
+A generator yields a round's requests, is sent their answers in the same order, and at last returns its
+result.
+"""
 
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -9,7 +13,10 @@ Steps: TypeAlias = Generator[Sequence[Request], Any, T]
 
 
 def gather(analyses: Iterable[Steps[Request, T]]) -> Steps[Request, list[T]]:
-    """Run independent analyses side by side, so that they share their rounds."""
+    """Run independent analyses in the same rounds, and return their results in order.
+
+    Together they take as many rounds as the longest takes alone.
+    """
     running = dict(enumerate(analyses))
     results: dict[int, T] = {}
     answers: dict[int, Any] = dict.fromkeys(running)

@@ -1,6 +1,10 @@
-"""Trees over binned columns, grown a level at a time from histograms, which add across sites.
+"""Regression trees for gradient boosting and random forests, grown from histograms that add across sites.
 
-A tree is complete, with its nodes in level order. A node that does not split sends every row left.
+A histogram sums the rows' scores, curvatures (Fisher weights) and counts by node, covariate and bin. That is
+enough to choose every split at one depth, so trees grow by one level a round.
+
+A tree is stored as a complete binary tree, level by level: each node has a covariate in `columns` and a cut
+point in `cuts`. A node that does not split sends every row left.
 """
 
 from typing import NamedTuple
@@ -20,12 +24,16 @@ SCORE, CURVATURE, ROWS, ONES = range(4)
 
 
 def binned(x: Floats) -> Places:
-    """Standardised columns in fixed bins, which widen toward the tails. So no cut is a patient's value."""
+    """The bin of each standardised value, as covariates by rows.
+
+    Bins are equally spaced in arcsinh(x), so they widen in the tails. They are fixed in advance, so no cut
+    point is a patient's value.
+    """
     return np.ascontiguousarray(np.clip(np.rint(_FINE / 4 * np.arcsinh(x.T)) + _FINE // 2, 0, _FINE), np.intp)
 
 
 def descend(bins: Places, columns: Places, cuts: Places, depth: int, tree: Places) -> Places:
-    """The node that each row reaches at a depth, counted along that level. `tree` picks a tree for each."""
+    """The node that each row reaches at a depth, from 0 to 2^depth - 1. `tree` is the tree it follows."""
     rows, first = np.arange(bins.shape[1]), tree * columns.shape[-1]
     node = np.zeros(np.broadcast_shapes(tree.shape, rows.shape), np.intp)
     for level in range(depth):
@@ -35,9 +43,10 @@ def descend(bins: Places, columns: Places, cuts: Places, depth: int, tree: Place
 
 
 def histograms(bins: Places, shift: int, node: Places, nodes: int, values: Floats) -> Floats:
-    """Each of the `values`, summed by node, column and bin. Nodes from `nodes` up are left out.
+    """Sum each of the `values` by node, covariate and merged bin. Nodes from `nodes` up are left out.
 
-    `node` has a row for each tree, and `bins` may have its own columns for each.
+    `node` has a row for each tree, and `bins` may have its own covariates for each. `shift` moves the edges
+    of the merged bins.
     """
     width = bins.shape[-2]
     cells = (node[:, None] * width + np.arange(width)[:, None]) * BINS + (bins + shift) // MERGED
@@ -49,7 +58,7 @@ def histograms(bins: Places, shift: int, node: Places, nodes: int, values: Float
 
 
 class Splits(NamedTuple):
-    """`sums` are the children's, left and right in turn."""
+    """Each node's covariate and cut point, and the `sums` of its children, left and right in turn."""
 
     columns: Places
     cuts: Places
@@ -57,7 +66,12 @@ class Splits(NamedTuple):
 
 
 def best_splits(sums: Floats, shift: int, least_rows: int, min_cell: int, ridge: float) -> Splits:
-    """A child needs `least_rows`, and `min_cell` or none of each value of a binary outcome."""
+    """For each node, the split that maximises G_L^2 / (H_L + ridge) + G_R^2 / (H_R + ridge), as in XGBoost.
+
+    G and H are the sums of the scores and curvatures in the left and right child. Each child needs
+    `least_rows` rows. With a binary outcome, its counts of events and of non-events must each be 0 or at
+    least `min_cell`.
+    """
     left = sums.cumsum(axis=-1)
     sides = np.stack([left, left[..., -1:] - left], axis=1)
     allowed = (sides[ROWS] >= least_rows).all(axis=0)

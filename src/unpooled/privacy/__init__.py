@@ -1,1 +1,1 @@
-"""Keys, and sums that reveal only their total."""
+"""Secure aggregation, which reveals only the sites' total, and differential privacy's noise and budget."""

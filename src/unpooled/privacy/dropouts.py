@@ -1,7 +1,13 @@
-"""The secure sum for many units, which survives drop-outs (Bonawitz et al. 2017; Bell et al. 2020).
+"""Secure aggregation for many units, of which some drop out (Bonawitz et al. 2017; Bell et al. 2020).
 
-It holds against a server that follows the protocol and reads all it can. One that lies can unmask a unit: by
-swapping keys, or by telling some of its neighbours that it dropped out and others that it survived.
+Each unit adds two kinds of random mask to its vector: pairwise masks with its neighbours, which cancel in the
+total, and a self-mask. Beforehand it gives its neighbours Shamir shares of the keys to both. From those the
+server rebuilds each survivor's self-mask and each drop-out's pairwise masks, and removes them from the total.
+It never gets both keys of one unit, so it never sees one unit's vector.
+
+This holds against an honest-but-curious server, which follows the protocol and reads all it can. One that
+lies can unmask a unit: by swapping keys, or by telling some of its neighbours that it dropped out and others
+that it survived.
 """
 
 import math
@@ -34,7 +40,10 @@ _T = TypeVar("_T")
 
 
 def threshold(neighbours: int) -> int:
-    """At 10 of 40, a round of 1,000 units that each drop out with chance 0.3 fails under once in 10^6."""
+    """How many neighbours' shares rebuild a key.
+
+    At 10 of 40, a round of 1,000 units that each drop out with probability 0.3 fails less than once in 10^6.
+    """
     return max(2, math.ceil(neighbours / 4))
 
 
@@ -52,6 +61,7 @@ class Unit:
         self._survivors: set[str] | None = None
 
     def share(self, neighbours: bytes) -> bytes:
+        """Split both secret keys into a share for each neighbour, encrypted so that only it can read them."""
         if self._peers:
             raise TransportError("A unit shares its secrets only once.")
         self._peers = {name: sealing for name, _, sealing in _read(neighbours, list[_Keys])}
@@ -63,6 +73,7 @@ class Unit:
         return msgpack.encode(sealed)
 
     def mask(self, shares: bytes, vector: Floats) -> bytes:
+        """Keep the neighbours' shares, and return the vector plus its pairwise masks and its self-mask."""
         if self._held:
             raise TransportError("A unit masks only one vector, since two would show their difference.")
         if not (np.abs(vector) < LIMIT).all():
@@ -92,7 +103,10 @@ class Unit:
 
 
 class Server:
-    """Each step takes the answers of the units that are left, by number, and gives their next messages."""
+    """The aggregator in one round. It calls `introduce`, `forward`, `collect` and `unmask` in turn.
+
+    Messages to and from units are keyed by the unit's number. A unit that has dropped out is absent.
+    """
 
     def __init__(self, keys: Mapping[int, bytes], width: int) -> None:
         self._keys = {unit: _read(content, tuple[str, str, str]) for unit, content in keys.items()}
@@ -109,9 +123,11 @@ class Server:
         self._survivors: set[int] = set()
 
     def introduce(self) -> dict[int, bytes]:
+        """Send each unit its neighbours' public keys."""
         return {unit: msgpack.encode([self._keys[v] for v in near]) for unit, near in self._graph.items()}
 
     def forward(self, shares: Mapping[int, bytes]) -> dict[int, bytes]:
+        """Pass each encrypted share to the neighbour that it is for."""
         self._sharers = set(shares)
         boxes: dict[str, dict[str, bytes]] = {name: {} for name in self._names.values()}
         for unit, content in shares.items():
@@ -120,6 +136,7 @@ class Server:
         return {unit: msgpack.encode(boxes[self._names[unit]]) for unit in shares}
 
     def collect(self, vectors: Mapping[int, bytes]) -> dict[int, bytes]:
+        """Add the masked vectors, and tell each unit which of its neighbours survived."""
         if len(vectors) < 3:
             raise TransportError(f"Too many units dropped out: a masked sum needs 3, and has {len(vectors)}.")
         if any(len(content) != ring.BYTES * len(self._total) for content in vectors.values()):
@@ -129,6 +146,7 @@ class Server:
         return {unit: msgpack.encode(self._alive_near(unit)) for unit in vectors}
 
     def unmask(self, reveals: Mapping[int, bytes]) -> Floats:
+        """Rebuild the keys from their shares, remove the masks that did not cancel, and return the sum."""
         given = {unit: _read(content, dict[str, _Share]) for unit, content in reveals.items()}
         total, zeros = self._total.copy(), np.zeros(len(self._total))
         for unit in self._sharers:
@@ -151,7 +169,7 @@ class Server:
 
 
 def masked_sum(vectors: Floats, survives: Mask) -> Floats:
-    """The sum of the surviving rows, by the whole protocol. The other units vanish after sharing keys."""
+    """Simulate the whole protocol, and return the survivors' sum. The others drop out after sharing keys."""
     if vectors.ndim != 2 or survives.shape != (len(vectors),) or len(vectors) > MAX_UNITS:
         raise InputError(f"A masked sum takes a row and a flag for each of at most {MAX_UNITS:,} units.")
     units = [Unit() for _ in vectors]
@@ -175,6 +193,7 @@ def _masked(vector: Floats, key: PrivateKey, peers: Collection[str]) -> ring.Lim
 
 
 def _split(secret: bytes, holders: int) -> list[_Share]:
+    """Shamir's secret sharing: points on a random polynomial modulo a prime, which is the secret at 0."""
     terms = [secrets.randbelow(_PRIME) for _ in range(threshold(holders) - 1)] + [int.from_bytes(secret)]
     values = [0] * holders
     for term in terms:
@@ -183,6 +202,7 @@ def _split(secret: bytes, holders: int) -> list[_Share]:
 
 
 def _join(shares: Mapping[int, bytes]) -> bytes:
+    """The secret behind enough shares, by Lagrange interpolation at 0."""
     secret = 0
     for x, value in shares.items():
         others = shares.keys() - {x}

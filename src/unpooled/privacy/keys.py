@@ -1,4 +1,4 @@
-"""A party's keys: Ed25519 to sign, and X25519 to agree a secret with each other party."""
+"""A party's keys: Ed25519 for signatures, and X25519 (Diffie-Hellman) for a secret shared with each peer."""
 
 import base64
 import os
@@ -17,7 +17,7 @@ _HEADER = b"unpooled private key 1\n"
 
 
 class PrivateKey:
-    """It is made where it is used, and never leaves. `public` is its line in the roster."""
+    """A party's secret key, which stays on the machine that made it. `public` is the key for the roster."""
 
     def __init__(self, secret: bytes) -> None:
         self._signing = Ed25519PrivateKey.from_private_bytes(secret[:32])
@@ -28,6 +28,7 @@ class PrivateKey:
 
     @classmethod
     def create(cls, path: Path) -> "PrivateKey":
+        """Make a key, and save it in a new file that only its owner can read."""
         secret = os.urandom(64)
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(_HEADER + secret.hex().encode() + b"\n")
@@ -54,6 +55,7 @@ class PrivateKey:
 
 
 def is_signed(public: str, content: bytes, signature: bytes) -> bool:
+    """Whether the holder of this public key signed exactly this content."""
     try:
         Ed25519PublicKey.from_public_bytes(_raw(public)[:32]).verify(signature, content)
     except InvalidSignature:

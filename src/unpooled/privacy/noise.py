@@ -1,4 +1,8 @@
-"""Discrete Gaussian noise from the operating system's cryptographic source. It takes no seed."""
+"""Discrete Gaussian noise for differential privacy.
+
+It comes from the operating system's cryptographic source and takes no seed, since anyone who could repeat the
+noise could subtract it.
+"""
 
 import math
 from os import urandom
@@ -13,9 +17,10 @@ _COINS = 12
 
 
 def discrete_gaussian(sigma: float, count: int) -> NDArray[np.int64]:
-    """Integers with chances in proportion to exp(-k^2 / (2 sigma^2)), by rejection.
+    """Integers k with probability proportional to exp(-k^2 / (2 sigma^2)), by rejection sampling.
 
-    A draw must pass several coins, so that no coin's chance is too small for 53 bits to hold.
+    Proposals are uniform within 12 sigma. Far out, the acceptance probability p is too small for a 53-bit
+    uniform draw to resolve. So a proposal must pass 12 Bernoulli trials, each with probability p^(1/12).
     """
     span = 1 << math.ceil(math.log2(2 * _REACH * sigma + 2))
     found = np.empty(0, np.int64)
@@ -31,12 +36,15 @@ def discrete_gaussian(sigma: float, count: int) -> NDArray[np.int64]:
 
 
 def grid(sigma: float) -> float:
-    """The spacing of the values that noise of this deviation or more is released on."""
+    """The spacing that a noisy sum is rounded to: a power of 2 near sigma / 2^26."""
     return 2.0 ** (math.floor(math.log2(sigma)) - _FINENESS)
 
 
 def noised(total: NDArray[np.float64], sigma: float, spacing: float) -> NDArray[np.float64]:
-    """Integers are added to integers, so a result's low bits say nothing of the sum."""
+    """`total` rounded to multiples of `spacing`, plus discrete Gaussian noise of standard deviation `sigma`.
+
+    With floating-point noise, the last bits of the result could reveal the true sum. On a grid they can't.
+    """
     steps = np.rint(total / spacing)
     return np.asarray((steps + discrete_gaussian(sigma / spacing, len(total)) if sigma else steps) * spacing)
 

@@ -1,7 +1,8 @@
-"""Fixed-point numbers modulo 2^256, with 128 bits on each side of the point.
+"""Fixed-point arithmetic modulo 2^256, in which masks cancel exactly. In floating point they would not.
 
-Sums of squares square a column's unit. Half as many bits would round away a column in moles a litre, and
-overflow on one in cents.
+A number x is stored as the integer trunc(x 2^128), in two's complement. So there are 128 bits on each side of
+the point. Sums of squares need that range: with half as many bits, a column in moles a litre would round to
+0, and one in cents would overflow.
 """
 
 from collections.abc import Iterator
@@ -28,17 +29,19 @@ def zeros(count: int) -> Limbs:
 
 
 def blocks(count: int) -> Iterator[slice]:
-    """Runs of numbers whose digits stay in the processor's cache."""
+    """Slices of the numbers, each small enough to stay in the processor's cache."""
     return (slice(start, start + BLOCK) for start in range(0, count, BLOCK))
 
 
 def from_floats(numbers: NDArray[np.float64]) -> Limbs:
+    """Encode numbers, which must be below `LIMIT` in size."""
     wholes = np.trunc(numbers / _PLACES[:, None])
     wholes[:-1] -= wholes[1:] * 2.0**32
     return wholes.T.astype(np.int64, order="C")
 
 
 def to_floats(limbs: Limbs) -> NDArray[np.float64]:
+    """Decode numbers, or sums of them."""
     numbers = np.empty(len(limbs))
     for block in blocks(len(limbs)):
         digits = _carried(limbs[block])
@@ -56,6 +59,7 @@ def from_bytes(content: bytes) -> NDArray[np.uint32]:
 
 
 def _carried(limbs: Limbs) -> NDArray[np.uint32]:
+    """Carry each digit's overflow into the next. Dropping the last carry reduces modulo 2^256."""
     limbs = limbs.copy()
     for digit in range(1, _DIGITS):
         limbs[:, digit] += limbs[:, digit - 1] >> 32
