@@ -9,7 +9,7 @@ from unpooled.api.showing import Shown
 from unpooled.design.parsing import check_text
 from unpooled.errors import InputError
 from unpooled.models.differences import Finding, InventoryPlan, Kind, ProfilePlan, compare, take_inventory
-from unpooled.report.differences import check_summary
+from unpooled.report.data_quality import check_summary
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def check(
     """Show what differs between the sites' columns, and how to mend it."""
     with rounds():
         from unpooled.api.check import check
-        from unpooled.report.differences import check_summary
+        from unpooled.report.data_quality import check_summary
 
         result = check(data.open(files), columns.split(",") if columns else None)
     emit(result.to_dict(), check_summary, as_json)

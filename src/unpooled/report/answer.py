@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from unpooled.report.assumptions import AGREEMENT, Check, checks, largest_imbalance
 from unpooled.report.blocks import Block, Text
-from unpooled.report.checks import AGREEMENT, Check, checks, largest_imbalance
 from unpooled.report.estimates import regression_scale
 from unpooled.report.layout import paragraph, table
 from unpooled.report.material import PLANNED, Material, Part
+from unpooled.report.regressions import entangled, standalone
 from unpooled.report.scales import (
     RISK_DIFFERENCE,
     counted,
@@ -17,7 +18,6 @@ from unpooled.report.scales import (
     size,
     tested,
 )
-from unpooled.report.terms import entangled, standalone
 
 _MOST_TERMS = 5
 

@@ -2,19 +2,19 @@
 
 from dataclasses import replace
 
-from unpooled.report.accounts import accounts
 from unpooled.report.answer import answer, differences, headline
+from unpooled.report.assumptions import assumptions
 from unpooled.report.blocks import Block, Section, Text
-from unpooled.report.checks import assumptions
-from unpooled.report.comparability import balance_table, comparability
 from unpooled.report.document import Report
 from unpooled.report.estimates import by_site, estimates
-from unpooled.report.further import secondary, sensitivity
 from unpooled.report.material import Material
 from unpooled.report.methods import methods
+from unpooled.report.overlap import balance_table, comparability
 from unpooled.report.patients import baseline, patients, site_counts
-from unpooled.report.probes import subgroups
 from unpooled.report.scales import counted
+from unpooled.report.secondary import secondary, sensitivity
+from unpooled.report.sensitivity import subgroups
+from unpooled.report.site_outputs import accounts
 from unpooled.report.target import checklist, protocol, statements
 
 _TITLES = {"describe": "Characteristics of the patients", "overlap": "Overlap and balance"}

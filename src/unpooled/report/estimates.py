@@ -8,6 +8,7 @@ from unpooled.report.blocks import Block, Marked, Plot, Table, Text
 from unpooled.report.layout import number, p_value
 from unpooled.report.material import Material, Part
 from unpooled.report.patients import MOST_SITES, absent
+from unpooled.report.regressions import bases, entangled
 from unpooled.report.scales import (
     HAZARD_RATIO,
     RISK,
@@ -22,7 +23,6 @@ from unpooled.report.scales import (
     site_name,
     tested,
 )
-from unpooled.report.terms import bases, entangled
 from unpooled.report.text import Data
 
 if TYPE_CHECKING:

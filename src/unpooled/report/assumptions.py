@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from unpooled.report.blocks import Block, Marked, Table
-from unpooled.report.comparability import BALANCED
 from unpooled.report.material import Material, Part
 from unpooled.report.methods import NOISY_MISSING, filling
-from unpooled.report.probes import negative_controls
+from unpooled.report.overlap import BALANCED
 from unpooled.report.scales import effect_scale, joined, mean_scale, patients_in, tested
+from unpooled.report.sensitivity import negative_controls
 from unpooled.report.text import balance_of
 
 AGREEMENT = "Agreement of the sites"

@@ -8,8 +8,8 @@ from unpooled.report.estimates import MOST_LINES, Row, estimates, forest, listed
 from unpooled.report.layout import p_value
 from unpooled.report.material import Material, Part
 from unpooled.report.patients import absent
-from unpooled.report.probes import fragility, subgroups, variations
 from unpooled.report.scales import effect_scale, record, size
+from unpooled.report.sensitivity import fragility, subgroups, variations
 
 
 def secondary(material: Material) -> Iterator[Block]:
