@@ -9,12 +9,13 @@ from unpooled.api.showing import Shown
 from unpooled.design.parsing import check_text
 from unpooled.errors import InputError
 from unpooled.models.differences import Finding, InventoryPlan, Kind, ProfilePlan, compare, take_inventory
-from unpooled.report.data_quality import check_summary
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class CheckResult(Shown):
     """The `columns` that every site has, and the `findings`: differences between sites, with their cures."""
+
+    _kind = "check"
 
     sites: list[str]
     n: int
@@ -26,11 +27,6 @@ class CheckResult(Shown):
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
-
-    def summary(self) -> str:
-        return check_summary(self.to_dict())
-
-    __repr__ = summary
 
 
 def check(federation: Federation, columns: Iterable[str] | None = None) -> CheckResult:

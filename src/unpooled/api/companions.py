@@ -66,7 +66,8 @@ def _roles(call: Call) -> list[str]:
 
 def accompany(call: Call, federation: Federation | None) -> Iterator[Part]:
     if federation is None:
-        yield from (Part(COMPANIONS[role], role, absence=_UNASKED) for role in _roles(call))
+        for role in _roles(call):
+            yield Part(COMPANIONS[role], role, call.kind if role == "local" else "describe", absence=_UNASKED)
         return
     for role, companion in companions(call, federation).items():
         try:
@@ -74,11 +75,11 @@ def accompany(call: Call, federation: Federation | None) -> Iterator[Part]:
                 result = companion.on(federation)
             yield result.as_part(COMPANIONS[role], role)
         except UnpooledError as error:
-            yield refused(COMPANIONS[role], role, error)
+            yield refused(COMPANIONS[role], role, companion.kind, error)
 
 
-def refused(name: str, role: str, error: Exception) -> Part:
-    return Part(name, role, absence=f"Not available. {error}")
+def refused(name: str, role: str, kind: str, error: Exception) -> Part:
+    return Part(name, role, kind, absence=f"Not available. {error}")
 
 
 def all_of(conditions: Iterable[str | None]) -> str | None:

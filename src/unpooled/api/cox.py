@@ -15,7 +15,6 @@ from unpooled.design.formulas import parse_covariates, written
 from unpooled.design.parsing import parse_variable, parse_where
 from unpooled.errors import check_choice
 from unpooled.models.survival.cox import CoxFit, CoxPlan, analyse
-from unpooled.report.survival import cox_summary
 from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -82,6 +81,8 @@ class CoxResult(Coefficients):
     After imputation, the log-likelihood and the test of proportional hazards are the first imputation's.
     """
 
+    _kind = "cox"
+
     def __init__(
         self,
         plan: CoxPlan,
@@ -141,6 +142,7 @@ class CoxResult(Coefficients):
             "covariates": written(plan.terms),
             **self._asked,
             "strata": [*[SITE] * plan.by_site, *(each.label for each in plan.strata)],
+            "ratio": "Hazard ratio",
             "ties": plan.ties,
             "grid": self.grid,
             "cov": "cluster" if plan.cluster else "robust" if plan.robust else "model",
@@ -151,8 +153,3 @@ class CoxResult(Coefficients):
             "events": self.events,
             "log_likelihood": self.log_likelihood,
         } | super().to_dict()
-
-    def summary(self) -> str:
-        return cox_summary(self.to_dict())
-
-    __repr__ = summary

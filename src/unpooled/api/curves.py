@@ -25,7 +25,6 @@ from unpooled.design.values import Floats
 from unpooled.errors import InputError
 from unpooled.models.survival import curves as analyses
 from unpooled.models.survival.curves import Curve, CurvePlan, Curves, Ranks
-from unpooled.report.survival import curves_summary, log_rank_summary
 from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -153,6 +152,7 @@ class CurvesResult(Result):
     ) -> None:
         super().__init__(found.flow, traffic, found.notes, None, arms=False)
         self.measure, self.exact = "incidence" if plan.competing else "survival", found.exact
+        self._kind = "cumulative_incidence" if plan.competing else "kaplan_meier"
         self._curves = {name: each.curve for name, each in found.curves.items()}
         self._groups, self._asked = found.curves, {**asked, "by": [each.label for each in plan.by]}
 
@@ -192,14 +192,11 @@ class CurvesResult(Result):
             "curves": {name: curve_columns(curve, self.measure) for name, curve in self._curves.items()},
         } | super().to_dict()
 
-    def summary(self) -> str:
-        return curves_summary(self.to_dict())
-
-    __repr__ = summary
-
 
 class LogRankResult(Result):
     """The chi-square `statistic`, on `df` degrees of freedom. `exact` is False on a grid."""
+
+    _kind = "log_rank"
 
     def __init__(self, plan: CurvePlan, found: Ranks, traffic: Traffic, asked: dict[str, str | None]) -> None:
         super().__init__(found.flow, traffic, found.notes, None, arms=False)
@@ -227,8 +224,3 @@ class LogRankResult(Result):
     def to_dict(self) -> dict[str, Any]:
         test = {name: getattr(self, name) for name in ("statistic", "df", "p_value", "exact")}
         return {**self._asked, **test, "groups": self._group_records()} | super().to_dict()
-
-    def summary(self) -> str:
-        return log_rank_summary(self.to_dict())
-
-    __repr__ = summary

@@ -13,7 +13,7 @@ from unpooled.design.formulas import Variable, parse_covariates, variables_in
 from unpooled.design.parsing import check_text, parse_where
 from unpooled.models.description import DescriptionPlan, Gathered, analyse, plain
 from unpooled.models.table_one import figures
-from unpooled.report.table_one import Table, footnotes, main_table, site_table, table_one_summary
+from unpooled.report.table_one import Grid, footnotes, main_table, site_table
 from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def _arms(by: str) -> Variable:
     return variable if is_category else replace(variable, expression=call("C", variable.expression))
 
 
-def _frame(table: Table) -> "pd.DataFrame":
+def _frame(table: Grid) -> "pd.DataFrame":
     import pandas as pd
 
     (index, *header), rows = table
@@ -54,6 +54,8 @@ def _frame(table: Table) -> "pd.DataFrame":
 
 class TableOne(Result):
     """Figures as text in `table` and `by_site`, and as numbers in `to_dict()`, where a hidden one is None."""
+
+    _kind = "describe"
 
     def __init__(self, found: Gathered, traffic: Traffic, where: str | None) -> None:
         super().__init__(found.flow, traffic, found.flow.notes, None, arms=False)
@@ -80,8 +82,3 @@ class TableOne(Result):
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | deepcopy(self._figures) | {"notes": list(self.notes)}
-
-    def summary(self) -> str:
-        return table_one_summary(self.to_dict())
-
-    __repr__ = summary

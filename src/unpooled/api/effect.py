@@ -10,7 +10,6 @@ from unpooled.api.student import estimate_of
 from unpooled.causal.cohort import ARMS
 from unpooled.causal.effects import Effect
 from unpooled.causal.plan import AtePlan
-from unpooled.report.text import ate_summary
 
 _POPULATIONS = {
     "ate": "all patients",
@@ -48,6 +47,8 @@ def population_of(plan: AtePlan, where: str | None) -> str:
 
 
 class EffectResult(Result):
+    _kind = "ate"
+
     def _set_effect(self, plan: AtePlan, effect: Effect, weights: str, asked: dict[str, str | None]) -> None:
         self._plan, self._asked, self.weights = plan, asked, weights
         self._effect = self._on_scale(effect)
@@ -73,6 +74,9 @@ class EffectResult(Result):
     def to_dict(self) -> dict[str, Any]:
         return {
             **self._effect.to_dict(),
+            "arms": list(ARMS),
+            "control": None,
+            "contrasts": [{"arm": ARMS[1], **self._effect.to_dict()}],
             **self._asked,
             **{option: getattr(self._plan, option) for option in _OPTIONS},
             "weights": self.weights,
@@ -80,8 +84,3 @@ class EffectResult(Result):
             "means": {arm: mean.to_dict() for arm, mean in self.means.items()},
             **super().to_dict(),
         }
-
-    def summary(self) -> str:
-        return ate_summary(self.to_dict())
-
-    __repr__ = summary

@@ -20,12 +20,19 @@ from unpooled.models.glm import GlmFit, GlmPlan, analyse
 from unpooled.numerics.families import FAMILIES
 from unpooled.queries.glm import Glm
 from unpooled.queries.learners import Learner
-from unpooled.report.text import glm_summary
 from unpooled.tables.reading import Reading
 from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_RATIOS = {
+    ("binomial", "logit"): "Odds ratio",
+    ("binomial", "log"): "Risk ratio",
+    ("poisson", "log"): "Rate ratio",
+    ("gamma", "log"): "Ratio of means",
+    ("gaussian", "log"): "Ratio of means",
+}
 
 
 @remembered
@@ -123,6 +130,8 @@ def glm(
 class GlmResult(Coefficients):
     """Coefficients and errors, named and typed as in statsmodels. `aliased` columns were dropped."""
 
+    _kind = "glm"
+
     def __init__(
         self,
         formula: str,
@@ -156,6 +165,8 @@ class GlmResult(Coefficients):
             "formula": self.formula,
             "family": self.family,
             "link": self.link,
+            "ratio": _RATIOS.get((self.family, self.link)),
+            "ancillary": None,
             "cov": plan.cov,
             "clusters": self._fit.clusters,
             "penalty": plan.penalty,
@@ -164,8 +175,3 @@ class GlmResult(Coefficients):
             "deviance": self.deviance,
             "scale": float(self.scale),
         } | super().to_dict()
-
-    def summary(self) -> str:
-        return glm_summary(self.to_dict())
-
-    __repr__ = summary

@@ -18,7 +18,6 @@ from unpooled.errors import InputError, StorageError
 from unpooled.models.training import Architecture
 from unpooled.queries.glm import Glm
 from unpooled.queries.learners import MAX_VOCABULARY, MAX_WIDTH, Events, Learner
-from unpooled.report.text import model_summary
 from unpooled.storage import write_whole
 from unpooled.tables.reading import Reading
 
@@ -90,6 +89,8 @@ class Saved(msgspec.Struct, frozen=True, kw_only=True):
 class Model(Shown):
     """A trained model. `history` has a row for each round of training."""
 
+    _kind = "train"
+
     def __init__(self, saved: Saved) -> None:
         self._saved, details = saved, saved.details
         self.learner, self.theta = saved.learner, np.array(saved.theta)
@@ -131,8 +132,3 @@ class Model(Shown):
 
     def to_dict(self) -> dict[str, Any]:
         return self._saved.details | {"history": self._saved.history}
-
-    def summary(self) -> str:
-        return model_summary(self.to_dict())
-
-    __repr__ = summary

@@ -11,7 +11,6 @@ from unpooled.causal.ate import survey
 from unpooled.causal.cohort import Cohort
 from unpooled.causal.complete_cases import heavy_loss
 from unpooled.causal.overlap import Support
-from unpooled.report.text import overlap_summary
 from unpooled.transports.traffic import Traffic
 
 
@@ -66,6 +65,8 @@ def overlap(
 class OverlapResult(Supported):
     """Where the estimand is not `supported`, `ate` would refuse, and the warnings say why."""
 
+    _kind = "overlap"
+
     def __init__(
         self, cohort: Cohort, support: Support, traffic: Traffic, asked: dict[str, str | None]
     ) -> None:
@@ -84,8 +85,3 @@ class OverlapResult(Supported):
             for name in ("estimand", "propensity_model", "trim", "treated")
         }
         return self._asked | options | {"supported": self.supported} | super().to_dict()
-
-    def summary(self) -> str:
-        return overlap_summary(self.to_dict())
-
-    __repr__ = summary

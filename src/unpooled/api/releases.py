@@ -22,7 +22,6 @@ from unpooled.models.public_design import public_range
 from unpooled.queries.rounds import Analysis, Sample, together
 from unpooled.queries.scope import Scope
 from unpooled.queries.statistics import Bins, Columns, Outer, Statistic
-from unpooled.report.text import release_summary
 from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -52,6 +51,7 @@ class Release(Result):
     def __init__(self, plan: _Plan, found: _Found, traffic: Traffic, privacy: Privacy) -> None:
         super().__init__(found[1], traffic, found[1].notes, None, arms=False, privacy=privacy)
         self._title, self._figures = plan.scope.purpose, found[0]
+        self._kind = plan.kind
         self._first = next(iter(self._figures.values()))
 
     @property
@@ -73,11 +73,6 @@ class Release(Result):
     def to_dict(self) -> dict[str, Any]:
         terms = [{"name": name} | each.to_dict() for name, each in self._figures.items()]
         return {"title": self._title, "terms": terms} | super().to_dict()
-
-    def summary(self) -> str:
-        return release_summary(self.to_dict())
-
-    __repr__ = summary
 
 
 def count(federation: Federation, *, privacy: Privacy, where: str | None = None) -> Release:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class Shown:
     """`_federation` is kept only if it is in this process, so a report never asks a real site for more."""
 
+    _kind: str
     _call: "Call | None" = None
     _federation: "Federation | None" = None
     _traffic: Traffic | None = None
@@ -24,8 +25,13 @@ class Shown:
     def to_dict(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def summary(self) -> str:
-        raise NotImplementedError
+    def summary(self, warnings: bool = True) -> str:
+        from unpooled.report.summary import summary
+
+        return summary(self.as_part("Result", "primary"), warnings)
+
+    def __repr__(self) -> str:
+        return self.summary()
 
     def report(
         self, path: "Place | None" = None, *, title: str = "", labels: Mapping[str, str] | None = None
@@ -61,12 +67,12 @@ class Shown:
         return report
 
     def as_part(self, name: str, role: str) -> Part:
-        kind, options = (self._call.kind, self._call.options) if self._call else ("", {})
-        return Part(name, role, kind, options, self.to_dict(), self._traffic, summary=self.summary())
+        options = self._call.options if self._call else {}
+        return Part(name, role, self._kind, options, self.to_dict(), self._traffic)
 
     def _repr_html_(self) -> str:
-        from unpooled.report.composing import glance
         from unpooled.report.document import fragment
+        from unpooled.report.summary import glance
 
         return fragment(glance(Material([self.as_part("Result", "primary")])))
 

@@ -22,7 +22,6 @@ from unpooled.causal.survival.estimates import CURVES, LOG_RATIO, MEAN_GAP, MEAN
 from unpooled.causal.survival.pooling import analyse_imputed
 from unpooled.design.formulas import parse_covariates, written
 from unpooled.errors import InputError, check_choice
-from unpooled.report.survival import survival_effect_summary
 from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -124,6 +123,8 @@ class SurvivalEffectResult(Supported):
     are treated minus control. All four are None without a horizon.
     """
 
+    _kind = "survival_effect"
+
     def __init__(
         self,
         plan: SurvivalPlan,
@@ -178,6 +179,9 @@ class SurvivalEffectResult(Supported):
         plan, findings = self._plan, self._findings
         return {
             **self._ratio.to_dict(),
+            "arms": list(ARMS),
+            "control": None,
+            "contrasts": [{"arm": ARMS[1], **self._ratio.to_dict()}],
             **self._asked,
             **{
                 name: getattr(plan.design, name)
@@ -198,8 +202,3 @@ class SurvivalEffectResult(Supported):
             "curves": {arm: curve_columns(curve, "survival") for arm, curve in findings.curves.items()},
             "site_effects": self.site_effects,
         } | super().to_dict()
-
-    def summary(self) -> str:
-        return survival_effect_summary(self.to_dict())
-
-    __repr__ = summary

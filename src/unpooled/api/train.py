@@ -19,7 +19,6 @@ from unpooled.models.fedavg import FedAvg, checked_solver
 from unpooled.models.training import Architecture
 from unpooled.queries.glm import Glm
 from unpooled.queries.guarantee import OTHER
-from unpooled.report.text import evaluation_summary
 from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -129,9 +128,11 @@ def cross_validate(
     if not isinstance(folds, int) or not 2 <= folds <= 20:
         raise InputError(f"folds must be a whole number from 2 to 20, not {folds!r}.")
     plan = _plan(formula, model, "binomial", checked_solver(solver, False), where, seed)
-    return Evaluation(
+    result = Evaluation(
         *run(federation, replace(plan, folds=folds, by_site=by_site), prediction.cross_validate), None
     )
+    result._kind = "cross_validate"
+    return result
 
 
 class Evaluation(Result):
@@ -139,6 +140,8 @@ class Evaluation(Result):
 
     Under privacy, `auc_noise` is the standard error that the noise adds to the AUC.
     """
+
+    _kind = "evaluate"
 
     def __init__(self, judged: prediction.Judged, traffic: Traffic, privacy: Privacy | None) -> None:
         super().__init__(judged.flow, traffic, judged.flow.notes, None, arms=False, privacy=privacy)
@@ -161,8 +164,3 @@ class Evaluation(Result):
             name: getattr(self, name) for name in ("auc", "auc_noise", "log_loss", "brier", "fold_aucs")
         }
         return figures | {"calibration": self._groups} | super().to_dict()
-
-    def summary(self) -> str:
-        return evaluation_summary(self.to_dict())
-
-    __repr__ = summary

@@ -18,7 +18,6 @@ from unpooled.causal.trials import TrialFindings, analyse
 from unpooled.design.formulas import parse_covariates, written
 from unpooled.design.parsing import parse_variable, parse_where
 from unpooled.design.values import treated_level
-from unpooled.report.trials import trial_summary
 from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -71,6 +70,8 @@ def trial_ate(
 class TrialResult(Result):
     """The effect and each arm's mean. A meta-analysis adds `site_estimates` and `heterogeneity`."""
 
+    _kind = "trial_ate"
+
     def __init__(self, found: TrialFindings, traffic: Traffic, asked: dict[str, str | None]) -> None:
         super().__init__(found.trials.flow, traffic, found.notes, None, arms=True)
         self._found, self._asked, self.method = found, asked, found.trials.plan.method
@@ -107,6 +108,9 @@ class TrialResult(Result):
         plan = self._found.trials.plan
         return {
             **self._effect.to_dict(),
+            "arms": list(ARMS),
+            "control": None,
+            "contrasts": [{"arm": ARMS[1], **self._effect.to_dict()}],
             **self._asked,
             "treated": plan.treated,
             "covariates": written(plan.terms),
@@ -122,8 +126,3 @@ class TrialResult(Result):
             "imputation": self.imputation,
             **super().to_dict(),
         }
-
-    def summary(self) -> str:
-        return trial_summary(self.to_dict())
-
-    __repr__ = summary

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 from unpooled.cli.app import app
 from unpooled.cli.data import Data, Files
 from unpooled.cli.options import Json
-from unpooled.cli.output import emit, rounds
+from unpooled.cli.output import emit_result, rounds
 
 
 @app.command(sort_key=1.5)
@@ -20,7 +20,6 @@ def check(
     """Show what differs between the sites' columns, and how to mend it."""
     with rounds():
         from unpooled.api.check import check
-        from unpooled.report.data_quality import check_summary
 
         result = check(data.open(files), columns.split(",") if columns else None)
-    emit(result.to_dict(), check_summary, as_json)
+    emit_result(result, as_json)

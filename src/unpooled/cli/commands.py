@@ -18,7 +18,7 @@ from unpooled.cli.options import (
     SolverOptions,
     TrainOptions,
 )
-from unpooled.cli.output import Output, emit, rounds
+from unpooled.cli.output import Output, emit, emit_result, rounds
 from unpooled.errors import InputError
 
 app.command(network.app)
@@ -54,7 +54,6 @@ def ate(
     """Estimate a treatment's effect as if the sites' rows were pooled."""
     with rounds():
         from unpooled.api.ate import ate
-        from unpooled.report.text import ate_summary
 
         result = ate(
             data.open(files),
@@ -63,7 +62,7 @@ def ate(
             solver=solver.fedavg(),
             privacy=privacy.privacy(),
         )
-    output.show(result, ate_summary)
+    output.show(result)
 
 
 @app.command(sort_key=3)
@@ -78,10 +77,9 @@ def glm(
     """Fit the regression that the pooled rows would give."""
     with rounds():
         from unpooled.api.glm import glm
-        from unpooled.report.text import glm_summary
 
         result = glm(data.open(files), **asdict(options), solver=solver.fedavg(), privacy=privacy.privacy())
-    output.show(result, glm_summary)
+    output.show(result)
 
 
 @app.command(sort_key=3.1)
@@ -105,7 +103,6 @@ def train(
     with rounds():
         from unpooled.api.models import GRU, MLP
         from unpooled.api.train import cross_validate, train
-        from unpooled.report.text import evaluation_summary, model_summary
 
         kind = (
             GRU(options.events, *options.hidden[:1])
@@ -117,13 +114,13 @@ def train(
         arguments = (data.open(files), options.formula, kind)
         shared: dict[str, Any] = {"solver": solver.fedavg(), "where": options.where, "seed": options.seed}
         if folds is not None:
-            result = cross_validate(*arguments, folds=folds, **shared).to_dict()
+            result: Any = cross_validate(*arguments, folds=folds, **shared)
         else:
             model = train(*arguments, family=options.family, privacy=privacy.privacy(), **shared)
             if out is not None:
                 model.save(out)
-            result = model.to_dict()
-    emit(result, model_summary if folds is None else evaluation_summary, as_json)
+            result = model
+    emit_result(result, as_json)
 
 
 @app.command(sort_key=3.2)
@@ -139,10 +136,9 @@ def evaluate(
     with rounds():
         from unpooled.api.models import Model
         from unpooled.api.train import evaluate
-        from unpooled.report.text import evaluation_summary
 
         result = evaluate(Model.load(model), data.open(files), where=where, privacy=privacy.privacy())
-    emit(result.to_dict(), evaluation_summary, as_json)
+    emit_result(result, as_json)
 
 
 @app.command(sort_key=3.3)
@@ -162,10 +158,9 @@ def release(
         raise InputError("A mean or a histogram needs --column, and a count takes none.")
     with rounds():
         from unpooled.api import releases
-        from unpooled.report.text import release_summary
 
         options = ({} if column is None else {"column": column}) | (
             {"bins": bins} if kind == "histogram" else {}
         )
         result = getattr(releases, kind)(data.open(files), where=where, privacy=privacy.privacy(), **options)
-    emit(result.to_dict(), release_summary, as_json)
+    emit_result(result, as_json)

@@ -21,7 +21,6 @@ def describe(
     """Describe the patients overall, by arm and by site: Table 1."""
     with rounds():
         from unpooled.api.describe import describe
-        from unpooled.report.table_one import table_one_summary
 
         result = describe(data.open(files), columns, by, where=where)
-    output.show(result, table_one_summary)
+    output.show(result)

@@ -50,6 +50,10 @@ def emit(result: dict[str, Any], summary: Callable[[dict[str, Any]], str], as_js
         print(f"Warning: {printable(note)}", file=sys.stderr)
 
 
+def emit_result(result: Any, as_json: bool) -> None:
+    emit(result.to_dict(), lambda _: result.summary(warnings=False), as_json)
+
+
 @Parameter(name="*")
 @dataclass(frozen=True)
 class Output:
@@ -69,7 +73,7 @@ class Output:
             if self.export:
                 check_folder(self.export)
 
-    def show(self, result: Any, summary: Callable[[dict[str, Any]], str]) -> None:
+    def show(self, result: Any, summary: Callable[[dict[str, Any]], str] | None = None) -> None:
         """Files come first, since a reader of the output may close it early. Neither costs the other."""
         try:
             if self.report or self.export:
@@ -78,6 +82,6 @@ class Output:
                     if self.export:
                         report.export(self.export)
         finally:
-            emit(result.to_dict(), summary, self.as_json)
+            emit(result.to_dict(), summary or (lambda _: result.summary(warnings=False)), self.as_json)
         for path in filter(None, (self.report, self.export)):
             print(f"Wrote {printable(str(path))}", file=sys.stderr)

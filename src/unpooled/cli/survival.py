@@ -106,12 +106,11 @@ def cox(
     """Fit the Cox model that the pooled rows would give."""
     with rounds():
         from unpooled.api.cox import cox
-        from unpooled.report.survival import cox_summary
 
         options: dict[str, Any] = {"ties": ties, "weights": weights, "cov": cov, "cluster": cluster}
         options |= {"missing": missing, "imputations": imputations, "seed": seed}
         result = cox(data.open(files), covariates, strata=_columns(strata), **options, **times.arguments())
-    output.show(result, cox_summary)
+    output.show(result)
 
 
 @app.command(sort_key=3.02)
@@ -121,10 +120,9 @@ def kaplan_meier(
     """Estimate survival curves."""
     with rounds():
         from unpooled.api.curves import kaplan_meier
-        from unpooled.report.survival import curves_summary
 
         result = kaplan_meier(data.open(files), by=_columns(by), **times.arguments())
-    output.show(result, curves_summary)
+    output.show(result)
 
 
 @app.command(sort_key=3.03)
@@ -139,12 +137,11 @@ def cumulative_incidence(
     """Estimate an event's risk over time, under competing risks."""
     with rounds():
         from unpooled.api.curves import cumulative_incidence
-        from unpooled.report.survival import curves_summary
 
         result = cumulative_incidence(
             data.open(files), competing=competing, by=_columns(by), **times.arguments()
         )
-    output.show(result, curves_summary)
+    output.show(result)
 
 
 @app.command(sort_key=3.04)
@@ -159,10 +156,9 @@ def log_rank(
     """Test whether groups differ in survival."""
     with rounds():
         from unpooled.api.curves import log_rank
-        from unpooled.report.survival import log_rank_summary
 
         result = log_rank(data.open(files), by=_columns(by), strata=_columns(strata), **times.arguments())
-    output.show(result, log_rank_summary)
+    output.show(result)
 
 
 @app.command(sort_key=2.5)
@@ -176,7 +172,6 @@ def survival_effect(
     """Estimate a treatment's effect on the time to an event."""
     with rounds():
         from unpooled.api.survival_effect import survival_effect
-        from unpooled.report.survival import survival_effect_summary
 
         result = survival_effect(data.open(files), **times.arguments(), **vars(options))
-    output.show(result, survival_effect_summary)
+    output.show(result)

@@ -39,7 +39,6 @@ def trial_ate(*files: Files, options: TrialOptions, data: Data = Data(), output:
     """Estimate the effect of a treatment that each site randomised."""
     with rounds():
         from unpooled.api.trials import trial_ate
-        from unpooled.report.trials import trial_summary
 
         result = trial_ate(data.open(files), **asdict(options))
-    output.show(result, trial_summary)
+    output.show(result)

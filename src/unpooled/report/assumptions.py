@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from unpooled.report.blocks import Block, Marked, Table
+from unpooled.report.blocks import Block, Data, Marked, Table
+from unpooled.report.effects import external_controls, site_test
 from unpooled.report.material import Material, Part
 from unpooled.report.methods import NOISY_MISSING, filling
-from unpooled.report.overlap import BALANCED
-from unpooled.report.scales import effect_scale, joined, mean_scale, patients_in, tested
+from unpooled.report.overlap import BALANCED, balance_of, effective_sizes, largest_imbalance
+from unpooled.report.scales import difference_scale, joined, patients_in, tested
 from unpooled.report.sensitivity import negative_controls
-from unpooled.report.text import balance_of
 
 AGREEMENT = "Agreement of the sites"
 _FEW_EFFECTIVE_ROWS = 30
@@ -29,30 +29,9 @@ def _verdict(passed: bool) -> str:
     return "Passed" if passed else "Caution"
 
 
-def largest_imbalance(material: Material, part: Part) -> str:
-    records = [each for each in balance_of(part.data) if each["after"] is not None]
-    hidden = len(part.data["balance"]) - len(records)
-    unjudged = f" The policy hides {hidden:,}, which would reveal small counts and went unchecked." * bool(
-        hidden
-    )
-    if not records:
-        return (
-            f"No standardised difference is shown.{unjudged}"
-            if hidden
-            else "There are no covariates to balance."
-        )
-    worst = max(records, key=lambda each: abs(each["after"]))
-    over = sum(abs(each["after"]) > BALANCED for each in records)
-    return (
-        f"After weighting, the largest standardised difference between the arms is {abs(worst['after']):.3f} "
-        f"({material.label(worst['covariate'])}); {over or 'none'} of {len(records):,} "
-        f"{'is' if over < 2 else 'are'} above {BALANCED}.{unjudged}"
-    )
-
-
 def checks(material: Material) -> list[Check]:
     part = material.primary
-    found = [*_causal(material, part)] if "treatment" in part.data else []
+    found = [*_causal(material, part)] if part.compares_arms else []
     if material.unchecked:
         found.append(Check(AGREEMENT, "Assumed", material.unchecked))
     elif material.differences is not None:
@@ -60,14 +39,14 @@ def checks(material: Material) -> list[Check]:
         finding = f"The sites differ in how they record {columns}, as the report's first lines say."
         agree = "No difference in the sites' codings, units or missing values stands out."
         found.append(Check(AGREEMENT, _verdict(not columns), finding if columns else agree))
-    if part.is_regression:
+    if part.sort == "regression":
         form = "The terms enter as the formula has them. No check of fit was made."
         found.append(Check("The model's form", "Assumed", form))
-    if part.is_survival or part.kind in ("cox", "kaplan_meier", "cumulative_incidence", "log_rank"):
+    if part.is_time_to_event:
         found += _times(part)
-    if "n_missing" in part.data and part.kind != "describe":
+    if part.has_flow:
         found.append(_missing(part))
-    if part.is_effect or part.is_regression:
+    if part.sort in ("effect", "regression"):
         cluster = part.options.get("cluster")
         within = f"Patients may be alike within each {cluster}, but clusters are independent."
         found.append(
@@ -104,23 +83,17 @@ def _causal(material: Material, part: Part) -> Iterator[Check]:
             "Overlap", "Caution", "The data can't support this estimand, so its analysis would be refused."
         )
     elif sizes := data.get("effective_n"):
-        weighted = (
-            f"The weights leave effective sizes of {sizes['treated']:,.0f} treated and "
-            f"{sizes['control']:,.0f} controls."
-        )
-        trimmed = f" Trimming set aside {patients_in(data, 'n_trimmed')}." * (data["n_trimmed"] != 0)
-        yield Check("Overlap", _verdict(min(sizes.values()) >= _FEW_EFFECTIVE_ROWS), weighted + trimmed)
+        enough = min(sizes.values()) >= _FEW_EFFECTIVE_ROWS
+        yield Check("Overlap", _verdict(enough), effective_sizes(material, part))
     elif not part.is_randomised:
-        yield Check(
-            "Overlap", "Assumed", "Every patient could have been in either arm. This was not checked."
-        )
+        yield Check("Overlap", "Assumed", "Every patient could have been in any arm. This was not checked.")
     if data.get("balance"):
-        after = [each["after"] for each in balance_of(data)]
+        after = [each["after"] for each in balance_of(material, part)]
         balanced = all(abs(each or 0) <= BALANCED for each in after)
         verdict = "Assumed" if balanced and None in after else _verdict(balanced)
         yield Check("Balance", verdict, largest_imbalance(material, part))
-    if isinstance(data.get("site_effects"), dict) and data["n_sites"] > 1:
-        yield from _sites(part)
+    if part.site_effects and part.n_sites > 1:
+        yield from _sites(part, part.site_effects)
     if part.is_effect:
         yield Check(
             "Consistency",
@@ -129,16 +102,12 @@ def _causal(material: Material, part: Part) -> Iterator[Check]:
         )
 
 
-def _sites(part: Part) -> Iterator[Check]:
-    found = part.data["site_effects"]
-    test = "" if found["p_value"] is None else f" The test gave {tested(found['p_value'])}."
+def _sites(part: Part, found: Data) -> Iterator[Check]:
     verdict = {"passed": "Passed", "not tested": "Assumed"}.get(found["status"], "Caution")
-    yield Check("Site effects", verdict, found["reason"] + test)
-    if external := found.get("external_controls"):
-        scale = mean_scale(part)
-        gap = scale.phrase(external).replace(" %", " percentage points")
-        finding = f"External controls differ from like internal ones by {gap}."
-        yield Check("External controls", _verdict(scale.includes_null(external)), finding)
+    yield Check("Site effects", verdict, site_test(found))
+    if gap := found["external_controls"]:
+        alike = difference_scale(part).includes_null(gap)
+        yield Check("External controls", _verdict(alike), external_controls(part, gap))
 
 
 def _times(part: Part) -> Iterator[Check]:
@@ -148,28 +117,28 @@ def _times(part: Part) -> Iterator[Check]:
         p = trends[-1]["p_value"]
         finding = f"The test for hazard ratios that change with time gives {tested(p)}."
         yield Check("Proportional hazards", _verdict(p >= _LEVEL), finding)
-    elif part.is_survival:
+    elif part.is_survival_effect:
         yield Check(
             "Proportional hazards",
             "Assumed",
-            f"If the {effect_scale(part).name.lower()} changes with time, it is an average. The curves need "
-            "no such assumption.",
+            "If the hazard ratio changes with time, it is an average. The curves need no such assumption.",
         )
 
 
 def _missing(part: Part) -> Check:
-    if part.data.get("privacy"):
+    if part.is_private:
         return Check("Missing values", "Assumed", f"{NOISY_MISSING} This is taken to bring no bias.")
     lost, patients = part.data["n_missing"], patients_in(part.data, "n_missing")
     if filled := filling(part):
-        rest = f" It leaves out {patients} all the same." * (lost != 0)
+        rest = f" It leaves out {patients} all the same." if lost != 0 else ""
         return Check(
             "Missing values", "Assumed", f"The analysis takes them to be missing at random. {filled}{rest}"
         )
     if lost == 0:
         return Check("Missing values", "Passed", "No eligible patient lacks a value.")
     share = 0 if lost is None else lost / (lost + part.data["n"])
-    patients += f" ({share:.1%})" * bool(share)
+    if share:
+        patients += f" ({share:.1%})"
     return Check(
         "Missing values",
         "Caution" if share > _MUCH_MISSING else "Assumed",

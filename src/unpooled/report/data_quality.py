@@ -1,10 +1,11 @@
-"""The text of a check of the sites' columns."""
+"""Data-quality checks: the sites' columns, and where the sites differ in them."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from unpooled.errors import listing
-from unpooled.report.layout import paragraph, printable, table
+from unpooled.report.blocks import Block, Data, Table, Text
+from unpooled.report.estimates import folded_records
+from unpooled.report.material import Material, Part
 
 _HEADINGS = {
     "unreadable": "Can't be read",
@@ -19,41 +20,33 @@ _HEADINGS = {
 }
 
 
-def check_summary(result: dict[str, Any]) -> str:
-    columns, findings = result["columns"], result["findings"]
-    rows = (
-        [
-            each["name"],
-            each["kind"],
-            f"{each['missing']:.0%}",
-            listing((level if len(level) < 14 else level[:11] + "..." for level in each["levels"]), 3),
-        ]
-        for each in columns
-    )
-    sections = [
-        f"Sites: {len(result['sites']):,}. Rows: {result['n']:,}. Columns at every site: {len(columns):,}.",
-        *[table(["column", "kind", "missing", "levels"], rows)] * bool(columns),
-        *(
-            "\n".join([heading, *lines])
-            for kind, heading in _HEADINGS.items()
-            if (lines := [*_lines(findings, kind)])
-        ),
-        f"Differences to look into: {len(findings):,}."
-        if findings
-        else "No difference between the sites stands out.",
-        *(paragraph(f"Warning: {note}") for note in result["warnings"]),
-    ]
-    return "\n\n".join(sections)
+def findings(material: Material, part: Part) -> Iterator[Block]:
+    columns, found = part.data["columns"], part.data["findings"]
+    yield Text(f"Sites: {part.n_sites:,}. Rows: {part.data['n']:,}. Columns at every site: {len(columns):,}.")
+    if columns:
+        rows = [[each["name"], each["kind"], f"{each['missing']:.0%}", _levels(each)] for each in columns]
+        yield Table("kinds", "Each column's kind", ["Column", "Kind", "Missing", "Levels"], rows, words=2)
+    yield from folded_records("columns", "The columns in full", columns)
+    for kind, heading in _HEADINGS.items():
+        if items := [*_items([each for each in found if each["kind"] == kind])]:
+            yield Text("", title=heading, items=items)
+    if found:
+        yield Text(f"Differences to look into: {len(found):,}.")
+    else:
+        yield Text("No difference between the sites stands out.")
+    yield from folded_records("findings", "The findings as a table", found)
 
 
-def _lines(findings: list[dict[str, Any]], kind: str) -> Iterator[str]:
+def _levels(column: Data) -> str:
+    return listing((level if len(level) < 14 else level[:11] + "..." for level in column["levels"]), 3)
+
+
+def _items(found: Sequence[Data]) -> Iterator[str]:
     """Columns with the same finding share a line, and findings with the same cure share that."""
     cures: dict[str, dict[str, list[str]]] = {}
-    for each in findings:
-        if each["kind"] == kind:
-            cures.setdefault(each["cure"], {}).setdefault(each["text"], []).append(printable(each["column"]))
+    for each in found:
+        cures.setdefault(each["cure"], {}).setdefault(each["text"], []).append(each["column"])
     for cure, texts in cures.items():
-        for text, names in texts.items():
-            yield "  " + paragraph(f"{', '.join(names)}: {text}", "    ").lstrip()
+        yield from (f"{', '.join(names)}: {text}" for text, names in texts.items())
         if cure:
-            yield paragraph(f"Cure: {cure}", "    ")
+            yield f"Cure: {cure}"

@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.metadata import version
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unpooled.errors import InputError, listing
-from unpooled.report.blocks import Block, Plot, Section, Table
+from unpooled.report.blocks import Block, Plot, Section, Table, without_plots
 from unpooled.report.layout import cell, printable
 from unpooled.storage import write_whole
 
@@ -130,10 +130,9 @@ class Report:
         return f"<Report: {printable(self.title)}>"
 
 
-def fragment(blocks: Sequence[Block]) -> str:
+def fragment(blocks: Iterable[Block]) -> str:
     """Text and tables with no styles, which a notebook supplies."""
-    shown = [each for each in blocks if not isinstance(each, Plot)]
-    return _templates().get_template("fragment.html").render(blocks=shown, numbers={})
+    return _templates().get_template("fragment.html").render(blocks=without_plots(blocks), numbers={})
 
 
 @cache

@@ -3,7 +3,7 @@
 import io
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from matplotlib import style
@@ -27,6 +27,13 @@ _STYLE = {
     "svg.fonttype": "none",
     **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), INK),
 }
+
+
+def colours(names: Sequence[str]) -> dict[str, str]:
+    """Two arms always have the same colours, and other groups take matplotlib's in turn."""
+    if {*names} == {*COLOURS}:
+        return COLOURS
+    return {name: f"C{place}" for place, name in enumerate(names)}
 
 
 @contextmanager

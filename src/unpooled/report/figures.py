@@ -10,9 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
 
-from unpooled.report.drawing import COLOURS, FAINT, INK, SOFT, canvas, short
+from unpooled.report.blocks import Data
+from unpooled.report.drawing import COLOURS, FAINT, INK, SOFT, canvas, colours, short
+from unpooled.report.estimates import Line
 from unpooled.report.scales import Scale
-from unpooled.report.text import Data
 
 _ROW = 0.21
 _MARKS = {"minor": ("s", 4, SOFT), "major": ("D", 5.5, INK), "main": ("D", 7, COLOURS["treated"])}
@@ -46,12 +47,15 @@ def flow(stages: Sequence[tuple[str, str]], arms: Mapping[str, str]) -> Figure:
                 arrow((0.4, row), (0.4, row + 0.75))
                 arrow((0.4, row + 0.47), (0.62, row + 0.47))
                 box(0.8, row + 0.47, 0.36, lost, FAINT)
-        for x, (arm, text) in zip((0.22, 0.58), arms.items(), strict=False):
+        pitch = min(0.36, 0.99 / max(len(arms), 1))
+        first = max(0.4 - pitch * (len(arms) - 1) / 2, pitch / 2)
+        for place, (arm, text) in enumerate(arms.items()):
+            x = first + place * pitch
             axes.plot(
                 [0.4, 0.4, x], [rows - 2, rows - 1.55, rows - 1.55], color=SOFT, linewidth=0.9, zorder=1
             )
             arrow((x, rows - 1.55), (x, rows - 1.25))
-            box(x, rows - 1, 0.32, text, COLOURS[arm])
+            box(x, rows - 1, pitch * 8 / 9, text, colours([*arms])[arm])
     return figure
 
 
@@ -116,14 +120,6 @@ def balance(names: Sequence[str], before: Sequence[float], after: Sequence[float
         _name_rows(axes, names)
         figure.legend(loc="outside upper center", ncols=2)
     return figure
-
-
-class Line(NamedTuple):
-    """A row of a forest plot. Without an estimate it is a heading. `weight` is minor, major or main."""
-
-    name: str
-    estimate: Data | None = None
-    weight: str = "minor"
 
 
 def forest(lines: Sequence[Line], scale: Scale) -> Figure:

@@ -2,13 +2,17 @@
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 WIDTH = 100
+_NARROWEST = 24
 
 
 def printable(text: str) -> str:
     """Spell out control characters, which a terminal would otherwise obey."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
@@ -39,20 +43,26 @@ def few(result: Mapping[str, Any], name: str) -> str:
     return f"fewer than {result['min_cell']:,}" if result[name] is None else f"{result[name]:,}"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """The first column is flush left and the rest flush right."""
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], words: int = 1) -> str:
+    """The first `words` columns are flush left, and wrap if the line is too long. The rest are flush right."""
     cells = [[cell(each) for each in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)
-    return "\n".join("  " + "   ".join(line).rstrip() for line in lines)
-
-
-def estimates(title: str, named: Iterable[tuple[str, Mapping[str, Any]]], tests: bool = False) -> str:
-    """A table of estimates with their errors and intervals, and with `tests` their p-values."""
-    rows = (
-        [name, number(each["estimate"]), number(each["std_error"]), interval(each), p_value(each["p_value"])][
-            : 4 + tests
-        ]
-        for name, each in named
+    for _ in range(sum(widths) + 3 * len(widths) - 1 - WIDTH):
+        widest = max(range(words), key=widths.__getitem__, default=0)
+        if words and widths[widest] > _NARROWEST:
+            widths[widest] -= 1
+    lines = [line for row in cells for line in zip_longest(*map(_wrapped, row, widths), fillvalue="")]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    padded = (
+        [*map(str.ljust, line[:words], widths), *map(str.rjust, line[words:], widths[words:])]
+        for line in lines
     )
-    return table([title, "estimate", "std. error", "95% interval", "p"][: 4 + tests], rows)
+    return "\n".join("  " + "   ".join(line).rstrip() for line in padded)
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    if len(text) <= width:
+        return [text]
+    return textwrap.wrap(
+        text, width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+    )

@@ -3,11 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
 
-from unpooled.report.text import Data
+from unpooled.report.blocks import Data
 from unpooled.transports.traffic import Traffic
+
+if TYPE_CHECKING:
+    from unpooled.report.kinds import Presentation, Sort
 
 PLANNED = ("primary", "secondary", "sensitivity")
 COMPANIONS = {
@@ -22,34 +25,94 @@ def capital(text: str) -> str:
     return text[:1].upper() + text[1:] if text.partition(" ")[0].islower() else text
 
 
+@cache
+def _presentation(kind: str) -> "Presentation":
+    from unpooled.report.kinds import KINDS  # Late, since the functions in that table take a Part.
+
+    if kind not in KINDS:
+        raise ValueError(f"No report is known for {kind!r}. Add it to unpooled.report.kinds.KINDS.")
+    return KINDS[kind]
+
+
 @dataclass(frozen=True)
 class Part:
-    """One analysis, in a `role` out of PLANNED and COMPANIONS. If it has no `data`, `absence` says why."""
+    """One analysis, in a `role` out of PLANNED and COMPANIONS. If it has no `data`, `absence` says why.
+
+    `kind` is the analysis's public name, such as "cox", and `options` are the arguments of its call.
+    """
 
     name: str
     role: str
-    kind: str = ""
+    kind: str
     options: Mapping[str, Any] = field(default_factory=dict)
     data: Data = field(default_factory=dict)
     traffic: Traffic | None = None
     absence: str = ""
-    summary: str = ""
+
+    def __post_init__(self) -> None:
+        _presentation(self.kind)
+
+    @property
+    def presentation(self) -> "Presentation":
+        return _presentation(self.kind)
+
+    @property
+    def sort(self) -> "Sort":
+        return self.presentation.sort
 
     @property
     def is_effect(self) -> bool:
-        return "estimate" in self.data and "treatment" in self.data
+        return self.sort == "effect"
 
     @property
-    def is_regression(self) -> bool:
-        return "terms" in self.data and "cov" in self.data
+    def compares_arms(self) -> bool:
+        return self.sort in ("effect", "design")
 
     @property
-    def is_survival(self) -> bool:
-        return self.is_effect and "horizon" in self.data
+    def has_flow(self) -> bool:
+        """Whether it counts the rows that it used and those that it left out."""
+        return self.sort not in ("description", "data quality")
+
+    @property
+    def is_time_to_event(self) -> bool:
+        return self.presentation.time_to_event
+
+    @property
+    def is_survival_effect(self) -> bool:
+        return self.is_effect and self.is_time_to_event
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.data.get("privacy"))
+
+    @property
+    def is_meta_analysis(self) -> bool:
+        return str(self.data.get("method" if self.kind == "trial_ate" else "strategy")).startswith("meta")
+
+    @property
+    def site_effects(self) -> Data | None:
+        """The test for site effects. Trials and private effects make none."""
+        return None if self.kind == "trial_ate" else self.data.get("site_effects")
+
+    @property
+    def arms(self) -> list[str]:
+        """In the order shown: of two the treated first, and of more the control first."""
+        if not self.compares_arms:
+            return []
+        arms = list(self.data["arms" if self.is_effect else "effective_n"])
+        return arms[::-1] if len(arms) == 2 else arms
+
+    @property
+    def has_many_arms(self) -> bool:
+        return len(self.arms) > 2
+
+    @property
+    def control(self) -> str:
+        return self.arms[0 if self.has_many_arms else 1]
 
     @property
     def n_sites(self) -> int:
-        return int(self.data.get("n_sites") or len(self.data["sites"]))
+        return len(self.data["sites"]) if self.sort == "data quality" else int(self.data["n_sites"])
 
     @property
     def population(self) -> str:
@@ -89,6 +152,12 @@ class Material:
         """Whether sites' policies were in force."""
         return any(part.traffic.guarded for part in self.parts if part.traffic)
 
+    @property
+    def guarantee(self) -> str:
+        """The statement of differential privacy, if there is one: the plan's, or else the result's."""
+        part = self.primary
+        return self.privacy or (part.data["privacy"]["statement"] if part.is_private else "")
+
     @cached_property
     def _squeezed(self) -> dict[str, str]:
         """A formula's parser respaces its expressions."""
@@ -100,9 +169,25 @@ class Material:
     def companion(self, role: str) -> Part | None:
         return next(iter(self.having(role)), None)
 
+    def headline(self, part: Part) -> str:
+        return part.presentation.headline(self, part)
+
     def arm(self, arm: str) -> str:
-        """As a heading. In a sentence it is `arms[arm]`."""
-        return capital(self.arms.get(arm, arm))
+        """As a heading."""
+        return capital(self.arm_words(arm))
+
+    def arm_words(self, arm: str) -> str:
+        """As in a sentence, where a bare number would pass for a result."""
+        return self.arms.get(arm, f"arm {arm}" if re.fullmatch(r"[-\d.]+", arm) else arm)
+
+    def versus(self, part: Part, arm: str) -> str:
+        return f"{self.arm_words(arm)} vs {self.arm_words(part.control)}"
+
+    def contrasts(self, part: Part, name: str) -> list[tuple[str, Data]]:
+        """Each arm's estimate against the control. With three or more arms, `name` gains theirs."""
+        if not part.has_many_arms:
+            return [(name, part.data)]
+        return [(f"{name}, {self.versus(part, each['arm'])}", each) for each in part.data["contrasts"]]
 
     def label(self, term: str) -> str:
         """A column, or a level such as C(stage)[T.II], in the authors' words if they gave any."""
@@ -118,9 +203,12 @@ class Material:
         return self.label(wrapped[1]) if wrapped else term
 
     def outcome(self, part: Part) -> str:
-        return self.label(str(part.data.get("outcome") or part.data.get("event") or "the outcome"))
+        return self.label(part.data["event" if part.is_time_to_event else "outcome"])
 
     def treatment(self, part: Part) -> str:
-        data = part.data
-        named = self.label(data["treatment"]) + (f" = {data['treated']}" if data.get("treated") else "")
+        named = self.label(part.data["treatment"])
+        if part.has_many_arms:
+            return named
+        if part.data["treated"]:
+            named += f" = {part.data['treated']}"
         return self.arms.get("treated", named)

@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from importlib.metadata import version
 
 from unpooled.report.blocks import Block, Text
 from unpooled.report.material import Material, Part
-from unpooled.report.scales import counted, effect_scale, joined, patients_in
-from unpooled.report.trials import METHODS
+from unpooled.report.scales import counted, effect_scale, indefinite, joined, patients_in
 
 NOISY_MISSING = "Any patients with a missing value were left out; under privacy their number is not known."
 
@@ -37,13 +35,18 @@ _LEARNERS = {
     "neural": "a neural network",
 }
 _POOLING = {
+    "meta-able": "by size, over the sites that can stand alone",
     "meta-ivw": "by inverse variance",
     "meta-random": "with random effects (DerSimonian and Laird)",
 }
-_TIMES = {
-    "kaplan_meier": "the Kaplan-Meier estimator",
-    "cumulative_incidence": "the Aalen-Johansen estimator of cumulative incidence",
-    "log_rank": "the log-rank test",
+_POOLED = "the pooled fit of a linear model for each arm"
+_TRIAL_METHODS = {
+    "auto": _POOLED,
+    "meta-sw": "each site's own estimate, weighted by size",
+    "meta-ivw": "each site's own estimate, weighted by inverse variance",
+    "one-shot-sw": "each site's own coefficients, weighted by size",
+    "one-shot-ivw": _POOLED,
+    "gd": "a linear model for each arm, fitted by federated gradient descent",
 }
 _ERRORS = {"model": "model-based", "robust": "robust (sandwich)", "cluster": "cluster-robust"}
 
@@ -85,130 +88,179 @@ def filling(part: Part) -> str:
     return " ".join(done)
 
 
-def estimand(material: Material, part: Part) -> str:
-    name = _ESTIMANDS.get(part.data.get("estimand", "ate"), "the average effect")
-    return f"{name}, as a {'marginal ' * part.is_survival}{effect_scale(part).name.lower()}".replace(
-        " a odds", " an odds"
-    )
+def estimand(part: Part) -> str:
+    measure = effect_scale(part).name.lower()
+    if part.is_survival_effect:
+        measure = f"marginal {measure}"
+    return f"{_ESTIMANDS[part.data['estimand']]}, as {indefinite(measure)}"
 
 
 def analysis(material: Material, part: Part) -> str:
     """The estimator, its models and its errors."""
-    if part.is_effect:
-        return " ".join(_effect(material, part))
-    if part.is_regression:
-        return " ".join(_regression(part))
-    if "curves" in part.data or "statistic" in part.data:
-        return f"We used {_TIMES.get(part.kind, 'survival curves')}" + (
-            "." if part.data["exact"] else ", with times grouped on a grid."
-        )
-    return " ".join(_propensity(material, part)) if "weights" in part.data else ""
+    return " ".join(part.presentation.method(material, part))
 
 
-def _effect(material: Material, part: Part) -> Iterator[str]:
+def ate(material: Material, part: Part) -> Iterator[str]:
     data = part.data
-    by = _ESTIMATORS.get(data.get("estimator", "ipw" if part.is_survival else ""), "regression in each arm")
-    yield (
-        f"We estimated {estimand(material, part)}, of {material.treatment(part)} on "
-        f"“{material.outcome(part)}”, by {by}."
-    )
-    if "weights" in data:
-        yield from _propensity(material, part)
-    if part.kind == "trial_ate":
-        yield from _trials(material, part)
-    if part.is_survival:
-        grid = "" if data["exact"] else ", with times grouped on a grid"
-        yield (
-            f"The hazard ratio came from a weighted Cox model of the arm alone, over all of follow-up{grid}."
-        )
-        if data["horizon"] is not None:
-            yield f"Weighted survival curves gave risks and restricted mean times at {data['horizon']:,g}."
-        if data["censoring"]:
-            yield f"Censoring was allowed for by weights from a Cox model on {data['censoring']}."
-    if data.get("outcome_model"):
-        terms = covariates(material, part, "outcome") or "an intercept alone"
-        if not part.is_randomised and terms == covariates(material, part, "propensity"):
-            terms = "the same covariates"
-        yield f"The outcome in each arm was predicted by {_model(data['outcome_model'])} on {terms}."
+    yield _estimated(material, part, _ESTIMATORS[data["estimator"]])
+    yield from propensity(material, part)
+    if data["outcome_model"]:
+        terms = _on(material, part, "outcome")
+        if terms and not part.is_randomised and terms == _on(material, part, "propensity"):
+            terms = " on the same covariates"
+        yield f"The outcome in each arm was predicted by {_model(data['outcome_model'])}{terms}."
     if data.get("folds"):
         yield f"The models were cross-fitted in {data['folds']} folds."
-    if str(data.get("strategy")).startswith("meta"):
+    if part.is_meta_analysis:
         yield (
             "Every model was fitted at each site alone, and the estimates were pooled "
             f"{_POOLING.get(data['strategy'], 'by size')}."
         )
-    if isinstance(sites := data.get("site_effects"), dict) and sites["status"] != "not tested":
-        tested = "We tested whether the site predicted the outcome, given the covariates and treatment. "
-        yield tested * (sites["p_value"] is not None) + sites["reason"]
-    if data.get("trim"):
-        yield f"Patients with a propensity outside {data['trim']:g} to {1 - data['trim']:g} were trimmed."
-    if data.get("privacy"):
-        yield "Intervals allow for sampling and for the noise that was added."
-    else:
-        cluster = part.options.get("cluster")
-        yield (
-            "Standard errors came from a sandwich estimator"
-            + f", clustered by {cluster}" * bool(cluster)
-            + "."
-        )
+    yield from _inference(material, part)
 
 
-def _trials(material: Material, part: Part) -> Iterator[str]:
-    data, terms = part.data, covariates(material, part)
+def trial(material: Material, part: Part) -> Iterator[str]:
+    data = part.data
+    yield _estimated(material, part, "regression in each arm")
     yield "Treatment was randomised within each site, so no propensity was modelled."
-    yield f"Each arm's linear model adjusted for {terms}." if terms else "No covariate was adjusted for."
-    if data["n_sites"] > 1:
-        yield f"The sites were combined through {METHODS[data['method']]}."
-        if not data["method"].startswith("meta"):
+    terms = covariates(material, part) or data["covariates"]
+    yield (
+        "No covariate was adjusted for." if terms == "1" else f"Each arm's linear model adjusted for {terms}."
+    )
+    if part.n_sites > 1:
+        yield f"The sites were combined through {_TRIAL_METHODS[data['method']]}."
+        if not part.is_meta_analysis:
             own = data["site_effects"] == "adjust"
             yield "Each site had an intercept of its own." if own else "Site was not adjusted for."
+    yield from _inference(material, part)
+
+
+def survival_effect(material: Material, part: Part) -> Iterator[str]:
+    data = part.data
+    yield _estimated(material, part, _ESTIMATORS["ipw"])
+    yield from propensity(material, part)
+    yield (
+        "The hazard ratio came from a weighted Cox model of the arm alone, over all of follow-up "
+        f"({counted(data['events'], 'event')}){_grid(part)}."
+    )
+    if data["horizon"] is not None:
+        yield f"Weighted survival curves gave risks and restricted mean times at {data['horizon']:,g}."
+    if data["censoring"]:
+        yield f"Censoring was allowed for by weights from a Cox model on {data['censoring']}."
+    yield from _inference(material, part)
+
+
+def _estimated(material: Material, part: Part, estimator: str) -> str:
+    text = (
+        f"We estimated {estimand(part)}, of {material.treatment(part)} on “{material.outcome(part)}”, by "
+        f"{estimator}."
+    )
+    if part.has_many_arms:
+        control, *others = map(material.arm_words, part.arms)
+        text += f" We compared each of {joined(others)} with {control}."
+    elif control := part.data["control"]:
+        text += f" The controls had {material.label(part.data['treatment'])} = {control}."
+    return text
+
+
+def _inference(material: Material, part: Part) -> Iterator[str]:
+    """What all effects end with: their subgroups and standard errors."""
+    data = part.data
+    if groups := joined(material.label(each["variable"]) for each in data.get("subgroups") or ()):
+        yield f"The effect was also estimated in subgroups of {groups}, with tests of interaction."
+    if part.is_private:
+        yield "Intervals allow for sampling and for the noise that was added."
+    else:
+        yield f"Standard errors came from a sandwich estimator{_clustered(part)}."
+
+
+def _clustered(part: Part) -> str:
+    cluster, count = part.options.get("cluster"), part.data.get("clusters")
+    text = f", clustered by {cluster}" if cluster else ""
+    return f"{text} ({counted(count, 'cluster')})" if count else text
 
 
 def _model(name: str) -> str:
     return _LEARNERS.get(name, f"{name} regression")
 
 
-def _propensity(material: Material, part: Part) -> Iterator[str]:
-    data, terms = part.data, covariates(material, part, "propensity") or "an intercept alone"
-    model = _model(data.get("propensity_model", "auto"))
+def _on(material: Material, part: Part, model: str) -> str:
+    """A model's covariates are known only from the call's options."""
+    return f" on {covariates(material, part, model) or 'an intercept alone'}" if part.options else ""
+
+
+def propensity(material: Material, part: Part) -> Iterator[str]:
+    data = part.data
+    model = _model(data["propensity_model"]) + _on(material, part, "propensity")
     if data["weights"] == "known":
+        yield f"The chance of treatment was known by design ({part.options.get('propensity', 'as declared')})."
+    elif data["weights"] in _WEIGHTS and part.n_sites > 1:
+        grouped = any(each["site"] == "other sites" for each in data["site_overlap"])
+        where = "each site, or group of small sites," if grouped else "each site"
         yield (
-            f"The chance of treatment was known by design ({part.options.get('propensity', 'as declared')})."
-        )
-    elif data["weights"] in _WEIGHTS and data["n_sites"] > 1:
-        small = ", or group of small sites," * any(
-            each["site"] == "other sites" for each in data["site_overlap"]
-        )
-        yield (
-            f"The propensity was modelled at each site{small} by {model} on {terms}. The sites' models were "
+            f"The propensity was modelled at {where} by {model}. The sites' models were "
             "combined with weights equal to each site's probability given the covariates, from "
             f"{_WEIGHTS[data['weights']]} (Khellaf, Bellet and Josse)."
         )
+    elif data["weights"] == "shared" and part.n_sites > 1:
+        yield f"The propensity was modelled by {model}, in one model for all sites."
     else:
-        yield f"The propensity was modelled by {model} on {terms}."
+        yield f"The propensity was modelled by {model}."
+    if data["trim"]:
+        yield f"Patients with a propensity outside {data['trim']:g} to {1 - data['trim']:g} were trimmed."
 
 
-def _regression(part: Part) -> Iterator[str]:
+def glm(material: Material, part: Part) -> Iterator[str]:
     data = part.data
-    if "family" in data:
-        yield f"We fitted a {data['family']} regression with the {data['link']} link: {data['formula']}."
-    else:
-        strata = f", stratified by {joined(data['strata'])}" * bool(data["strata"])
-        yield f"We fitted a Cox model on {data['covariates']}{strata}."
-        yield (
-            "Times were grouped on a grid."
-            if data["grid"]
-            else f"Ties were handled by {data['ties'].capitalize()}'s method."
-        )
-    if data.get("firth"):
+    family = indefinite(data["family"].replace("_", " "))
+    yield f"We fitted {family} regression with the {data['link']} link: {data['formula']}."
+    if data["firth"]:
         yield "Firth's correction was applied."
-    if data.get("penalty"):
+    if data["penalty"]:
         yield f"The slopes had a ridge penalty of {data['penalty']:g}."
-    noise = ", and allow for the noise that was added" * bool(data.get("privacy"))
-    yield f"Standard errors were {_ERRORS.get(data['cov'], data['cov'])}{noise}."
+    yield _errors(part)
+
+
+def cox(material: Material, part: Part) -> Iterator[str]:
+    data = part.data
+    yield f"We fitted a Cox model on {data['covariates']}{_strata(part)}."
+    if data["grid"] is None:
+        yield f"Ties were handled by {data['ties'].capitalize()}'s method."
+    else:
+        yield f"Times were grouped on a grid of up to {counted(len(data['grid']) + 1, 'interval')}."
+    yield _errors(part)
+
+
+def _errors(part: Part) -> str:
+    kind = part.data["cov"]
+    noise = ", and allow for the noise that was added" if part.is_private else ""
+    return f"Standard errors were {_ERRORS.get(kind, kind)}{_clustered(part)}{noise}."
+
+
+def kaplan_meier(material: Material, part: Part) -> Iterator[str]:
+    yield f"We used the Kaplan-Meier estimator{_grid(part)}."
+
+
+def cumulative_incidence(material: Material, part: Part) -> Iterator[str]:
+    competing = f"“{material.label(part.data['competing'])}” as a competing event"
+    yield f"We used the Aalen-Johansen estimator of cumulative incidence, with {competing}{_grid(part)}."
+
+
+def log_rank(material: Material, part: Part) -> Iterator[str]:
+    yield f"We used the log-rank test{_strata(part)}{_grid(part)}."
+
+
+def _strata(part: Part) -> str:
+    return f", stratified by {joined(part.data['strata'])}" if part.data["strata"] else ""
+
+
+def _grid(part: Part) -> str:
+    return "" if part.data["exact"] else ", with times grouped on a grid"
 
 
 def _paragraph(material: Material) -> Iterator[str]:
+    from importlib.metadata import version  # Slow to load, and a summary has no need of it.
+
     part = material.primary
     data, tool = part.data, f"unpooled {version('unpooled')}"
     sites = counted(part.n_sites, "site")
@@ -224,13 +276,16 @@ def _paragraph(material: Material) -> Iterator[str]:
     if zero := material.words.get("time_zero"):
         yield f"Time zero: {zero.rstrip('.')}."
     yield analysis(material, part)
+    if (found := part.site_effects) and found["status"] != "not tested":
+        if found["p_value"] is not None:
+            yield "We tested whether the site predicted the outcome, given the covariates and treatment."
+        yield found["reason"]
     yield filling(part)
-    if data.get("n_missing", 0) != 0 and part.kind != "describe" and not data.get("privacy"):
-        yield f"We left out {patients_in(data, 'n_missing')} for a missing value."
-    elif data.get("privacy") and "n_missing" in data:
+    if part.is_private:
         yield NOISY_MISSING
-    if privacy := material.privacy or (data.get("privacy") or {}).get("statement"):
-        yield privacy
+    elif part.has_flow and data["n_missing"] != 0:
+        yield f"We left out {patients_in(data, 'n_missing')} for a missing value."
+    yield material.guarantee
     if names := [each.name for each in material.having("sensitivity")]:
         yield f"The sensitivity analyses were: {'; '.join(names)}."
     if material.digest:

@@ -1,14 +1,15 @@
 """Whether the arms can be compared: overlap of propensities, and balance of covariates."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from unpooled.errors import listing
-from unpooled.report.blocks import Block, Plot, Table, Text
-from unpooled.report.material import Material
+from unpooled.report.blocks import Block, Data, Plot, Table, Text
+from unpooled.report.layout import number
+from unpooled.report.material import Material, Part
 from unpooled.report.patients import MOST_SITES
-from unpooled.report.scales import site_name
-from unpooled.report.text import Data, balance_of, balance_row
+from unpooled.report.scales import joined, patients_in, site_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -16,36 +17,56 @@ if TYPE_CHECKING:
 BALANCED = 0.1
 _MOST_PANELS = 12
 _MOST_COVARIATES = 40
+_MOST_LISTED = 15
 
 
-def comparability(material: Material) -> Iterator[Block]:
-    data = material.primary.data
-    if data.get("privacy") and "treatment" in data:
+def headline(material: Material, part: Part) -> str:
+    verdict = "support" if part.data["supported"] else "can't support"
+    return (
+        f"The data {verdict} the {part.data['estimand'].upper()} of {material.treatment(part)}. No outcome "
+        f"was read. {largest_imbalance(material, part)}"
+    )
+
+
+def overlap_and_balance(material: Material) -> Iterator[Block]:
+    part, data = material.primary, material.primary.data
+    if part.is_private:
         yield Text("Overlap and balance would cost privacy, and were not released.", "absent")
-    if data.get("propensities"):
+    if part.is_private or part.kind == "trial_ate":
+        return
+    if data["propensities"]:
         yield from _propensities(material, data["propensities"])
-    if len(data.get("site_overlap") or ()) > 1 and not material.primary.is_randomised:
-        yield _site_overlap(data)
-    if data.get("balance"):
-        if any(each["after"] is not None for each in balance_of(data)):
-            yield from (_balance(material), balance_table(material))
-        else:
-            yield Text("Balance is hidden, since it would reveal small counts.", "absent")
+    yield Text(effective_sizes(material, part))
+    yield _site_overlap(data)
+    if any(each["after"] is not None for each in balance_of(material, part)):
+        yield _balance(material, part)
+    elif data["balance"]:
+        yield Text("Balance is hidden, since it would reveal small counts.", "absent")
+
+
+def effective_sizes(material: Material, part: Part) -> str:
+    data = part.data
+    sizes = joined(f"{data['effective_n'][arm]:,.0f} ({material.arm_words(arm)})" for arm in part.arms)
+    text = f"The weights leave effective sizes of {sizes}."
+    if data["trim"] or data["n_trimmed"] != 0:
+        text += f" Trimming set aside {patients_in(data, 'n_trimmed')}."
+    return text
 
 
 def _propensities(material: Material, counts: Data) -> Iterator[Block]:
+    """Histograms of the propensity, which only two arms have."""
+    part = material.primary
+
     def histograms(panels: Mapping[str, Data]) -> "Figure":
         from unpooled.report.figures import overlap
 
-        return overlap(counts["edges"], panels, {arm: material.arm(arm) for arm in ("treated", "control")})
+        return overlap(counts["edges"], panels, {arm: material.arm(arm) for arm in part.arms})
 
     edges, step = counts["edges"], counts.get("rounded_to") or 1
-    if material.primary.is_randomised and isinstance(
-        chance := material.primary.options.get("propensity"), float
-    ):
+    if part.is_randomised and isinstance(chance := part.options.get("propensity"), float):
         yield Text(f"Every patient's chance of treatment was {chance:g}, so overlap holds by design.")
         return
-    note = f" Counts are rounded down to multiples of {step}, so sparse bins look empty." * (step > 1)
+    note = f" Counts are rounded down to multiples of {step}, so sparse bins look empty." if step > 1 else ""
     yield Plot(
         "overlap",
         "Overlap of the propensities, over all sites",
@@ -66,7 +87,7 @@ def _propensities(material: Material, counts: Data) -> Iterator[Block]:
     rows = [[f"{low:.3g} to {high:.3g}", treated, control] for low, high, treated, control in bins]
     yield Table(
         "propensities",
-        "The same as a table, over all sites",
+        "The propensities as a table, over all sites",
         ["Propensity", "Treated", "Control"],
         rows,
         most=0,
@@ -89,20 +110,45 @@ def _site_overlap(data: Data) -> Table:
 
 
 def _overlap(value: float | None) -> str:
-    return "one arm" if not value else f"{value:.1f}" if value < 1000 else "over 1,000"
+    return number(value) if value else "one arm"
 
 
-def _differences(material: Material) -> list[Data]:
-    return [
-        {**each, "covariate": material.label(each["covariate"])} for each in balance_of(material.primary.data)
-    ]
+def balance_of(material: Material, part: Part) -> list[Data]:
+    """The standardised differences. They are infinite where the arms have no value in common."""
+    found = []
+    for each in part.data["balance"]:
+        found.append(each | {"covariate": material.label(each["covariate"])})
+        if each.get("disjoint"):
+            found[-1] |= {"before": math.inf, "after": math.inf}
+    return found
 
 
-def _balance(material: Material) -> Plot:
-    named = [each for each in _differences(material) if each["after"] is not None]
-    finite = [each for each in named if not each.get("disjoint")]
-    worst = sorted(finite, key=lambda each: -abs(each["after"]))[:_MOST_COVARIATES]
-    worst.sort(key=lambda each: -abs(each["before"]))
+def largest_imbalance(material: Material, part: Part) -> str:
+    shown = [each for each in balance_of(material, part) if each["after"] is not None]
+    unjudged = ""
+    if hidden := len(part.data["balance"]) - len(shown):
+        unjudged = f" The policy hides {hidden:,}, which would reveal small counts and went unchecked."
+    if not shown:
+        return (
+            f"No standardised difference is shown.{unjudged}"
+            if hidden
+            else "There are no covariates to balance."
+        )
+    worst = max(shown, key=lambda each: abs(each["after"]))
+    over = sum(abs(each["after"]) > BALANCED for each in shown)
+    between = "of any arm from the control" if part.has_many_arms else "between the arms"
+    return (
+        f"After weighting, the largest standardised difference {between} is {abs(worst['after']):.3f} "
+        f"({worst['covariate']}); {over or 'none'} of {len(shown):,} "
+        f"{'is' if over < 2 else 'are'} above {BALANCED}.{unjudged}"
+    )
+
+
+def _balance(material: Material, part: Part) -> Plot:
+    records = balance_of(material, part)
+    ranked = sorted(records, key=lambda each: -abs(each["after"] or 0))
+    finite = [each for each in ranked if each["after"] is not None and not each.get("disjoint")]
+    worst = sorted(finite[:_MOST_COVARIATES], key=lambda each: -abs(each["before"]))
 
     def draw() -> "Figure":
         from unpooled.report.figures import balance
@@ -110,20 +156,31 @@ def _balance(material: Material) -> Plot:
         names, before, after = ([each[key] for each in worst] for key in ("covariate", "before", "after"))
         return balance(names, before, after, BALANCED)
 
-    which = f": the {len(worst)} least balanced of {len(finite):,}" * (len(finite) > len(worst))
-    note = (
-        f"Both differences are over the unweighted pooled standard deviation. Below {BALANCED} is the usual "
-        "aim."
-    ) + " Those that would reveal a small count are hidden." * (named != _differences(material))
-    if apart := [each["covariate"] for each in named if each.get("disjoint")]:
+    caption = "Balance of the covariates"
+    if len(finite) > len(worst):
+        caption += f": the {len(worst)} least balanced of {len(finite):,}"
+    note = f"Both differences are over the unweighted pooled standard deviation. Below {BALANCED} is the usual aim."
+    which = "treated minus control"
+    if part.has_many_arms:
+        which = f"the largest of any arm from {material.arm_words(part.control)}"
+        note += f" Each is {which}."
+    if any(each["after"] is None for each in records):
+        note += " Those that would reveal a small count are hidden."
+    if apart := [each["covariate"] for each in records if each.get("disjoint")]:
         note += f" The arms have no value of {listing(apart)} in common, so that difference is infinite."
-    return Plot("balance", f"Balance of the covariates{which}", draw, note)
-
-
-def balance_table(material: Material) -> Table:
-    named = _differences(material)
-    rows = [*map(balance_row, named)]
-    header = ["Covariate", "Before weighting", "After weighting"]
-    return Table(
-        "balance-table", "The same as a table, treated minus control", header, rows, "", named, most=0
+    rows = [
+        [
+            each["covariate"],
+            *(None if each[key] is None else f"{each[key]:z.3f}" for key in ("before", "after")),
+        ]
+        for each in (ranked if len(records) > _MOST_LISTED else records)
+    ]
+    table = Table(
+        "balance-table",
+        f"Balance, as standardised differences: {which}",
+        ["Covariate", "Before weighting", "After weighting"],
+        rows,
+        records=records,
+        most=_MOST_LISTED,
     )
+    return Plot("balance", caption, draw, note, table)

@@ -1,31 +1,22 @@
-"""Who was studied: the flow of patients, Table 1, and the counts at each site."""
+"""Who was studied: the flow of patients, and the counts at each site."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from unpooled.design.values import read_answer
-from unpooled.report.blocks import Block, Marked, Plot, Table, Text
+from unpooled.report.blocks import Block, Data, Marked, Plot, Table, Text
 from unpooled.report.layout import few
-from unpooled.report.material import Material, Part
-from unpooled.report.scales import counted, patients_in
-from unpooled.report.table_one import main_table
-from unpooled.report.text import Data
+from unpooled.report.material import Material, Part, capital
+from unpooled.report.scales import counted, patients_in, sample
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MOST_SITES = 20
-_ARMS = ("treated", "control")
-_COLUMNS = {
-    "n": "Analysed",
-    "treated": "Treated",
-    "control": "Control",
-    "covariates_only": "Covariates only",
-    "missing": "Left out",
-    "missing_treated": "Left out, treated",
-    "missing_control": "Left out, control",
-    "missing_arm": "Left out, arm unknown",
-}
+_BOX_WIDTH = 52
+
+
+def covered(material: Material, part: Part) -> str:
+    return f"This report covers {sample(part)}."
 
 
 def absent(part: Part) -> Text:
@@ -37,25 +28,12 @@ def total(data: Data, column: str) -> int | None:
     return None if None in counts else sum(counts)
 
 
-def patients(material: Material) -> Iterator[Block]:
-    part = material.primary
-    if part.kind == "describe" or "variables" in part.data:
-        yield from baseline(material, part)
-        return
-    if part.data.get("privacy") and "n" in part.data:
-        noisy = f"The analysis used {patients_in(part.data, 'n')}. That count is noisy, so no flow is drawn."
-        yield Text(noisy, "absent")
-    elif "n_missing" in part.data and "sites" in part.data:
-        yield _flow(material)
-    if table := material.companion("baseline"):
-        yield from baseline(material, table) if table.data else [absent(table)]
-
-
 def _stages(material: Material) -> list[tuple[str, str]]:
     """Each box, and who is left out after it. Rows whose eligibility is unknown are among `n_missing`."""
-    data, screened = material.primary.data, material.companion("screened")
+    part, screened = material.primary, material.companion("screened")
+    data = part.data
     n, lost = data["n"], data["n_missing"]
-    unknown = data["n_undecided"] if material.primary.options.get("where") and lost != 0 else 0
+    unknown = data["n_undecided"] if part.options.get("where") and lost != 0 else 0
     whole = f"{n:,} patients and a few more" if lost is None else counted(n + lost, "patient")
     stages, reason = [], f"Left out for a missing value: {few(data, 'n_missing')}"
     if screened and screened.data:
@@ -64,24 +42,29 @@ def _stages(material: Material) -> list[tuple[str, str]]:
     if unknown != 0:
         rest = f"Eligibility unknown: {unknown:,}" if unknown else reason
         stages.append((f"Possibly eligible\n{whole}", rest))
+    by_arm = {
+        material.arm_words(arm) if part.has_many_arms else arm: total(data, f"missing_{arm}")
+        for arm in part.arms
+    }
+    by_arm["arm unknown"] = total(data, "missing_arm")
     if unknown:
-        whole, reason = (
-            counted(n + lost - unknown, "patient"),
-            f"Left out for a missing value: {lost - unknown:,}",
-        )
-    elif lost and None not in (by_arm := [total(data, f"missing_{arm}") for arm in (*_ARMS, "arm")]):
-        words = ("treated", "control", "arm unknown")
-        reason += (
-            f"\n({', '.join(f'{size:,} {arm}' for size, arm in zip(by_arm, words, strict=True) if size)})"
-        )
+        whole = counted(n + lost - unknown, "patient")
+        reason = f"Left out for a missing value: {lost - unknown:,}"
+    elif lost and None not in by_arm.values():
+        counts = ", ".join(f"{size:,} {arm}" for arm, size in by_arm.items() if size)
+        if len(counts) <= _BOX_WIDTH:  # The table of sites has them too.
+            reason += f"\n({counts})"
     if unknown is not None:
         stages.append((f"Eligible\n{whole}", reason))
     return [*stages, (f"Analysed\n{counted(n, 'patient')} at {counted(data['n_sites'], 'site')}", "")]
 
 
-def _flow(material: Material) -> Plot:
-    data, stages = material.primary.data, _stages(material)
-    notes = [f"Eligibility: {where}."] if (where := material.primary.options.get("where")) else []
+def flow(material: Material) -> Block:
+    part, data = material.primary, material.primary.data
+    if part.is_private:
+        noisy = f"The analysis used {patients_in(data, 'n')}. That count is noisy, so no flow is drawn."
+        return Text(noisy, "absent")
+    notes = [f"Eligibility: {where}."] if (where := part.options.get("where")) else []
     notes.append("Records that a site left out of its export, or with its own filter, are not counted.")
     if data.get("weighted_for_missing", 0) != 0:
         notes.append(
@@ -97,57 +80,62 @@ def _flow(material: Material) -> Plot:
         )
 
     def draw() -> "Figure":
-        from unpooled.report.drawing import short
-        from unpooled.report.figures import flow
+        from unpooled.report import drawing, figures
 
-        sizes = {arm: size for arm in _ARMS if (size := total(data, arm)) is not None}
-        return flow(stages, {arm: f"{short(material.arm(arm), 32)}\n{size:,}" for arm, size in sizes.items()})
+        sizes = {arm: size for arm in part.arms if (size := total(data, arm)) is not None}
+        letters = min(32, 96 // max(len(sizes), 1))
+        arms = {arm: f"{drawing.short(material.arm(arm), letters)}\n{size:,}" for arm, size in sizes.items()}
+        return figures.flow(_stages(material), arms)
 
     return Plot("flow", "The flow of patients", draw, " ".join(notes))
 
 
-def baseline(material: Material, part: Part) -> Iterator[Block]:
-    data = dict(part.data)
-    data["variables"] = [each | {"name": material.label(each["name"])} for each in data["variables"]]
-    header, rows = main_table(data | {"variables": []})
-    for variable in data["variables"]:
-        rows += _shortened(variable, main_table(data | {"variables": [variable]})[1][1:])
-    arms = [read_answer(each["arm"]) for each in data["arms"]]
-    if part.role == "baseline" and sorted(arms) == [0, 1]:
-        header[2:4] = (material.arm("treated" if arm else "control") for arm in arms)
-    cells = [[Marked(name.strip(), "level") if name[:2] == "  " else name, *rest] for name, *rest in rows]
-    whom = "analysed" if material.guarded else "eligible"
-    caption = (
-        f"Baseline characteristics of the {whom} patients" if part.role == "baseline" else "Characteristics"
+def rows_used(material: Material) -> Iterator[Block]:
+    """The flow in a sentence, and the counts at each site."""
+    part, data = material.primary, material.primary.data
+    text = (
+        f"{data['n']:,} used, from {counted(part.n_sites, 'site')}; {few(data, 'n_missing')} left out for "
+        "missing values."
     )
-    yield Table("baseline", caption, header, cells, " ".join(data["notes"]))
-
-
-def _shortened(variable: Data, rows: list[list[str]]) -> list[list[str]]:
-    """A yes-or-no variable takes one line, for yes."""
-    answers = [*map(read_answer, variable.get("levels") or ())]
-    if answers != [0, 1]:
-        return rows
-    title, _, yes, *missing = rows
-    return [[title[0], *(count or smd for count, smd in zip(yes[1:], title[1:], strict=True))], *missing]
+    if part.is_private:
+        text += " Both counts are noisy."
+    if imputation := data.get("imputation"):
+        sizes = imputation["imputed"].items()
+        if gaps := ", ".join(f"{name} {'a few' if size is None else f'{size:,}'}" for name, size in sizes):
+            text += f" Values imputed {imputation['imputations']} times: {gaps}."
+        else:
+            text += " No value needed imputing."
+    if data.get("weighted_for_missing", 0) != 0:
+        text += " The estimate is weighted for missing outcomes."
+    yield Text(text, title="Rows")
+    yield from site_counts(material)
 
 
 def site_counts(material: Material) -> Iterator[Block]:
-    data = material.primary.data
-    if len(sites := data.get("sites", ())) < 2 or not isinstance(sites[0], dict):
+    part = material.primary
+    if part.is_private or part.sort == "data quality":
         return
-    columns = [
-        name
-        for name in _COLUMNS
-        if name in sites[0] and not (name.startswith("missing") and total(data, name) == 0)
-    ]
+    sites = part.data["sites"]
+    arms = {arm: material.arm_words(arm) if part.has_many_arms else arm for arm in part.arms}
+    used = {arm: capital(words) for arm, words in arms.items()} or {"n": "Analysed"}
+    lost = {f"missing_{arm}": f"Left out, {words}" for arm, words in arms.items()}
+    lost |= {"missing_arm": "Left out, arm unknown"} if arms else {"missing": "Left out"}
+    lost = {key: name for key, name in lost.items() if any(site.get(key, 0) != 0 for site in sites)}
+    if "covariates_only" in sites[0]:
+        used["covariates_only"] = "Covariates only"
+    caption = "Patients at each site"
     if len(sites) > MOST_SITES:
-        sites = sorted(sites, key=lambda site: -sum(site.get(name) or 0 for name in ("n", *_ARMS)))
-    yield Table(
-        "sites",
-        "Patients at each site" + ", from the largest down" * (len(sites) > MOST_SITES),
-        ["Site", *map(_COLUMNS.__getitem__, columns)],
-        [[site["site"], *(site[name] for name in columns)] for site in sites],
-        "Sites that release no count of their own share the line “other sites”." * bool(material.guarded),
-        most=MOST_SITES,
+        caption += ", with those that left out most first" if lost else ", from the largest down"
+        sites = sorted(
+            sites, key=lambda site: [-sum(site[key] or 0 for key in keys) for keys in (lost, used)]
+        )
+    columns = used | lost
+    header = ["Site", *columns.values()]
+    rows = [[site["site"], *(site[key] for key in columns)] for site in sites]
+    records = [dict(zip(header, row, strict=True)) for row in rows]
+    if len(sites) > 1:
+        rows.insert(0, [Marked("All sites", "heading"), *(total(part.data, key) for key in columns)])
+    note = (
+        "Sites that release no count of their own share the line “other sites”." if material.guarded else ""
     )
+    yield Table("sites", caption, header, rows, note, records, most=MOST_SITES + 1)

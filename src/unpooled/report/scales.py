@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from unpooled.report.layout import few
+from unpooled.report.blocks import Data, Estimated
+from unpooled.report.layout import few, number
 from unpooled.report.material import Part
-from unpooled.report.text import Data
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Scale:
 
     @property
     def title(self) -> str:
-        return self.name + f", {self.unit}" * bool(self.unit)
+        return f"{self.name}, {self.unit}" if self.unit else self.name
 
     def digits(self, each: Data) -> int:
         """Two for the interval's width, and more if an end would round to no effect."""
@@ -50,9 +50,16 @@ class Scale:
     def cell(self, each: Data, digits: int | None = None) -> str:
         return "{} ({} to {})".format(*self.parts(each, digits))
 
+    def estimated(self, each: Data) -> Estimated:
+        return Estimated(self.cell(each), [value * self.factor for value in (each["estimate"], *each["ci"])])
+
+    def cells(self, each: Data) -> list[object]:
+        """The estimate with its interval, and its standard error. A ratio's error is that of its log."""
+        return [self.estimated(each), number(each["std_error"] * self.factor)]
+
     def phrase(self, each: Data) -> str:
         value, low, high = self.parts(each)
-        return f"{value}{f' {self.unit}' * bool(self.unit)} (95% CI {low} to {high})"
+        return f"{value} {self.unit}".rstrip() + f" (95% CI {low} to {high})"
 
     def includes_null(self, each: Data) -> bool:
         return bool(each["ci"][0] <= self.null <= each["ci"][1])
@@ -63,28 +70,28 @@ RISK_DIFFERENCE = Scale("Risk difference", factor=100, unit="percentage points")
 HAZARD_RATIO = Scale("Hazard ratio", ratio=True)
 
 
-def is_risk(part: Part) -> bool:
+def _is_risk(part: Part) -> bool:
+    """A private effect can't see whether its outcome is binary, and goes by the model that it used."""
     return bool(part.data.get("binary", part.data.get("outcome_model") == "logistic"))
 
 
 def effect_scale(part: Part) -> Scale:
-    if part.is_survival:
+    if part.is_survival_effect:
         return HAZARD_RATIO
     match part.data.get("measure"):
         case "ratio":
-            return Scale("Risk ratio" if is_risk(part) else "Ratio of means", ratio=True)
+            return Scale("Risk ratio" if _is_risk(part) else "Ratio of means", ratio=True)
         case "odds-ratio":
             return Scale("Odds ratio", ratio=True)
-    return RISK_DIFFERENCE if is_risk(part) else Scale("Mean difference")
+    return difference_scale(part)
+
+
+def difference_scale(part: Part) -> Scale:
+    return RISK_DIFFERENCE if _is_risk(part) else Scale("Mean difference")
 
 
 def mean_scale(part: Part) -> Scale:
-    return RISK if is_risk(part) else Scale("Mean")
-
-
-def exponentiated(each: Data) -> dict[str, Any]:
-    estimate, *ends = (math.exp(max(min(value, 700), -700)) for value in (each["estimate"], *each["ci"]))
-    return {**each, "estimate": estimate, "ci": ends}
+    return RISK if _is_risk(part) else Scale("Mean")
 
 
 def record(each: Data, **names: object) -> dict[str, Any]:
@@ -103,6 +110,14 @@ def patients_in(data: Data, name: str) -> str:
     if data.get("privacy"):
         return f"about {counted(data[name], 'patient')}"
     return f"{few(data, name)} patient{'s' * (data[name] != 1)}"
+
+
+def sample(part: Part) -> str:
+    return f"{patients_in(part.data, 'n')} at {counted(part.n_sites, 'site')}"
+
+
+def indefinite(noun: str) -> str:
+    return f"an {noun}" if noun[0] in "aeiouAEIOU" else f"a {noun}"
 
 
 def size(data: Data) -> int | str:

@@ -1,66 +1,58 @@
-"""The closer looks that an effect takes within its own run: for whom it holds, and how fragile it is."""
+"""Sensitivity analyses: how far an effect moves under other choices and assumptions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from unpooled.report.blocks import Block, Table, Text
-from unpooled.report.estimates import MOST_LINES, Row, forest, listed
-from unpooled.report.layout import number, p_value
+from unpooled.report.blocks import Block, Data, Text
+from unpooled.report.estimates import Line, estimate_table, forest
+from unpooled.report.layout import number
 from unpooled.report.material import Material, Part
-from unpooled.report.scales import RISK_DIFFERENCE, Scale, effect_scale, is_risk, record, site_name, tested
-from unpooled.report.text import Data
+from unpooled.report.scales import Scale, difference_scale, effect_scale, site_name
 
 
-def subgroups(material: Material, part: Part) -> Iterator[Block]:
-    shown: list[Row] = []
-    named: list[Row] = []
-    for each in part.data.get("subgroups") or ():
-        name = material.label(each["variable"])
-        shown.append((name + ("" if each["p_value"] is None else f" ({tested(each['p_value'])})"), None, ""))
-        for level in each["levels"]:
-            size = f" (n = {level['n']:,})" if level["n"] else ""
-            shown.append((_level(each["variable"], level["level"]) + size, level, "major"))
-            named.append((f"{name}: {level['level']}", level, ""))
-    if shown:
-        note = (
-            "Each p-value tests whether the effect differs between a variable's levels, with no allowance "
-            "for the number of tests."
-        )
-        cut = f": the first {MOST_LINES} lines" * (len(shown) > MOST_LINES)
-        rows = [*shown[:MOST_LINES], ("All", part.data, "main")]
-        yield forest("subgroups", f"The effect in subgroups{cut}", rows, effect_scale(part), note)
-        yield listed("subgroups-table", "The same as a table", named, effect_scale(part))
-    if terms := part.data.get("projection"):
-        scale = _differences(part)
-        yield Table(
-            "projection",
-            "How the effect varies with the modifiers",
-            ["Term", f"{scale.title} (95% CI)", "p"],
-            [[material.label(each["name"]), scale.cell(each), p_value(each["p_value"])] for each in terms],
-            "These are the coefficients of the line that lies nearest to patients' own differences.",
-            [record(each, term=each["name"]) for each in terms],
-        )
+def sensitivity(material: Material, part: Part, others: Sequence[Part] = ()) -> Iterator[Block]:
+    """Those within an effect's own run, beside a plan's `others` that are on the same scale."""
+    scale, found = effect_scale(part), part.data.get("sensitivity") or {}
+    lines = [
+        Line(name, contrast, "major")
+        for each in others
+        if each.is_effect and effect_scale(each) == scale
+        for name, contrast in material.contrasts(each, each.name)
+    ]
+    refused = []
+    for heading, group in _variations(found).items():
+        if estimated := [Line(name, each) for name, each in group if "reason" not in each]:
+            lines += [Line(heading), *estimated]
+        refused += [Text(each["reason"], "absent", name) for name, each in group if "reason" in each]
+    if lines:
+        own = material.contrasts(part, f"{part.role.capitalize()} analysis")
+        lines = [*(Line(name, each, "main") for name, each in own), *lines]
+        caption = "The estimate under other choices"
+        table = estimate_table("variations", caption, lines, scale)
+        yield forest("sensitivity", caption, lines, scale, table=table)
+    yield from refused
+    yield from _hidden_confounding(material, part, found)
+    missing = found.get("missing_outcomes") or {}
+    tips = [
+        _tipping_point(part, f"The {arm} arm's missing outcomes", each)
+        for arm, each in missing.get("tipping", {}).items()
+    ]
+    if text := " ".join(filter(None, [missing.get("reason"), *tips])):
+        yield Text(text, title="Missing outcomes")
+    if (external := found.get("external_bias")) and (
+        text := _tipping_point(part, "Their outcomes", external)
+    ):
+        yield Text(text, title="External controls")
 
 
-def _level(variable: str, level: str) -> str:
-    return {"0": "No", "1": "Yes"}.get(level, level) if variable.startswith("I(") else level
-
-
-def _differences(part: Part) -> Scale:
-    return RISK_DIFFERENCE if is_risk(part) else Scale("Mean difference")
-
-
-def variations(part: Part) -> list[Row]:
-    """Lines for the forest of sensitivity analyses. One with a `reason` has no estimate."""
-    found = part.data.get("sensitivity") or {}
-    missing, external = found.get("missing_outcomes") or {}, found.get("external_bias") or {}
-    groups = {
+def _variations(found: Data) -> dict[str, list[tuple[str, Data]]]:
+    """Named estimates under each heading. One that could not be made has only a `reason`."""
+    missing = found.get("missing_outcomes") or {}
+    external = found.get("external_bias") or {}
+    return {
         "Leaving out one site": [
             (f"Without {site_name(each['site'])}", each) for each in found.get("leave_one_out", ())
         ],
-        "Trimming": [
-            (f"Propensity {each['trim']:g} to {1 - each['trim']:g}", each)
-            for each in found.get("trimming", ())
-        ],
+        "Trimming": [(_trimmed(each), each) for each in found.get("trimming", ())],
         "Missing outcomes": [
             (f"At the {end} possible", each) for end, each in (missing.get("bounds") or {}).items()
         ],
@@ -69,11 +61,11 @@ def variations(part: Part) -> list[Row]:
             for end, each in (external.get("bounds") or {}).items()
         ],
     }
-    rows: list[Row] = []
-    for heading, lines in groups.items():
-        rows += [(heading, None, "")] * any("reason" not in each for _, each in lines)
-        rows += [(name, each, "minor") for name, each in lines]
-    return rows
+
+
+def _trimmed(found: Data) -> str:
+    size = f" (n = {found['n']:,})" if "n" in found else ""
+    return f"Propensity {found['trim']:g} to {1 - found['trim']:g}{size}"
 
 
 def negative_controls(part: Part) -> tuple[Scale, list[Data]]:
@@ -83,43 +75,31 @@ def negative_controls(part: Part) -> tuple[Scale, list[Data]]:
     return Scale("Ratio" if ratio else "Difference", ratio), [each for each in found if "reason" not in each]
 
 
-def fragility(material: Material, part: Part) -> Iterator[Block]:
-    found = part.data.get("sensitivity") or {}
+def _hidden_confounding(material: Material, part: Part, found: Data) -> Iterator[Block]:
     scale, controls = negative_controls(part)
     if controls:
-        rows: list[Row] = [(material.label(each["outcome"]), each, "") for each in controls]
+        lines = [Line(material.label(each["outcome"]), each) for each in controls]
         caption = "Negative controls: outcomes that treatment should not change"
-        yield listed("negative-controls", caption, rows, scale, most=None)
+        yield estimate_table("negative-controls", caption, lines, scale, tests=True)
     for each in found.get("negative_controls", ()):
         if "reason" in each:
             yield Text(each["reason"], "absent", material.label(each["outcome"]))
     if value := found.get("e_value"):
-        limit = (
-            f"To bring the interval to no effect, {value['limit']:.2f} would do."
-            if value["limit"] > 1
-            else "The interval includes no effect already."
-        )
+        limit = "The interval includes no effect already."
+        if value["limit"] > 1:
+            limit = f"To bring the interval to no effect, {value['limit']:.2f} would do."
         yield Text(
             "To explain the estimate away, a hidden confounder would need risk ratios of "
             f"{value['estimate']:.2f} with both the treatment and the outcome, beyond the covariates. "
             f"{limit}",
             title="E-value",
         )
-    missing = found.get("missing_outcomes") or {}
-    tips = [
-        _tipping(part, f"The {arm} arm's missing outcomes", each)
-        for arm, each in missing.get("tipping", {}).items()
-    ]
-    if text := " ".join(filter(None, [missing.get("reason"), *tips])):
-        yield Text(text, title="Missing outcomes")
-    if (external := found.get("external_bias")) and (text := _tipping(part, "Their outcomes", external)):
-        yield Text(text, title="External controls")
 
 
-def _tipping(part: Part, subject: str, found: Data) -> str:
+def _tipping_point(part: Part, subject: str, found: Data) -> str:
     if found["to_null"] is None:
         return ""
-    scale = _differences(part)
+    scale = difference_scale(part)
     erase, limit = (
         f"{number(found[key] * scale.factor)} {scale.unit}".strip() for key in ("to_null", "to_limit")
     )

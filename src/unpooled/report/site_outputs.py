@@ -5,11 +5,21 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from unpooled.queries.scope import reachable
 from unpooled.report.blocks import Block, Table, Text
-from unpooled.report.material import Material, capital
+from unpooled.report.material import Material, Part, capital
 from unpooled.report.patients import MOST_SITES
+from unpooled.report.scales import counted
 
 
-def accounts(material: Material) -> Iterator[Block]:
+def rounds(part: Part) -> str:
+    data = part.data
+    text = f"{counted(data['rounds'], 'round')}; {data['bytes_sent']:,} bytes left the sites"
+    if largest := data.get("largest_reply"):
+        text += f", at most {largest:,} from one in a round"
+    return text + "."
+
+
+def site_outputs(material: Material) -> Iterator[Block]:
+    yield Text(rounds(material.primary), title=material.primary.name)
     runs = [(part, part.traffic) for part in material.parts if part.traffic]
     if not runs:
         return
@@ -24,7 +34,7 @@ def accounts(material: Material) -> Iterator[Block]:
         rules = (
             "under a site policy" if material.guarded else "with no site policy, so small counts are shown"
         )
-        if material.primary.data.get("privacy"):
+        if material.primary.is_private:
             rules = "and only sums with noise added reached this report"
         yield Text(
             f"This analysis ran on one computer, which held every site's rows, {rules}. Nothing travelled "

@@ -1,126 +1,128 @@
-"""Summaries of times to an event, written from results' `to_dict()`."""
+"""Times to an event: survival and incidence curves, and the log-rank test."""
 
-from unpooled.report.layout import estimates, interval, number, p_value, paragraph, table
-from unpooled.report.text import WEIGHTS, Data, balance_text, closing, overlap_text, site_effects_text
+from bisect import bisect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
+from unpooled.report.blocks import Block, Plot, Table, Text
+from unpooled.report.layout import number
+from unpooled.report.material import Material, Part
+from unpooled.report.scales import sample, tested
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_CURVES = 8
 _POINTS = 8
 
 
-def _within(result: Data) -> str:
-    return f", within strata of {' and '.join(result['strata'])}" if result["strata"] else ""
+def curves_headline(material: Material, part: Part) -> str:
+    return f"The curves follow {sample(part)} until “{material.outcome(part)}”."
 
 
-def cox_summary(result: Data) -> str:
-    times = f"a grid of up to {len(result['grid']) + 1} intervals" if result["grid"] is not None else ""
-    errors = {"model": "model-based errors", "robust": "robust errors"}.get(result["cov"])
-    method = (
-        f"{result['events']:,} events{_within(result)}; {times or result['ties'].capitalize() + ' ties'}; "
-        f"{errors or format(result['clusters'], ',') + ' clusters for the errors'}."
-    )
-    ratios = (
-        [
-            term["name"],
-            *map(number, (term["estimate"], term["std_error"], ratio["estimate"])),
-            interval(ratio),
-            p_value(term["p_value"]),
-        ]
-        for term, ratio in zip(result["terms"], result["hazard_ratios"], strict=True)
-    )
-    first = ", in the first imputation" * bool(result["imputation"] and result["imputation"]["imputations"])
-    trends = (
-        [each["term"], number(each["statistic"]), each["df"], p_value(each["p_value"])]
-        for each in result["proportional_hazards"]
-    )
-    sections = [
-        paragraph(f"Cox model of {result['event']} by {result['time']}: {result['covariates']}")
-        + f"\n{paragraph(method)}",
-        table(["term", "estimate", "std. error", "hazard ratio", "95% interval", "p"], ratios),
-        f"Proportional hazards{first} (a small p means that a ratio changes over time):\n"
-        + table(["term", "chi-square", "df", "p"], trends),
-    ]
-    return "\n\n".join([*sections, *closing(result)])
-
-
-def curve_table(name: str, curve: Data, measure: str) -> str:
-    """A few evenly spaced points of a curve."""
-    last = len(curve["time"]) - 1
-    places = sorted({round(last * step / _POINTS) for step in range(1, _POINTS + 1)})
-    rows = (
-        [
-            f"{curve['time'][place]:.6g}",
-            curve["at_risk"][place],
-            f"{curve[measure][place]:.3f}",
-            f"{curve['low'][place]:.3f} to {curve['high'][place]:.3f}",
-        ]
-        for place in places
-    )
-    return f"{paragraph(name)}\n{table(['time', 'at risk', measure, '95% interval'], rows)}"
-
-
-def curves_summary(result: Data) -> str:
-    title = f"Kaplan-Meier survival without {result['event']}"
-    if result["measure"] == "incidence":
-        title = f"Cumulative incidence of {result['event']}, with {result['competing']} competing"
-    title += f", by {result['time']}" + ("." if result["exact"] else ", on a grid.")
-    unseen = "not reached" if result["exact"] else "not seen"
-    groups = (
+def curves(material: Material, part: Part) -> Iterator[Block]:
+    data, by = part.data, part.data["by"]
+    groups = data["groups"]
+    unseen = "not reached" if data["exact"] else "not seen"
+    rows = [
         [
             each["group"],
             each["n"],
             each["events"],
-            unseen if each["median"] is None else f"{each['median']:.4g}",
+            unseen if each["median"] is None else f"{each['median']:,.5g}",
         ]
-        for each in result["groups"]
-    )
-    sections = [
-        f"{paragraph(title)}\n{table([', '.join(result['by']), 'rows', 'events', 'median'], groups)}",
-        *(curve_table(f"{name}:", curve, result["measure"]) for name, curve in result["curves"].items()),
+        for each in groups
     ]
-    return "\n\n".join([*sections, *closing(result)])
+    caption = f"Events of “{material.outcome(part)}”, and the median of “{material.label(data['time'])}”"
+    yield Table("groups", _grouped(material, part, caption), ["Group", "N", "Events", "Median"], rows)
+    names = {key: f"{material.label(by[0])}: {key}" if len(by) == 1 else key for key in data["curves"]}
+    smallest = sorted(groups, key=lambda each: -(each["n"] or 0))[_MOST_CURVES:]
+    yield curve_plot(material, part, data["measure"], names, {each["group"] for each in smallest})
 
 
-def log_rank_summary(result: Data) -> str:
-    heading = (
-        f"Log-rank test of {result['event']} by {result['time']}{_within(result)}"
-        f"{'' if result['exact'] else ', on a grid'}: chi-square {number(result['statistic'])}, "
-        f"df {result['df']}, p {p_value(result['p_value'])}."
-    )
-    rows = (
-        [each["group"], each["observed"], None if each["expected"] is None else f"{each['expected']:,.1f}"]
-        for each in result["groups"]
-    )
-    groups = table([", ".join(result["by"]), "observed", "expected"], rows)
-    return "\n\n".join([f"{paragraph(heading)}\n{groups}", *closing(result)])
+def _grouped(material: Material, part: Part, caption: str) -> str:
+    by = ", ".join(map(material.label, part.data["by"]))
+    return f"{caption}, by {by}" if by else caption
 
 
-def survival_effect_summary(result: Data) -> str:
-    treatment = result["treatment"] + (f" = {result['treated']}" if result["treated"] else "")
-    method = WEIGHTS.get(result["weights"], f"local propensities and {result['weights']} weights")
-    method += f"; censoring weighted by {result['censoring']}" if result["censoring"] else ""
-    headline = [
-        f"Effect of {treatment} on {result['event']}, by {result['time']}",
-        f"  Marginal hazard ratio: {number(result['estimate'])} (95% interval {interval(result)}); "
-        f"std. error {number(result['std_error'])} on the log scale; p {p_value(result['p_value'])}",
-        f"  Target population ({result['estimand'].upper()}): {result['population']}",
-        f"  Method: {method}; {result['events']:,} events{'' if result['exact'] else ', on a grid'}",
-    ]
-    sections = ["\n".join(map(paragraph, headline))]
-    if result["horizon"]:
-        sections += [
-            estimates(
-                f"{title} by {result['horizon']:g}", [*result[arms].items(), ("difference", result[gap])]
+def curve_plot(
+    material: Material, part: Part, measure: str, names: Mapping[str, str], undrawn: Iterable[str] = ()
+) -> Plot:
+    """`measure` is survival or incidence. `names` has the words for each curve, in their order."""
+    data, found = part.data, part.data["curves"]
+    keys = ("time", measure, "low", "high", "at_risk")
+    drawn = [key for key in names if key not in undrawn]
+    time = material.label(data["time"])
+
+    # An effect's curves are known at some times only, and can be compared only while all arms are followed.
+    steps = data["exact"] and not part.is_effect
+    ends = [each["time"][-1] for each in found.values()]
+    end = (data["horizon"] or min(ends)) if part.is_effect else max(ends)
+
+    def draw() -> "Figure":
+        from unpooled.report import drawing, figures
+
+        colours = drawing.colours(drawn)
+        shown = [
+            figures.Curve._make(
+                [
+                    names[key],
+                    *(found[key][each][: bisect(found[key]["time"], end)] for each in keys),
+                    colours[key],
+                ]
             )
-            for title, arms, gap in (
-                ("risk", "risks", "risk_difference"),
-                ("mean time without it", "rmst", "rmst_difference"),
-            )
+            for key in drawn
         ]
-    sections += [
-        curve_table(f"Adjusted curve, {arm}:", curve, "survival") for arm, curve in result["curves"].items()
+        axis = "Free of the event" if measure == "survival" else "Cumulative incidence"
+        return figures.curves(shown, time, axis, steps)
+
+    def table(caption: str, places: Callable[[int], Iterable[int]]) -> Table:
+        records = [
+            {"group": name, **{each: found[key][each][place] for each in keys}}
+            for key, name in names.items()
+            for place in places(len(found[key]["time"]))
+        ]
+        rows = [
+            [
+                each["group"],
+                f"{each['time']:,g}",
+                *("" if each[key] is None else f"{each[key]:.3f}" for key in keys[1:4]),
+                each["at_risk"],
+            ]
+            for each in records
+        ]
+        header = ["Group", "Time", measure.capitalize(), "Low (95%)", "High (95%)", "At risk"]
+        return Table("curves-table", caption, header, rows, records=records)
+
+    caption = f"Time to “{material.outcome(part)}”"
+    if len(drawn) < len(names):
+        caption += f", in the {len(drawn)} largest groups"
+    note = "Bands are pointwise 95% intervals. Each number at risk stands at its own time."
+    if not steps:
+        note += " Straight lines join the times at which the curves are known."
+    if part.is_effect:
+        note += " The curves are weighted to the target population; the numbers at risk are not."
+    subject = "The adjusted curves" if part.is_effect else "The curves"
+    some = table(f"{subject}, at some values of “{time}”", _evenly_spaced)
+    return Plot("curves", caption, draw, note, some, lambda: table(subject, range))
+
+
+def _evenly_spaced(length: int) -> list[int]:
+    return sorted({round((length - 1) * step / _POINTS) for step in range(1, _POINTS + 1)})
+
+
+def log_rank_headline(material: Material, part: Part) -> str:
+    return f"The log-rank test of equal hazards gives {tested(part.data['p_value'])}, from {sample(part)}."
+
+
+def log_rank(material: Material, part: Part) -> Iterator[Block]:
+    data = part.data
+    yield Text(
+        f"Log-rank test of “{material.outcome(part)}” by “{material.label(data['time'])}”: chi-square "
+        f"{number(data['statistic'])}, df {data['df']}, {tested(data['p_value'])}."
+    )
+    rows = [
+        [each["group"], each["observed"], None if each["expected"] is None else number(each["expected"])]
+        for each in data["groups"]
     ]
-    sections += [
-        site_effects_text(result["site_effects"]),
-        overlap_text(result),
-        *[balance_text(result)] * bool(result["balance"]),
-    ]
-    return "\n\n".join([*sections, *closing(result)])
+    yield Table("groups", _grouped(material, part, "Events"), ["Group", "Observed", "Expected"], rows)

@@ -1,18 +1,21 @@
-"""Table 1 as text, written from its `to_dict()`."""
+"""Table 1: the patients' characteristics overall, by arm and by site."""
 
 from collections.abc import Iterator
 from typing import TypeAlias
 
+from unpooled.design.values import read_answer
 from unpooled.models.table_one import OTHER_SITES, decimals
-from unpooled.report.layout import paragraph, table
-from unpooled.report.text import Data
+from unpooled.report.blocks import Block, Data, Marked, Table, Text
+from unpooled.report.material import Material, Part
+from unpooled.report.patients import absent
+from unpooled.report.scales import sample
 
-Table: TypeAlias = tuple[list[str], list[list[str]]]
+Grid: TypeAlias = tuple[list[str], list[list[str]]]
 HIDDEN, UNDEFINED = "hidden", "-"
 _MOST_SITES = 6
 
 
-def main_table(result: Data) -> Table:
+def main_table(result: Data) -> Grid:
     """The header and the rows, with a column for all patients and one for each arm."""
     arms = result["arms"]
     header = ["Characteristic", "Overall", *(f"{result['by']} = {each['arm']}" for each in arms), "SMD"]
@@ -24,7 +27,7 @@ def main_table(result: Data) -> Table:
     return (header, rows) if len(arms) > 1 else (header[:-1], [row[:-1] for row in rows])
 
 
-def site_table(result: Data) -> Table:
+def site_table(result: Data) -> Grid:
     """The header and the rows, with a row for each site."""
     sites = [each["site"] for each in result["sites"]]
     counts = {each["site"]: [each["n"], *each["arms"]] for each in result["sites"]}
@@ -56,7 +59,7 @@ def _lines(
 ) -> Iterator[tuple[str, list[str], float | None]]:
     """Each line's label, its cells and its standardised difference."""
 
-    def absent(column: Data) -> str:
+    def blank(column: Data) -> str:
         return HIDDEN if min_cell and column["n"] != 0 else UNDEFINED
 
     if variable["kind"] == "number":
@@ -64,7 +67,7 @@ def _lines(
 
         def cells(form: str, *names: str) -> list[str]:
             def cell(column: Data) -> str:
-                values = [absent(column) if column[n] is None else f"{column[n]:z,.{digits}f}" for n in names]
+                values = [blank(column) if column[n] is None else f"{column[n]:z,.{digits}f}" for n in names]
                 return values[0] if column[names[0]] is None else form.format(*values)
 
             return [*map(cell, columns)]
@@ -116,24 +119,52 @@ def footnotes(result: Data) -> list[str]:
     return notes
 
 
-def table_one_summary(result: Data) -> str:
-    where = f", with {result['where']}" if result["where"] else ""
-    sections = [
-        paragraph(
-            f"{result['n']:,} patients at {result['n_sites']:,} site{'s' * (result['n_sites'] > 1)}{where}"
-        ),
-        table(*main_table(result)),
-    ]
-    header, rows = site_table(result)
-    if len(rows) > 1:
-        sizes = {each["site"]: each["n"] for each in result["sites"]}
-        largest = sorted(rows, key=lambda row: -sizes.get(row[0], 0))[:_MOST_SITES]
-        lines = [*zip(header, *(rows if len(rows) <= _MOST_SITES else largest), strict=True)]
-        more = f"\n  ({len(rows) - _MOST_SITES:,} more in the result's by_site)" * (len(rows) > _MOST_SITES)
-        sections.append(table(lines[0], lines[1:]) + more)
-    sections += [
-        "\n".join(map(paragraph, result["notes"])),
-        f"{result['rounds']} rounds; {result['bytes_sent']:,} bytes left the sites.",
-        *(paragraph(f"Warning: {note}") for note in result["warnings"]),
-    ]
-    return "\n\n".join(filter(None, sections))
+def description(material: Material, part: Part) -> Iterator[Block]:
+    """Table 1, and the same at the largest sites. CSV has every site."""
+    data = part.data
+    yield Text(f"{sample(part)}, with {data['where']}." if data["where"] else f"{sample(part)}.")
+    yield baseline(material, part)
+    header, rows = site_table(_labelled(material, data))
+    if len(rows) < 2:
+        return
+    records = [dict(zip(header, row, strict=True)) for row in rows]
+    caption = "Characteristics at each site"
+    if len(rows) > _MOST_SITES:
+        caption = f"Characteristics at the {_MOST_SITES} largest of {len(rows):,} sites"
+        sizes = {each["site"]: each["n"] for each in data["sites"]}
+        rows = sorted(rows, key=lambda row: -sizes.get(row[0], 0))[:_MOST_SITES]
+    sites, *lines = zip(header, *rows, strict=True)
+    yield Table("baseline-by-site", caption, sites, lines, records=records)
+
+
+def baseline(material: Material, part: Part) -> Block:
+    if not part.data:
+        return absent(part)
+    data = _labelled(material, part.data)
+    header, rows = main_table({**data, "variables": []})
+    for variable in data["variables"]:
+        rows += _shortened(variable, main_table({**data, "variables": [variable]})[1][1:])
+    caption = "Characteristics"
+    if part.role == "baseline":
+        caption = f"Baseline characteristics of the {'analysed' if material.guarded else 'eligible'} patients"
+        arms = [read_answer(each["arm"]) for each in data["arms"]]
+        if arms in ([0, 1], [1, 0]):
+            header[2:4] = (material.arm("treated" if arm else "control") for arm in arms)
+    cells = [[Marked(name.strip(), "level") if name[:2] == "  " else name, *rest] for name, *rest in rows]
+    return Table("baseline", caption, header, cells, " ".join(data["notes"]))
+
+
+def _labelled(material: Material, data: Data) -> Data:
+    return {
+        **data,
+        "variables": [each | {"name": material.label(each["name"])} for each in data["variables"]],
+    }
+
+
+def _shortened(variable: Data, rows: list[list[str]]) -> list[list[str]]:
+    """A yes-or-no variable takes one line, for yes."""
+    answers = [*map(read_answer, variable.get("levels") or ())]
+    if answers != [0, 1]:
+        return rows
+    title, _, yes, *missing = rows
+    return [[title[0], *(count or smd for count, smd in zip(yes[1:], title[1:], strict=True))], *missing]

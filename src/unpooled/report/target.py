@@ -6,7 +6,7 @@ The items are those of Cashin et al., JAMA 2025 (doi:10.1001/jama.2025.13350), i
 from collections.abc import Iterator, Mapping
 
 from unpooled.report.blocks import Block, Marked, Table, Text
-from unpooled.report.material import Material
+from unpooled.report.material import Material, Part
 from unpooled.report.methods import covariates, estimand
 from unpooled.report.scales import effect_scale, joined
 
@@ -40,28 +40,26 @@ _AUTHORS = "For the authors: "
 
 def protocol(material: Material) -> Iterator[Block]:
     part = material.primary
-    if "treatment" not in part.data:
+    if not part.compares_arms:
         return
-    where, effect = part.options.get("where"), part.is_effect
-    treatment = part.data["treatment"] + (f" = {part.data['treated']}" if part.data.get("treated") else "")
+    data, where = part.data, part.options.get("where")
     adjusted = covariates(material, part, "propensity") or "no covariate"
     emulated = {
         "eligibility": f"Rows with {where}." if where else "Every row that the sites provided.",
-        "strategies": f"Treated: {treatment}. Controls: the rest.",
+        "strategies": _strategies(part),
         "assignment": "Randomised, as declared."
         if part.is_randomised
         else f"Taken as random, given {adjusted}.",
         "time_zero": "Set by each site in its export. No analysis can check it.",
-        "follow_up": f"Given by {part.data['time']}."
-        if part.is_survival
-        else "Set by each site in its export.",
-        "outcomes": f"Given by {part.data.get('outcome') or part.data.get('event')}."
-        if effect
-        else "None was read.",
-        "contrast": f"{estimand(material, part).capitalize()}, by the arm as recorded."
-        if effect
-        else "None was estimated.",
+        "follow_up": "Set by each site in its export.",
+        "outcomes": "None was read.",
+        "contrast": "None was estimated.",
     }
+    if part.is_effect:
+        emulated["outcomes"] = f"Given by {data['event' if part.is_time_to_event else 'outcome']}."
+        emulated["contrast"] = f"{estimand(part).capitalize()}, by the arm as recorded."
+    if part.is_time_to_event:
+        emulated["follow_up"] = f"Given by {data['time']}."
     rows = [
         [
             Marked(name, "heading"),
@@ -79,6 +77,14 @@ def protocol(material: Material) -> Iterator[Block]:
         rows,
         words=3,
     )
+
+
+def _strategies(part: Part) -> str:
+    treatment, treated, control = (part.data.get(key) for key in ("treatment", "treated", "control"))
+    if part.has_many_arms:
+        return f"The arms of {treatment}: {joined(part.arms)}. Controls: {part.control}."
+    arm = f"{treatment} = {treated}" if treated else treatment
+    return f"Treated: {arm}. Controls: {f'{treatment} = {control}' if control else 'the rest'}."
 
 
 def statements(material: Material) -> Iterator[Block]:
@@ -109,7 +115,7 @@ def checklist(material: Material, places: Mapping[str, int]) -> Iterator[Block]:
     scales = {
         effect_scale(each).ratio
         for each in material.parts
-        if each.is_effect and (each.data.get("outcome"), each.data["population"]) == outcome
+        if each.data and each.is_effect and (each.data.get("outcome"), each.data["population"]) == outcome
     }
     unwritten = [name.lower() for key, (name, _) in PROTOCOL.items() if key not in material.words]
     counted_all = "screened" in {each.role for each in material.parts if each.data}
@@ -155,7 +161,7 @@ def checklist(material: Material, places: Mapping[str, int]) -> Iterator[Block]:
             found(
                 "effect",
                 further="Both a difference and a ratio: add an analysis with the other measure."
-                * (len(scales) < 2 and not part.is_survival),
+                * (len(scales) < 2 and not part.is_survival_effect),
             ),
         ),
         ("Further analyses", found("sensitivity-section", lacking="Sensitivity analyses. None was run.")),

@@ -12,7 +12,8 @@ from unpooled.api.ate import ate
 from unpooled.api.federation import Federation, connect
 from unpooled.errors import OverlapError
 from unpooled.report.layout import interval, number, paragraph, table
-from unpooled.report.text import ate_summary
+from unpooled.report.material import Part
+from unpooled.report.summary import summary
 from unpooled.simulation import design_a
 from unpooled.site.policy import Policy
 
@@ -74,6 +75,6 @@ def demo_summary(result: dict[str, Any]) -> str:
                 "Without the registry it answers another question: the effect in the other two hospitals' "
                 "patients, who differ. The federated estimate is for all of them."
             ),
-            ate_summary(result),
+            summary(Part("Result", "primary", "ate", data=result)),
         ]
     )

@@ -10,9 +10,9 @@ from typing import Any
 from unpooled.design.expressions import Column
 from unpooled.design.formulas import parse_covariates
 from unpooled.errors import InputError, listing
+from unpooled.report.blocks import Data
 from unpooled.report.layout import paragraph, printable
 from unpooled.report.target import PROTOCOL, STATEMENTS
-from unpooled.report.text import Data
 from unpooled.storage import toml
 
 _MOST_MISSING = 0.2

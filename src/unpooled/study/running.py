@@ -26,11 +26,11 @@ from unpooled.errors import (
     listing,
 )
 from unpooled.queries.scope import Scope
-from unpooled.report.answer import study_summary
-from unpooled.report.composing import compose, glance
+from unpooled.report.composing import compose
 from unpooled.report.document import Report, check_page, fragment
 from unpooled.report.guarantees import statement
 from unpooled.report.material import COMPANIONS, PLANNED, Material, Part
+from unpooled.report.summary import glance, study_summary
 from unpooled.study.plans import Plan, Step, located, read_plan
 from unpooled.study.screening import screen, why_unchecked
 from unpooled.transports.remote import Unapproved, replay_note
@@ -96,7 +96,7 @@ class Study:
                     held.append((step, error))
                 elif step.role == "primary" or isinstance(error, TransportError | StorageError):
                     raise
-                parts.append(refused(step.name, step.role, error))
+                parts.append(refused(step.name, step.role, step.call.kind, error))
         if held:
             raise _held_up(held, len(self.steps))
         result = StudyResult(plan, parts, results, differences, unchecked)
