@@ -247,7 +247,7 @@ def test_the_command_takes_every_option(tmp_path, capsys):
     (rows := frame(varied(6, lost=True))).to_csv(path := tmp_path / "rows.csv", index=False)
     command = f"ate {path} --site site --outcome y --treatment treated --covariates x1+x2+x3 --subgroups x3"
     command += " --missing-outcomes weight --leave-out 2 --negative-controls placebo --outcome-range -9 20"
-    assert main(command.split()) == 0 and "negative control" in capsys.readouterr().out
+    assert main(command.split()) == 0 and "Negative control" in capsys.readouterr().out
     assert main([*command.split(), "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert found["estimate"] == pytest.approx(ate(rows, missing_outcomes="weight").estimate)

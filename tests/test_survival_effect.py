@@ -299,7 +299,7 @@ def test_the_command(tmp_path, capsys):
     arguments = ["survival-effect", str(tmp_path / "rows.csv"), "--site", "site"]
     arguments += [text for name, value in CALL.items() for text in (f"--{name}", str(value))]
     assert main([*arguments, "--policy", "--censoring", "x1"]) == 0
-    assert "Marginal hazard ratio" in capsys.readouterr().out
+    assert "Hazard ratio" in capsys.readouterr().out
     assert main([*arguments[:-2], "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert printed["estimate"] == pytest.approx(effect(cohort()).estimate)

@@ -58,16 +58,12 @@ def _chance(material: Material, part: Part) -> str:
     """Whether the intervals leave room for no effect."""
     data, scale = part.data, effect_scale(part)
     if part.has_many_arms:
-        clear = [
-            material.arm_words(each["arm"]) for each in data["contrasts"] if not scale.includes_null(each)
-        ]
-        if not clear:
-            return f"Every interval includes {scale.null:g}, so the data allow effects in either direction."
-        return f"The interval excludes {scale.null:g} for {joined(clear)}, with no allowance for the number of arms."
+        clear = [each["arm"] for each in data["contrasts"] if not scale.includes_null(each)]
+        arms = joined(map(material.arm_words, clear)) or "no arm"
+        return f"The interval excludes {scale.null:g} for {arms}, with no allowance for the number of arms."
     if scale.includes_null(data):
-        return (
-            f"The interval includes {scale.null:g}, so the data allow an effect in either direction, or none."
-        )
+        allowed = "an effect in either direction, or none"
+        return f"The interval includes {scale.null:g}, so the data allow {allowed}."
     direction = "higher" if data["estimate"] > scale.null else "lower"
     measure = "hazard" if part.is_survival_effect else mean_scale(part).name.lower()
     return f"The whole interval lies on the side of a {direction} {measure} with treatment."

@@ -96,12 +96,12 @@ def mean_headline(material: Material, part: Part) -> str:
 def survival_headline(material: Material, part: Part) -> str:
     data = part.data
     ratios = _for_each_contrast(material, part, HAZARD_RATIO)
-    ratio = f"The hazard ratio for “{material.outcome(part)}” is {ratios}."
-    if part.has_many_arms:
-        ratio = f"Against {material.arm_words(part.control)}, t{ratio[1:]}"
+    subject = f"Against {material.arm_words(part.control)}, the" if part.has_many_arms else "The"
+    ratio = f"{subject} hazard ratio for “{material.outcome(part)}” is {ratios}."
     if data["horizon"] is None:
         return ratio
-    digits = RISK_DIFFERENCE.digits(data["risk_difference"])
+    _, first = material.contrasts(part, "")[0]
+    digits = RISK_DIFFERENCE.digits(first["risk_difference"])
     risks = {arm: f"{each['estimate']:.{digits}%}" for arm, each in data["risks"].items()}
     return (
         f"{ratio} When “{material.label(data['time'])}” reaches {data['horizon']:,g}, the estimated risk is "
@@ -162,7 +162,7 @@ def by_site(material: Material) -> Iterator[Block]:
     if meta is not part.data:
         together.append(Line(f"Meta-analysis of {counted(len(sites), 'site')}", meta, "major"))
     # The plot leaves out the chosen estimate, which is the reported one before its interval was widened.
-    chosen = []
+    chosen = list[Line]()
     if (found := part.site_effects) and found["adjusted"]:
         for key in ("unadjusted", "adjusted"):
             line = Line(f"Federated, {key} for site", found[key], "major")

@@ -2,11 +2,15 @@
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
 WIDTH = 100
 _NARROWEST = 24
+_WORDS = partial(
+    textwrap.TextWrapper, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+)
 
 
 def printable(text: str) -> str:
@@ -44,7 +48,7 @@ def few(result: Mapping[str, Any], name: str) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], words: int = 1) -> str:
-    """The first `words` columns are flush left, and wrap if the line is too long. The rest are flush right."""
+    """The first `words` columns are flush left, and wrap if a line is too long. The rest are flush right."""
     cells = [[cell(each) for each in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for _ in range(sum(widths) + 3 * len(widths) - 1 - WIDTH):
@@ -53,16 +57,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], words: int = 
             widths[widest] -= 1
     lines = [line for row in cells for line in zip_longest(*map(_wrapped, row, widths), fillvalue="")]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    padded = (
-        [*map(str.ljust, line[:words], widths), *map(str.rjust, line[words:], widths[words:])]
-        for line in lines
-    )
-    return "\n".join("  " + "   ".join(line).rstrip() for line in padded)
+    drawn = []
+    for line in lines:
+        padded = [*map(str.ljust, line[:words], widths), *map(str.rjust, line[words:], widths[words:])]
+        drawn.append("  " + "   ".join(padded).rstrip())
+    return "\n".join(drawn)
 
 
 def _wrapped(text: str, width: int) -> list[str]:
-    if len(text) <= width:
-        return [text]
-    return textwrap.wrap(
-        text, width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
-    )
+    """Words stay whole, so a long name may still overrun."""
+    return [text] if len(text) <= width else _WORDS(width).wrap(text)

@@ -52,8 +52,9 @@ _ERRORS = {"model": "model-based", "robust": "robust (sandwich)", "cluster": "cl
 
 
 def covariates(material: Material, part: Part, model: str = "") -> str:
-    given = part.options.get(f"{model}_covariates", part.options.get("covariates"))
-    terms = _terms(given)
+    """The terms of the "propensity" or the "outcome" model, in words."""
+    own = part.options.get(f"{model}_covariates")
+    terms = _terms(part.options.get("covariates") if own is None else own)
     # These join the models, unless a term has their column already.
     added = (each for name in ("subgroups", "modifiers") for each in _terms(part.options.get(name)))
     terms += [each for each in added if not any(re.sub(r"^[CI]\(|\W.*", "", each) in term for term in terms)]
@@ -63,13 +64,10 @@ def covariates(material: Material, part: Part, model: str = "") -> str:
 def _terms(given: str | Iterable[str] | None) -> list[str]:
     """A formula is split only where that leaves its terms whole."""
     if not isinstance(given, str):
-        return [*(given or ())]
+        return [] if given is None else [*given]
     parts = [each.strip() for each in given.split("+") if each.strip()]
-    return (
-        parts
-        if all(each.count("(") == each.count(")") and not each.count("`") % 2 for each in parts)
-        else [given]
-    )
+    whole = all(each.count("(") == each.count(")") and not each.count("`") % 2 for each in parts)
+    return parts if whole else [given]
 
 
 def filling(part: Part) -> str:
@@ -124,9 +122,7 @@ def trial(material: Material, part: Part) -> Iterator[str]:
     yield _estimated(material, part, "regression in each arm")
     yield "Treatment was randomised within each site, so no propensity was modelled."
     terms = covariates(material, part) or data["covariates"]
-    yield (
-        "No covariate was adjusted for." if terms == "1" else f"Each arm's linear model adjusted for {terms}."
-    )
+    yield f"Each arm's linear model adjusted for {'no covariate' if terms == '1' else terms}."
     if part.n_sites > 1:
         yield f"The sites were combined through {_TRIAL_METHODS[data['method']]}."
         if not part.is_meta_analysis:
@@ -193,7 +189,8 @@ def propensity(material: Material, part: Part) -> Iterator[str]:
     data = part.data
     model = _model(data["propensity_model"]) + _on(material, part, "propensity")
     if data["weights"] == "known":
-        yield f"The chance of treatment was known by design ({part.options.get('propensity', 'as declared')})."
+        chance = part.options.get("propensity", "as declared")
+        yield f"The chance of treatment was known by design ({chance})."
     elif data["weights"] in _WEIGHTS and part.n_sites > 1:
         grouped = any(each["site"] == "other sites" for each in data["site_overlap"])
         where = "each site, or group of small sites," if grouped else "each site"

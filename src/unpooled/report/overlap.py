@@ -85,13 +85,8 @@ def _propensities(material: Material, counts: Data) -> Iterator[Block]:
         )
     bins = zip(edges, edges[1:], counts["treated"], counts["control"], strict=False)
     rows = [[f"{low:.3g} to {high:.3g}", treated, control] for low, high, treated, control in bins]
-    yield Table(
-        "propensities",
-        "The propensities as a table, over all sites",
-        ["Propensity", "Treated", "Control"],
-        rows,
-        most=0,
-    )
+    caption = "The propensities as a table, over all sites"
+    yield Table("propensities", caption, ["Propensity", "Treated", "Control"], rows, most=0)
 
 
 def _site_overlap(data: Data) -> Table:
@@ -159,7 +154,8 @@ def _balance(material: Material, part: Part) -> Plot:
     caption = "Balance of the covariates"
     if len(finite) > len(worst):
         caption += f": the {len(worst)} least balanced of {len(finite):,}"
-    note = f"Both differences are over the unweighted pooled standard deviation. Below {BALANCED} is the usual aim."
+    note = "Both differences are over the unweighted pooled standard deviation."
+    note += f" Below {BALANCED} is the usual aim."
     which = "treated minus control"
     if part.has_many_arms:
         which = f"the largest of any arm from {material.arm_words(part.control)}"
@@ -168,19 +164,11 @@ def _balance(material: Material, part: Part) -> Plot:
         note += " Those that would reveal a small count are hidden."
     if apart := [each["covariate"] for each in records if each.get("disjoint")]:
         note += f" The arms have no value of {listing(apart)} in common, so that difference is infinite."
-    rows = [
-        [
-            each["covariate"],
-            *(None if each[key] is None else f"{each[key]:z.3f}" for key in ("before", "after")),
-        ]
-        for each in (ranked if len(records) > _MOST_LISTED else records)
-    ]
-    table = Table(
-        "balance-table",
-        f"Balance, as standardised differences: {which}",
-        ["Covariate", "Before weighting", "After weighting"],
-        rows,
-        records=records,
-        most=_MOST_LISTED,
-    )
+    rows = []
+    for each in ranked if len(records) > _MOST_LISTED else records:
+        ends = (each["before"], each["after"])
+        rows.append([each["covariate"], *(None if end is None else f"{end:z.3f}" for end in ends)])
+    title = f"Balance, as standardised differences: {which}"
+    header = ["Covariate", "Before weighting", "After weighting"]
+    table = Table("balance-table", title, header, rows, records=records, most=_MOST_LISTED)
     return Plot("balance", caption, draw, note, table)

@@ -37,17 +37,12 @@ def cox(material: Material, part: Part) -> Iterator[Block]:
     caption = "Tests of proportional hazards"
     if data["imputation"] and data["imputation"]["imputations"]:
         caption += ", in the first imputation"
-    yield Table(
-        "proportional-hazards",
-        caption,
-        ["Term", "Chi-square", "df", "p"],
-        [
-            [material.label(each["term"]), number(each["statistic"]), each["df"], p_value(each["p_value"])]
-            for each in tests
-        ],
-        "A small p means that a hazard ratio changes over time.",
-        tests,
-    )
+    rows = [
+        [material.label(each["term"]), number(each["statistic"]), each["df"], p_value(each["p_value"])]
+        for each in tests
+    ]
+    note = "A small p means that a hazard ratio changes over time."
+    yield Table("proportional-hazards", caption, ["Term", "Chi-square", "df", "p"], rows, note, tests)
 
 
 def _coefficients(material: Material, part: Part, caption: str) -> Iterator[Block]:

@@ -89,22 +89,18 @@ def _by_site(
         for site, outputs in alone.items():
             alike.setdefault(outputs, []).append(site)
         rows = [
-            [outputs, ", ".join(sites[:8]) + ", …" * bool(sites[8:]), len(sites)]
+            [outputs, ", ".join(sites[:8]) + (", …" if sites[8:] else ""), len(sites)]
             for outputs, sites in alike.items()
         ]
         rows.sort(key=lambda row: -len(str(row[0])))
-        rows += [["none", "The rest", len(roster) - len(alone)]] * (len(roster) > len(alone))
+        if len(roster) > len(alone):
+            rows.append(["none", "The rest", len(roster) - len(alone)])
         header = ["Outputs that named them", "Sites", "Count"]
         yield Table("sites-alike", "What left the sites", header, rows, words=2, most=MOST_SITES)
     if alone:
-        yield Table(
-            "site-outputs",
-            "What left each site",
-            ["Site", "Outputs that named it", *["Bytes sent"] * bool(sent)],
-            [[site, outputs, *([sent[site]] if sent else [])] for site, outputs in alone.items()],
-            words=2,
-            most=None if few else 0,
-        )
+        header = ["Site", "Outputs that named it", *(["Bytes sent"] if sent else [])]
+        rows = [[site, outputs, *([sent[site]] if sent else [])] for site, outputs in alone.items()]
+        yield Table("site-outputs", "What left each site", header, rows, words=2, most=None if few else 0)
 
 
 def _letter(place: int) -> str:

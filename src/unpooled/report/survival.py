@@ -24,15 +24,10 @@ def curves(material: Material, part: Part) -> Iterator[Block]:
     data, by = part.data, part.data["by"]
     groups = data["groups"]
     unseen = "not reached" if data["exact"] else "not seen"
-    rows = [
-        [
-            each["group"],
-            each["n"],
-            each["events"],
-            unseen if each["median"] is None else f"{each['median']:,.5g}",
-        ]
-        for each in groups
-    ]
+    rows = []
+    for each in groups:
+        median = unseen if each["median"] is None else f"{each['median']:,.5g}"
+        rows.append([each["group"], each["n"], each["events"], median])
     caption = f"Events of “{material.outcome(part)}”, and the median of “{material.label(data['time'])}”"
     yield Table("groups", _grouped(material, part, caption), ["Group", "N", "Events", "Median"], rows)
     names = {key: f"{material.label(by[0])}: {key}" if len(by) == 1 else key for key in data["curves"]}
@@ -62,35 +57,20 @@ def curve_plot(
     def draw() -> "Figure":
         from unpooled.report import drawing, figures
 
-        colours = drawing.colours(drawn)
-        shown = [
-            figures.Curve._make(
-                [
-                    names[key],
-                    *(found[key][each][: bisect(found[key]["time"], end)] for each in keys),
-                    colours[key],
-                ]
-            )
-            for key in drawn
-        ]
+        colours, shown = drawing.colours(drawn), []
+        for key in drawn:
+            columns = (found[key][each][: bisect(found[key]["time"], end)] for each in keys)
+            shown.append(figures.Curve._make([names[key], *columns, colours[key]]))
         axis = "Free of the event" if measure == "survival" else "Cumulative incidence"
         return figures.curves(shown, time, axis, steps)
 
     def table(caption: str, places: Callable[[int], Iterable[int]]) -> Table:
-        records = [
-            {"group": name, **{each: found[key][each][place] for each in keys}}
-            for key, name in names.items()
-            for place in places(len(found[key]["time"]))
-        ]
-        rows = [
-            [
-                each["group"],
-                f"{each['time']:,g}",
-                *("" if each[key] is None else f"{each[key]:.3f}" for key in keys[1:4]),
-                each["at_risk"],
-            ]
-            for each in records
-        ]
+        rows, records = [], []
+        for key, name in names.items():
+            for place in places(len(found[key]["time"])):
+                at, *band, at_risk = point = [found[key][each][place] for each in keys]
+                rows.append([name, f"{at:,g}", *("" if x is None else f"{x:.3f}" for x in band), at_risk])
+                records.append({"group": name, **dict(zip(keys, point, strict=True))})
         header = ["Group", "Time", measure.capitalize(), "Low (95%)", "High (95%)", "At risk"]
         return Table("curves-table", caption, header, rows, records=records)
 

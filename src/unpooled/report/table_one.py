@@ -76,7 +76,8 @@ def _lines(
         if not by_site:
             yield "  median [quartiles]", cells("{} [{}, {}]", "median", "q1", "q3"), None
     else:
-        title = f"{variable['name']}, n (%{' of all patients' * (variable['shares_of'] == 'rows')})"
+        share = "% of all patients" if variable["shares_of"] == "rows" else "%"
+        title = f"{variable['name']}, n ({share})"
         yield title, [""] * len(columns), variable["smd"]
         for place, level in enumerate(variable["levels"]):
             shown = [_share(each["counts"][place], each["shares"][place]) for each in columns]

@@ -100,16 +100,16 @@ def checklist(material: Material, places: Mapping[str, int]) -> Iterator[Block]:
         return
 
     def found(*names: str, lacking: str = "", further: str = "") -> tuple[str, str]:
+        """Where an item is met, and what is left for the authors: `further` if it is met, or `lacking`."""
         numbers = sorted({places[name] for name in names if name in places})
-        return (
-            (f"Section{'s' * (len(numbers) > 1)} {joined(map(str, numbers))}", further)
-            if numbers
-            else ("", lacking)
-        )
+        if not numbers:
+            return "", lacking
+        return f"{'Sections' if numbers[1:] else 'Section'} {joined(map(str, numbers))}", further
 
     def given(key: str) -> tuple[str, str]:
-        place = "answer" if key == "question" else "methods"
-        return found(*[place] * (key in material.words), lacking=f"{STATEMENTS[key][1]} (Key: {key})")
+        if key not in material.words:
+            return "", f"{STATEMENTS[key][1]} (Key: {key})"
+        return found("answer" if key == "question" else "methods")
 
     outcome = (part.data.get("outcome"), part.data["population"])
     scales = {
@@ -117,56 +117,26 @@ def checklist(material: Material, places: Mapping[str, int]) -> Iterator[Block]:
         for each in material.parts
         if each.data and each.is_effect and (each.data.get("outcome"), each.data["population"]) == outcome
     }
-    unwritten = [name.lower() for key, (name, _) in PROTOCOL.items() if key not in material.words]
-    counted_all = "screened" in {each.role for each in material.parts if each.data}
-    items = [
-        ("Abstract", found("answer", further="The abstract itself.")),
-        ("Background", given("background")),
-        ("Causal question", given("question")),
-        ("Rationale", given("rationale")),
-        ("Data sources", given("data_sources")),
-        (
-            "The target trial",
-            found("protocol", "checks", further=f"In words: {joined(unwritten)}." * bool(unwritten)),
-        ),
-        (
-            "Its emulation",
-            found("protocol", "checks", further="How each variable was measured at each site."),
-        ),
-        (
-            "Selection of patients",
-            found(
-                "flow",
-                further="Records left out before " + ("the export." if counted_all else "these counts."),
-            ),
-        ),
-        ("Baseline data", found("baseline", lacking="A table of characteristics by arm.")),
-        (
-            "Follow-up",
-            found(
-                "curves", lacking="Its length in each arm, and why it ended.", further="Why follow-up ended."
-            ),
-        ),
-        (
-            "Missing data",
-            found(
-                "flow",
-                "baseline",
-                further="Counts by variable." * bool(material.guarded and part.data["n_missing"] != 0),
-            ),
-        ),
-        ("Outcomes by arm", found("effect", further="Crude counts, if wanted beside the adjusted figures.")),
-        (
-            "Effect estimates",
-            found(
-                "effect",
-                further="Both a difference and a ratio: add an analysis with the other measure."
-                * (len(scales) < 2 and not part.is_survival_effect),
-            ),
-        ),
-        ("Further analyses", found("sensitivity-section", lacking="Sensitivity analyses. None was run.")),
-        *((STATEMENTS[key][0], given(key)) for key in list(STATEMENTS)[4:]),
-    ]
+    both = "Both a difference and a ratio: add an analysis with the other measure."
+    unwritten = joined(name.lower() for key, (name, _) in PROTOCOL.items() if key not in material.words)
+    screened = material.companion("screened")
+    first_count = "the export" if screened and screened.data else "these counts"
+    hidden = material.guarded and part.data["n_missing"] != 0
+    follow_up = "Its length in each arm, and why it ended."
+    items = {
+        "Abstract": found("answer", further="The abstract itself."),
+        **{STATEMENTS[key][0]: given(key) for key in ("background", "question", "rationale", "data_sources")},
+        "The target trial": found("protocol", "checks", further=unwritten and f"In words: {unwritten}."),
+        "Its emulation": found("protocol", "checks", further="How each variable was measured at each site."),
+        "Selection of patients": found("flow", further=f"Records left out before {first_count}."),
+        "Baseline data": found("baseline", lacking="A table of characteristics by arm."),
+        "Follow-up": found("curves", lacking=follow_up, further="Why follow-up ended."),
+        "Missing data": found("flow", "baseline", further="Counts by variable." if hidden else ""),
+        "Outcomes by arm": found("effect", further="Crude counts, if wanted beside the adjusted figures."),
+        "Effect estimates": found("effect", further="" if len(scales) > 1 or part.is_time_to_event else both),
+        "Further analyses": found("sensitivity-section", lacking="Sensitivity analyses. None was run."),
+        **{STATEMENTS[key][0]: given(key) for key in list(STATEMENTS)[4:]},
+    }
     if part.is_randomised:
         yield Text(
             "TARGET is meant for observational studies. A randomised trial is reported under CONSORT.",
@@ -178,7 +148,7 @@ def checklist(material: Material, places: Mapping[str, int]) -> Iterator[Block]:
         ["Item", "In this report", "Only the authors can supply"],
         [
             [Marked(f"{number}. {name}", "item"), Marked(where, "item"), Marked(needed, "prompt")]
-            for number, (name, (where, needed)) in enumerate(items, 1)
+            for number, (name, (where, needed)) in enumerate(items.items(), 1)
         ],
         "The items are paraphrased. Submit the checklist of Cashin et al., JAMA 2025, "
         "doi:10.1001/jama.2025.13350. A key is one under [protocol] in a plan file.",
