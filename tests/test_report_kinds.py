@@ -45,8 +45,8 @@ def estimate(value, error=0.01):
     return {"estimate": value, "std_error": error, "ci": ends, "p_value": 0.02}
 
 
-def test_every_analysis_has_a_presentation_and_nothing_else_does():
-    assert {*KINDS} <= {*up.__all__}
+def test_a_kind_is_an_analysis_and_an_unknown_one_is_refused():
+    assert all(callable(getattr(up, kind)) for kind in KINDS)
     with pytest.raises(ValueError, match="'ordinal'"):
         Part("Result", "primary", "ordinal")
 
