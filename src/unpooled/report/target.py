@@ -6,7 +6,7 @@ The items are those of Cashin et al., JAMA 2025 (doi:10.1001/jama.2025.13350), i
 from collections.abc import Iterator, Mapping
 
 from unpooled.report.blocks import Block, Marked, Table, Text
-from unpooled.report.material import Material
+from unpooled.report.material import Material, Part
 from unpooled.report.methods import covariates, estimand
 from unpooled.report.scales import effect_scale, joined
 
@@ -40,28 +40,26 @@ _AUTHORS = "For the authors: "
 
 def protocol(material: Material) -> Iterator[Block]:
     part = material.primary
-    if "treatment" not in part.data:
+    if not part.compares_arms:
         return
-    where, effect = part.options.get("where"), part.is_effect
-    treatment = part.data["treatment"] + (f" = {part.data['treated']}" if part.data.get("treated") else "")
+    data, where = part.data, part.options.get("where")
     adjusted = covariates(material, part, "propensity") or "no covariate"
     emulated = {
         "eligibility": f"Rows with {where}." if where else "Every row that the sites provided.",
-        "strategies": f"Treated: {treatment}. Controls: the rest.",
+        "strategies": _strategies(part),
         "assignment": "Randomised, as declared."
         if part.is_randomised
         else f"Taken as random, given {adjusted}.",
         "time_zero": "Set by each site in its export. No analysis can check it.",
-        "follow_up": f"Given by {part.data['time']}."
-        if part.is_survival
-        else "Set by each site in its export.",
-        "outcomes": f"Given by {part.data.get('outcome') or part.data.get('event')}."
-        if effect
-        else "None was read.",
-        "contrast": f"{estimand(material, part).capitalize()}, by the arm as recorded."
-        if effect
-        else "None was estimated.",
+        "follow_up": "Set by each site in its export.",
+        "outcomes": "None was read.",
+        "contrast": "None was estimated.",
     }
+    if part.is_effect:
+        emulated["outcomes"] = f"Given by {data['event' if part.is_time_to_event else 'outcome']}."
+        emulated["contrast"] = f"{estimand(part).capitalize()}, by the arm as recorded."
+    if part.is_time_to_event:
+        emulated["follow_up"] = f"Given by {data['time']}."
     rows = [
         [
             Marked(name, "heading"),
@@ -81,6 +79,14 @@ def protocol(material: Material) -> Iterator[Block]:
     )
 
 
+def _strategies(part: Part) -> str:
+    treatment, treated, control = (part.data.get(key) for key in ("treatment", "treated", "control"))
+    if part.has_many_arms:
+        return f"The arms of {treatment}: {joined(part.arms)}. Controls: {part.control}."
+    arm = f"{treatment} = {treated}" if treated else treatment
+    return f"Treated: {arm}. Controls: {f'{treatment} = {control}' if control else 'the rest'}."
+
+
 def statements(material: Material) -> Iterator[Block]:
     for key, (name, _) in STATEMENTS.items():
         if key != "question" and key in material.words:
@@ -94,73 +100,43 @@ def checklist(material: Material, places: Mapping[str, int]) -> Iterator[Block]:
         return
 
     def found(*names: str, lacking: str = "", further: str = "") -> tuple[str, str]:
+        """Where an item is met, and what is left for the authors: `further` if it is met, or `lacking`."""
         numbers = sorted({places[name] for name in names if name in places})
-        return (
-            (f"Section{'s' * (len(numbers) > 1)} {joined(map(str, numbers))}", further)
-            if numbers
-            else ("", lacking)
-        )
+        if not numbers:
+            return "", lacking
+        return f"{'Sections' if numbers[1:] else 'Section'} {joined(map(str, numbers))}", further
 
     def given(key: str) -> tuple[str, str]:
-        place = "answer" if key == "question" else "methods"
-        return found(*[place] * (key in material.words), lacking=f"{STATEMENTS[key][1]} (Key: {key})")
+        if key not in material.words:
+            return "", f"{STATEMENTS[key][1]} (Key: {key})"
+        return found("answer" if key == "question" else "methods")
 
     outcome = (part.data.get("outcome"), part.data["population"])
     scales = {
         effect_scale(each).ratio
         for each in material.parts
-        if each.is_effect and (each.data.get("outcome"), each.data["population"]) == outcome
+        if each.data and each.is_effect and (each.data.get("outcome"), each.data["population"]) == outcome
     }
-    unwritten = [name.lower() for key, (name, _) in PROTOCOL.items() if key not in material.words]
-    counted_all = "screened" in {each.role for each in material.parts if each.data}
-    items = [
-        ("Abstract", found("answer", further="The abstract itself.")),
-        ("Background", given("background")),
-        ("Causal question", given("question")),
-        ("Rationale", given("rationale")),
-        ("Data sources", given("data_sources")),
-        (
-            "The target trial",
-            found("protocol", "checks", further=f"In words: {joined(unwritten)}." * bool(unwritten)),
-        ),
-        (
-            "Its emulation",
-            found("protocol", "checks", further="How each variable was measured at each site."),
-        ),
-        (
-            "Selection of patients",
-            found(
-                "flow",
-                further="Records left out before " + ("the export." if counted_all else "these counts."),
-            ),
-        ),
-        ("Baseline data", found("baseline", lacking="A table of characteristics by arm.")),
-        (
-            "Follow-up",
-            found(
-                "curves", lacking="Its length in each arm, and why it ended.", further="Why follow-up ended."
-            ),
-        ),
-        (
-            "Missing data",
-            found(
-                "flow",
-                "baseline",
-                further="Counts by variable." * bool(material.guarded and part.data["n_missing"] != 0),
-            ),
-        ),
-        ("Outcomes by arm", found("effect", further="Crude counts, if wanted beside the adjusted figures.")),
-        (
-            "Effect estimates",
-            found(
-                "effect",
-                further="Both a difference and a ratio: add an analysis with the other measure."
-                * (len(scales) < 2 and not part.is_survival),
-            ),
-        ),
-        ("Further analyses", found("sensitivity-section", lacking="Sensitivity analyses. None was run.")),
-        *((STATEMENTS[key][0], given(key)) for key in list(STATEMENTS)[4:]),
-    ]
+    both = "Both a difference and a ratio: add an analysis with the other measure."
+    unwritten = joined(name.lower() for key, (name, _) in PROTOCOL.items() if key not in material.words)
+    screened = material.companion("screened")
+    first_count = "the export" if screened and screened.data else "these counts"
+    hidden = material.guarded and part.data["n_missing"] != 0
+    follow_up = "Its length in each arm, and why it ended."
+    items = {
+        "Abstract": found("answer", further="The abstract itself."),
+        **{STATEMENTS[key][0]: given(key) for key in ("background", "question", "rationale", "data_sources")},
+        "The target trial": found("protocol", "checks", further=unwritten and f"In words: {unwritten}."),
+        "Its emulation": found("protocol", "checks", further="How each variable was measured at each site."),
+        "Selection of patients": found("flow", further=f"Records left out before {first_count}."),
+        "Baseline data": found("baseline", lacking="A table of characteristics by arm."),
+        "Follow-up": found("curves", lacking=follow_up, further="Why follow-up ended."),
+        "Missing data": found("flow", "baseline", further="Counts by variable." if hidden else ""),
+        "Outcomes by arm": found("effect", further="Crude counts, if wanted beside the adjusted figures."),
+        "Effect estimates": found("effect", further="" if len(scales) > 1 or part.is_time_to_event else both),
+        "Further analyses": found("sensitivity-section", lacking="Sensitivity analyses. None was run."),
+        **{STATEMENTS[key][0]: given(key) for key in list(STATEMENTS)[4:]},
+    }
     if part.is_randomised:
         yield Text(
             "TARGET is meant for observational studies. A randomised trial is reported under CONSORT.",
@@ -172,7 +148,7 @@ def checklist(material: Material, places: Mapping[str, int]) -> Iterator[Block]:
         ["Item", "In this report", "Only the authors can supply"],
         [
             [Marked(f"{number}. {name}", "item"), Marked(where, "item"), Marked(needed, "prompt")]
-            for number, (name, (where, needed)) in enumerate(items, 1)
+            for number, (name, (where, needed)) in enumerate(items.items(), 1)
         ],
         "The items are paraphrased. Submit the checklist of Cashin et al., JAMA 2025, "
         "doi:10.1001/jama.2025.13350. A key is one under [protocol] in a plan file.",
