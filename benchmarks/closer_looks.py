@@ -13,7 +13,8 @@ from functools import partial
 import numpy as np
 
 import unpooled as up
-from unpooled.simulation import clustered, curved, design_b, gappy, varied
+from unpooled.simulation.designs import design_b
+from unpooled.simulation.studies import clustered, curved, gappy, varied
 
 logging.disable(logging.WARNING)
 warnings.simplefilter("ignore", up.UnpooledWarning)

@@ -11,7 +11,8 @@ from itertools import product
 import numpy as np
 
 import unpooled as up
-from unpooled.simulation import confounded, design_a, design_b, discrete, tiny_sites, with_rare_flag
+from unpooled.simulation.designs import design_a, design_b
+from unpooled.simulation.hard_cases import confounded, discrete, tiny_sites, with_rare_flag
 from unpooled.study.simulate import DESIGNS, repeat, summarise
 
 SCENARIOS = {

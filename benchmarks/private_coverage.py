@@ -11,7 +11,9 @@ import polars as pl
 from scipy.special import expit
 
 import unpooled as up
-from unpooled.simulation import BOUNDS, SLOPES, Simulated, clinic, design_b
+from unpooled.simulation import clinic
+from unpooled.simulation.clinic import BOUNDS, SLOPES
+from unpooled.simulation.designs import Simulated, design_b
 
 PRIVACY = up.Privacy(epsilon=1.0, delta=1e-5, bounds=BOUNDS)
 SIZES = (500, 2_000, 10_000)

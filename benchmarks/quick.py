@@ -10,7 +10,8 @@ from functools import partial
 import numpy as np
 
 import unpooled as up
-from unpooled.simulation import confounded, design_a, design_b, discrete, tiny_sites
+from unpooled.simulation.designs import design_a, design_b
+from unpooled.simulation.hard_cases import confounded, discrete, tiny_sites
 
 DESIGNS = {
     "A, no overlap": partial(design_a, "none"),

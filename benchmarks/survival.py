@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 import unpooled as up
-from unpooled.simulation import proportional_hazards, treated_survival
+from unpooled.simulation.survival import proportional_hazards, treated_survival
 
 TIMES = {"time": "time", "event": "event"}
 

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from unpooled.numerics.families import expit
-from unpooled.simulation import Simulated
+from unpooled.simulation.designs import Simulated
 from unpooled.study.simulate import TRIAL_ESTIMATORS, repeat, summarise
 
 SCALES = {

@@ -126,3 +126,16 @@ CALLS |= {
     "private count": lambda sites: up.count(sites, privacy=PRIVACY),
     "private histogram": lambda sites: up.histogram(sites, "age", privacy=PRIVACY),
 }
+CALLS |= {
+    "evaluate": lambda sites: up.evaluate(up.glm(sites, "died ~ age", "binomial"), sites),
+    "glm, ordinal": lambda sites: up.glm(
+        sites, "cut(score, [-1, 0, 1]) ~ age + sex", "ordinal", cluster="ward"
+    ),
+    "ate, three arms": lambda sites: up.ate(sites, "died", "stage", "age", control="I", subgroups="sex"),
+    "trial_ate, three arms": lambda sites: up.trial_ate(
+        sites, "score", "stage", "age", control="I", subgroups="sex", cluster="ward"
+    ),
+    "survival_effect, three arms": lambda sites: up.survival_effect(
+        sites, *TIMES, "stage", "age", 365, control="I", subgroups="sex", censoring="age"
+    ),
+}

@@ -13,7 +13,8 @@ from scipy.special import expit, softmax
 
 import unpooled as up
 from unpooled.cli import main
-from unpooled.simulation import clustered, design_a, varied
+from unpooled.simulation.designs import design_a
+from unpooled.simulation.studies import clustered, varied
 
 PLAIN = {"weights": "membership", "propensity_model": "logistic", "site_effects": "none"}
 X = ["x1", "x2", "x3"]

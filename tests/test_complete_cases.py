@@ -8,7 +8,7 @@ from deployments import Bench
 from scipy.special import expit
 
 import unpooled as up
-from unpooled.api.calls import Call
+from unpooled.analyses.calls import Call
 from unpooled.cli import main
 
 EFFECTS = {
@@ -21,9 +21,7 @@ POLICIES = pytest.mark.parametrize("policy", [None, up.Policy()])
 
 
 def effect(kind, **options):
-    return Call(
-        getattr(up, kind), {**EFFECTS[kind], "treatment": "treated", "covariates": "age + dose", **options}
-    )
+    return Call(kind, {**EFFECTS[kind], "treatment": "treated", "covariates": "age + dose", **options})
 
 
 def lacking(patients, count, column="dose", arm=1):

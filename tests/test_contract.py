@@ -74,6 +74,12 @@ CALLS = {
     "closer looks": lambda f: up.ate(
         f, "died", "w", "age", subgroups="sex", modifiers="age", sensitivity={"negative_controls": ["dose"]}
     ),
+    "ordinal": lambda f: up.glm(
+        f, "cut(y, [-1, 0, 1]) ~ age + dose", "ordinal", cluster="ward", missing="impute", imputations=2
+    ),
+    "three arms": lambda f: up.ate(
+        f, "y", "stage", "age", control="I", subgroups="sex", where="SITE != 'lyon'"
+    ),
     "quick effect": lambda f: up.ate(f, "y", "w", "age + dose", quick=True),
 }
 REFUSALS = {

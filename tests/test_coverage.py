@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import unpooled as up
-from unpooled.simulation import OVERLAPS, confounded, design_a, design_b, discrete, tiny_sites, with_rare_flag
+from unpooled.simulation.designs import OVERLAPS, design_a, design_b
+from unpooled.simulation.hard_cases import confounded, discrete, tiny_sites, with_rare_flag
 from unpooled.study.simulate import ESTIMATORS, repeat, summarise
 
 RUNS = 80

@@ -7,7 +7,6 @@ import statsmodels.formula.api as smf
 from scipy import stats
 
 import unpooled as up
-from unpooled.api.student import estimate_of
 
 
 def federation(rows, policy=None):
@@ -81,7 +80,7 @@ def test_a_trial_of_few_clusters_covers(sites):
 @pytest.mark.parametrize("df", [1.5, 30, 200, 1234.5, 1e6])
 @pytest.mark.parametrize("t", [0, 0.3, 2, 6, 15])
 def test_student_s_t_is_scipy_s_at_any_degrees_of_freedom(df, t):
-    ours = estimate_of(t, 1.0, df)
+    ours = up.Estimate(t, 1.0, df=df)
     assert ours.p_value == pytest.approx(2 * stats.t.sf(t, df), rel=1e-8, abs=1e-25)
     for level in (0.5, 0.95, 0.99999):
         assert ours.conf_int(level) == pytest.approx(stats.t.interval(level, df, t), rel=1e-9, abs=1e-9)

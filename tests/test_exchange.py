@@ -9,7 +9,8 @@ import pytest
 
 import unpooled as up
 from unpooled.cli import main
-from unpooled.simulation import design_a, design_b, discrete, tiny_sites
+from unpooled.simulation.designs import design_a, design_b
+from unpooled.simulation.hard_cases import discrete, tiny_sites
 
 
 def test_a_study_by_hand_in_three_exchanges(patients, tmp_path, monkeypatch, capsys):

@@ -12,7 +12,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 import unpooled as up
 from unpooled.numerics import draws, trees
 from unpooled.queries.trees import LocalTrees
-from unpooled.simulation import curved
+from unpooled.simulation.studies import curved
 
 
 def ate(study, policy=None, **options):

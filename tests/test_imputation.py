@@ -8,8 +8,9 @@ import statsmodels.formula.api as smf
 from statsmodels.imputation import mice
 
 import unpooled as up
-from unpooled.numerics.rubin import rubin
-from unpooled.simulation import gappy
+from unpooled.estimation.estimates import Estimates
+from unpooled.estimation.pooling import rubin
+from unpooled.simulation.studies import gappy
 
 FORMULA = "y ~ treated + x1 + x2 + x3"
 UCI = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal num".split()  # noqa: SIM905
@@ -19,8 +20,12 @@ def frame(study):
     return pd.DataFrame(study.rows.to_dict(as_series=False)).astype(float)
 
 
+def imputed(variances, df=np.inf):
+    return rubin([Estimates.of("a", [value], [[each]], df) for value, each in enumerate(variances, 1)])
+
+
 def test_rubin_s_rules_by_hand():
-    found = rubin([[1.0], [2.0], [3.0]], [[[0.5]], [[1.0]], [[1.5]]])
+    found = imputed([0.5, 1.0, 1.5])
     assert (found.values[0], found.covariance[0, 0]) == pytest.approx((2, 1 + 4 / 3))
     assert found.df[0] == pytest.approx(2 * (1 + 3 / 4) ** 2)
 
@@ -32,12 +37,12 @@ def test_the_degrees_of_freedom_are_barnard_and_rubin_s(complete, within):
     m, b = 3, 1.0
     share = (1 + 1 / m) * b / (within + (1 + 1 / m) * b)
     old, observed = (m - 1) / share**2, (complete + 1) / (complete + 3) * complete * (1 - share)
-    found = rubin([[1.0], [2.0], [3.0]], [[[within]]] * 3, [complete])
+    found = imputed([within] * 3, complete)
     assert found.df[0] == pytest.approx(old * observed / (old + observed)) and found.df[0] < complete
 
 
 def test_with_nothing_imputed_the_degrees_of_freedom_stay():
-    assert rubin([[1.0, 2.0]], [np.eye(2)], [7.7, np.inf]).df.tolist() == [7.7, np.inf]
+    assert rubin([Estimates.of("ab", [1.0, 2.0], np.eye(2), [7.7, np.inf])]).df.tolist() == [7.7, np.inf]
 
 
 @pytest.mark.parametrize("policy", [None, up.Policy()])
@@ -50,7 +55,9 @@ def test_imputing_adds_no_degrees_of_freedom_to_few_clusters(patients, policy):
         timed = up.survival_effect(
             sites, "time", "event", "treated", "age + dose", 1, cluster="ward", **options
         )
-        return np.array([effect._findings.effect.df, effect.means["treated"].df, timed.risk_difference.df])
+        return np.array(
+            [effect._effect.contrasts.first.df, effect.means["treated"].df, timed.risk_difference.df]
+        )
 
     gappy = rows.assign(dose=rows.dose.mask(np.random.default_rng(0).random(len(rows)) < 0.4))
     assert (dfs(gappy, missing="impute", imputations=5) < dfs(rows)).all()

@@ -11,7 +11,6 @@ import pytest
 from deployments import Bench
 
 import unpooled as up
-from unpooled.api.calls import for_plan
 from unpooled.cli import main
 from unpooled.privacy.accounting import calibrate
 from unpooled.site import approvals
@@ -202,7 +201,7 @@ def test_a_plans_code_does_not_cover_a_scope_that_arrives_later(plan, patients, 
         with bench.homes["lyon"].log() as log:
             (seen,) = approvals.bundles(approvals.pending(log))
         with pytest.raises(up.PolicyError):
-            up.glm(for_plan(federation, *msgspec.structs.astuple(seen.plan)), "poisson ~ dose")
+            up.glm(federation.for_plan(*msgspec.structs.astuple(seen.plan)), "poisson ~ dose")
     assert bench.site_command("lyon", "approve", seen.code) == 2
     with bench.homes["lyon"].log() as log:
         assert not approvals.standing(log)

@@ -13,7 +13,9 @@ import unpooled as up
 from unpooled.cli import main
 from unpooled.privacy import accounting, noise
 from unpooled.queries.private import Private
-from unpooled.simulation import BOUNDS, SLOPES, clinic, design_b
+from unpooled.simulation import clinic
+from unpooled.simulation.clinic import BOUNDS, SLOPES
+from unpooled.simulation.designs import design_b
 from unpooled.site.answering import Answerer
 
 PUBLIC = {
@@ -316,12 +318,12 @@ def test_a_private_model_of_pima_discriminates(data):
         (lambda p: up.glm(CLEAN, "gaussian ~ scale(age)", privacy=p), "would need the rows"),
         (
             lambda p: up.glm(CLEAN, FORMULA, "binomial", firth=True, privacy=p),
-            "'firth' can't be made private",
+            "firth can't be made private",
         ),
         (lambda p: up.glm(CLEAN, "gaussian ~ age", cluster="ward", privacy=p), "'cluster' can't be"),
         (
             lambda p: up.ate(CLEAN, "binomial", "treated", "age", strategy="meta", privacy=p),
-            "'strategy' can't be",
+            "strategy='meta' can't be",
         ),
         (lambda p: up.ate(CLEAN, "gamma", "treated", "age", privacy=p), "not 0/1 and has no bounds"),
         (lambda p: up.train(CLEAN, FORMULA, solver=up.FedAvg(local_steps=2), privacy=p), "local_steps"),

@@ -1,7 +1,5 @@
 """The round primitive, scopes, and the policy's rule for per-site outputs."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,9 +8,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import unpooled as up
-from unpooled.api.federation import run
 from unpooled.design.expressions import Column, Constant, call
-from unpooled.queries.rounds import Sample, ask, drive, gather
+from unpooled.numerics.steps import gather
+from unpooled.queries.rounds import Sample, ask, drive
 from unpooled.queries.schema import Describe, Histogram
 from unpooled.queries.scope import Scope
 
@@ -44,7 +42,7 @@ def test_gathered_analyses_share_rounds_and_get_their_own_answers(lengths):
 )
 def test_a_query_outside_the_scope_is_refused(patients, query, message):
     with pytest.raises(up.PolicyError, match=message):
-        run(up.Federation.from_frame(patients, "site"), SimpleNamespace(scope=SCOPE), lambda *_: ask(query))
+        up.Federation.from_frame(patients, "site").run(lambda: ask(query), SCOPE, "")
 
 
 def with_small_sites(patients):

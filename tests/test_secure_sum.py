@@ -13,7 +13,7 @@ from unpooled.design.expressions import Column
 from unpooled.privacy import ring
 from unpooled.privacy.keys import PrivateKey
 from unpooled.privacy.masks import mask
-from unpooled.queries.encoding import alike, decode, encode
+from unpooled.queries.encoding import alike, decode, encode, tag_of
 from unpooled.queries.rounds import Sample
 from unpooled.queries.schema import Histogram
 from unpooled.queries.scope import QUERIES
@@ -71,4 +71,4 @@ def test_a_record_survives_the_wire_and_junk_does_not():
 
 
 def test_each_query_has_plain_words():
-    assert set(KINDS) == {query.__name__ for query in QUERIES}
+    assert set(KINDS) == {tag_of(query) for query in QUERIES}

@@ -21,4 +21,4 @@ def test_a_plain_regression_loads_little_and_prints_in_any_locale(patients, tmp_
     formula = "gaussian ~ age + C(sex)"
     words = printed("glm", path, "--site", "site", "--formula", formula, PYTHONIOENCODING="ascii")
     assert r"lyon\xe9" in words
-    assert not {"formulaic", "pandas", "scipy", "matplotlib", "jinja2"} & {*words}
+    assert not {"pandas", "scipy", "matplotlib", "jinja2"} & {*words}

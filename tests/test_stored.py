@@ -11,6 +11,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
 import pandas as pd
 import pytest
 from deployments import Bench
@@ -18,11 +19,10 @@ from deployments import Bench
 import unpooled as up
 from unpooled.cli import main
 from unpooled.queries.encoding import decode
-from unpooled.queries.shapes import join
 from unpooled.report.disclosure import describe_reply, describe_scope
 from unpooled.site.log import Log
 from unpooled.transports.journal import Journal, Run
-from unpooled.transports.messages import Request
+from unpooled.transports.messages import Heading
 
 STORED = Path(__file__).parent / "stored"
 NEW_ROWS = pd.DataFrame({"x1": [-1.0, 0.5], "x3": [0, 1]})
@@ -51,9 +51,8 @@ def test_a_journal_keeps_its_requests_and_its_totals(stored):
     with closing(Journal(folder / "journal.sqlite")) as journal:
         for run, number in keys:
             found = journal.round(Run(run, "", ""), number, b"", b"")
-            assert len([join(*each) for each in found.totals.answers]) == len(
-                decode(found.request, Request).queries
-            )
+            assert decode(found.request, Heading).scope.roster
+            assert len(found.totals.answers) == len(msgspec.msgpack.decode(found.request)["queries"])
 
 
 def test_a_model_predicts_as_it_did(stored):

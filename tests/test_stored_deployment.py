@@ -12,16 +12,19 @@ from catalogue import CALLS, PRIVACY, rows
 from deployments import Bench
 
 import unpooled as up
-from unpooled.queries.encoding import decode
-from unpooled.queries.shapes import Split, join, leaves
+from unpooled.queries.encoding import decode, tag_of
+from unpooled.queries.shapes import Split, join, leaves, size
 from unpooled.report.disclosure import KINDS
 from unpooled.site import approvals
 from unpooled.transports.flare import kits
 from unpooled.transports.messages import AnyQuery
 
 STORED = sorted(Path(__file__).parent.glob("stored/format-*/deployment.tar.xz"))
-# The first release cut its grid of times from their mean, so its requests are not today's.
-CHANGED_METHOD = ["cox"]
+# The first release cut its grid of times from their mean, and a trial's meat was in another form.
+CHANGED_METHOD = ["cox", "trial_ate"]
+# A log or a journal shows these, and a run that holds one starts again.
+CHANGED_QUERIES = ["GlmClusters", "TrialSpread", "WeightedSlopes", "WeightedSpread"]
+CHANGED_ANSWERS = ["GlmClusters", "CoxScores", "WeightedSpread"]
 
 
 @pytest.fixture(params=STORED, ids=lambda archive: archive.parent.name)
@@ -48,9 +51,12 @@ def test_every_kind_of_query_and_answer_still_reads(place):
     stored = decode((place / "queries.msgpack").read_bytes(), dict[str, tuple[bytes, bytes]])
     assert len(stored) >= 52
     for kind, (query, answer) in stored.items():
-        assert decode(query, AnyQuery).words == KINDS[kind]
         shape, numbers = decode(answer, Split)
-        assert join(shape, numbers) is not None and [*leaves(shape)]
+        assert kind in KINDS and [*leaves(shape)] and size(shape) == len(numbers)
+        if kind not in CHANGED_QUERIES:
+            assert tag_of(type(decode(query, AnyQuery))) == kind
+        if kind not in CHANGED_ANSWERS:
+            assert join(shape, numbers) is not None
 
 
 def test_every_approval_still_holds(place, expected):
@@ -65,7 +71,8 @@ def test_every_approval_still_holds(place, expected):
 
 def test_a_finished_run_replays_and_costs_nothing(place, expected):
     bench = Bench.reopened(place)
-    for name, before in expected["finished"].items():
+    for name in expected["finished"].keys() - CHANGED_METHOD:
+        before = expected["finished"][name]
         with bench.connected() as sites:
             assert estimates(CALLS[name](sites).to_dict()) == pytest.approx(estimates(before))
     assert (bench.requests, charged(bench)) == ([], pytest.approx(expected["charged"]))

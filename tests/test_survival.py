@@ -1,6 +1,7 @@
 """Cox models and curves against statsmodels and plain second implementations."""
 
 import json
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -13,16 +14,14 @@ from hypothesis import strategies as st
 from statsmodels.duration.survfunc import CumIncidenceRight, survdiff
 
 import unpooled as up
-from unpooled.api.federation import run
-from unpooled.api.timing import timing_of
+from unpooled.analyses.calls import Call
 from unpooled.cli import main
-from unpooled.design.parsing import parse_where
 from unpooled.models.survival.curves import CurvePlan
 from unpooled.models.survival.grids import grid_of
 from unpooled.queries.follow_up import Axis
 from unpooled.queries.life_tables import EventTimes, TimeCounts
 from unpooled.queries.rounds import ask
-from unpooled.simulation import proportional_hazards
+from unpooled.simulation.survival import proportional_hazards
 
 TIMES = {"time": "time", "event": "event"}
 
@@ -251,7 +250,7 @@ def test_published_curves_hold_no_small_cell(seed, grid, late):
 
 
 def test_a_site_itself_refuses_exact_times():
-    plan = CurvePlan("", timing_of("time", "event", None, None), (), None)
+    plan, scope = CurvePlan.of(TIMES), Call("kaplan_meier", TIMES).scope(GUARDED)
     model, times = plan.timing.follow_up, np.arange(1.0, 400)
     for query in (
         lambda sample: EventTimes(sample, model),
@@ -259,15 +258,15 @@ def test_a_site_itself_refuses_exact_times():
         lambda sample: TimeCounts(sample, model, Axis(times, np.zeros(399, int), False)),
     ):
         with pytest.raises(up.PolicyError, match="min_cell"):
-            run(GUARDED, plan, lambda _, scope, query=query: ask(query(scope.sample)))
+            GUARDED.run(partial(ask, query(scope.sample)), scope, "")
     for options in ({"by": "SITE"}, {"where": "SITE == 's1'"}):
         with pytest.raises(up.PolicyError, match="itself alone"):
             up.kaplan_meier(GUARDED, **TIMES, **options)
     with pytest.raises(up.PolicyError, match="itself alone"):
         up.cox(GUARDED, "x1 + SITE", **TIMES)
-    alone = CurvePlan("", plan.timing, (), parse_where("SITE == 's1'"))
+    alone = Call("kaplan_meier", TIMES | {"where": "SITE == 's1'"}).scope(GUARDED)
     with pytest.raises(up.PolicyError, match="itself alone"):
-        run(GUARDED, alone, lambda _, scope: ask(TimeCounts(scope.sample, model, grid_of(times[:3]))))
+        GUARDED.run(lambda: ask(TimeCounts(alone.sample, model, grid_of(times[:3]))), alone, "")
 
 
 def test_real_sites_give_what_a_rehearsal_gives(tmp_path):
@@ -336,7 +335,7 @@ def test_bad_input_names_its_cause(options, error, words):
     ("arguments", "words"),
     [
         (["cox", "--covariates", "x1 + stage", "--strata", "SITE,x2"], "hazard ratio"),
-        (["kaplan-meier", "--by", "stage", "--grid", "1,2,3"], "at risk"),
+        (["kaplan-meier", "--by", "stage", "--grid", "1,2,3"], "At risk"),
         (["cumulative-incidence", "--competing", "other"], "incidence"),
         (["log-rank", "--by", "x2", "--grid", "10"], "chi-square"),
     ],

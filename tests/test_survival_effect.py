@@ -14,7 +14,7 @@ from scipy.optimize import brentq
 import unpooled as up
 from unpooled.cli import main
 from unpooled.models.survival import times
-from unpooled.simulation import treated_survival
+from unpooled.simulation.survival import treated_survival
 
 CALL = {"time": "time", "event": "event", "treatment": "treated", "covariates": "x1 + x2", "horizon": 3}
 PLAIN = {"weights": "shared", "propensity_model": "logistic", "site_effects": "none"}

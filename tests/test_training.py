@@ -13,7 +13,9 @@ from sklearn.metrics import brier_score_loss, log_loss, roc_auc_score
 import unpooled as up
 from unpooled.cli import main
 from unpooled.numerics import networks
-from unpooled.simulation import confounded, design_a, ordered_events
+from unpooled.simulation.clinic import ordered_events
+from unpooled.simulation.designs import design_a
+from unpooled.simulation.hard_cases import confounded
 
 FORMULA = "binomial ~ age + sex + dose"
 

@@ -10,10 +10,10 @@ import msgspec
 import msgspec.inspect as types
 
 import unpooled as up
-from unpooled.api.models import Saved
 from unpooled.queries.encoding import tag_of
 from unpooled.queries.scope import Scope
 from unpooled.queries.sums import Sums
+from unpooled.results.models import Saved
 from unpooled.transports.messages import Reply, Request
 
 NAMES = Path(__file__).parent / "stored" / "wire.json"
@@ -60,7 +60,7 @@ def test_a_rename_or_a_new_optional_field_leaves_a_scope_its_digest(patients):
     class Renamed(Scope, frozen=True, tag="Scope"):
         newer: int = 0
 
-    scope = up.glm(up.Federation.from_frame(patients, "site"), "gaussian ~ age")._traffic.scope
+    scope = up.glm(up.Federation.from_frame(patients, "site"), "gaussian ~ age")._run.traffic.scope
     fields = msgspec.structs.astuple(scope)
     assert Renamed(*fields).digest == scope.digest != Renamed(*fields, 1).digest
 

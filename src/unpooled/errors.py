@@ -1,7 +1,9 @@
 """The errors and warnings that users see."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from difflib import get_close_matches
+from typing import Any
 
 # What precedes a password, and then the password. A path folds // into /, and a quotation may be cut short.
 _PASSWORDS = [
@@ -87,6 +89,15 @@ def listing(names: Iterable[str], most: int = 8) -> str:
     quoted = [repr(name) for name in names]
     rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest
+
+
+def check_keys(given: Iterable[Any], known: Collection[str], what: str) -> None:
+    """Refuse a key that is not known, with the nearest that is."""
+    for key in given:
+        if key not in known:
+            near = get_close_matches({"eligibility": "where"}.get(key, str(key)), known, 1)
+            hint = f"Did you mean {near[0]!r}?" if near else f"Those are {listing(dict.fromkeys(known), 50)}."
+            raise InputError(f"{key!r} is not {what}. {hint}")
 
 
 def check_choice(option: str, value: object, choices: Sequence[str]) -> None:

@@ -4,12 +4,13 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
 from unpooled.causal.complete_cases import check_complete_cases
-from unpooled.causal.plan import AtePlan, filled, present
+from unpooled.causal.plan import WHOLE_SITE, EffectPlan, filled, present
 from unpooled.design.expressions import Expression, call
 from unpooled.design.factors import RARE, Categorical, Factor, Numeric, is_site
 from unpooled.design.formulas import Variable, variables_in
@@ -21,24 +22,29 @@ from unpooled.models.outcomes import check_coding
 from unpooled.models.setup import Agreed, agree, design_notes, design_of, fit_expression, moments_of
 from unpooled.numerics.linalg import independent
 from unpooled.numerics.newton import CHECKED, GUESSED, Stopping
-from unpooled.queries.rounds import Analysis, Fold, Sample, ask, gather, together
+from unpooled.numerics.steps import gather
+from unpooled.queries.rounds import Analysis, Fold, Sample, ask, together
 from unpooled.queries.schema import CrossProducts, Moments
 from unpooled.queries.scope import Scope
 
-ARMS = ("control", "treated")
+P = TypeVar("P", bound=EffectPlan)
+
+MAX_ARMS = 10
+# With this many sites, none with two arms, it is sites that were assigned.
+_CLUSTER_TRIAL_SITES = 6
 _INDICATOR_SCALE = 0.5
 
 
 @dataclass(frozen=True)
 class Cohort:
-    """The models' designs are standardised and of full rank. `balance` has every level of each category.
+    """An effect after set-up: its rows, its outcome, and its models' designs, standardised and of full rank.
 
-    `moments` are the outcome's, and `arms` counts the controls and the treated. A quick analysis sends scouts
-    ahead, each with one `candidate` for the weights. If some rows lack the outcome, the rest are `observed`.
-    `lenses` are the designs of the subgroups, and then of the modifiers.
+    `moments` are the outcome's, and `arms` counts each arm's rows. `balance` has every level of each
+    covariate, and so has each design in `subgroups`. If some rows lack the outcome, the rest are `observed`.
+    A quick analysis sends scouts ahead, each with one `candidate` for the weights.
     """
 
-    plan: AtePlan
+    plan: EffectPlan
     sample: Sample
     roster: tuple[str, ...]
     outcome: Expression
@@ -52,7 +58,8 @@ class Cohort:
     notes: list[str]
     candidate: str | None = None
     observed: Expression | None = None
-    lenses: tuple[Design, ...] = ()
+    subgroups: tuple[Design, ...] = ()
+    modifiers: Design | None = None
 
     @property
     def n(self) -> int:
@@ -64,7 +71,21 @@ class Cohort:
 
     @property
     def has_bystander(self) -> bool:
-        return bool(self.flow.counts.used[2])
+        return bool(self.flow.counts.armless)
+
+    @property
+    def cluster(self) -> Expression | None:
+        """The plan's clusters, or else the sites if it seems that they were assigned to arms."""
+        plan, counts = self.plan, self.flow.counts
+        assigned = not counts.within and counts.sites >= _CLUSTER_TRIAL_SITES
+        return plan.cluster or (
+            WHOLE_SITE if assigned and plan.site_effects == "test" and not plan.quick else None
+        )
+
+    def against_rest(self, arm: int) -> "Cohort":
+        """The same rows in two arms: this one as the treated, and all others as controls."""
+        plan, size = dataclasses.replace(self.plan, against_rest=arm), self.arms[arm]
+        return dataclasses.replace(self, plan=plan, arms=np.array([self.arms.sum() - size, size]))
 
     def training(self, fold: Fold | None) -> "Cohort":
         """The rows that fit the models which score a fold."""
@@ -92,86 +113,114 @@ class Cohort:
         return GUESSED if self.candidate else CHECKED if self.plan.quick else usual
 
 
-def assemble(plan: AtePlan, scope: Scope) -> Analysis[Cohort]:
-    sample = scope.sample
-    outcomes = yield from gather(fit_expression(sample, each) for each in (plan.response, *plan.controls))
-    levels = [Variable(str(plan.treatment), call("C", plan.treatment))] if plan.treated is not None else []
+def with_levels(plan: P, sample: Sample) -> Analysis[P]:
+    """A plan that names its control needs the treatment's other levels first, to number the arms."""
+    if plan.control is None:
+        return plan
+    levels = yield from _levels_of(plan, sample)
+    if RARE in levels or not 2 <= len(levels) <= MAX_ARMS or plan.control not in levels:
+        raise DataError(
+            f"The treatment {str(plan.treatment)!r} must have 2 to {MAX_ARMS} levels that are not rare, one "
+            f"of them {plan.control!r}, but has {listing(levels)}. Choose among them with where."
+        )
+    if taken := {"site", "arm"} & {*levels}:
+        raise DataError(f"An arm can't be called {listing(taken)}. Give it another name with recodes.")
+    return dataclasses.replace(
+        plan, levels=(plan.control, *(each for each in levels if each != plan.control))
+    )
+
+
+def check_treatment(plan: EffectPlan, sample: Sample) -> Analysis[None]:
+    """A treatment with a named level must have one other. Each site checks a plain 0/1 one for itself."""
+    if plan.treated is None:
+        return
+    levels, name = (yield from _levels_of(plan, sample)), str(plan.treatment)
+    if len({*levels} - {RARE} if plan.quick else levels) > 2:
+        raise DataError(
+            f"The treatment {name!r} must be binary, but has the levels {listing(levels)}. Keep two levels "
+            "with where, declare unknown values with missing_codes, or name the control in place of treated."
+        )
+    if not {plan.treated, RARE} & {*levels}:
+        raise DataError(f"The treatment {name!r} has no level {plan.treated!r}, only {listing(levels)}.")
+
+
+def _levels_of(plan: EffectPlan, sample: Sample) -> Analysis[tuple[str, ...]]:
+    variable = Variable(str(plan.treatment), call("C", plan.treatment))
+    factor = (yield from agree(sample, [variable], plan.quick))[variable].factor
+    assert isinstance(factor, Categorical)
+    return factor.levels
+
+
+def assemble(plan: EffectPlan, scope: Scope) -> Analysis[Cohort]:
+    """Trials fit by least squares, which drops an empty level as aliased and needs no scaled columns."""
+    sample, hasty = scope.sample, plan.quick or plan.randomised
+    outcomes = yield from gather(
+        fit_expression(sample, each) for each in (plan.response, *plan.negative_controls)
+    )
     if plan.target is not None and plan.target not in scope.roster:
         raise InputError(f"There is no site {plan.target!r} to be the target, only {listing(scope.roster)}.")
-    flow, agreed, described, summaries, treatment = yield from together(
+    flow, agreed, described, summaries = yield from together(
         take_census(sample, plan.recorded_arm),
-        agree(sample, plan.variables, plan.quick),
-        agree(sample, dict.fromkeys([*plan.subgroups, *variables_in(plan.modifiers)])),
+        agree(sample, plan.variables, hasty),
+        agree(sample, dict.fromkeys([*plan.subgroup_categories, *variables_in(plan.modifiers)])),
         gather(moments_of(sample, each) for each in outcomes),
-        agree(sample, levels, plan.quick),
     )
-    outcome, moments = outcomes[0], summaries[0]
-    for each in treatment.values():
-        _check_levels(each.factor, plan.treated, plan.quick)
-    for arm, size in zip(ARMS, flow.counts.used, strict=False):
-        if not size:
-            raise OverlapError(
-                f"No {arm} rows are left, at any site. Check {str(plan.treatment)!r} and where."
-            )
-    if not moments.sd and not plan.is_blind:
-        raise DataError(
-            f"The outcome {str(plan.outcome)!r} is the same in every row used. {' '.join(flow.notes)}"
-        )
-    if plan.missing is None:
-        check_complete_cases(flow, sample, plan.outcome)
+    _check_rows(plan, sample, flow, summaries[0])
     yield from gather(
         check_coding(sample, *each, flow.counts.min_cell) for each in zip(outcomes, summaries, strict=True)
     )
-
-    if (
-        any(each.merges_sites or _is_merged_site(each.factor) for each in agreed.values())
-        and flow.counts.within
-    ):
-        # The covariate can't tell those sites apart, so terms that stay at the sites do it.
-        plan = dataclasses.replace(plan, site_effects="adjust")
-    formulas = list(dict.fromkeys([plan.propensity_terms, plan.outcome_terms]))
-    designs = [design_of(terms, agreed) for terms in formulas]
+    notes = [*flow.notes]
+    designs = [
+        design_of(terms, agreed) for terms in dict.fromkeys([plan.propensity_terms, plan.outcome_terms])
+    ]
+    if not plan.randomised:
+        notes += design_notes(agreed)
+        if flow.counts.within and any(
+            each.merges_sites or _is_merged_site(each.factor) for each in agreed.values()
+        ):
+            # The covariate can't tell those sites apart, so terms that stay at the sites do it.
+            plan = dataclasses.replace(plan, site_effects="adjust")
     if plan.quick:
         designs = [_roughly_standardised(design, agreed) for design in designs]
-    else:
+    elif not plan.randomised:
         designs = yield from gather(_standardise(sample, design) for design in designs)
-    discrete = any(agreed[variable].is_discrete for term in plan.propensity_terms for variable in term)
-    joined = [
-        f"{listing(plan.joined)} joined the covariates, for the headline too, which needs its values."
-    ] * bool(plan.joined)
-    lenses = [design_of(((each,),), described) for each in plan.subgroups]
-    lenses += [design_of(plan.modifiers, described)] if plan.modifiers else []
+    if plan.joined:
+        notes.append(
+            f"{listing(plan.joined)} joined the covariates, for the headline too, which needs its values."
+        )
     return Cohort(
         plan=plan,
         sample=sample,
         roster=scope.roster,
-        outcome=outcome,
-        moments=moments,
-        arms=flow.counts.used[:2],
+        outcome=outcomes[0],
+        moments=summaries[0],
+        arms=flow.counts.arms,
         propensity_design=designs[0],
         outcome_design=designs[-1],
         balance=_balance(agreed),
-        discrete=discrete,
+        discrete=any(agreed[variable].is_discrete for term in plan.propensity_terms for variable in term),
         flow=flow,
-        notes=[*flow.notes, *design_notes(agreed), *joined],
-        lenses=tuple(lenses),
-    ).with_outcome(outcome, moments)
+        notes=notes,
+        subgroups=tuple(design_of(((each,),), described) for each in plan.subgroup_categories),
+        modifiers=design_of(plan.modifiers, described) if plan.modifiers[1:] else None,
+    ).with_outcome(outcomes[0], summaries[0])
+
+
+def _check_rows(plan: EffectPlan, sample: Sample, flow: Flow, outcome: Moments) -> None:
+    for arm in np.flatnonzero(flow.counts.arms == 0):
+        raise OverlapError(
+            f"No {plan.arm_labels[arm]} rows are left, at any site. Check {str(plan.treatment)!r} and where."
+        )
+    if plan.has_mean and not outcome.sd:
+        raise DataError(
+            " ".join([f"The outcome {str(plan.outcome)!r} is the same in every row used.", *flow.notes])
+        )
+    if plan.missing is None:
+        check_complete_cases(flow, sample, plan.arm_labels, None if plan.randomised else plan.outcome)
 
 
 def _is_merged_site(factor: Factor) -> bool:
     return is_site(factor) and RARE in factor.levels
-
-
-def _check_levels(factor: Categorical, treated: str | None, quick: bool) -> None:
-    if len(set(factor.levels) - {RARE} if quick else factor.levels) > 2:
-        raise DataError(
-            f"The treatment {factor.label!r} must be binary, but has the levels {listing(factor.levels)}. "
-            "Keep two with where, or declare unknown values with missing_codes."
-        )
-    if treated not in factor.levels and not any(level.startswith("(") for level in factor.levels):
-        raise DataError(
-            f"The treatment {factor.label!r} has no level {treated!r}, only {listing(factor.levels)}."
-        )
 
 
 def _standardise(sample: Sample, design: Design) -> Analysis[Design]:

@@ -1,20 +1,20 @@
 """What an analysis of complete cases loses, and when that is too much to leave to a default."""
 
+from collections.abc import Sequence
+
 from unpooled.design.expressions import Expression, columns_in
 from unpooled.errors import DataError, listing
 from unpooled.models.flow import Flow
 from unpooled.queries.rounds import Sample
 
-_ARMS = ("control rows", "treated rows")
 
-
-def heavy_loss(flow: Flow, sample: Sample) -> str | None:
-    """A sentence on the rows left out for a missing value, if they are over a tenth of either arm.
+def heavy_loss(flow: Flow, sample: Sample, labels: Sequence[str]) -> str | None:
+    """A sentence on the rows left out for a missing value, if they are over a tenth of any arm.
 
     Rows that lack the treatment are in some arm, so a tenth of all rows counts too.
     """
     counts = flow.counts
-    arms = [*zip(_ARMS, counts.missing, counts.used, strict=False)]
+    arms = [*zip((f"{label} rows" for label in labels), counts.missing, counts.used, strict=False)]
     heavy = [(name, lost, used) for name, lost, used in arms if 9 * lost > used]
     if not heavy and 9 * counts.missing.sum() > counts.used.sum():
         heavy = [("rows", counts.missing.sum(), counts.used.sum())]
@@ -36,9 +36,11 @@ def heavy_loss(flow: Flow, sample: Sample) -> str | None:
     return f"Complete cases leave out {' and '.join(losses)}, for lack of a value {cause}."
 
 
-def check_complete_cases(flow: Flow, sample: Sample, weighable: Expression | None = None) -> None:
+def check_complete_cases(
+    flow: Flow, sample: Sample, labels: Sequence[str], weighable: Expression | None
+) -> None:
     """Stop at a heavy loss. `weighable` is the outcome, if the analysis can weight for its missing values."""
-    if (loss := heavy_loss(flow, sample)) is None:
+    if (loss := heavy_loss(flow, sample, labels)) is None:
         return
     lacking, outcome = _lacking(flow, sample), {*columns_in(weighable)} - {*sample.optional}
     weighting = ""

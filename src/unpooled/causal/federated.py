@@ -1,17 +1,18 @@
 """The federated estimate: local propensities aggregated by federation weights, checked for site effects."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple, Protocol, Self
 
 from unpooled.causal.cohort import Cohort
-from unpooled.causal.effects import Effect, estimate
-from unpooled.causal.findings import Chosen, Findings, SiteEffects
-from unpooled.causal.fits import Crossed, Models, fit_folds
+from unpooled.causal.contrasts import Effect
+from unpooled.causal.findings import Comparison, Findings, SiteEffects
+from unpooled.causal.fits import Crossed, Fits, Models, fit_folds
 from unpooled.causal.groups import Roster, choose_groups
+from unpooled.causal.means import WeightedMeans
 from unpooled.causal.overlap import Support, check_overlap
 from unpooled.causal.site_test import LEVEL, SiteTest, run_site_test
-from unpooled.errors import DataError, OverlapError
-from unpooled.queries.propensities import Propensity
+from unpooled.errors import ConvergenceError, DataError, OverlapError
 from unpooled.queries.rounds import Analysis, attempt, done, together
 
 _UNSETTLED = (
@@ -22,62 +23,123 @@ _HASTY = (
     "With quick=True the site test runs on unconverged models and raises more false alarms, and only sites "
     "with overlap of their own can be adjusted for."
 )
-WIDENED = "The headline interval is widened to allow for the adjusted one, in case the test missed some."
+_WIDENED = "The headline interval is widened to allow for the adjusted one, in case the test missed some."
 
 
-CLUSTERED = "Each site has one arm, so the interval treats sites as the units, as in a cluster trial."
+_CLUSTERED = "Each site has one arm, so the interval treats sites as the units, as in a cluster trial."
 
 
-def analyse(cohort: Cohort) -> Analysis[Findings]:
-    roster = choose_groups(cohort)
-    folds = yield from fit_folds(cohort, roster)
+class Outcome(Protocol):
+    """What an effect is on: a mean, or a time to an event."""
+
+    def fitted(self, cohort: Cohort) -> Analysis[Self]:
+        """Whatever it needs besides the models of the treatment, in the same rounds as those."""
+
+    def comparison(self, cohort: Cohort, models: Crossed) -> Comparison: ...
+
+    def test_sites(
+        self, cohort: Cohort, roster: Roster, folds: Sequence[Fits]
+    ) -> Analysis[SiteTest | None]: ...
+
+
+class _MeanOutcome:
+    def fitted(self, cohort: Cohort) -> Analysis[Self]:
+        return done(self)
+
+    def comparison(self, cohort: Cohort, models: Crossed) -> Comparison:
+        return WeightedMeans(cohort, models)
+
+    def test_sites(self, cohort: Cohort, roster: Roster, folds: Sequence[Fits]) -> Analysis[SiteTest | None]:
+        return run_site_test(cohort, roster, folds) if folds[0].test else done(None)
+
+
+_MEAN = _MeanOutcome()
+
+
+class _Variant(NamedTuple):
+    """The analysis with or without adjustment for site. Only one that weights anew has its own `support`."""
+
+    comparison: Comparison
+    support: Support | None
+    effect: Effect
+
+
+def analyse(cohort: Cohort, outcome: Outcome = _MEAN) -> Analysis[Findings]:
+    """Estimate the effect with and without adjustment for site, test for site effects, and choose."""
+    plan, roster = cohort.plan, choose_groups(cohort)
+    folds, outcome = yield from together(fit_folds(cohort, roster), outcome.fitted(cohort))
     main, local = [each.main for each in folds], [each.local for each in folds]
     within = (
         [each.adjusted for each in folds if each.adjusted] if all(each.adjusted for each in folds) else []
     )
 
-    def adjusting() -> Analysis[tuple[Any, SiteTest | None, Crossed, Effect | None]]:
-        own, test = yield from together(
-            attempt(_within_sites(cohort, roster, main, within, local), OverlapError, DataError)
+    def variant(models: Crossed, weighted: Crossed) -> Analysis[_Variant]:
+        """Lack of overlap is the first thing to report, and its sums share the estimate's first round."""
+        comparison = outcome.comparison(cohort, models)
+        support, effect = yield from together(
+            check_overlap(cohort, weighted, roster, local) if weighted else done(None), comparison.effect()
+        )
+        return _Variant(comparison, support, effect)
+
+    def adjusting() -> Analysis[tuple[_Variant | None, SiteTest | None]]:
+        # The G-formula uses no weights, so it needs no overlap within sites.
+        weighted = main if plan.estimator == "gformula" else within
+        found, test = yield from together(
+            attempt(variant(within, weighted), OverlapError, DataError, ConvergenceError)
             if within
             else done(None),
-            run_site_test(cohort, roster, folds) if folds[0].test else done(None),
+            outcome.test_sites(cohort, roster, folds),
         )
-        if isinstance(own, tuple):
-            return own, test, within, own[0]
-        models = [] if cohort.plan.quick else _extrapolating(cohort, roster, main, within, test)
-        shifted = yield from attempt(estimate(cohort, models), DataError) if models else done(None)
-        return own, test, models, shifted if isinstance(shifted, Effect) else None
+        if not isinstance(found, _Variant) and not plan.quick:
+            models = _extrapolating(cohort, roster, main, within, test)
+            found = yield from attempt(variant(models, []), DataError) if models else done(None)
+        return found if isinstance(found, _Variant) else None, test
 
-    support, effect, (own, test, within, adjusted) = yield from together(
-        check_overlap(cohort, main, roster, local), estimate(cohort, main), adjusting()
-    )
-    adjusted_support = own[1] if isinstance(own, tuple) else support
+    unadjusted, (adjusted, test) = yield from together(variant(main, main), adjusting())
+    return _chosen(cohort, roster, folds[0].weights, unadjusted, adjusted, test)
 
-    verdict = verdict_on(cohort, roster, test, adjusted, within=isinstance(own, tuple))
-    if effect.clusters == cohort.flow.counts.sites and not cohort.flow.counts.within:
-        verdict = SiteEffects("not tested", CLUSTERED)
-    verdict = replace(verdict, unadjusted=effect, adjusted=adjusted)
-    notes, chosen = [*effect.notes], Chosen(roster, main)
+
+def _chosen(
+    cohort: Cohort,
+    roster: Roster,
+    weights: str,
+    unadjusted: _Variant,
+    adjusted: _Variant | None,
+    test: SiteTest | None,
+) -> Findings:
+    plan, counts, (comparison, support, effect) = cohort.plan, cohort.flow.counts, unadjusted
+    within = adjusted is not None and adjusted.support is not None
+    verdict = _verdict(cohort, roster, test, adjusted, within)
+    if effect.contrasts.clusters == counts.sites and not counts.within:
+        verdict = SiteEffects("not tested", _CLUSTERED)
+    verdict = replace(verdict, unadjusted=effect, adjusted=adjusted.effect if adjusted else None)
+    notes, comparisons = [*effect.contrasts.notes], [comparison]
     if verdict.use_adjusted and adjusted is not None:
-        effect, support, chosen = adjusted, adjusted_support, Chosen(roster, within, adjusted=True)
-        with_one_arm = (~roster.arms[: len(roster.groups.own)].all(axis=1)).sum()
-        if not isinstance(own, tuple) or with_one_arm > cohort.has_bystander:
+        effect, support, comparisons = adjusted.effect, adjusted.support or support, [adjusted.comparison]
+        lacking_an_arm = (~roster.arms[: len(roster.groups.own)].all(axis=1)).sum()
+        if plan.has_mean and (not within or lacking_an_arm > cohort.has_bystander):
             notes.append(_UNSETTLED)
-    elif verdict.status == "passed" and isinstance(own, tuple) and cohort.plan.weights == "auto":
+    elif verdict.status == "passed" and adjusted and within and plan.weights == "auto":
         # Site effects too small for the test still bias the estimate, and the adjusted one shows how far.
-        effect, verdict = effect.widened(own[0]), replace(verdict, reason=f"{verdict.reason} {WIDENED}")
-        chosen = Chosen(roster, main, rival=within)
-    elif verdict.status == "rejected" or (verdict.status == "untestable" and cohort.flow.counts.sites == 2):
+        effect, verdict = (
+            effect.widened(adjusted.effect),
+            replace(verdict, reason=f"{verdict.reason} {_WIDENED}"),
+        )
+        comparisons.append(adjusted.comparison)
+    elif verdict.status == "rejected" or (
+        verdict.status == "untestable" and (counts.sites == 2 or not plan.has_mean)
+    ):
         notes.append(verdict.reason)
-    if cohort.plan.quick and verdict.status == "rejected":
+    if plan.quick and verdict.status == "rejected":
         notes.append(_HASTY)
-    if "neural" in (folds[0].weights, cohort.plan.outcome_model):
+    if "neural" in (weights, plan.outcome_model):
         notes.append("With a network the interval may be too narrow. Compare with the default, or boosting.")
-    if folds[0].weights in ("density", "mixture") and cohort.discrete:
+    if weights in ("density", "mixture") and cohort.discrete:
         notes.append("Gaussian densities describe discrete covariates poorly. Compare with weights='auto'.")
-    notes = [*cohort.notes, *support.notes, *notes]
-    return Findings(cohort, effect, support, folds[0].weights, verdict, notes, chosen=chosen)
+    assert support is not None
+    return Findings(
+        cohort, effect, [*cohort.notes, *support.notes, *notes], comparisons, support, weights, verdict
+    )
 
 
 def _extrapolating(
@@ -90,25 +152,15 @@ def _extrapolating(
     many = roster.sizes[-1] > roster.sizes.sum() / 10
     others_differ = roster.other_sites > 1 and (many or test.small_sites_differ)
     # A site's shift in a subgroup would describe its patients there.
-    withheld = any(design.without(roster.withheld).terms != design.terms for design in cohort.lenses)
+    designs = filter(None, (*cohort.subgroups, cohort.modifiers))
+    withheld = any(design.without(roster.withheld).terms != design.terms for design in designs)
     if within[0].outcomes and (others_differ or withheld):
         return [replace(each, outcomes=own.outcomes) for each, own in zip(main, within, strict=True)]
     shifts = [] if test.small_sites_differ or withheld else test.shifts
     return [replace(each, shifts=own) for each, own in zip(main, shifts, strict=False)]
 
 
-def _within_sites(
-    cohort: Cohort, roster: Roster, main: Crossed, within: Crossed, local: list[Propensity | None]
-) -> Analysis[tuple[Effect, Support]]:
-    # The G-formula uses no weights, so it needs no overlap within sites.
-    weighted = main if cohort.plan.estimator == "gformula" else within
-    support, effect = yield from together(
-        check_overlap(cohort, weighted, roster, local), estimate(cohort, within)
-    )
-    return effect, support
-
-
-def verdict_on(
+def _verdict(
     cohort: Cohort, roster: Roster, test: SiteTest | None, adjusted: object, within: bool
 ) -> SiteEffects:
     plan, counts = cohort.plan, cohort.flow.counts

@@ -1,18 +1,24 @@
-"""What a treatment-effect analysis finds."""
+"""What an analysis of a treatment's effect finds."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from unpooled.causal.cohort import Cohort
-from unpooled.causal.effects import Effect
-from unpooled.causal.fits import Crossed
-from unpooled.causal.groups import Roster
+from unpooled.causal.contrasts import Effect
 from unpooled.causal.overlap import Support
-from unpooled.design.values import Floats
+from unpooled.design.matrices import Design
+from unpooled.estimation.estimates import Estimates, HasEstimates
+from unpooled.estimation.pooling import Heterogeneity
+from unpooled.models.flow import Flow
+from unpooled.queries.rounds import Analysis
 
 
 @dataclass(frozen=True)
-class SiteEffects:
-    """`status` is "passed", "rejected", "untestable" or "not tested". `reason` explains the choice."""
+class SiteEffects(HasEstimates):
+    """`status` is "passed", "rejected", "untestable" or "not tested". `reason` explains the choice.
+
+    `external` is the external controls' outcome less that of like internal ones, with its standard error.
+    """
 
     status: str
     reason: str
@@ -24,36 +30,28 @@ class SiteEffects:
 
 
 @dataclass(frozen=True)
-class Heterogeneity:
-    """Cochran's Q with its p-value, I squared, and DerSimonian and Laird's between-site variance."""
+class Subgroups(HasEstimates):
+    """The `contrasts` in each level that has them, named by arm and level, and the levels' `sizes`.
 
-    q: float
-    p_value: float
-    i_squared: float
-    tau_squared: float
+    The test of interaction uses the same contrasts `unwidened` by any rival analysis.
+    """
 
-
-@dataclass(frozen=True)
-class Chosen:
-    """The models behind the headline, whether they are `adjusted` for site, and any that widened it."""
-
-    roster: Roster
-    models: Crossed
-    adjusted: bool = False
-    rival: Crossed = ()
+    contrasts: Estimates
+    unwidened: Estimates
+    sizes: dict[str, int]
 
 
-@dataclass(frozen=True)
-class Contrasts:
-    """Several effects with their joint covariance. `sizes` counts the rows behind each, if it may be told."""
+class Comparison(Protocol):
+    """A cohort with its fitted models, which can compare the arms. Each kind of outcome has its own."""
 
-    effects: dict[str, Effect]
-    covariance: Floats
-    sizes: dict[str, int] = field(default_factory=dict)
+    def effect(self) -> Analysis[Effect]: ...
+
+    def by_subgroup(self, levels: Design) -> Analysis[Subgroups]:
+        """`levels` has an indicator for each. Those with too few rows or events are left out."""
 
 
 @dataclass(frozen=True)
-class Fragility:
+class Fragility(HasEstimates):
     """Sensitivity analyses. A text in place of an effect says why there is none.
 
     `recorded` is the effect on having an outcome, and `bounds` those with missing outcomes at their extremes.
@@ -68,16 +66,26 @@ class Fragility:
 
 
 @dataclass(frozen=True)
-class Findings:
+class Findings(HasEstimates):
+    """The effect, and whatever else the analysis's strategy and options add to it.
+
+    `comparisons` has the one behind the effect, and then any rival that widened its interval. `weights` names
+    the method of the federation weights. A meta-analysis has `local_effects`.
+    """
+
     cohort: Cohort
     effect: Effect
-    support: Support
-    weights: str
-    site_effects: SiteEffects
     notes: list[str]
-    local_effects: dict[str, Effect] | None = None
+    comparisons: list[Comparison] = field(default_factory=list)
+    support: Support | None = None
+    weights: str = ""
+    site_effects: SiteEffects | None = None
+    local_effects: dict[str, Effect] = field(default_factory=dict)
     heterogeneity: Heterogeneity | None = None
-    chosen: Chosen | None = None
-    subgroups: dict[str, Contrasts] = field(default_factory=dict)
-    projection: Contrasts | None = None
+    subgroups: dict[str, Subgroups] = field(default_factory=dict)
+    projection: Estimates | None = None
     fragility: Fragility | None = None
+
+    @property
+    def flow(self) -> Flow:
+        return self.cohort.flow

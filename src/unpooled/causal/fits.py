@@ -20,11 +20,12 @@ from unpooled.causal.nuisance import (
 from unpooled.causal.weights import Weights, fit_weights, uniform
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError
+from unpooled.numerics.steps import gather
 from unpooled.queries.effects import Estimator
 from unpooled.queries.membership import FederationWeights
 from unpooled.queries.outcomes import Outcomes
 from unpooled.queries.propensities import KnownPropensity, Propensity
-from unpooled.queries.rounds import Analysis, Fold, Sample, attempt, done, gather, together
+from unpooled.queries.rounds import Analysis, Fold, Sample, attempt, done, together
 from unpooled.queries.site_effects import Shifts, SiteModels
 from unpooled.queries.weighting import Slopes, Target, Weigher
 
@@ -54,7 +55,7 @@ class Models:
     def propensity(self) -> Propensity | KnownPropensity:
         if isinstance(self.local, KnownPropensity):
             return self.local
-        return structs.replace(self.local.model, weights=_model(self.weights))
+        return self.local.model.aggregated(_model(self.weights))
 
     def scored(self, sample: Sample) -> Sample:
         return sample if self.fold is None else structs.replace(sample, fold=self.fold)
@@ -97,7 +98,7 @@ def direction(fitted: object, gradient: Floats, derivatives: Floats | None) -> F
 class Fits:
     """`adjusted` has each row's own propensity and site terms. `test` is what the site test needs.
 
-    `local` and `membership` are the two parts of the aggregated propensity.
+    `local` has each group's own propensity, and for the test `aggregated` has their average over groups.
     """
 
     main: Models
@@ -105,7 +106,7 @@ class Fits:
     local: Propensity | None = None
     adjusted: Models | None = None
     test: SiteModels | None = None
-    membership: Weights | None = None
+    aggregated: Propensity | None = None
 
 
 def fit_folds(cohort: Cohort, roster: Roster) -> Analysis[list[Fits]]:
@@ -165,7 +166,7 @@ def _fit_both(cohort: Cohort, roster: Roster) -> Analysis[Fits]:
     sites, by_site = cohort.without_columns(roster.withheld), for_adjustment(cohort, roster)
     last, rest_differs = len(by_site.groups) - 1, by_site.other_sites > 1
 
-    def aggregating() -> Analysis[tuple[list[Local | None], Weights, Models]]:
+    def aggregating() -> Analysis[tuple[list[list[Local | None] | None], Weights, Models]]:
         fits, weights = yield from together(
             gather(
                 fit_local(sites, roster, group, plan.is_plain and not shared)
@@ -185,7 +186,7 @@ def _fit_both(cohort: Cohort, roster: Roster) -> Analysis[Fits]:
     (fits, weights, main), pooled, outcomes, recorded, *adjusted_fits = yield from together(
         aggregating(),
         fit_local(cohort, everyone, 0, plan.is_plain) if shared else done(None),
-        fit_outcomes(cohort) if testing or plan.models_outcomes else done(None),
+        fit_outcomes(cohort) if (testing and plan.has_mean) or plan.models_outcomes else done(None),
         fit_recorded(cohort),
         *(
             attempt(analysis, ConvergenceError) if adjusting and needed else done(None)
@@ -206,14 +207,15 @@ def _fit_both(cohort: Cohort, roster: Roster) -> Analysis[Fits]:
         rest, site_outcomes, site_recorded = adjusted_fits
         own = local_models(cohort, by_site, [*fits[:last], rest]) if rest_differs else local
         adjusted = Models(own, None, site_outcomes, None, site_recorded, target)
-    if testing:
+    aggregated = local.model.aggregated(weights.model) if testing else None
+    if aggregated and plan.has_mean:
         bystander = target.model.place if target and cohort.has_bystander else None
-        test = SiteModels(structs.replace(local.model, weights=weights.model), outcomes.model, bystander)
+        test = SiteModels(aggregated, outcomes.model, bystander)
     return Fits(
         main,
         "shared" if shared else weights.method,
         local.model if minding or not shared else None,
         adjusted,
         test,
-        weights,
+        aggregated,
     )

@@ -1,6 +1,7 @@
 """How fragile an effect is: without each site, under trimming, on other outcomes, and to what is missing."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -8,18 +9,23 @@ from msgspec import structs
 
 from unpooled.causal import federated
 from unpooled.causal.cohort import Cohort
-from unpooled.causal.effects import Effect, crude_means, estimate
-from unpooled.causal.findings import Chosen, Findings, Fragility
-from unpooled.causal.fits import Models
-from unpooled.causal.groups import for_adjustment
+from unpooled.causal.contrasts import Effect, crude_means
+from unpooled.causal.findings import Findings, Fragility
+from unpooled.causal.fits import Crossed, Models
+from unpooled.causal.groups import Roster, choose_groups, for_adjustment
+from unpooled.causal.means import WeightedMeans
 from unpooled.causal.nuisance import fit_outcomes, fit_recorded
 from unpooled.causal.overlap import check_overlap
-from unpooled.causal.plan import Probes, present
+from unpooled.causal.plan import present
+from unpooled.causal.probes import Probes
 from unpooled.design.expressions import Expression
 from unpooled.design.matrices import SMALL_SITE
 from unpooled.errors import ConvergenceError, DataError, InputError, OverlapError, listing
+from unpooled.models.hiding import small
 from unpooled.models.setup import fit_expression, moments_of
-from unpooled.queries.rounds import Analysis, attempt, done, gather, together
+from unpooled.numerics.steps import gather
+from unpooled.queries.rounds import Analysis, attempt, done, together
+from unpooled.queries.schema import pairs_of_arms
 from unpooled.queries.sums import PerSite
 
 T = TypeVar("T")
@@ -77,7 +83,7 @@ def _without(cohort: Cohort, site: str) -> Cohort:
     own = counts.used_by_site.values[~others][0]
     names = tuple(name for name in counts.used_by_site.sites if name != site)
     by_site = ("used_by_site", "allowance", "withheld", "allowance_without")
-    within = counts.within - own[0] * own[1] / own.sum()
+    within = counts.within - float(pairs_of_arms(own[:-1])) / own.sum()
     counts = structs.replace(
         counts,
         used=counts.used - own,
@@ -86,11 +92,11 @@ def _without(cohort: Cohort, site: str) -> Cohort:
         small_sites=counts.small_sites - int(own.sum() <= SMALL_SITE),
         **{name: PerSite(names, each.values[others]) for name in by_site if (each := getattr(counts, name))},
     )
-    share = counts.used[:2].sum() / cohort.n
+    share = counts.arms.sum() / cohort.n
     return replace(
         cohort,
         sample=structs.replace(cohort.sample, without=(site,)),
-        arms=counts.used[:2],
+        arms=counts.arms,
         moments=structs.replace(
             cohort.moments,
             n=int(cohort.moments.n * share + 1e-6),
@@ -102,15 +108,28 @@ def _without(cohort: Cohort, site: str) -> Cohort:
     )
 
 
-def probe(findings: Findings, probes: Probes) -> Analysis[Fragility]:
+@dataclass(frozen=True)
+class _Chosen:
+    """The models behind the headline, whether they are `adjusted` for site, and any that widened it."""
+
+    roster: Roster
+    adjusted: bool
+    models: Crossed
+    rival: Crossed = ()
+
+
+def probe(findings: Findings, comparisons: Sequence[WeightedMeans], probes: Probes) -> Analysis[Fragility]:
     """The analyses that keep the headline's propensity models."""
-    cohort, chosen = findings.cohort, findings.chosen
-    assert chosen is not None
+    assert findings.site_effects and findings.effect.means
+    cohort, means = findings.cohort, findings.effect.means.values
+    chosen = _Chosen(
+        choose_groups(cohort), findings.site_effects.use_adjusted, *(each.models for each in comparisons)
+    )
     plan = cohort.plan
     lacking = chosen.models[0].recorded is not None
     bounded = lacking and (cohort.binary or probes.outcome_range is not None)
-    (sizes, _), trimmed, controls, recorded, bounds = yield from together(
-        crude_means(cohort),
+    crude, trimmed, controls, recorded, bounds = yield from together(
+        crude_means(cohort, cohort.outcome),
         gather(_or_reason(_trimmed(cohort, chosen, trim)) for trim in probes.trims),
         gather(
             _or_reason(_on_outcome(cohort, chosen, each, plan.measure)) for each in probes.negative_controls
@@ -123,10 +142,10 @@ def probe(findings: Findings, probes: Probes) -> Analysis[Fragility]:
             for each in plan.extremes * bounded
         ),
     )
-    if ((cohort.arms > sizes) & (cohort.arms - sizes < cohort.flow.counts.min_cell)).any():
+    if small(cohort.arms - crude.sizes[:, 0], cohort.flow.counts.min_cell).any():
         recorded, bounds = "Too few outcomes are missing in an arm for the sites' rule min_cell.", []
     low, high = probes.outcome_range or (-np.inf, np.inf)
-    if bounds and not (low <= findings.effect.means.min() and findings.effect.means.max() <= high):
+    if bounds and not (low <= means.min() and means.max() <= high):
         bounds = ["outcome_range leaves out an arm's mean outcome. Give it in the outcome's units."] * 2
     return Fragility(
         trimmed=_apart(findings, dict(zip(probes.trims, trimmed, strict=True))),
@@ -137,16 +156,18 @@ def probe(findings: Findings, probes: Probes) -> Analysis[Fragility]:
     )
 
 
-def _estimate(cohort: Cohort, chosen: Chosen) -> Analysis[Effect]:
+def _estimate(cohort: Cohort, chosen: _Chosen) -> Analysis[Effect]:
     effect, rival = yield from together(
-        estimate(cohort, chosen.models),
-        attempt(estimate(cohort, chosen.rival), OverlapError, DataError) if chosen.rival else done(None),
+        WeightedMeans(cohort, chosen.models).effect(),
+        attempt(WeightedMeans(cohort, chosen.rival).effect(), OverlapError, DataError)
+        if chosen.rival
+        else done(None),
     )
     assert isinstance(effect, Effect)
     return effect.widened(rival) if isinstance(rival, Effect) else effect
 
 
-def _trimmed(whole: Cohort, chosen: Chosen, trim: float) -> Analysis[tuple[Effect, int]]:
+def _trimmed(whole: Cohort, chosen: _Chosen, trim: float) -> Analysis[tuple[Effect, int]]:
     cohort = replace(whole, plan=replace(whole.plan, trim=trim))
     support, effect = yield from together(
         check_overlap(cohort, chosen.models, chosen.roster), _estimate(cohort, chosen)
@@ -158,6 +179,7 @@ def _apart(
     findings: Findings, trimmed: dict[float, tuple[Effect, int] | str]
 ) -> dict[float, tuple[Effect, int] | str]:
     """Two estimates that differ by a few rows would give those rows away."""
+    assert findings.support is not None
     shown, min_cell = [findings.support.sums.kept], findings.cohort.flow.counts.min_cell
     for trim, found in trimmed.items():
         if isinstance(found, tuple) and any(0 < abs(found[1] - kept) < min_cell for kept in shown):
@@ -168,7 +190,7 @@ def _apart(
 
 
 def _on_outcome(
-    whole: Cohort, chosen: Chosen, outcome: Expression, measure: str, complete: bool = False
+    whole: Cohort, chosen: _Chosen, outcome: Expression, measure: str, complete: bool = False
 ) -> Analysis[Effect]:
     """The effect on another outcome. If that is `complete`, every row of an arm has it."""
     outcome = yield from fit_expression(whole.sample, outcome)
@@ -198,11 +220,12 @@ def _on_outcome(
     return (yield from _estimate(cohort, replace(chosen, models=models, rival=rival)))
 
 
-def _external_share(findings: Findings, chosen: Chosen) -> float | None:
+def _external_share(findings: Findings, chosen: _Chosen) -> float | None:
     """The share of the controls' weight at sites with no treated patient.
 
     Adjusting for site absorbs their bias.
     """
+    assert findings.support is not None
     weights = findings.support.sums.control_weights
     external = float(weights @ (chosen.roster.arms[:, 1] == 0) / weights.sum())
     return external if external > 0 and not chosen.adjusted else None

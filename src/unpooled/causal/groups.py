@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from unpooled.causal.cohort import Cohort
 from unpooled.causal.learning import HIDDEN
-from unpooled.design.expressions import Expression, columns_in
+from unpooled.design.expressions import columns_in
 from unpooled.design.matrices import SMALL_SITE, Groups, Products
 from unpooled.design.values import Floats
 from unpooled.errors import DataError
@@ -20,8 +20,6 @@ MAX_PARAMETERS = 1_000
 ROWS_A_COLUMN = 5
 _FEWEST_ROWS = 3
 _FEW_SITES = 10
-# Rows with no arm are a target site's, and pass for controls.
-_AS_ARMS = np.array([[1, 0], [0, 1], [1, 0]])
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,9 @@ class Roster:
     def sizes(self) -> Floats:
         return np.asarray(self.arms.sum(axis=1))
 
+    def against_rest(self, arm: int) -> "Roster":
+        return dataclasses.replace(self, arms=np.c_[self.sizes - self.arms[:, arm], self.arms[:, arm]])
+
     def training(self, fold: Fold | None) -> "Roster":
         if fold is None:
             return self
@@ -52,10 +53,17 @@ class Roster:
         return dataclasses.replace(self, arms=self.arms * (1 - 1 / fold.count), samples=samples)
 
 
-def choose_groups(cohort: Cohort, *outcomes: Expression) -> Roster:
+def _by_arm(counts: Floats) -> Floats:
+    """Rows with no arm are a target site's, and pass for controls."""
+    arms = counts[..., :-1].copy()
+    arms[..., 0] += counts[..., -1]
+    return arms
+
+
+def choose_groups(cohort: Cohort) -> Roster:
     """The largest sites keep their own label, if they have the rows for it and their policy allows it.
 
-    A site may withhold covariates and keep its label, but not the plan's outcome or the other `outcomes`.
+    A site may withhold covariates and keep its label, but not the outcome.
     """
     plan, counts, width = cohort.plan, cohort.flow.counts, cohort.propensity_design.width
     features = Products(cohort.propensity_design).width if plan.weights == "quadratic" else width
@@ -72,9 +80,9 @@ def choose_groups(cohort: Cohort, *outcomes: Expression) -> Roster:
     names, columns = counts.used_by_site.sites, np.array(cohort.sample.columns)
     withheld, allowance = counts.withheld_columns(len(columns))
     # A quick analysis, and one for a target site, sum every column by site.
-    needed = columns if plan.quick or plan.target is not None else columns_in(plan.outcome, *outcomes)
+    needed = columns if plan.quick or plan.target is not None else columns_in(*plan.outcome_parts)
     allowance = np.where(withheld[:, np.isin(columns, needed)].any(axis=1), 0, allowance) / max(plan.folds, 1)
-    arms, everyone = counts.used_by_site.values @ _AS_ARMS, counts.used @ _AS_ARMS
+    arms, everyone = _by_arm(counts.used_by_site.values), _by_arm(counts.used)
     sizes = arms.sum(axis=1)
     able = (allowance >= max(released, cohort.outcome_design.width)) & (sizes >= _FEWEST_ROWS * width)
     ranked = [site for site in np.argsort(-sizes, kind="stable").tolist() if able[site]]

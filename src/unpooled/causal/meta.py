@@ -1,24 +1,27 @@
 """Meta-analysis: every model fitted at each site alone, and the local estimates averaged."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 from msgspec import structs
-from scipy.special import chdtrc
 
-from unpooled.causal.cohort import ARMS, Cohort
-from unpooled.causal.effects import Effect, estimate
-from unpooled.causal.findings import Findings, Heterogeneity, SiteEffects
+from unpooled.causal.cohort import Cohort
+from unpooled.causal.contrasts import Effect
+from unpooled.causal.findings import Findings, SiteEffects
 from unpooled.causal.fits import Models
 from unpooled.causal.groups import one_group
+from unpooled.causal.means import WeightedMeans
 from unpooled.causal.nuisance import fit_local, fit_outcomes, local_models
 from unpooled.causal.overlap import Support, check_overlap
 from unpooled.design.values import Floats
 from unpooled.errors import ConvergenceError, DataError, OverlapError, PolicyError, listing
-from unpooled.numerics.clusters import satterthwaite
+from unpooled.estimation.estimates import combined
+from unpooled.estimation.pooling import Heterogeneity, meta_analysis
+from unpooled.numerics.steps import gather
 from unpooled.queries.propensities import KnownPropensity
-from unpooled.queries.rounds import Analysis, attempt, done, gather, together
+from unpooled.queries.rounds import Analysis, attempt, done, together
 from unpooled.queries.sums import add
 
 _CURE = "strategy='federated' needs no site to stand alone."
@@ -30,31 +33,11 @@ _Local = dict[str, tuple[Effect, Support]]
 def analyse(cohort: Cohort) -> Analysis[Findings]:
     found = yield from (_able_sites if cohort.plan.strategy == "meta-able" else _every_site)(cohort)
     sites, (effects, supports) = list(found), zip(*found.values(), strict=True)
-    values, variances = np.array([(effect.value, effect.variance) for effect in effects]).T
-    if not variances.all():
-        site = sites[int(variances.argmin())]
-        raise DataError(f"The estimate at site {site!r} has no variance. {_CURE}")
-    heterogeneity = heterogeneity_of(values, variances)
-    if cohort.plan.strategy in ("meta", "meta-able"):
-        shares = np.array([support.sums.target for support in supports])
-    else:
-        variances = variances + heterogeneity.tau_squared * (cohort.plan.strategy == "meta-random")
-        shares = 1 / variances
-    shares /= shares.sum()
-
-    means = np.array([effect.means for effect in effects])
-    covariance = np.tensordot(shares**2, [effect.covariance for effect in effects], 1)
-    if cohort.plan.strategy == "meta-random":
-        own = np.array([np.diag(effect.covariance) for effect in effects])
-        between = [
-            heterogeneity_of(means[:, arm], np.maximum(own[:, arm], 1e-30)).tau_squared for arm in (0, 1)
-        ]
-        covariance = covariance + np.diag(between) * (shares @ shares)
-    effect = Effect(float(shares @ values), float(shares**2 @ variances), shares @ means, covariance)
-    if cohort.plan.cluster is not None:
-        clusters = sum(each.clusters or 0 for each in effects)
-        df = satterthwaite(shares**2 * variances, np.array([each.df for each in effects]), clusters)
-        effect = replace(effect, df=df, clusters=clusters)
+    if flat := [site for site, effect in zip(sites, effects, strict=True) if not has_variance(effect)]:
+        raise DataError(f"The estimate at site {flat[0]!r} has no variance. {_CURE}")
+    sizes = np.array([support.sums.target for support in supports])
+    by_size, random = cohort.plan.strategy in ("meta", "meta-able"), cohort.plan.strategy == "meta-random"
+    effect, heterogeneity = average(effects, sizes if by_size else None, random)
     if cohort.plan.quick:
         effect = replace(effect, last_step=max(each.last_step or 0.0 for each in effects))
     support = Support(
@@ -65,7 +48,7 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
         [
             f"At site {site!r}: {note}"
             for site, support, own in zip(sites, supports, effects, strict=True)
-            for note in (*support.notes, *own.notes)
+            for note in (*support.notes, *own.contrasts.notes)
         ],
     )
     verdict = SiteEffects(
@@ -73,8 +56,22 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
     )
     local = dict(zip(sites, effects, strict=True))
     return Findings(
-        cohort, effect, support, "local", verdict, [*cohort.notes, *support.notes], local, heterogeneity
+        cohort, effect, [*cohort.notes, *support.notes], [], support, "local", verdict, local, heterogeneity
     )
+
+
+def has_variance(effect: Effect) -> bool:
+    return bool(effect.contrasts.variances.all())
+
+
+def average(
+    effects: Sequence[Effect], sizes: Floats | None, random: bool = False
+) -> tuple[Effect, Heterogeneity]:
+    """Sites' effects, weighted by their `sizes` or else by precision, under fixed or `random` effects."""
+    heterogeneity = Heterogeneity.of([each.contrasts for each in effects])
+    variances = np.array([each.contrasts.variances[0] for each in effects])
+    weights = 1 / (variances + random * heterogeneity.tau_squared) if sizes is None else sizes
+    return combined(effects, partial(meta_analysis, weights=weights, random=random)), heterogeneity
 
 
 def _every_site(cohort: Cohort) -> Analysis[_Local]:
@@ -88,14 +85,14 @@ def _able_sites(cohort: Cohort) -> Analysis[_Local]:
     counts, width = cohort.flow.counts, max(cohort.propensity_design.width, cohort.outcome_design.width)
     sizes = zip(counts.used_by_site.sites, counts.used_by_site.values, counts.allowance.values, strict=True)
     arms = {
-        site: rows[:2]
+        site: rows[:-1]
         for site, rows, allowance in sizes
-        if rows[:2].min() >= max(_ROWS_A_COLUMN * width, _FEWEST_IN_AN_ARM) and allowance >= 2 * width
+        if rows[:-1].min() >= max(_ROWS_A_COLUMN * width, _FEWEST_IN_AN_ARM) and allowance >= 2 * width
     }
     failures = (OverlapError, ConvergenceError, DataError)
     tried = yield from gather(attempt(_at_site(cohort, *site), *failures) for site in arms.items())
     found = {site: each for site, each in zip(arms, tried, strict=True) if isinstance(each, tuple)}
-    if not (able := {site: each for site, each in found.items() if each[0].variance}):
+    if not (able := {site: each for site, each in found.items() if has_variance(each[0])}):
         raise OverlapError(
             "No site can give an estimate of its own: each has too few patients in an arm, poor overlap, or "
             "a policy that forbids it."
@@ -111,13 +108,13 @@ def _able_sites(cohort: Cohort) -> Analysis[_Local]:
 def _sites(cohort: Cohort) -> dict[str, Floats]:
     counts = cohort.flow.counts
     arms = {
-        site: sizes[:2]
+        site: sizes[:-1]
         for site, sizes, allowance in zip(
             counts.used_by_site.sites, counts.used_by_site.values, counts.allowance.values, strict=True
         )
         if sizes.any() and allowance
     }
-    for arm, name in enumerate(ARMS):
+    for arm, name in enumerate(cohort.plan.arm_labels):
         if lacking := [site for site, sizes in arms.items() if not sizes[arm]]:
             raise OverlapError(
                 f"Local overlap fails at site {listing(lacking)}, which has no {name} rows. {_CURE}"
@@ -141,19 +138,10 @@ def _at_site(whole: Cohort, site: str, arms: Floats) -> Analysis[tuple[Effect, S
         )
         local = KnownPropensity(plan.propensity) if plan.propensity else local_models(cohort, roster, [fit])
         models = [Models(local, None, outcomes)]
-        support, effect = yield from together(check_overlap(cohort, models, roster), estimate(cohort, models))
+        support, effect = yield from together(
+            check_overlap(cohort, models, roster), WeightedMeans(cohort, models).effect()
+        )
     except (OverlapError, ConvergenceError, DataError) as error:
         failure = "Local overlap fails" if isinstance(error, OverlapError) else "The local analysis fails"
         raise type(error)(f"{failure} at site {site!r}. {error} Also, {_CURE}") from None
     return effect, support
-
-
-def heterogeneity_of(values: Floats, variances: Floats) -> Heterogeneity:
-    precisions, df = 1 / variances, len(values) - 1
-    if not df:
-        return Heterogeneity(0.0, 1.0, 0.0, 0.0)
-    q = float(precisions @ (values - np.average(values, weights=precisions)) ** 2)
-    excess, scale = max(q - df, 0.0), precisions.sum() - precisions @ precisions / precisions.sum()
-    return Heterogeneity(
-        q, float(chdtrc(df, q)), excess / max(q, df), float(excess / scale) if scale > 0 else 0.0
-    )

@@ -9,8 +9,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from unpooled.causal import learning
-from unpooled.causal.cohort import ARMS, Cohort, indicators
-from unpooled.causal.groups import Roster
+from unpooled.causal.cohort import Cohort, indicators
+from unpooled.causal.groups import Roster, one_group
 from unpooled.causal.plan import OUTCOME_MODELS, present
 from unpooled.causal.site_terms import WEAK_RIDGE, outcome_terms, propensity_terms
 from unpooled.design.matrices import Design, Extended, Groups, Layer
@@ -19,14 +19,15 @@ from unpooled.errors import ConvergenceError, DataError
 from unpooled.models.fitting import check_converged, fit_glm
 from unpooled.numerics.linalg import solve
 from unpooled.numerics.newton import CHECKED, EXACT, NUISANCE, PRECISE, Solution, Stopping
+from unpooled.numerics.steps import gather
 from unpooled.queries.ensembles import Trees
 from unpooled.queries.glm import Glm
 from unpooled.queries.outcomes import Outcomes
-from unpooled.queries.propensities import Propensity
+from unpooled.queries.propensities import Propensity, SharedSlopes
 from unpooled.queries.rounds import Analysis, ask
 from unpooled.queries.trees import LocalTrees, boost
 
-Model = TypeVar("Model", covariant=True)
+M = TypeVar("M", covariant=True)
 Bread: TypeAlias = Callable[[Floats], Floats]
 
 # With this many rows a parameter in each arm, only indicators need it, since a level may be rare.
@@ -39,13 +40,13 @@ _FEW_EVENTS = 3
 
 
 @dataclass(frozen=True)
-class Fitted(Generic[Model]):
+class Fitted(Generic[M]):
     """A model, and the inverse of its information as a function of columns of derivatives.
 
     A flexible model has no bread, since cross-fitting takes its place.
     """
 
-    model: Model
+    model: M
     bread: Bread | None
 
 
@@ -74,10 +75,33 @@ class Local:
     trees: Trees | None = None
 
 
+def _binary(cohort: Cohort, roster: Roster) -> list[tuple[Cohort, Roster]]:
+    """The two-armed view behind each binary model of the treatment."""
+    if len(cohort.arms) == 2:
+        return [(cohort, roster)]
+    return [(cohort.against_rest(arm), roster.against_rest(arm)) for arm in range(len(cohort.arms))]
+
+
+def _side_by_side(models: Sequence[Fitted[Propensity]]) -> Fitted[Propensity]:
+    first, *others = models
+    if not others:
+        return first
+    breads = [each.bread for each in models if each.bread]
+    bread = stacked(breads, [each.model.coefficients.size for each in models]) if breads else None
+    return Fitted(replace(first.model, others=tuple(each.model for each in others)), bread)
+
+
 def fit_local(
     cohort: Cohort, roster: Roster, group: int, plain: bool, by_site: bool = False
+) -> Analysis[list[Local | None]]:
+    """One group's binary models of the treatment. Its sites may differ `by_site`."""
+    return gather(_fit_binary(*each, group, plain, by_site) for each in _binary(cohort, roster))
+
+
+def _fit_binary(
+    cohort: Cohort, roster: Roster, group: int, plain: bool, by_site: bool
 ) -> Analysis[Local | None]:
-    """One group's propensity model, or None if the group has one arm. Its sites may differ `by_site`."""
+    """None if the group has one arm."""
     control, treated = roster.arms[group]
     if not control or not treated:
         return None
@@ -108,11 +132,20 @@ def fit_local(
     return Local(model, fit, query.trees((yield from ask(query))))
 
 
-def local_models(cohort: Cohort, roster: Roster, fits: Sequence[Local | None]) -> Fitted[Propensity]:
+def local_models(
+    cohort: Cohort, roster: Roster, fits: Sequence[list[Local | None] | None]
+) -> Fitted[Propensity]:
     """The groups' fits as one model, in which each row takes its own group's propensity.
 
     Only the last group's can have terms for its sites.
     """
+    views = enumerate(_binary(cohort, roster))
+    return _side_by_side(
+        [_across_groups(*view, [each[at] if each else None for each in fits]) for at, view in views]
+    )
+
+
+def _across_groups(cohort: Cohort, roster: Roster, fits: Sequence[Local | None]) -> Fitted[Propensity]:
     design, own = (
         (last.model.design, last.model.own) if (last := fits[-1]) else (cohort.propensity_design, None)
     )
@@ -142,8 +175,15 @@ def fit_shared_slopes(cohort: Cohort, base: Propensity) -> Analysis[Fitted[Prope
 
     It restores the covariates that the sites' own models lack. Errors take the offset as known.
     """
+    views = zip(_binary(cohort, one_group(cohort)), base.each.values(), strict=True)
+    return _side_by_side(
+        (yield from gather(_shared_slopes(view, replace(own, others=())) for (view, _), own in views))
+    )
+
+
+def _shared_slopes(cohort: Cohort, base: Propensity) -> Analysis[Fitted[Propensity]]:
     design, link = cohort.propensity_design, _link(cohort)
-    model = Glm(design, cohort.plan.arm, "binomial", link, base=base)
+    model = SharedSlopes(design, cohort.plan.arm, "binomial", link, base=base)
     ridge, start = np.diag(np.where(np.arange(design.width) > 0, WEAK_RIDGE, 0.0)), np.zeros(design.width)
     fit = yield from fit_glm(cohort.sample, model, cohort.n, 0.5, NUISANCE, ridge, start=start)
     if fit.status == "stalled":
@@ -158,14 +198,14 @@ def outcome_model(cohort: Cohort) -> str:
 
 
 def _outcome_prior(cohort: Cohort, width: int) -> Floats:
-    """The precision of each coefficient's normal prior, for the controls' model and then the treated's.
+    """The precision of each coefficient's normal prior, for each arm's model in turn.
 
     With few events a column, maximum likelihood separates or nearly does, and leaves no residuals for AIPW to
     correct it by. A rare level may separate in some folds alone, which would swamp the error. Hidden units
     nearly repeat each other. So those need a prior too.
     """
     plan, columns = cohort.plan, cohort.outcome_design.width
-    precisions = np.zeros((2, width))
+    precisions = np.zeros((len(cohort.arms), width))
     precisions[:, columns:] = WEAK_RIDGE
     if cohort.binary and not (plan.outcome_model in OUTCOME_MODELS or plan.is_plain or plan.solver):
         events = cohort.arms * min(cohort.moments.mean, 1 - cohort.moments.mean)
@@ -179,7 +219,7 @@ def fit_outcomes(cohort: Cohort, adjusting: Roster | None = None) -> Analysis[Fi
     """Each arm's outcome model. With the roster for `adjusting`, it has terms for the sites."""
     sites, own = outcome_terms(cohort, adjusting) if adjusting else (None, None)
     design: Design | Layer = cohort.outcome_design
-    for arm, size in zip(ARMS, cohort.arms, strict=True):
+    for arm, size in zip(cohort.plan.arm_labels, cohort.arms, strict=True):
         if size <= design.width:
             raise DataError(
                 f"The {arm} arm has too few rows for an outcome model of {design.width} columns. "
@@ -211,7 +251,10 @@ def fit_outcomes(cohort: Cohort, adjusting: Roster | None = None) -> Analysis[Fi
         raise ConvergenceError("The outcome model did not converge. Use fewer outcome_covariates.")
     if fit.status == "separated" and fit.point.loss < 0.1:
         check_converged(
-            fit, cohort.outcome_design.names * 2, "The outcome model", "Use fewer outcome_covariates."
+            fit,
+            cohort.outcome_design.names * len(cohort.arms),
+            "The outcome model",
+            "Use fewer outcome_covariates.",
         )
     model = replace(model, coefficients=fit.coefficients)
     if cohort.plan.outcome_model != "boosting":
@@ -224,7 +267,7 @@ def fit_outcomes(cohort: Cohort, adjusting: Roster | None = None) -> Analysis[Fi
 
 def fit_recorded(cohort: Cohort, adjusting: Roster | None = None) -> Analysis[Fitted[Outcomes] | None]:
     """In each arm, the chance that a row has its outcome. It is None if all have."""
-    plan, studied = cohort.plan, cohort.flow.counts.used[:2].sum()
+    plan, studied = cohort.plan, cohort.flow.counts.arms.sum()
     if cohort.observed is None or cohort.moments.n >= studied:
         return None
     counted = present(plan.recorded_arm) if cohort.has_bystander else None
@@ -236,7 +279,8 @@ def fit_recorded(cohort: Cohort, adjusting: Roster | None = None) -> Analysis[Fi
         design, plan.arm, cohort.observed, "binomial", "logit", sites, np.empty(0), counted, own=own
     )
     slopes = np.r_[
-        np.tile(np.arange(cohort.outcome_design.width) > 0, 2), np.ones(sites.width if sites else 0)
+        np.tile(np.arange(cohort.outcome_design.width) > 0, len(cohort.arms)),
+        np.ones(sites.width if sites else 0),
     ]
     fit = yield from fit_glm(
         cohort.sample,

@@ -6,15 +6,17 @@ from functools import reduce
 
 import numpy as np
 
-from unpooled.causal.cohort import ARMS, Cohort
+from unpooled.causal.cohort import Cohort
 from unpooled.causal.fits import Crossed
 from unpooled.causal.groups import Roster
 from unpooled.design.expressions import columns_in
+from unpooled.design.matrices import Design, Groups
 from unpooled.design.values import Floats
 from unpooled.errors import OverlapError
+from unpooled.numerics.steps import gather
 from unpooled.queries.diagnostics import Overlap, OverlapSums, Propensities, PropensityCounts
 from unpooled.queries.propensities import Propensity
-from unpooled.queries.rounds import Analysis
+from unpooled.queries.rounds import Analysis, ask, done, together
 from unpooled.queries.scope import expressions_in
 from unpooled.queries.sums import add
 
@@ -22,7 +24,6 @@ _FLOOR = 0.01
 _MOST_UNSUPPORTED = 0.10
 _FEW_EFFECTIVE_ROWS = 30
 _FEW_ROWS, _LARGE_CATEGORY, _CONFOUNDING = 10, 0.10, 5
-NEEDED_ARMS = {"ate": (0, 1), "att": (0,), "atc": (1,), "overlap": ()}
 _CURES = {0: "estimand='atc' or 'overlap'", 1: "estimand='att' or 'overlap'"}
 
 
@@ -47,6 +48,22 @@ class Support:
         return self.sums.weights**2 / self.sums.squared_weights
 
 
+def needed_arms(estimand: str, arms: int) -> Sequence[int]:
+    """The arms in which everyone in an estimand's target population must have a chance to be."""
+    return {"ate": [*range(arms)], "att": [0], "atc": [1], "overlap": []}[estimand]
+
+
+def weighted_rows(cohort: Cohort, folds: Crossed, levels: Design) -> Analysis[tuple[Floats, Floats]]:
+    """In each level: the rows that carry weight, in each arm and in the target, and those not trimmed."""
+    everyone, floors = Groups((), True), (0.0,) * len(cohort.arms)
+    found = yield [
+        Overlap(each.scored(cohort.sample), each.weigher(cohort), everyone, None, floors, levels)
+        for each in folds
+    ]
+    counted = np.sum([each.counted[:, 1:] for each in found], axis=0)
+    return counted[:-1], counted[-1]
+
+
 def check_overlap(
     cohort: Cohort,
     folds: Crossed,
@@ -69,32 +86,37 @@ def check_overlap(
         )
         for models, own in zip(folds, local or [None] * len(folds), strict=True)
     ]
-    *found, counts = yield [*queries, Propensities(cohort.sample, folds[0].weigher(cohort), roster.groups)]
+    histogram = Propensities(cohort.sample, folds[0].weigher(cohort), roster.groups)
+    found, counts = yield from together(
+        gather(map(ask, queries)), ask(histogram) if len(shares) == 2 else done(None)
+    )
     sums = reduce(add, found)
     if sums.target <= 0:
         raise OverlapError("No rows carry any weight. Lower trim, or check the propensity.")
-    if sums.counted[:3, 0].min() < (min_cell := cohort.flow.counts.min_cell):
+    if sums.counted[:-1, 0].min() < (min_cell := cohort.flow.counts.min_cell):
         raise OverlapError(
             f"Too few rows of an arm carry any weight for the sites' rule min_cell: {min_cell} rows. "
             "Lower trim, "
             "or check that the arm has outcomes."
         )
     notes, failures = [], []
-    for arm in NEEDED_ARMS[plan.estimand]:
-        cure = f"Change the target population with {_CURES[arm]}, with where, or with trim."
+    for arm in needed_arms(plan.estimand, len(shares)):
+        estimands = "" if plan.control else f" with {_CURES[arm]},"
+        cure = f"Change the target population{estimands} with where, or with trim."
         if plan.target is not None:
             cure = "The target site has patients unlike any in that arm. Narrow it with where."
         if (unsupported := sums.unsupported[arm] / sums.target) > _MOST_UNSUPPORTED:
             failures.append(
                 f"The data can't support the {plan.estimand.upper()}: {unsupported:.0%} of its target "
-                f"population has a chance below {floors[arm]:.2g} of being in the {ARMS[arm]} arm. {cure}"
+                f"population has a chance below {floors[arm]:.2g} of being in the {plan.arm_labels[arm]} "
+                f"arm. {cure}"
             )
         for category, size in (
             _categories_without(cohort, sums, arm)
             if not (plan.trim or plan.propensity or plan.target)
             else ()
         ):
-            lack = f"No row with {category} is in the {ARMS[arm]} arm"
+            lack = f"No row with {category} is in the {plan.arm_labels[arm]} arm"
             if _is_structural(size, shares[arm], cohort.n):
                 failures.append(f"The data can't support the {plan.estimand.upper()}. {lack}. {cure}")
             else:
@@ -112,7 +134,7 @@ def check_overlap(
         tuple(failures),
         tuple(sorted(roster.withheld & {*columns_in(*expressions_in(cohort.propensity_design))})),
     )
-    for name, size, effective in zip(ARMS, cohort.arms, support.effective_sizes, strict=True):
+    for name, size, effective in zip(plan.arm_labels, cohort.arms, support.effective_sizes, strict=True):
         if effective < min(_FEW_EFFECTIVE_ROWS, size / 2):
             notes.append(
                 f"The {name} arm's weights leave it an effective size of {effective:.0f}, so the interval "
@@ -132,7 +154,7 @@ def _is_structural(size: float, share: float, n: int) -> bool:
 
 
 def _categories_without(cohort: Cohort, sums: OverlapSums, arm: int) -> list[tuple[str, float]]:
-    """Levels, and values of binary columns, that only the other arm has, with their sizes."""
+    """Levels, and values of binary columns, that only other arms have, with their sizes."""
     totals, _, squares = sums.moments
     found = []
     for column, name in enumerate(cohort.balance.names):
@@ -140,7 +162,7 @@ def _categories_without(cohort: Cohort, sums: OverlapSums, arm: int) -> list[tup
         if (ones == squares[:, column]).all() and (ones % 1 == 0).all():
             level = name.endswith("]")
             sides = [(name, ones)] if level else [(f"{name} = 1", ones), (f"{name} = 0", cohort.arms - ones)]
-            found += [(label, sizes[1 - arm]) for label, sizes in sides if sizes[1 - arm] and not sizes[arm]]
+            found += [(label, sizes.sum()) for label, sizes in sides if sizes.any() and not sizes[arm]]
     return found
 
 
@@ -148,13 +170,16 @@ def balance(cohort: Cohort, sums: OverlapSums) -> Floats:
     """Standardised differences before and after weighting, both over the unweighted pooled deviation.
 
     A column that is constant in each arm has 0 if the arms share its value, and otherwise an infinity.
+    Among three or more arms, it is the largest difference of one from the control.
     """
     totals, weighted, squares = sums.moments
     sizes = cohort.arms[:, None]
     means = totals / sizes
-    deviation = np.sqrt(np.maximum((squares - totals * means) / np.maximum(sizes - 1, 1), 0).mean(axis=0))
-    differences = np.diff([means, weighted / sums.weights[:, None]], axis=1)[:, 0]
-    rounding = 1e-7 * np.abs(means).max(axis=0)
+    variances = np.maximum((squares - totals * means) / np.maximum(sizes - 1, 1), 0)
+    deviation = np.sqrt((variances[1:] + variances[0]) / 2)
+    both = np.array([means, weighted / sums.weights[:, None]])
+    differences, rounding = both[:, 1:] - both[:, :1], 1e-7 * np.abs(means).max(axis=0)
     apart = np.where(np.abs(differences[0]) > rounding, np.copysign(np.inf, differences[0]), 0.0)
     varies = deviation > rounding
-    return np.where(varies, differences / np.where(varies, deviation, 1), apart).T
+    found = np.where(varies, differences / np.where(varies, deviation, 1), apart)
+    return np.take_along_axis(found, np.abs(found).argmax(axis=1, keepdims=True), axis=1)[:, 0].T

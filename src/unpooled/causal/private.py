@@ -5,27 +5,33 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unpooled.causal.cohort import ARMS
-from unpooled.causal.effects import Effect, on_scale
-from unpooled.causal.overlap import NEEDED_ARMS
-from unpooled.causal.plan import OUTCOME_MODELS, AtePlan
+from unpooled.causal.contrasts import Effect, compare
+from unpooled.causal.overlap import needed_arms
+from unpooled.causal.plan import OUTCOME_MODELS, EffectPlan
 from unpooled.design.matrices import Groups
 from unpooled.design.values import Floats
 from unpooled.errors import OverlapError
+from unpooled.estimation.estimates import Estimates
 from unpooled.models.budget import Budget
 from unpooled.models.flow import Flow
 from unpooled.models.private_glm import PrivateFit, fit_private
 from unpooled.models.private_setup import Outcome, Whitened, noisy_mean, whiten
 from unpooled.models.public_design import public_design, public_range
 from unpooled.numerics.families import LINKS
+from unpooled.numerics.steps import gather
 from unpooled.queries.effects import Estimator
 from unpooled.queries.glm import Glm
 from unpooled.queries.outcomes import Outcomes
 from unpooled.queries.propensities import KnownPropensity, Propensity
-from unpooled.queries.rounds import Analysis, done, gather, together
+from unpooled.queries.rounds import Analysis, done, together
 from unpooled.queries.scope import Scope
 from unpooled.queries.statistics import ArmScores, Outer
 from unpooled.queries.weighting import Weigher
+
+_SIMPLER = (
+    "Under privacy the models are simpler: one propensity model serves all sites, and site effects are "
+    "assumed absent, untested. To adjust for a few large sites, add SITE to the covariates."
+)
 
 
 @dataclass(frozen=True)
@@ -33,11 +39,12 @@ class PrivateFindings:
     effect: Effect
     outcome_model: str
     flow: Flow
+    notes: list[str]
 
 
-def analyse(plan: AtePlan, scope: Scope) -> Analysis[PrivateFindings]:
+def analyse(plan: EffectPlan, scope: Scope) -> Analysis[PrivateFindings]:
     budget = Budget(scope)
-    bounds = public_range(budget.guarantee, plan.response) if plan.bounded_outcome else (0.0, 1.0)
+    bounds = public_range(budget.guarantee, plan.response) if plan.has_public_range else (0.0, 1.0)
     name = (
         plan.outcome_model if plan.outcome_model != "auto" else "logistic" if bounds == (0, 1) else "linear"
     )
@@ -79,7 +86,9 @@ def analyse(plan: AtePlan, scope: Scope) -> Analysis[PrivateFindings]:
     if plan.measure != "difference":
         edge = np.minimum(np.sqrt(np.diag(covariance)) / 2, 0.25)
         means = np.clip(means, edge, 1 - edge if plan.measure == "odds-ratio" else np.inf)
-    return PrivateFindings(on_scale(plan.measure, means, covariance), name, flow)
+    arms = Estimates.of(plan.arm_names, means, covariance)
+    notes = flow.notes if plan.propensity else [*flow.notes, _SIMPLER]
+    return PrivateFindings(Effect(compare(plan.measure, arms, 2), arms), name, flow, notes)
 
 
 def _left_confounded(
@@ -96,7 +105,7 @@ def _left_confounded(
 
 
 def _propensity(
-    budget: Budget, plan: AtePlan, design: Whitened, n: float, treatment: Outcome
+    budget: Budget, plan: EffectPlan, design: Whitened, n: float, treatment: Outcome
 ) -> Analysis[tuple[Propensity, PrivateFit]]:
     model = Glm(design.layer, plan.arm, "binomial", "logit")
     start = design.constant * math.log(treatment.mean / (1 - treatment.mean))
@@ -107,7 +116,7 @@ def _propensity(
 
 
 def _outcomes(
-    budget: Budget, plan: AtePlan, name: str, design: Whitened, n: float, outcome: Outcome
+    budget: Budget, plan: EffectPlan, name: str, design: Whitened, n: float, outcome: Outcome
 ) -> Analysis[tuple[Outcomes, PrivateFit]]:
     family, link = OUTCOME_MODELS[name]
     start = np.tile(design.constant, 2) * LINKS[link].predictor(np.array(outcome.mean))
@@ -127,12 +136,13 @@ def _means(
         budget.release(ArmScores(estimator, centres, "unsupported"), 0.02),
     )
     target = max(target, budget.sigma(0.05))
-    for arm in NEEDED_ARMS[estimator.weigher.estimand]:
+    for arm in needed_arms(estimator.weigher.estimand, 2):
         if unsupported[arm] > 0.1 * target + 4.5 * budget.sigma(0.02):
             raise OverlapError(
                 f"The data can't support the {estimator.weigher.estimand.upper()}: much of its target "
                 "population "
-                f"has next to no chance of being in the {ARMS[arm]} arm. Change the estimand, where or trim."
+                f"has next to no chance of being in the {('control', 'treated')[arm]} arm. Change the "
+                "estimand, where or trim."
             )
     low, high = np.clip(outcome.mean + guess / target, outcome.low, outcome.high).tolist()
     scores = ArmScores(estimator, (low, high), "robust")

@@ -72,10 +72,11 @@ def _intercepts(cohort: Cohort, roster: Roster) -> SiteCoefficients | None:
 def _means(cohort: Cohort, roster: Roster, design: Design) -> Design:
     if roster.small_others < _MANY_SMALL_SITES:
         return Design(())
-    share = float(roster.arms[-1, 1] / roster.sizes[-1])
+    others = range(1, len(cohort.arms))
+    shares = (roster.arms[-1, 1:] / roster.sizes[-1]).tolist()
     return Design(
-        (*design.terms, (Numeric("treated share", cohort.plan.arm),)),
-        (*design.centres, share),
-        (*design.scales, 0.1),
-        (len(design.centres), *(design.kept or ())[1:]),
+        (*design.terms, *((Numeric("treated share", cohort.plan.in_arm(arm)),) for arm in others)),
+        (*design.centres, *shares),
+        (*design.scales, *[0.1] * len(shares)),
+        (*(len(design.centres) + arm - 1 for arm in others), *(design.kept or ())[1:]),
     )

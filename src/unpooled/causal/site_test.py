@@ -12,7 +12,8 @@ from unpooled.causal.fits import Fits
 from unpooled.causal.groups import Roster
 from unpooled.causal.nuisance import Fitted
 from unpooled.design.values import Floats
-from unpooled.queries.rounds import Analysis, ask, gather, together
+from unpooled.numerics.steps import gather
+from unpooled.queries.rounds import Analysis, ask, together
 from unpooled.queries.site_effects import PairSums, ResidualPairs, Shifts, SiteModels, SiteResiduals, SiteSums
 from unpooled.queries.sums import add
 
@@ -87,7 +88,7 @@ def _agreement(sums: PairSums) -> tuple[float, float]:
 
 
 def _external(roster: Roster, sums: SiteSums) -> tuple[float, float] | None:
-    external = (roster.arms[:, 1] == 0).astype(float)
+    external = (~roster.arms[:, 1:].any(axis=1)).astype(float)
     response = external @ sums.response[0] @ external
     if not (roster.arms.all(axis=1).any() and response > 1):
         return None

@@ -15,7 +15,7 @@ def telling_columns(cohort: Cohort, sums: OverlapSums) -> Mask:
     counts, hidden = cohort.flow.counts, np.zeros(cohort.balance.width, bool)
     if not (min_cell := counts.min_cell):
         return hidden
-    if cohort.arms.sum() < counts.used[:2].sum():  # Table 1 less these sites would describe the rest.
+    if cohort.arms.sum() < counts.arms.sum():  # Table 1 less these sites would describe the rest.
         return ~hidden
     gaps = zip(cohort.sample.optional, () if counts.gaps is None else counts.gaps, strict=False)
     few_imputed = {name for name, size in gaps if 0 < size < min_cell}
@@ -23,7 +23,7 @@ def telling_columns(cohort: Cohort, sums: OverlapSums) -> Mask:
     for (factor,) in cohort.balance.terms:
         own = slice(start, start := start + len(factor.names))
         if isinstance(factor, Categorical):
-            hidden[own] = hidden_levels(np.c_[totals[:, own].round(), [0, 0]], min_cell)[:-1]
+            hidden[own] = hidden_levels(np.c_[totals[:, own].round(), 0 * cohort.arms], min_cell)[:-1]
         else:
             hidden[own] = _few_differ(cohort.arms, totals[:, own.start], squares[:, own.start], min_cell)
         if few_imputed & {*columns_in(factor.expression)}:
@@ -33,7 +33,7 @@ def telling_columns(cohort: Cohort, sums: OverlapSums) -> Mask:
 
 def _few_differ(sizes: Floats, totals: Floats, squares: Floats, min_cell: int) -> bool:
     """Whether a number is 0, or one whole number, in all but a few rows of an arm."""
-    usual = np.array([np.zeros(2), np.round(totals / sizes)])
+    usual = np.array([0 * sizes, np.round(totals / sizes)])
     gap, spread = totals - sizes * usual, squares - 2 * usual * totals + sizes * usual**2
     # If the other rows share one value, this counts them. Otherwise it is next to never whole.
     others = gap**2 / np.where(spread > 0, spread, np.inf)

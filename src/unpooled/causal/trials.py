@@ -1,32 +1,36 @@
 """The effect in several randomised trials, by the estimators of Khellaf, Bellet and Josse (2025)."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, ClassVar
 
 import numpy as np
 from msgspec import structs
 
-from unpooled.causal.cohort import ARMS
-from unpooled.causal.complete_cases import check_complete_cases
-from unpooled.causal.effects import Effect, on_scale, uniform_variance
-from unpooled.causal.findings import Heterogeneity
-from unpooled.causal.meta import heterogeneity_of
-from unpooled.causal.trial_plan import MAX_STEPS, TrialPlan
-from unpooled.design.expressions import call
-from unpooled.design.factors import RARE, Categorical, Numeric
-from unpooled.design.formulas import Variable, variables_in
+from unpooled.causal.cohort import Cohort, assemble
+from unpooled.causal.contrasts import Crude, Effect, UndefinedMeasure, crude_means, effect_of
+from unpooled.causal.findings import Findings, Subgroups
+from unpooled.causal.means import check_clusters
+from unpooled.causal.meta import average, has_variance
+from unpooled.causal.pipeline import Pipeline, looking_closer
+from unpooled.causal.subgroups import factor_of, from_means, large_enough
+from unpooled.design.expressions import SITE, call, columns_in
+from unpooled.design.factors import Numeric
+from unpooled.design.formulas import Terms, written
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
-from unpooled.errors import ConvergenceError, DataError, OverlapError, PolicyError, listing
-from unpooled.models.flow import Flow, take_census
-from unpooled.models.imputation import Imputations
-from unpooled.models.outcomes import check_coding
-from unpooled.models.publishing import check_events
-from unpooled.models.setup import agree, design_of, fit_expression, moments_of
-from unpooled.queries import trials
-from unpooled.queries.rounds import Analysis, Sample, ask, done, together
-from unpooled.queries.schema import Moments
-from unpooled.queries.scope import Scope
+from unpooled.errors import ConvergenceError, DataError, InputError, OverlapError, PolicyError, listing
+from unpooled.estimation.estimates import Estimates
+from unpooled.estimation.pooling import meta_analysis
+from unpooled.estimation.sandwich import sandwich
+from unpooled.models.flow import Flow
+from unpooled.numerics.student import wald_p
+from unpooled.queries import schema, trials
+from unpooled.queries.rounds import Analysis, Query, ask, done, together
+from unpooled.queries.schema import pairs_of_arms
+from unpooled.queries.scope import Scope, kinds
 from unpooled.queries.trials import Allocation, ArmModels, ArmSums, Fit
 
 _CURE = "method='auto' needs no site to stand alone."
@@ -36,82 +40,92 @@ _EXTRAPOLATED = (
 )
 
 
-@dataclass(frozen=True)
-class Trials:
-    """All that the set-up learns."""
-
-    plan: TrialPlan
-    sample: Sample
-    flow: Flow
-    model: ArmModels
-    outcome: Moments
-
-
-@dataclass(frozen=True)
-class TrialFindings:
-    """A site whose ratio is undefined has None for its own effect."""
-
-    trials: Trials
-    effect: Effect
-    notes: list[str]
-    local: dict[str, Effect | None] = field(default_factory=dict)
-    heterogeneity: Heterogeneity | None = None
-    imputations: Imputations | None = None
+MAX_STEPS = 500
+_SETUP_ROUNDS = 20
+_SETUP = (schema.Describe, schema.Powers, schema.Histogram, schema.Census, trials.TrialArms)
+_POOLED = (trials.TrialProducts, trials.TrialMeat)
+METHODS: dict[str, tuple[type[Query[Any]], ...]] = {
+    "auto": _POOLED,
+    "meta-sw": (trials.TrialEffects,),
+    "meta-ivw": (trials.TrialEffects,),
+    "one-shot-sw": (*_POOLED, trials.TrialCoefficients),
+    "one-shot-ivw": _POOLED,
+    "gd": (*_POOLED, trials.TrialGradient),
+}
 
 
-def analyse(plan: TrialPlan, scope: Scope) -> Analysis[TrialFindings]:
-    # Under a policy, the levels of the treatment may take a second round to confirm. Nothing waits for it.
-    _, found = yield from together(_check_treatment(plan, scope.sample), _estimate(plan, scope))
-    return found  # type: ignore[no-any-return]
+@dataclass(kw_only=True)
+class TrialPlan(Pipeline):
+    """The effect of a treatment that each site randomised. docs/trials.md explains each `method`."""
 
+    randomised: ClassVar[bool] = True
 
-def _check_treatment(plan: TrialPlan, sample: Sample) -> Analysis[None]:
-    if plan.treated is None:
-        return
-    (agreed,) = (yield from agree(sample, [Variable("", call("C", plan.treatment))])).values()
-    assert isinstance(agreed.factor, Categorical)
-    levels = agreed.factor.levels
-    if len(levels) > 2 or not {plan.treated, RARE} & {*levels}:
-        raise DataError(
-            f"The treatment {str(plan.treatment)!r} must have two levels, one of them {plan.treated!r}, but "
-            f"has {listing(levels)}. Keep two with where, or declare unknown values with missing_codes."
+    method: str = "auto"
+    site_effects: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.is_meta and self.site_effects == "none":
+            raise InputError("A meta-analysis compares each site with itself. Leave site_effects out.")
+        if SITE in columns_in(*(each.expression for each in self.variables)):
+            raise InputError(f"Take {SITE} out of the covariates. site_effects='adjust' allows for it.")
+
+    @property
+    def is_meta(self) -> bool:
+        return self.method.startswith("meta")
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether sites have intercepts of their own. Named methods default to their published form."""
+        return self.site_effects == "adjust" or (
+            not self.site_effects and (self.is_meta or self.method == "auto")
         )
 
+    def _model_terms(self, own: Terms | None) -> Terms:
+        """With a term for each subgroup in each arm, its effect rests on randomisation and not on
+        the model.
+        """
+        given = {each.expression for term in self.covariates if len(term) == 1 for each in term}
+        pairs = zip(self.subgroups, self.subgroup_categories, strict=True)
+        joining = (
+            category for plain, category in pairs if not {plain.expression, category.expression} & given
+        )
+        return (*self.covariates, *((each,) for each in joining))
 
-def _estimate(plan: TrialPlan, scope: Scope) -> Analysis[TrialFindings]:
-    study = yield from _set_up(plan, scope.sample)
-    found = yield from (_meta(study, scope.roster) if plan.is_meta else _shared(study))
-    return replace(found, notes=[*study.flow.notes, *found.notes, *found.effect.notes, *_confounding(study)])
+    @property
+    def scope(self) -> Scope:
+        # Named methods keep their published form, far values and all.
+        sample = structs.replace(self.sample, as_recorded=self.method != "auto")
+        terms = (*sample.cells, self.arm, call("C", self.treatment), *filter(None, [self.cluster]))
+        return Scope(
+            sample,
+            terms,
+            kinds((*_SETUP, *METHODS[self.method], *([schema.ColumnSums] if self.subgroups else []))),
+            f"The effect of the randomised {self.treatment} on {self.outcome}, adjusted for "
+            f"{written(self.outcome_terms)}, by the method {self.method}",
+            max_rounds=_SETUP_ROUNDS + (MAX_STEPS if self.method == "gd" else 0),
+            own_terms=terms if self.is_meta else (),
+        )
 
-
-def _set_up(plan: TrialPlan, sample: Sample) -> Analysis[Trials]:
-    outcome = yield from fit_expression(sample, plan.response)
-    # A level for rare values that turns out empty is dropped as aliased, so no round need ask about it.
-    flow, agreed, moments, allocation = yield from together(
-        take_census(sample, plan.arm),
-        agree(sample, variables_in(plan.terms), quick=True),
-        moments_of(sample, outcome),
-        ask(trials.TrialArms(sample, plan.arm)),
-    )
-    _check_arms(plan, flow, allocation)
-    if not moments.sd:
-        raise DataError(f"The outcome {str(plan.outcome)!r} does not vary among the rows used.")
-    if plan.missing is None:
-        check_complete_cases(flow, sample)
-    yield from check_coding(sample, outcome, moments, flow.counts.min_cell)
-    covariates = design_of(plan.terms, agreed)
-    design = Design((*covariates.terms, (Numeric("outcome", outcome),)), (*covariates.centres, moments.mean))
-    model = ArmModels(design, plan.arm, "none")
-    if plan.adjusts and not plan.is_meta:
-        model = structs.replace(model, intercepts="site and arm" if "one-shot" in plan.method else "site")
-    return Trials(plan, sample, flow, model, moments)
+    def compare(self, scope: Scope) -> Analysis[Findings]:
+        cohort, allocation = yield from together(
+            assemble(self, scope), ask(trials.TrialArms(scope.sample, self.arm))
+        )
+        _check_arms(self, cohort.flow, allocation)
+        covariates, outcome = cohort.outcome_design, Numeric("outcome", cohort.outcome)
+        design = Design((*covariates.terms, (outcome,)), (*covariates.centres, cohort.moments.mean))
+        model = ArmModels(design, self.arm, "none")
+        if self.adjusts and not self.is_meta:
+            model = structs.replace(model, intercepts="site and arm" if "one-shot" in self.method else "site")
+        found = yield from (
+            _meta(self, cohort, model) if self.is_meta else looking_closer(_shared(self, cohort, model))
+        )
+        notes = [*cohort.notes, *found.notes, *found.effect.contrasts.notes, *_confounding(self, cohort)]
+        return replace(found, notes=notes)
 
 
 def _check_arms(plan: TrialPlan, flow: Flow, allocation: Allocation) -> None:
     counts = flow.counts
-    if not counts.used[:2].all():
-        absent = ARMS[int(counts.used[:2].argmin())]
-        raise OverlapError(f"The rows used have no {absent} arm. Check {str(plan.treatment)!r} and where.")
     if allocation.thin and (
         plan.method == "one-shot-sw" or (plan.adjusts and plan.method not in ("auto", "gd"))
     ):
@@ -131,69 +145,115 @@ def _check_arms(plan: TrialPlan, flow: Flow, allocation: Allocation) -> None:
         )
 
 
-def _confounding(study: Trials) -> Iterator[str]:
-    """Pearson's test of equal allocation, since sites can confound the effect only if it differs."""
-    counts, n = study.flow.counts, study.flow.n
-    if study.plan.adjusts or not 1 < counts.sites < n:
-        return
-    from scipy.special import chdtrc
+def _confounding(plan: TrialPlan, cohort: Cohort) -> Iterator[str]:
+    """A test of equal allocation, since sites can confound the effect only if it differs.
 
-    if chdtrc(counts.sites - 1, max(n - n * n * counts.within / counts.used[:2].prod(), 0)) < 0.001:
+    It is Light and Margolin's (1971), which for two arms is Pearson's chi-square.
+    """
+    counts, n, others = cohort.flow.counts, cohort.n, len(cohort.arms) - 1
+    if plan.adjusts or not 1 < counts.sites < n:
+        return
+    between = 1 - n * counts.within / float(pairs_of_arms(cohort.arms))
+    if wald_p(others * n * between, others * (counts.sites - 1)) < 0.001:
         yield (
             "Sites treat different shares of their patients, so any difference between their outcomes "
             "biases this estimate. Give site_effects='adjust'."
         )
 
 
-def _shared(study: Trials) -> Analysis[TrialFindings]:
+@dataclass(frozen=True)
+class Standardisation:
+    """The comparison of each arm's mean prediction over all patients, from a linear model for each arm.
+
+    Without a `bread`, the `coefficients` were averaged from the sites' own.
+    """
+
+    cohort: Cohort
+    model: ArmModels
+    sums: ArmSums
+    coefficients: Floats
+    bread: Floats | None
+
+    def effect(self) -> Analysis[Effect]:
+        sizes = self.cohort.arms[:, None]
+        means = yield from self._means(self.sums.targets, sizes, None, [""])
+        return _effect(self.cohort, means, sizes[:, 0], self.sums.totals[self.model.outcomes] / sizes[:, 0])
+
+    def by_subgroup(self, levels: Design) -> Analysis[Subgroups]:
+        cohort, factor = self.cohort, factor_of(levels)
+        crude, sums = yield from together(
+            crude_means(cohort, cohort.outcome, factor),
+            ask(trials.TrialProducts(cohort.sample, self.model, levels)),
+        )
+        means = yield from self._means(sums.targets, np.maximum(crude.sizes, 1), levels, factor.levels)
+        return from_means(cohort, means, crude, large_enough(cohort, crude.sizes), crude.sizes.sum(axis=0))
+
+    def _means(
+        self, targets: Floats, sizes: Floats, levels: Design | None, names: Sequence[str]
+    ) -> Analysis[Estimates]:
+        """`sizes` are the rows by arm and level. The outcome is centred at the sites."""
+        cohort, members = self.cohort, np.tile(sizes.sum(axis=0), len(sizes))
+        means, cluster = targets @ self.coefficients / members, cohort.plan.cluster
+        meat = yield from ask(
+            trials.TrialMeat(
+                cohort.sample,
+                self.model,
+                self.coefficients,
+                targets,
+                means,
+                sizes.ravel(),
+                self.bread,
+                levels,
+                cluster,
+            )
+        )
+        check_clusters(cohort, meat)
+        named = product(cohort.plan.arm_names, names)
+        return sandwich(named, means + cohort.moments.mean, meat, np.diag(1 / members), cluster=cluster)
+
+
+def _shared(plan: TrialPlan, cohort: Cohort, model: ArmModels) -> Analysis[Findings]:
     """One set of coefficients for all sites: a round for those, and one for the error."""
-    sample, model, n, method = study.sample, study.model, study.flow.n, study.plan.method
     sums, local = yield from together(
-        ask(trials.TrialProducts(sample, model)),
-        ask(trials.TrialCoefficients(sample, model)) if method == "one-shot-sw" else done(None),
+        ask(trials.TrialProducts(cohort.sample, model)),
+        ask(trials.TrialCoefficients(cohort.sample, model)) if plan.method == "one-shot-sw" else done(None),
     )
-    fit, sizes = trials.least_squares(model, sums), trials.arm_sizes(sums)
-    _check_room(study, fit)
+    fit = trials.least_squares(model, sums)
+    _check_room(cohort, model, fit)
     coefficients = fit.coefficients
     if local is not None:
-        if local.saturated or (local.fitted.round() != fit.active * study.flow.counts.sites).any():
+        if local.saturated or (local.fitted.round() != fit.active * cohort.flow.counts.sites).any():
             raise DataError(
                 "Some site can't fit every coefficient in both arms, as method='one-shot-sw' needs: it has "
                 f"too few rows, or lacks a level. {_CURE}"
             )
-        coefficients = local.weighted / sizes
-    elif method == "gd":
-        coefficients = yield from _descend(study, sums, fit)
-    means, bread = sums.targets @ coefficients / n, fit.bread if local is None else None
-    spread = yield from ask(
-        trials.TrialSpread(sample, model, coefficients, sums.targets, means, sizes, bread)
-    )
-    crude = (sums.totals / sizes)[model.outcomes]
-    effect = _contrast(study, study.flow.counts.used[:2], crude, means, spread / n**2)
-    notes = [_EXTRAPOLATED.format("")] * trials.extrapolates(sums, fit, model)
-    return TrialFindings(study, _defined(study, effect), notes)
+        coefficients = local.weighted / trials.arm_sizes(model, sums)
+    elif plan.method == "gd":
+        coefficients = yield from _descend(cohort, model, sums, fit)
+    comparison = Standardisation(cohort, model, sums, coefficients, fit.bread if local is None else None)
+    notes = [_EXTRAPOLATED.format("")] if trials.extrapolates(sums, fit, model) else []
+    return Findings(cohort, (yield from comparison.effect()), notes, [comparison])
 
 
-def _check_room(study: Trials, fit: Fit) -> None:
-    counts = study.flow.counts
-    own = counts.sites * ("none", "site", "site and arm").index(study.model.intercepts)
-    ranks = fit.active.reshape(2, -1).sum(axis=1)
-    if (counts.used[:2] <= ranks).any() or study.flow.n <= ranks.sum() + own:
+def _check_room(cohort: Cohort, model: ArmModels, fit: Fit) -> None:
+    own = cohort.flow.counts.sites * {"none": 0, "site": 1, "site and arm": model.arms}[model.intercepts]
+    ranks = fit.active.reshape(model.arms, -1).sum(axis=1)
+    if (cohort.arms <= ranks).any() or cohort.n <= ranks.sum() + own:
         raise DataError("The models have as many coefficients as rows. Use fewer covariates.")
 
 
-def _descend(study: Trials, sums: ArmSums, fit: Fit) -> Analysis[Floats]:
+def _descend(cohort: Cohort, model: ArmModels, sums: ArmSums, fit: Fit) -> Analysis[Floats]:
     """FedAvg with one local step, which sums gradients. The server keeps its steps conjugate."""
 
     def gradient(at: Floats) -> Analysis[Floats]:
-        return fit.active * (yield from ask(trials.TrialGradient(study.sample, study.model, at)))  # type: ignore[no-any-return]
+        return fit.active * (yield from ask(trials.TrialGradient(cohort.sample, model, at)))  # type: ignore[no-any-return]
 
     rates = fit.active / np.where(fit.active, np.diag(sums.products), 1)
-    theta = np.zeros(study.model.width)
-    theta[study.model.outcomes] = -1
+    theta = np.zeros(model.width)
+    theta[model.outcomes] = -1
     slope = fit.active * (sums.products @ theta)
     direction, size = -rates * slope, slope @ (rates * slope)
-    tolerance = 1e-13 * study.outcome.sd**2 * study.flow.n
+    tolerance = 1e-13 * cohort.moments.sd**2 * cohort.n
     for _ in range(MAX_STEPS):
         if size <= tolerance:
             return theta
@@ -205,72 +265,50 @@ def _descend(study: Trials, sums: ArmSums, fit: Fit) -> Analysis[Floats]:
     raise ConvergenceError(f"method='gd' did not settle in {MAX_STEPS} steps. method='auto' needs none.")
 
 
-def _meta(study: Trials, roster: tuple[str, ...]) -> Analysis[TrialFindings]:
-    answer = yield from ask(trials.TrialEffects(study.sample, study.model))
+def _meta(plan: TrialPlan, cohort: Cohort, model: ArmModels) -> Analysis[Findings]:
+    """Each site's own estimate. One whose ratio is undefined still counts in an average by size."""
+    answer = yield from ask(trials.TrialEffects(cohort.sample, model))
     if answer.saturated:
         raise DataError(
             f"Site {listing(answer.saturated)} has too few rows in an arm for a model of its own. {_CURE}"
         )
     released = answer.rows_means_and_covariance
-    if len(released.sites) < study.flow.counts.sites:
-        silent = [site for site in roster if site not in released.sites]
+    if len(released.sites) < cohort.flow.counts.sites:
+        silent = [site for site in cohort.roster if site not in released.sites]
         raise PolicyError(
             f"Site {listing(silent)} has no rows, or its policy withholds its estimate. {_CURE}"
         )
-    arms, crude, means, covariances = np.split(released.values, [2, 4, 6], axis=1)
-    covariances, sizes = covariances.reshape(-1, 2, 2), arms.sum(axis=1)
-    local = [_contrast(study, *each) for each in zip(arms, crude, means, covariances, strict=True)]
-    effects = [each for each in local if each is not None and each.variance]
-    values, variances = np.reshape([(each.value, each.variance) for each in effects], (-1, 2)).T
-
-    if study.plan.method == "meta-sw":
-        shares = sizes / sizes.sum()
-        gaps = means - shares @ means
-        # As in the pooled estimators, the sites' shares of the patients are a sample too.
-        covariance = np.tensordot(shares**2, covariances, 1) + (gaps.T * shares) @ gaps / sizes.sum()
-        overall = (arms * crude).sum(axis=0) / arms.sum(axis=0)
-        effect = _defined(study, _contrast(study, arms.sum(axis=0), overall, shares @ means, covariance))
-    elif len(effects) < len(local):
-        lacking = (
-            site for site, each in zip(released.sites, local, strict=True) if not (each and each.variance)
-        )
+    arms, crude, centred, covariances = np.split(released.values, [2, 4, 6], axis=1)
+    means = [
+        Estimates.of(plan.arm_names, values + cohort.moments.mean, covariance.reshape(2, 2))
+        for values, covariance in zip(centred, covariances, strict=True)
+    ]
+    local = {}
+    for site, own, sizes, raw in zip(released.sites, means, arms, crude, strict=True):
+        with suppress(UndefinedMeasure):
+            local[site] = _effect(cohort, own, sizes, raw)
+    lacking = [site for site in released.sites if site not in local or not has_variance(local[site])]
+    if lacking and plan.method == "meta-ivw":
         raise DataError(f"The estimate at site {listing(lacking)} has no variance to weight it by. {_CURE}")
-    else:
-        shares = 1 / variances / (1 / variances).sum()
-        covariance = np.tensordot(shares**2, [each.covariance for each in effects], 1)
-        average = shares @ [each.means for each in effects]
-        effect = Effect(float(shares @ values), float(shares**2 @ variances), average, covariance)
-
-    spread = heterogeneity_of(values, variances) if len(effects) == len(local) else None
-    notes = [_EXTRAPOLATED.format(" of some site")] * bool(answer.extrapolating)
-    if study.plan.method == "meta-ivw" and spread is not None and spread.p_value < 0.01:
+    effect, spread = (None, None) if lacking else average([*local.values()], None)
+    if effect is None or plan.method == "meta-sw":
+        sizes = arms.sum(axis=1)
+        overall = meta_analysis(means, sizes)
+        # As in the pooled estimators, the sites' shares of the patients are a sample too.
+        gaps = np.array([each.values for each in means]) - overall.values
+        overall = replace(overall, covariance=overall.covariance + (gaps.T * sizes) @ gaps / sizes.sum() ** 2)
+        effect = _effect(cohort, overall, cohort.arms, (arms * crude).sum(axis=0) / cohort.arms)
+    notes = [_EXTRAPOLATED.format(" of some site")] if answer.extrapolating else []
+    if plan.method == "meta-ivw" and spread is not None and spread.p_value < 0.01:
         notes.append(
             "The sites' effects differ, so their average by precision is not the effect in all patients. "
             "Use method='auto' or 'meta-sw'."
         )
-    return TrialFindings(study, effect, notes, dict(zip(released.sites, local, strict=True)), spread)
+    return Findings(cohort, effect, notes, local_effects=local, heterogeneity=spread)
 
 
-def _contrast(study: Trials, arms: Floats, crude: Floats, means: Floats, covariance: Floats) -> Effect | None:
-    """Means come centred. The effect is None where its ratio is undefined."""
-    crude, means, measure = crude + study.outcome.mean, means + study.outcome.mean, study.plan.measure
-    if not study.outcome.varied:
-        crude = np.round(crude * arms) / arms
-        check_events(arms, crude, study.flow.counts.min_cell)
-    uniform = (crude * (1 - crude) == 0) & (not study.outcome.varied)
-    covariance = covariance + np.diag(uniform * uniform_variance(arms))
-    means = np.where(uniform, crude, means)
-    both = np.r_[means, crude]
-    if measure != "difference" and (both.min() <= 0 or (measure == "odds-ratio" and both.max() >= 1)):
-        return None
-    notes = ["An arm has the same outcome in every row, so the interval is only rough."] * bool(uniform.any())
-    return replace(on_scale(measure, means, covariance), notes=tuple(notes))
-
-
-def _defined(study: Trials, effect: Effect | None) -> Effect:
-    if effect is None:
-        raise DataError(
-            f"measure={study.plan.measure!r} is undefined at these arms' means, as when one has no events. "
-            "Use measure='difference'."
-        )
-    return effect
+def _effect(cohort: Cohort, means: Estimates, sizes: Floats, centred: Floats) -> Effect:
+    """`centred` are the arms' crude means, as the sites sum them. A risk is rounded back to its count."""
+    crude = centred + cohort.moments.mean
+    crude = np.round(crude * sizes) / sizes if cohort.binary else crude
+    return effect_of(cohort, means, Crude(sizes[:, None], crude[:, None]))

@@ -17,6 +17,7 @@ from unpooled.models.fitting import stride_for
 from unpooled.numerics import gaussians
 from unpooled.numerics.linalg import inverse, solve
 from unpooled.numerics.newton import CHECKED, NUISANCE, PRECISE, Point, Stopping, newton
+from unpooled.numerics.steps import gather
 from unpooled.queries.learners import Membership
 from unpooled.queries.membership import (
     MAX_COMPONENTS,
@@ -26,7 +27,7 @@ from unpooled.queries.membership import (
     FederationWeights,
     MembershipScore,
 )
-from unpooled.queries.rounds import Analysis, ask, attempt, done, gather
+from unpooled.queries.rounds import Analysis, ask, attempt, done
 from unpooled.queries.schema import CrossProducts
 
 # Squares and products are many, so their prior is tighter than the slopes'.

@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Bad input exits with 2 and a message, and waiting for sites with 3."""
     from cyclopts import CycloptsError, UnknownOptionError
 
-    from unpooled.cli import check, commands, describe, plans, simulate, survival, trials  # noqa: F401
+    from unpooled.cli import analyses, commands, plans, simulate  # noqa: F401
     from unpooled.cli.app import app
     from unpooled.report.layout import printable
 

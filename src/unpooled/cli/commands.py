@@ -1,6 +1,8 @@
-"""The analysis commands. Each imports what it needs when it runs, which keeps --help quick."""
+"""The demo, and the commands that several analyses share.
 
-from dataclasses import asdict
+Each imports what it needs when it runs, which keeps --help quick.
+"""
+
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,15 +12,12 @@ from unpooled.cli import network, site
 from unpooled.cli.app import app
 from unpooled.cli.data import Data, Files
 from unpooled.cli.options import (
-    EffectOptions,
     Json,
     PrivacyOptions,
-    RegressionOptions,
-    SensitivityOptions,
     SolverOptions,
     TrainOptions,
 )
-from unpooled.cli.output import Output, emit, emit_result, rounds
+from unpooled.cli.output import emit, emit_result, rounds
 from unpooled.errors import InputError
 
 app.command(network.app)
@@ -41,47 +40,6 @@ def demo(*, transport: Literal["local", "folder", "nvflare"] = "local", as_json:
     emit(result, demo_summary, as_json)
 
 
-@app.command(sort_key=2)
-def ate(
-    *files: Files,
-    options: EffectOptions,
-    probes: SensitivityOptions = SensitivityOptions(),
-    data: Data = Data(),
-    solver: SolverOptions = SolverOptions(),
-    privacy: PrivacyOptions = PrivacyOptions(),
-    output: Output = Output(),
-) -> None:
-    """Estimate a treatment's effect as if the sites' rows were pooled."""
-    with rounds():
-        from unpooled.api.ate import ate
-
-        result = ate(
-            data.open(files),
-            **asdict(options),
-            sensitivity=probes.asked(),
-            solver=solver.fedavg(),
-            privacy=privacy.privacy(),
-        )
-    output.show(result)
-
-
-@app.command(sort_key=3)
-def glm(
-    *files: Files,
-    options: RegressionOptions,
-    data: Data = Data(),
-    solver: SolverOptions = SolverOptions(),
-    privacy: PrivacyOptions = PrivacyOptions(),
-    output: Output = Output(),
-) -> None:
-    """Fit the regression that the pooled rows would give."""
-    with rounds():
-        from unpooled.api.glm import glm
-
-        result = glm(data.open(files), **asdict(options), solver=solver.fedavg(), privacy=privacy.privacy())
-    output.show(result)
-
-
 @app.command(sort_key=3.1)
 def train(
     *files: Files,
@@ -101,8 +59,8 @@ def train(
     if folds is not None and (out or privacy.privacy() or options.family != "binomial"):
         raise InputError("--folds judges a binomial model, and can't go with --out or --epsilon.")
     with rounds():
-        from unpooled.api.models import GRU, MLP
-        from unpooled.api.train import cross_validate, train
+        from unpooled.analyses.prediction import cross_validate, train
+        from unpooled.models.architectures import GRU, MLP
 
         kind = (
             GRU(options.events, *options.hidden[:1])
@@ -134,8 +92,8 @@ def evaluate(
 ) -> None:
     """Measure a saved model's AUC, loss and calibration."""
     with rounds():
-        from unpooled.api.models import Model
-        from unpooled.api.train import evaluate
+        from unpooled.analyses.prediction import evaluate
+        from unpooled.results.models import Model
 
         result = evaluate(Model.load(model), data.open(files), where=where, privacy=privacy.privacy())
     emit_result(result, as_json)
@@ -157,7 +115,7 @@ def release(
     if (column is None) != (kind == "count"):
         raise InputError("A mean or a histogram needs --column, and a count takes none.")
     with rounds():
-        from unpooled.api import releases
+        from unpooled.analyses import releases
 
         options = ({} if column is None else {"column": column}) | (
             {"bins": bins} if kind == "histogram" else {}

@@ -11,7 +11,7 @@ from cyclopts import Group, Parameter
 from unpooled.errors import InputError
 
 if TYPE_CHECKING:
-    from unpooled.api.federation import Federation
+    from unpooled.analyses.federation import Federation
     from unpooled.tables.reading import Reading
 
 Files = Annotated[
@@ -146,7 +146,7 @@ class Data:
         return steps
 
     def open(self, files: tuple[Path, ...]) -> "Federation":
-        from unpooled.api.federation import EACH_ROW, Federation, connect
+        from unpooled.analyses.federation import EACH_ROW, Federation, connect
         from unpooled.site.policy import Policy
 
         if self.federation is not None:

@@ -1,4 +1,4 @@
-"""The commands' options. They are the Python ones, with hyphens."""
+"""The groups of flags that stand for one Python option each, such as a Privacy."""
 
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -9,77 +9,11 @@ from unpooled.cli.data import assignments
 from unpooled.errors import InputError
 
 if TYPE_CHECKING:
-    from unpooled.api.privacy import Privacy
+    from unpooled.estimation.privacy import Privacy
     from unpooled.models.fedavg import FedAvg
 
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON, and nothing else.")]
-Quick = Annotated[bool, Parameter(help="Stop at three rounds, and say how far from converged that is.")]
-Missing = Annotated[str, Parameter(help="drop rows that lack a covariate, or impute.")]
-EffectMissing = Annotated[
-    str | None,
-    Parameter(
-        help="drop rows that lack a value, or impute covariates. Needed if over a tenth of an arm does."
-    ),
-]
-Imputations = Annotated[int | None, Parameter(help="How many times to impute. By default 20.")]
 Seed = Annotated[int | None, Parameter(help="The seed of folds, imputations and solvers, but not of noise.")]
-
-
-@Parameter(name="*")
-@dataclass(frozen=True)
-class EffectOptions:
-    outcome: str
-    """A column, or an expression such as "I(status <= 2)"."""
-    treatment: str
-    """A binary column or expression."""
-    covariates: str | None = None
-    """The right side of a formula, such as "age + sex"."""
-    treated: str | None = None
-    """The treated level, unless the treatment is 0/1, true/false or yes/no."""
-    where: str | None = None
-    """An eligibility condition. SITE is the site's name."""
-    estimand: str = "ate"
-    """ate, att, atc or overlap."""
-    measure: str = "difference"
-    """difference, ratio or odds-ratio."""
-    estimator: str = "aipw"
-    """aipw, ipw or gformula."""
-    strategy: str = "federated"
-    """federated, meta, meta-ivw or meta-random."""
-    weights: str = "auto"
-    """auto, membership, quadratic, density, mixture, neural or shared."""
-    propensity_model: str = "auto"
-    """auto, logistic, probit, forest or boosting."""
-    outcome_model: str = "auto"
-    """auto, linear, logistic, poisson, neural or boosting."""
-    propensity_covariates: str | None = None
-    """The propensity models' covariates, if they differ."""
-    outcome_covariates: str | None = None
-    """The outcome models' covariates, if they differ."""
-    site_effects: str = "test"
-    """test, none or adjust."""
-    normalize: Annotated[bool, Parameter(negative="--no-normalize")] = True
-    """Make each arm's weights sum to one over the federation."""
-    propensity: float | str | None = None
-    """The known chance of treatment: a number or a column."""
-    trim: float | None = None
-    """Leave out rows whose propensity is within this of 0 or 1."""
-    cluster: str | None = None
-    """The column of clusters: repeated patients, wards, or SITE."""
-    folds: int | None = None
-    """Cross-fit the models in this many folds. Flexible ones take 5."""
-    missing: EffectMissing = None
-    imputations: Imputations = None
-    missing_outcomes: str = "drop"
-    """drop, or weight: rows with an outcome stand in for like rows without."""
-    subgroups: str | None = None
-    """Also give the effect by these, such as "sex + I(age >= 65)"."""
-    modifiers: str | None = None
-    """Also project the effect on these covariates."""
-    target: str | None = None
-    """The site whose patients the effect is for. It may have covariates only."""
-    quick: Quick = False
-    seed: Seed = None
 
 
 @Parameter(name="*", group="Sensitivity")
@@ -113,35 +47,6 @@ class SensitivityOptions:
         } or self.sensitivity
 
 
-@Parameter(name="*")
-@dataclass(frozen=True)
-class RegressionOptions:
-    formula: str
-    """Such as "died ~ age + C(stage)". Add SITE for site fixed effects."""
-    family: str = "gaussian"
-    """gaussian, binomial, poisson or gamma."""
-    link: str | None = None
-    """The link, if not the family's canonical one."""
-    cov: str | None = None
-    """model or robust (HC0). For Poisson and with weights, the default is robust, corrected for few rows."""
-    cluster: str | None = None
-    """The column of clusters, for cluster-robust errors."""
-    offset: str | None = None
-    """A column or an expression, such as "log(days)"."""
-    weights: str | None = None
-    """A column or an expression of prior weights."""
-    where: str | None = None
-    """An eligibility condition. SITE is the site's name."""
-    penalty: float = 0.0
-    """The strength of a ridge penalty."""
-    firth: bool = False
-    """Use Firth's correction."""
-    missing: Missing = "drop"
-    imputations: Imputations = None
-    quick: Quick = False
-    seed: Seed = None
-
-
 @Parameter(name="*", group="Differential privacy")
 @dataclass(frozen=True)
 class PrivacyOptions:
@@ -163,7 +68,7 @@ class PrivacyOptions:
     """The fewest sites whose noise must suffice."""
 
     def privacy(self) -> "Privacy | None":
-        from unpooled.api.privacy import Privacy
+        from unpooled.estimation.privacy import Privacy
 
         given: dict[str, Any] = {
             name.removeprefix("privacy_"): each
@@ -218,7 +123,7 @@ class SolverOptions:
 class TrainOptions:
     formula: str
     """Such as "died ~ age + bmi"."""
-    family: str = "binomial"
+    family: Literal["binomial", "gaussian", "poisson"] = "binomial"
     """binomial, gaussian or poisson."""
     hidden: tuple[int, ...] = ()
     """A hidden layer's width, for a network. Repeat it for more layers."""

@@ -30,7 +30,7 @@ def status(start: str) -> Iterator[Callable[[str], None]]:
 @contextmanager
 def rounds() -> Iterator[None]:
     with status("Reading the rows") as show:
-        from unpooled.api.federation import progress
+        from unpooled.analyses.federation import progress
 
         with progress(lambda number: show(f"Round {number}")):
             yield

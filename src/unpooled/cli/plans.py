@@ -44,7 +44,7 @@ def init(
     with rounds():
         import msgspec
 
-        from unpooled.api.check import check
+        from unpooled.analyses.descriptions import check
         from unpooled.study.drafting import draft, relative
         from unpooled.study.rows import without_password
 

@@ -60,11 +60,16 @@ class Constant(Record, frozen=True):
 
 
 class Call(Record, frozen=True):
-    """An operation. `fitted` holds what the federation agreed for it: a centre and a scale."""
+    """An operation on some expressions.
+
+    `fitted` holds the numbers that the federation agreed for it: a centre and a scale, or for "arm" the
+    number of the arm that each of the treatment's `levels` belongs to.
+    """
 
     operation: str
     arguments: tuple["Expression", ...]
     fitted: tuple[float, ...] = ()
+    levels: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         if self.operation in REQUIREMENTS:
@@ -134,6 +139,11 @@ REQUIREMENTS["treatment"] = (REQUIREMENTS["condition"][0], "0/1, true/false or y
 
 def call(operation: str, *arguments: Expression) -> Call:
     return Call(operation, arguments)
+
+
+def count_arms(arm: Expression) -> int:
+    """How many arms an expression numbers, from 0 for the control. A plain 0/1 treatment has two."""
+    return len({*arm.fitted}) if isinstance(arm, Call) and arm.operation == "arm" else 2
 
 
 def is_standardiser(expression: Expression) -> bool:
@@ -220,6 +230,9 @@ def evaluate(expression: Expression, column: Callable[[str], Values], size: int)
                 return np.where((truths == deciding).any(axis=0), deciding, truths.max(axis=0))
             case Call("center" | "scale", (argument,), (centre, scale)):
                 return (numbers(argument) - centre) / scale
+            case Call("arm", (argument,), arms, levels) if len(arms) == len(levels):
+                arm_of = dict(zip(levels, arms, strict=True))
+                return as_labels(value(argument)).map(lambda level: arm_of.get(level, np.nan))
             case Call("missing", (argument,)):
                 return missing(value(argument)).astype(float)
             case Call("ifelse", (condition, yes, no)):

@@ -9,7 +9,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import Constant, Expression, Record, columns_in
+from unpooled.design.expressions import Constant, Expression, Record, columns_in, count_arms
 from unpooled.design.factors import Categorical, Factor, Numeric
 from unpooled.design.values import Codes, Floats
 
@@ -41,6 +41,8 @@ class Source(Protocol):
 
     def __len__(self) -> int: ...
     def numbers(self, expression: Expression) -> Floats: ...
+    def arms(self, arm: Expression) -> Floats: ...
+
     def codes(self, factor: Categorical) -> Floats: ...
     def group(self, groups: Groups) -> Codes: ...
     def matrix(self, design: "Matrix") -> Floats: ...
@@ -191,11 +193,12 @@ class Extended(Record, frozen=True):
 
     @property
     def width(self) -> int:
-        return self.design.width * (1 if self.arm is None else 2) + (self.sites.width if self.sites else 0)
+        copies = 1 if self.arm is None else count_arms(self.arm)
+        return self.design.width * copies + (self.sites.width if self.sites else 0)
 
     def fill(self, rows: Source) -> Floats:
         x = rows.matrix(self.design).T
-        parts = [x] if self.arm is None else [x * (1 - rows.numbers(self.arm)), x * rows.numbers(self.arm)]
+        parts = [x] if self.arm is None else [x * each for each in rows.arms(self.arm)]
         return np.concatenate([*parts, rows.matrix(self.sites).T] if self.sites else parts).T
 
 

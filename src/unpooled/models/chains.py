@@ -37,7 +37,8 @@ _PARTIAL = ("log", "log2", "log10", "log1p", "sqrt", "/", "//", "%")
 class Imputing:
     """An analysis's terms and outcomes. Every model must hold those, or imputing would blur their relation.
 
-    A `time` enters as a curve, in place of the cumulative hazard.
+    A `time` enters as a curve, in place of the cumulative hazard. The census is `counted_by` what the
+    analysis's own is, so that the two share a query.
     """
 
     count: int
@@ -46,6 +47,7 @@ class Imputing:
     outcomes: tuple[Expression, ...]
     arm: Expression | None = None
     time: Expression | None = None
+    counted_by: Expression | None = None
 
 
 def _cores(expression: Expression) -> Iterator[Expression]:
@@ -147,10 +149,9 @@ def chain_of(
             partners = [place for each in cores if each not in twins for place in places.get(each, ())]
             pairs += product(outcomes, partners) if target in cores else ()
         if asked.arm is not None:
-            (arm,) = places[asked.arm]
-            pairs += [
-                (place, arm) for place in (plain if len(plain) <= _BY_ARM else outcomes) if place != arm
-            ]
+            arms = places[asked.arm]
+            varying = plain if len(plain) <= _BY_ARM else outcomes
+            pairs += product((place for place in varying if place not in arms), arms)
         return _unknown(agreed[target], np.array(list(dict.fromkeys(pairs))).T)
 
     return Chain(design, groups, tuple(model(each) for each in unknown if agreed[each].factor.names))

@@ -1,7 +1,8 @@
 """The rounds of Table 1: what each column holds, and then its sums by arm and by site."""
 
+import dataclasses
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
@@ -9,21 +10,23 @@ from unpooled.design.expressions import (
     SITE,
     Call,
     Column,
-    Expression,
     call,
     columns_in,
     is_standardiser,
     walk,
 )
 from unpooled.design.factors import RARE, Categorical, Numeric
-from unpooled.design.formulas import Variable
+from unpooled.design.formulas import Variable, parse_covariates, variables_in
+from unpooled.design.parsing import check_text
 from unpooled.errors import DataError, InputError, PolicyError, listing
+from unpooled.estimation.plans import Plan
 from unpooled.models import quartiles
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.hiding import small
 from unpooled.models.setup import Agreed, agree
+from unpooled.numerics.steps import gather
 from unpooled.queries import summaries
-from unpooled.queries.rounds import Analysis, Round, Sample, ask, done, gather, relayed, together
+from unpooled.queries.rounds import Analysis, Round, Sample, ask, done, relayed, together
 from unpooled.queries.schema import Census, Describe
 from unpooled.queries.scope import Scope, kinds
 from unpooled.queries.summaries import DescribeRecorded, Tallies, Tally
@@ -47,24 +50,37 @@ def plain(variable: Variable) -> Variable:
     return Variable(label, expression, levels=variable.levels)
 
 
-@dataclass(frozen=True)
-class DescriptionPlan:
-    variables: tuple[Variable, ...]
-    by: Variable | None
-    where: Expression | None
+def _described(columns: Any, _: str) -> tuple[Variable, ...]:
+    variables = {each.label: each for each in map(plain, variables_in(parse_covariates(columns)))}
+    if not 0 < len(variables) <= MAX_VARIABLES:
+        raise InputError(f"Name from 1 to {MAX_VARIABLES} columns to describe, as in ['age', 'sex'].")
+    return tuple(variables.values())
 
-    def __post_init__(self) -> None:
-        if not 0 < len(self.variables) <= MAX_VARIABLES:
-            raise InputError(f"Name from 1 to {MAX_VARIABLES} columns to describe, as in ['age', 'sex'].")
+
+def _category(by: Any, name: str) -> Variable:
+    (variable,) = map(plain, variables_in(parse_covariates([check_text(by, name)])))
+    is_category = isinstance(variable.expression, Call) and variable.expression.operation == "C"
+    return (
+        variable if is_category else dataclasses.replace(variable, expression=call("C", variable.expression))
+    )
+
+
+@dataclass(kw_only=True)
+class DescriptionPlan(Plan):
+    columns: Annotated[tuple[Variable, ...], _described]
+    by: Annotated[Variable | None, _category] = None
+
+    def analyse(self, scope: Scope) -> Analysis["Gathered"]:
+        return analyse(self, scope)
 
     @property
     def scope(self) -> Scope:
-        arms, terms = (self.by.expression,) if self.by else (), [each.expression for each in self.variables]
+        arms, terms = (self.by.expression,) if self.by else (), [each.expression for each in self.columns]
         return Scope(
             Sample(columns_in(*arms), self.where, cells=arms, texts=columns_in(*terms)),
             (*arms, *terms),
             kinds((Census, *summaries.QUERIES)),
-            f"A table that describes {', '.join(each.label for each in self.variables)}, by site"
+            f"A table that describes {', '.join(each.label for each in self.columns)}, by site"
             + (f" and by {self.by.label}" if self.by else ""),
             max_rounds=_MOST_ROUNDS,
         )
@@ -88,11 +104,15 @@ class Gathered:
     rows: Tallies
     variables: list[Summed]
 
+    @property
+    def notes(self) -> list[str]:
+        return self.flow.notes
+
 
 def analyse(plan: DescriptionPlan, scope: Scope) -> Analysis[Gathered]:
     sample, by = scope.sample, [plan.by] if plan.by else []
     flow, agreed = yield from together(
-        take_census(sample), _among_recorded(agree(sample, [*by, *plan.variables], quick=True))
+        take_census(sample), _among_recorded(agree(sample, [*by, *plan.columns], quick=True))
     )
     min_cell, arms = flow.counts.min_cell, _arms(agreed[plan.by]) if plan.by else None
     # Whether an arm lies at one site must be known before its histogram is asked for.
@@ -103,7 +123,7 @@ def analyse(plan: DescriptionPlan, scope: Scope) -> Analysis[Gathered]:
     histograms = not min_cell or flow.counts.sites > 1
     rows, variables = yield from together(
         ask(Tally(sample, arms)) if rows is None else done(rows),
-        gather(_sum(sample, agreed[each], arms, by_arm, histograms) for each in plan.variables),
+        gather(_sum(sample, agreed[each], arms, by_arm, histograms) for each in plan.columns),
     )
     _check_arms(arms, rows, min_cell)
     return Gathered(flow, arms, rows, variables)

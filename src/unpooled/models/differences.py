@@ -7,12 +7,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import combinations
+from typing import Annotated, Any
 
 from unpooled.design.expressions import Column
+from unpooled.design.parsing import check_text
 from unpooled.design.values import folded, in_order, meanings, numeral, read_number
-from unpooled.errors import listing
+from unpooled.errors import InputError, listing
+from unpooled.estimation.plans import Plan
+from unpooled.numerics.steps import gather
 from unpooled.queries.inspection import ENOUGH, FEW, IDENTIFIER, Form, Inventory, Offers, Outline, Profile
-from unpooled.queries.rounds import Analysis, Sample, ask, gather
+from unpooled.queries.rounds import Analysis, Sample, ask
 from unpooled.queries.scope import Scope, kinds
 
 _CHANCE = 1e-8
@@ -46,29 +50,73 @@ class Kind:
 
 
 @dataclass(frozen=True)
-class InventoryPlan:
-    wanted: tuple[str, ...]
+class Checked:
+    """The `names` of the columns that every site can read, and once they are profiled their `columns`."""
+
+    sites: list[str]
+    names: list[str]
+    findings: list[Finding]
+    notes: list[str]
+    n: int = 0
+    columns: list[Kind] | None = None
+
+
+def _names(columns: Any, _: str) -> tuple[str, ...]:
+    if not isinstance(columns, Iterable):
+        raise InputError(f"columns must be a list of names, not {columns!r}.")
+    return tuple(
+        check_text(name, "A column") for name in ([columns] if isinstance(columns, str) else columns)
+    )
+
+
+@dataclass(kw_only=True)
+class InventoryPlan(Plan):
+    """A check's first scope lists the columns on offer. Only then can the second name them."""
+
+    columns: Annotated[tuple[str, ...], _names] = ()
 
     @property
     def scope(self) -> Scope:
         return Scope(Sample(()), (), kinds((Inventory,)), "List the columns on offer", max_rounds=1)
 
+    def analyse(self, scope: Scope) -> Analysis[Checked]:
+        names, findings = yield from take_inventory(self, scope)
+        return Checked(
+            [*scope.roster], names, findings, [] if names else ["No column can be read at every site."]
+        )
 
-@dataclass(frozen=True)
-class ProfilePlan:
-    names: tuple[str, ...]
+    def next_plan(self, found: Checked) -> "ProfilePlan | None":
+        return ProfilePlan(listed=found) if found.names else None
+
+
+@dataclass(kw_only=True)
+class ProfilePlan(Plan):
+    listed: Checked
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.listed.names)
 
     @property
     def scope(self) -> Scope:
         sample, terms = Sample((), texts=self.names), tuple(map(Column, self.names))
         return Scope(sample, terms, kinds((Profile,)), "Check that the sites' columns agree", max_rounds=1)
 
+    def analyse(self, scope: Scope) -> Analysis[Checked]:
+        n, columns, findings, compared = yield from compare(self, scope)
+        sites, notes = self.listed.sites, []
+        if compared < len(sites):
+            notes.append(
+                f"{len(sites) - compared:,} of {len(sites):,} sites are too small to describe themselves."
+            )
+        return Checked(sites, self.listed.names, self.listed.findings + findings, notes, n, columns)
+
 
 def take_inventory(plan: InventoryPlan, scope: Scope) -> Analysis[tuple[list[str], list[Finding]]]:
     """The columns that every site can read, and what is wrong with the rest."""
-    found: Offers = yield from ask(Inventory(scope.sample, plan.wanted))
+    found: Offers = yield from ask(Inventory(scope.sample, plan.columns))
     offers = [*map(json.loads, found.columns_offered)]
-    names = [*dict.fromkeys([*plan.wanted, *(name for _, held in offers for name in held)])]
+    names = [*dict.fromkeys([*plan.columns, *(name for _, held in offers for name in held)])]
     findings = [
         Finding(name, "unreadable", [], fault, "")
         for name, fault in map(json.loads, found.columns_unreadable)

@@ -85,14 +85,6 @@ class FedAvg:
             )
 
 
-def checked_solver(solver: object, private: bool) -> FedAvg | None:
-    if not isinstance(solver, FedAvg | None):
-        raise InputError(f"solver must be a FedAvg(), not {solver!r}.")
-    if solver is not None and private:
-        solver.check_private()
-    return solver
-
-
 @dataclass(frozen=True)
 class Setting:
     """What training knows of the federation.

@@ -1,22 +1,67 @@
-"""Fitting a GLM by Newton's method on summed scores."""
+"""Fitting a regression by Newton's method on summed scores, and what any regression finds."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
 
 from unpooled.design.expressions import Expression
+from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
-from unpooled.errors import ConvergenceError, SeparationError, listing
-from unpooled.numerics.families import LINKS
+from unpooled.errors import ConvergenceError, DataError, SeparationError, check_choice, listing
+from unpooled.estimation.estimates import Estimates, HasEstimates
+from unpooled.models.flow import Flow
 from unpooled.numerics.linalg import independent, solve
 from unpooled.numerics.newton import NUISANCE, PRECISE, Point, Solution, Stopping, newton
-from unpooled.queries.glm import Glm, GlmStart, Quadratic, score_point
+from unpooled.queries.equations import Equations, Marginal
+from unpooled.queries.glm import Glm
+from unpooled.queries.glm_steps import GlmStart, Quadratic
+from unpooled.queries.regression import score_point
 from unpooled.queries.rounds import Analysis, Sample, ask
 
 # Past this many rows a parameter, more rows in a site's starting fit save no round.
 _START_ROWS = 1000
 _MAX_LOCAL_FITS = 50
+
+
+@dataclass(frozen=True)
+class Regression(HasEstimates):
+    """The `coefficients` are for the plain columns of `design`, which has lost the `aliased` ones."""
+
+    coefficients: Estimates
+    design: Design
+    aliased: list[str]
+    flow: Flow
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class RegressionFit(Regression):
+    """The `model` predicts from its `parameters`, which are the coefficients with any that it reports
+    otherwise.
+    """
+
+    model: Equations
+    parameters: Estimates
+    ancillary: Estimates | None
+    deviance: float | None
+    dispersion: float
+    last_step: float | None
+    history: list[dict[str, float]]
+
+
+def covariance_kind(asked: str, cluster: Expression | None, robust: bool) -> str:
+    """The errors that a regression gets. Without clusters or a choice, it says whether they are `robust`."""
+    if cluster is not None:
+        return "cluster"
+    check_choice("Without cluster=, cov", asked or "model", ("model", "robust"))
+    return asked or ("robust" if robust else "model")
+
+
+def check_same_columns(imputed: Sequence[Regression]) -> None:
+    if any(each.aliased != imputed[0].aliased for each in imputed):
+        raise DataError("A column is aliased in some imputations and not in others. Merge its rare levels.")
 
 
 def stride_for(n: int, enough: int) -> int:
@@ -56,13 +101,18 @@ def fit_glm(
             active,
             "converged",
         )
-    null = np.zeros(model.design.width)
-    with np.errstate(all="ignore"):
-        null[0] = LINKS[model.link].predictor(np.array(mean))
+    null = null_start(model, Marginal(mean, 0.0, np.empty(0)))
     start = null
     if np.isfinite(rough.information).all() and np.isfinite(rough.target).all():
         start = solve(rough.information + (0 if penalty is None else penalty), rough.target)
     return (yield from newton(evaluate, start, stopping, penalty, fallback=null))
+
+
+def null_start(model: Equations, outcome: Marginal) -> Floats:
+    """The parameters of the model with no covariate."""
+    theta, start = np.zeros(model.size), model.start(outcome)
+    theta[0], theta[model.design.width :] = start[0], start[1:]
+    return theta
 
 
 def quick_note(last_step: float, subject: str) -> str:
@@ -70,10 +120,6 @@ def quick_note(last_step: float, subject: str) -> str:
     if last_step < 1:
         return f"{note}, and what remains is usually much less."
     return f"{note}, so the result may be well off. Run it without quick before you rely on it."
-
-
-def recurring_note(cluster: Expression | None) -> str:
-    return f"Values of {str(cluster)!r} recur across sites. At each site they are a new cluster."
 
 
 def check_converged(fit: Solution, names: Sequence[str], subject: str, cure: str) -> None:

@@ -8,7 +8,6 @@ coefficients are those of the pooled fit with an intercept for every site. Only 
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
 from msgspec import structs
 
 from unpooled.design.expressions import SITE
@@ -17,7 +16,6 @@ from unpooled.design.formulas import Terms, Variable
 from unpooled.design.matrices import Design, Groups
 from unpooled.errors import PolicyError
 from unpooled.models.setup import Agreed, check_sites_apart
-from unpooled.numerics.families import LINKS, residuals
 from unpooled.queries.schema import Counts
 from unpooled.queries.site_coefficients import SiteCoefficients
 
@@ -56,12 +54,8 @@ def never_alone(terms: Terms, agreed: Mapping[Variable, Agreed], counts: Counts)
     return {**agreed, variable: replace(agreed[variable], factor=factor)}
 
 
-def departures(
-    factor: Categorical, counts: Counts, family: str, link: str, mean: float, weight: float
-) -> SiteCoefficients:
-    """The unnamed sites' own intercepts. The outcome's `mean` and the mean `weight` scale the ridge."""
-    y = np.array([mean])
-    row = weight * float(residuals(family, link, LINKS[link].predictor(y), y).expected[0])
+def departures(factor: Categorical, counts: Counts, row: float) -> SiteCoefficients:
+    """The unnamed sites' own intercepts. A typical `row`'s information on an intercept scales the ridge."""
     named = Groups(tuple(level for level in factor.levels if level != RARE), True)
     return SiteCoefficients(
         named, Design(((),)), (_RIDGE * row,), (1,), host=counts.host(named.own), per_row=True

@@ -17,7 +17,7 @@ from unpooled.queries.sums import PerSite
 
 @dataclass(frozen=True)
 class Flow:
-    """`table` has a row for each of `sites`: used, then missing, each as control, treated and arm unknown.
+    """`table` has a row for each of `sites`: used, then missing, each by arm and then arm unknown.
 
     A count that a policy hides is NaN.
     """
@@ -98,13 +98,14 @@ def _publishable(counts: Counts) -> tuple[list[str], Floats]:
     def has_small(cells: Floats) -> bool:
         return bool(((cells > 0) & (cells < counts.min_cell)).any())
 
-    for place in np.argsort(-table[:, :3].sum(axis=1), kind="stable")[::-1] if counts.min_cell else ():
-        if not rest.any() or (counts.sites - shown.sum() > 1 and not has_small(rest[:3])):
+    used, missing = slice(len(counts.used)), slice(len(counts.used), None)
+    for place in np.argsort(-table[:, used].sum(axis=1), kind="stable")[::-1] if counts.min_cell else ():
+        if not rest.any() or (counts.sites - shown.sum() > 1 and not has_small(rest[used])):
             break
         shown[place], rest = False, rest + table[place]
-    if has_small(rest[3:]):
-        if has_small(rest[3:].sum(keepdims=True)):  # The total less the sites' counts would give it.
-            table[:, 3:] = np.nan
-        rest[3:] = np.nan
+    if has_small(rest[missing]):
+        if has_small(rest[missing].sum(keepdims=True)):  # The total less the sites' counts would give it.
+            table[:, missing] = np.nan
+        rest[missing] = np.nan
     sites = [site for site, show in zip(sites, shown, strict=True) if show]
     return ([*sites, "other sites"], np.vstack([table[shown], rest])) if rest.any() else (sites, table)

@@ -7,14 +7,15 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import Expression, columns_in
+from unpooled.design.expressions import columns_in
 from unpooled.design.values import Floats
 from unpooled.models.chains import Imputing, candidates, chain_of
 from unpooled.models.flow import take_census
 from unpooled.models.redundancy import closing_relations, constrained, exact_relations, extended
+from unpooled.numerics.steps import gather
 from unpooled.queries.encoding import tag_of
 from unpooled.queries.imputation import Chain, Impute, ModelSums, Unknown
-from unpooled.queries.rounds import Analysis, Query, Round, Sample, ask, gather, relayed, together
+from unpooled.queries.rounds import Analysis, Query, Round, Sample, ask, relayed, together
 from unpooled.queries.schema import Census, Counts, Describe, Histogram, Powers
 from unpooled.queries.scope import MAX_ROUNDS, Scope
 
@@ -53,12 +54,12 @@ def with_imputation(scope: Scope, count: int) -> Scope:
 
 
 def impute(
-    sample: Sample, asked: Imputing, analysis: Callable[[], Analysis[T]], arm: Expression | None = None
+    sample: Sample, asked: Imputing, analysis: Callable[[], Analysis[T]]
 ) -> Analysis[tuple[list[T], Imputations]]:
-    """The analysis's result under each imputation. `arm` is what its census counts by."""
+    """The analysis's result under each imputation."""
 
     def whole() -> Analysis[tuple[list[T], Imputations]]:
-        flow, agreed = yield from together(take_census(sample, arm), candidates(sample, asked))
+        flow, agreed = yield from together(take_census(sample, asked.counted_by), candidates(sample, asked))
         counts = flow.counts
         gaps = {name: round(size) for name, size in zip(sample.optional, counts.gaps, strict=True) if size}
         chain = chain_of(asked, agreed, gaps, counts)

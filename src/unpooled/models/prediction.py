@@ -2,14 +2,20 @@
 
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec import structs
 
-from unpooled.design.expressions import Expression, call, columns_in
-from unpooled.design.formulas import Terms, variables_in, written
-from unpooled.errors import DataError
+from unpooled.design.expressions import Column, Expression, call, columns_in
+from unpooled.design.factors import RARE, Categorical
+from unpooled.design.formulas import Terms, parse_formula, variables_in, written
+from unpooled.design.matrices import Design, Layer
+from unpooled.design.values import Floats
+from unpooled.errors import DataError, InputError
+from unpooled.estimation.plans import Plan, record_of
 from unpooled.models import evaluation
+from unpooled.models.architectures import GRU, MLP
 from unpooled.models.budget import Budget
 from unpooled.models.fedavg import FedAvg, Setting, Trained
 from unpooled.models.flow import Flow, take_census
@@ -20,26 +26,46 @@ from unpooled.models.publishing import check_cells
 from unpooled.models.setup import agree, design_notes, design_of, fit_expression, moments_of, sample_of
 from unpooled.models.training import Architecture, train_on, train_openly
 from unpooled.numerics.families import FAMILIES
+from unpooled.numerics.steps import gather
 from unpooled.queries.glm import Glm
+from unpooled.queries.guarantee import OTHER
 from unpooled.queries.learners import Learner
-from unpooled.queries.rounds import Analysis, Fold, Sample, gather, together
+from unpooled.queries.rounds import Analysis, Fold, Sample, together
 from unpooled.queries.schema import Moments
 from unpooled.queries.scope import EVALUATION, TRAINING, Scope, cap, expressions_in, kinds
 from unpooled.queries.sums import add
 from unpooled.queries.training import ScoreSums
 
 
-@dataclass(frozen=True)
-class TrainPlan:
-    outcome: Expression
-    terms: Terms
-    family: str
-    where: Expression | None
-    shape: Architecture
-    solver: FedAvg | None
-    seed: int
-    folds: int = 0
-    by_site: bool = False
+def _network(model: Any, _: str) -> MLP | GRU:
+    if not isinstance(model, MLP | GRU):
+        raise InputError(f"model must be an MLP(), a GRU() or None, not {model!r}.")
+    return model
+
+
+def _folds(folds: Any, _: str) -> int:
+    if not isinstance(folds, int) or not 2 <= folds <= 20:
+        raise InputError(f"folds must be a whole number from 2 to 20, not {folds!r}.")
+    return folds
+
+
+@dataclass(kw_only=True)
+class TrainPlan(Plan):
+    formula: Annotated[tuple[Expression, Terms], lambda text, _: parse_formula(text)]
+    model: Annotated[MLP | GRU | None, _network] = None
+    family: str = "binomial"
+    solver: Annotated[FedAvg | None, record_of(FedAvg)] = None
+    folds: Annotated[int, _folds] = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.outcome, self.terms = self.formula
+        self.shape = self.model.shape if self.model else Architecture()
+        if self.solver and self.privacy:
+            self.solver.check_private()
+
+    def analyse(self, scope: Scope) -> Analysis[Any]:
+        return train(self, scope)
 
     @property
     def response(self) -> Expression:
@@ -64,6 +90,14 @@ class TrainPlan:
             f"{kind}, to predict {self.outcome} ~ {written(self.terms)}",
             max_rounds=cap(False, (self.solver or FedAvg()).most_rounds),
         )
+
+
+@dataclass(kw_only=True)
+class CrossValidationPlan(TrainPlan):
+    by_site: bool = False
+
+    def analyse(self, scope: Scope) -> Analysis[Any]:
+        return cross_validate(self, scope)
 
 
 def _with_events(sample: Sample, shape: Architecture | Learner) -> Sample:
@@ -121,16 +155,44 @@ def _train_privately(plan: TrainPlan, budget: Budget) -> Analysis[Fit]:
     return Fit(learner, trained, flow, flow.notes)
 
 
-@dataclass(frozen=True)
-class EvaluatePlan:
-    learner: Learner
-    theta: tuple[float, ...]
-    where: Expression | None
+def _predictor(model: Any, _: str) -> tuple[Learner, Floats]:
+    learner, theta = model.predictor() if hasattr(model, "predictor") else (None, None)
+    if learner is None or theta is None or getattr(learner.target, "family", "") != "binomial":
+        raise InputError("evaluate takes a binomial model from train or glm, and then a Federation.")
+    return learner, theta
+
+
+@dataclass(kw_only=True)
+class EvaluatePlan(Plan):
+    model: Annotated[tuple[Learner, Floats], _predictor]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.learner, self.theta = self.model
+        assert isinstance(self.learner.target, Glm)
+        self.glm = self.learner.target
+        if self.privacy and self.glm.link != "logit":
+            raise InputError(
+                "'link' can't be made private as given. Evaluate a logistic model, or drop privacy=."
+            )
+
+    @property
+    def fitted_levels(self) -> dict[str, list[str]]:
+        design = self.glm.design.design if isinstance(self.glm.design, Layer) else self.glm.design
+        assert isinstance(design, Design)
+        levels = {}
+        for factor in (factor for term in design.terms for factor in term if isinstance(factor, Categorical)):
+            name = columns_in(factor.expression)[0]
+            if factor.expression in (Column(name), call("C", Column(name))):
+                levels[name] = [OTHER if level == RARE else level for level in factor.levels]
+        return levels
+
+    def analyse(self, scope: Scope) -> Analysis["Judged"]:
+        return evaluate(self, scope)
 
     @property
     def scope(self) -> Scope:
-        model = self.learner.target
-        assert isinstance(model, Glm)
+        model = self.glm
         terms = tuple(sorted({*expressions_in(model)}, key=repr))
         sample = _with_events(Sample(columns_in(*terms), self.where, cells=(model.outcome,)), self.learner)
         return Scope(sample, terms, kinds(EVALUATION), f"How well a model predicts {model.outcome}")
@@ -145,9 +207,13 @@ class Judged:
     folds: list[float] = field(default_factory=list)
     auc_noise: float = 0.0
 
+    @property
+    def notes(self) -> list[str]:
+        return self.flow.notes
+
 
 def evaluate(plan: EvaluatePlan, scope: Scope) -> Analysis[Judged]:
-    theta = np.array(plan.theta)
+    theta = plan.theta
     if scope.privacy is not None:
         budget = Budget(scope)
         flow, (sums, noise) = yield from together(
@@ -160,7 +226,7 @@ def evaluate(plan: EvaluatePlan, scope: Scope) -> Analysis[Judged]:
     return Judged(evaluation.metrics(sums, 4 * flow.counts.min_cell), flow)
 
 
-def cross_validate(plan: TrainPlan, scope: Scope) -> Analysis[Judged]:
+def cross_validate(plan: CrossValidationPlan, scope: Scope) -> Analysis[Judged]:
     """All folds train in the same rounds. Figures are for the held-out predictions."""
     model, moments, setting, flow = yield from _prepare(plan, scope)
     if flow.n < plan.folds * max(2 * flow.counts.min_cell, 1):

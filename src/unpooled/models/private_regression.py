@@ -1,15 +1,18 @@
 """The GLM analysis under differential privacy."""
 
 import numpy as np
+from msgspec import structs
 
 from unpooled.design.matrices import Design
 from unpooled.errors import listing
+from unpooled.estimation.estimates import Estimates
 from unpooled.models.budget import Budget
 from unpooled.models.fedavg import Setting
-from unpooled.models.glm import GlmFit, GlmPlan
+from unpooled.models.fitting import RegressionFit
 from unpooled.models.private_glm import fit_private
 from unpooled.models.private_setup import noisy_offset, prepare
 from unpooled.models.public_design import public_design
+from unpooled.models.regression_options import RegressionOptions
 from unpooled.models.training import train_on
 from unpooled.numerics.families import LINKS
 from unpooled.queries.glm import Glm
@@ -17,7 +20,7 @@ from unpooled.queries.rounds import Analysis
 from unpooled.queries.scope import Scope
 
 
-def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
+def analyse(plan: RegressionOptions, scope: Scope) -> Analysis[RegressionFit]:
     """With a solver, FedAvg spends a quarter of the budget on the start.
 
     Only Newton's steps give an interval.
@@ -47,20 +50,22 @@ def analyse(plan: GlmPlan, scope: Scope) -> Analysis[GlmFit]:
     ridge = plan.penalty * flow.n * back[1:].T @ back[1:]
     fit = yield from fit_private(rest, model, start, flow.n, outcome, ridge=ridge, robust=plan.cov != "model")
     aliased = [name for name in Design(design.terms).names if name not in design.names]
-    return GlmFit(
-        model=model,
-        design=Design(design.terms, kept=design.kept),
-        coefficients=back @ fit.coefficients,
-        covariance=back @ fit.covariance @ back.T,
+    plain, clusters = Design(design.terms, kept=design.kept), flow.n if plan.cluster else None
+    found = Estimates.of(
+        plain.names, back @ fit.coefficients, back @ fit.covariance @ back.T, clusters=clusters
+    )
+    dropped = [f"Dropped {listing(aliased, 20)}: aliased with earlier columns."] if aliased else []
+    return RegressionFit(
+        coefficients=found,
+        design=plain,
         aliased=aliased,
+        flow=flow,
+        notes=[*flow.notes, *dropped],
+        model=structs.replace(model, design=plain),
+        parameters=found,
+        ancillary=None,
         deviance=None,
         dispersion=fit.dispersion if plan.family == "gaussian" else 1.0,
-        clusters=flow.n if plan.cluster else None,
         last_step=None,
-        flow=flow,
-        notes=[
-            *flow.notes,
-            *[f"Dropped {listing(aliased, 20)}: aliased with earlier columns."] * bool(aliased),
-        ],
         history=history,
     )

@@ -3,10 +3,9 @@
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import Expression
-from unpooled.design.factors import RARE, Categorical, Numeric
+from unpooled.design.factors import RARE, Categorical, Factor
 from unpooled.design.matrices import Design
-from unpooled.design.values import Floats
+from unpooled.design.values import Floats, Mask
 from unpooled.errors import DataError, PolicyError, listing
 from unpooled.models.hiding import small
 from unpooled.queries.rounds import Analysis, Sample, ask
@@ -17,10 +16,14 @@ class FewEvents(PolicyError, DataError):
     """As a DataError, it costs a result only the subgroup or the further analysis that raised it."""
 
 
-def check_events(sizes: Floats, risks: Floats, min_cell: int) -> None:
+def few_events(sizes: Floats, risks: Floats, min_cell: int) -> Mask:
     """An arm's risk times its size is a count, and so a contrast with its error gives that count too."""
     events = np.round(sizes * risks)
-    if small(np.r_[events, np.round(sizes) - events], min_cell).any():
+    return small(events, min_cell) | small(np.round(sizes) - events, min_cell)
+
+
+def check_events(sizes: Floats, risks: Floats, min_cell: int) -> None:
+    if few_events(sizes, risks, min_cell).any():
         raise FewEvents(
             f"An arm has too few patients with the outcome, or without it, for the sites' rule min_cell: "
             f"{min_cell} rows or none. Widen the outcome or the sample."
@@ -51,15 +54,17 @@ def _every_level(design: Design) -> Design:
     return Design(tuple(dict.fromkeys(for_every_level)))
 
 
-def check_outcomes(sample: Sample, design: Design, outcome: Expression, min_cell: int) -> Analysis[None]:
-    """A model of a binary outcome on discrete columns alone can be solved for each level's events."""
-    terms = dict.fromkeys([(), *_every_level(design).terms])
-    cells = Design((*terms, *((*term, Numeric("outcome", outcome)) for term in terms)))
-    sizes, events = (yield from ask(ColumnSums(sample, cells))).reshape(2, -1)
-    counts = np.array([events, sizes - events])
+def check_outcomes(sample: Sample, design: Design, outcome: Factor, min_cell: int) -> Analysis[None]:
+    """A model of a discrete outcome on discrete columns alone can be solved for each level's outcomes."""
+    terms = tuple(dict.fromkeys([(), *_every_level(design).terms]))
+    edges = np.cumsum([Design((term,)).width for term in terms])
+    sums = yield from ask(ColumnSums(sample, Design((*terms, *((*term, outcome) for term in terms)))))
+    sizes, levels = sums[: edges[-1]], len(outcome.names)
+    each = np.hstack([part.reshape(levels, -1) for part in np.split(sums[edges[-1] :], levels * edges[:-1])])
+    counts = np.vstack([each, sizes - each.sum(axis=0)])
     if small(np.round([counts, counts[:, :1] - counts]), min_cell).any():
         raise FewEvents(
-            "The model would count too few patients with the outcome, or without it, in all or in a "
+            "The model would count too few patients with one value of the outcome, in all or in a "
             "level, for "
             f"the sites' rule min_cell: {min_cell} rows or none. Merge levels, or widen the outcome."
         )

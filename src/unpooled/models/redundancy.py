@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from unpooled.design.values import Codes, Floats
 from unpooled.numerics.constraints import TOLERANCE, relations_in
 from unpooled.numerics.linalg import ALIASED, independent, solve
+from unpooled.numerics.steps import gather
 from unpooled.queries.imputation import Chain, Impute, ModelSums
-from unpooled.queries.rounds import Analysis, ask, gather
+from unpooled.queries.rounds import Analysis, ask
 from unpooled.queries.schema import Counts
 
 # Rows beyond one for each column, which any fewer would fit by chance.

@@ -12,9 +12,10 @@ from unpooled.design.expressions import SITE, Call, Column, Expression, columns_
 from unpooled.design.factors import RARE, Categorical, Factor, Numeric, Polynomial, Spline, is_site
 from unpooled.design.formulas import Terms, Variable, variables_in
 from unpooled.design.matrices import MAX_COLUMNS, Design, full_rank
-from unpooled.design.values import Floats, folded, in_order, is_padded, unpadded
+from unpooled.design.values import Floats, folded, in_order, is_padded, read_number, unpadded
 from unpooled.errors import DataError, InputError, PolicyError, listing
-from unpooled.queries.rounds import Analysis, Sample, ask, gather
+from unpooled.numerics.steps import gather
+from unpooled.queries.rounds import Analysis, Sample, ask
 from unpooled.queries.schema import Describe, Histogram, Levels, Moments, Powers
 
 _CLOSER_LOOKS = 4
@@ -24,12 +25,14 @@ _CLOSER_LOOKS = 4
 class Agreed:
     """A variable as every site will code it. `moments` are those of a plain number.
 
-    A category `merges_sites` if several large sites, each of one level, share the level for rare ones.
+    A category `merges_sites` if several large sites, each of one level, share the level for rare ones. It
+    is `ordered` if its levels are numbers, or were given an order by the data or the formula.
     """
 
     factor: Factor
     moments: Moments | None = None
     merges_sites: bool = False
+    ordered: bool = False
 
     @property
     def is_discrete(self) -> bool:
@@ -167,19 +170,20 @@ def _is_settled(curve: Variable) -> bool:
 def _agree(sample: Sample, variable: Variable, quick: bool) -> Analysis[Agreed]:
     label, expression = variable.label, (yield from fit_expression(sample, variable.expression))
     if variable.levels is not None:
-        return Agreed(_categorical(variable, expression, variable.levels))
+        return Agreed(_categorical(variable, expression, variable.levels), ordered=True)
     if is_standardiser(expression):
         return Agreed(Numeric(label, expression))
     found = yield from _describe(sample, expression)
     if isinstance(found, Levels):
         declared = [*dict.fromkeys(level for _, level in sorted(found.order))]
         levels = tuple(declared if sorted(declared) == sorted(found.listed) else in_order(found.listed))
+        ordered = [*levels] == declared or not np.isnan([*map(read_number, levels)]).any()
         if found.unlisted and levels and not quick:
             # A level that one site withholds may be one that another names.
             found = yield from _describe(sample, expression, levels)
         assert isinstance(found, Levels)
         levels += (RARE,) if found.unlisted else ()
-        return Agreed(_categorical(variable, expression, levels), merges_sites=found.unnamed_sites > 1)
+        return Agreed(_categorical(variable, expression, levels), None, found.unnamed_sites > 1, ordered)
     if variable.basis == "poly":
         return Agreed((yield from _polynomial(sample, variable, expression, found)))
     if variable.basis:

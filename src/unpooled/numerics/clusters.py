@@ -38,15 +38,22 @@ def left_out(influence: Floats, leverage: Floats) -> Floats:
     return np.asarray(influence / (1 - np.minimum(leverage, MOST_LEVERAGE)))
 
 
+def means_left_out(totals: Floats, leverages: Floats, cluster: NDArray[np.intp]) -> tuple[Floats, Floats]:
+    """Each cluster's influence on some means, and its share h of each, from its rows' `leverages`."""
+    shares = np.asarray(members_of(cluster) @ leverages)
+    return left_out(totals, shares), shares
+
+
 def coefficients_left_out(
     scores: Floats, roots: Floats, cluster: NDArray[np.intp], inverse: Floats, reported: Floats
 ) -> tuple[Floats, Floats]:
     """Each cluster's influence on a regression, (I - I_c)^-1 U_c, and its share h for each estimate.
 
-    `scores` are the clusters' U_c. Each row has `roots` whose outer product is its part in the information I,
-    of which this takes the `inverse`. `cluster` numbers the rows' clusters from 0. The estimates are
-    `reported` times the coefficients.
+    `scores` are the clusters' U_c. Each row has one or more `roots`, whose outer products add up to its part
+    in the information I, of which this takes the `inverse`. `cluster` numbers the rows' clusters from 0. The
+    estimates are `reported` times the coefficients.
     """
+    roots, cluster = roots.reshape(-1, len(inverse)), cluster.repeat(roots.shape[1] if roots.ndim > 2 else 1)
     scale = np.sqrt(np.maximum(inverse.diagonal(), 1e-300))
     values, vectors = np.linalg.eigh(inverse / scale / scale[:, None])
     whiten = scale[:, None] * vectors * np.sqrt(np.maximum(values, 0))

@@ -12,9 +12,10 @@ from msgspec.structs import astuple, replace
 from unpooled.design.expressions import Expression
 from unpooled.design.matrices import Design, Source, WithOnes
 from unpooled.design.values import Codes, Floats, Mask
+from unpooled.numerics.clusters import coefficients_left_out
 from unpooled.queries.far_rows import FarSurvey, GridDoubts
 from unpooled.queries.follow_up import Exposure, FollowUp, OnAxis
-from unpooled.queries.glm import ClusterSums
+from unpooled.queries.meat import Influences, Meat
 from unpooled.queries.partial_likelihood import Centres, Hazard, Partial, RiskSums, Steps
 from unpooled.queries.rounds import Answer, Query
 from unpooled.queries.rows import BLOCK, Rows
@@ -187,16 +188,17 @@ class RiskSets:
         return np.column_stack([residual, self.scores(hazard, centres), roots.T])
 
 
-def outer_products(scores: Floats) -> ClusterSums:
-    """Each row is its own cluster, and none is left out."""
-    return ClusterSums(scores.T @ scores, len(scores), 0)
-
-
-def by_cluster(rows: Rows, cluster: Expression, with_baseline: Floats, inverse: Floats) -> ClusterSums:
+def by_cluster(rows: Rows, cluster: Expression, with_baseline: Floats, inverse: Floats) -> Meat:
     """`inverse` is that of the information, with the baseline's level first."""
-    scores, roots = np.split(with_baseline, [-len(inverse)], axis=1)
-    sums = ClusterSums.of(rows, cluster, scores, roots, inverse, np.eye(len(inverse))[1:])
-    return replace(sums, products=sums.products[1:, 1:])
+
+    def leave_out(totals: Floats, roots: Floats, codes: Codes) -> tuple[Floats, Floats]:
+        return coefficients_left_out(
+            totals[:, : len(inverse)], roots, codes, inverse, np.eye(len(inverse))[1:]
+        )
+
+    codes, recurring = rows.clusters(cluster)
+    found = Meat.by_cluster(Influences(*np.split(with_baseline, [-len(inverse)], axis=1)), codes, leave_out)
+    return replace(found, total=found.total[1:], products=found.products[1:, 1:]).with_recurring(recurring)
 
 
 class _OverRiskSets(OnAxis[Answer], frozen=True):
@@ -244,25 +246,25 @@ class CoxSums(_OverRiskSets[RiskSums], frozen=True):
         return replace(sums, far=self.far.of(rows, self.follow_up, self.axis, self.design, self.coefficients))
 
 
-class CoxScores(_OverRiskSets[ClusterSums], frozen=True):
+class CoxScores(_OverRiskSets[Meat], frozen=True):
     words: ClassVar[str] = "sums for a Cox model's robust errors"
     centres: tuple[Floats, Floats, Floats]
     cluster: Expression | None
     inverse: Floats | None = None
 
-    def on_axis(self, rows: Rows) -> ClusterSums:
+    def on_axis(self, rows: Rows) -> Meat:
         def stacked(kernel: Callable[[RiskSets, Hazard, Centres], Floats]) -> Floats:
             centres = Centres(*self.centres)
             return np.concatenate([*self.in_parts(rows, lambda sets: kernel(sets, self.hazard, centres))])
 
         if self.cluster is None or self.inverse is None:
-            return outer_products(stacked(RiskSets.scores))
+            return Meat.of(stacked(RiskSets.scores))
         return by_cluster(rows, self.cluster, stacked(RiskSets.with_baseline), self.inverse)
 
 
 class SiteCoxSums(Sums, frozen=True):
     partial: Partial
-    meat: ClusterSums | None
+    meat: Meat | None
 
 
 class SiteCox(Query[SiteCoxSums], frozen=True):
@@ -303,5 +305,5 @@ class SiteCox(Query[SiteCoxSums], frozen=True):
             by_row[:, baseline] /= np.sqrt(np.maximum(shares, 1e-300))[rows.site, None]
             meat = by_cluster(rows, self.cluster, by_row, self.inverse)
         elif self.robust:
-            meat = outer_products(sets.scores(hazard, steps.centres(sums)))
+            meat = Meat.of(sets.scores(hazard, steps.centres(sums)))
         return SiteCoxSums(steps.likelihood(sums, self.coefficients, jumps, hazard), meat)

@@ -6,7 +6,7 @@ import numpy as np
 
 from unpooled.design.matrices import Design, Groups
 from unpooled.design.values import Floats
-from unpooled.queries.propensities import Propensity
+from unpooled.queries.propensities import Propensity, by_arm
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import PerSite, Sums
@@ -16,13 +16,13 @@ PROPENSITY_BINS = 20
 
 
 class OverlapSums(Sums, frozen=True):
-    """Pairs are control, then treated.
+    """Sums that show whether the arms overlap, and how well the weights balance them.
 
     `unsupported` is the target's weight where an arm's chance is below its floor. `inverse_variance` sums
-    1 / (e (1 - e)), and `local` does so for each group under its own model. `moments` sums each column, raw
-    and weighted, and its square, by arm. `control_weights` are each group's.
-    `counted` has the rows that carry weight in each arm and in the target, and those not trimmed: in all, and
-    times each column.
+    1 / chance over the arms, which for two is 1 / (e (1 - e)), and `local` does so for each group under its
+    own model. `moments` sums each column, raw and weighted, and its square, by arm. `control_weights` are
+    each group's. `counted` has the rows that carry weight in each arm, those in the target, and those not
+    trimmed: in all, and times each column.
     """
 
     kept: int
@@ -43,7 +43,7 @@ class Overlap(Query[OverlapSums], frozen=True):
     weigher: Weigher
     groups: Groups
     local: Propensity | None
-    floors: tuple[float, float]
+    floors: tuple[float, ...]
     balance: Design
 
     @property
@@ -54,9 +54,11 @@ class Overlap(Query[OverlapSums], frozen=True):
     def on_block(self, rows: Rows) -> OverlapSums:
         weighting, groups, trim = self.weigher.weighting(rows), self.groups, self.weigher.trim
         group, x = rows.group(groups), rows.matrix(self.balance)
-        own = weighting.propensity if self.local is None else self.local.predict(rows).propensity
-        arms, weights, e = weighting.arms, weighting.weights, np.clip(weighting.propensity, 0, 1)
-        kept = np.minimum(e, 1 - e) >= trim
+        arms, weights, chances = weighting.arms, weighting.weights, np.clip(weighting.propensities, 0, 1)
+        own = chances
+        if self.local is not None:
+            own = by_arm([each.predict(rows).propensity for each in self.local.each.values()])
+        kept = chances.min(axis=0) >= trim
         counted = np.vstack([weights > 0, weighting.target != 0, kept]).astype(float)
         return OverlapSums(
             kept=int(kept.sum()),
@@ -64,12 +66,16 @@ class Overlap(Query[OverlapSums], frozen=True):
             unsupported=(weighting.chances < np.array(self.floors)[:, None]) @ weighting.target,
             weights=weights.sum(axis=1),
             squared_weights=(weights**2).sum(axis=1),
-            inverse_variance=float((1 / np.maximum(e * (1 - e), 1e-12)).sum()),
-            local=np.asarray(np.bincount(group, 1 / np.maximum(own * (1 - own), 1e-12), len(groups)), float),
+            inverse_variance=float(_inverse_variance(chances).sum()),
+            local=np.asarray(np.bincount(group, _inverse_variance(own), len(groups)), float),
             moments=np.array([arms @ x, weights @ x, arms @ x**2]),
             counted=np.column_stack([counted.sum(axis=1), counted @ x]),
             control_weights=np.asarray(np.bincount(group, weights[0], len(groups)), float),
         )
+
+
+def _inverse_variance(chances: Floats) -> Floats:
+    return np.asarray(np.minimum((1 / np.maximum(chances, 1e-12)).sum(axis=0), 1e12))
 
 
 class PropensityCounts(Sums, frozen=True):
@@ -95,10 +101,12 @@ class Propensities(Query[PropensityCounts], frozen=True):
     def on_block(self, rows: Rows) -> Floats:
         found, size = self.weigher.weighting(rows), len(self.groups) * PROPENSITY_BINS
         # The nudge keeps a propensity of exactly a half, say, in one bin whatever the rounding.
-        bins = np.minimum((found.propensity * PROPENSITY_BINS + 1e-7).astype(np.intp), PROPENSITY_BINS - 1)
+        bins = np.minimum(
+            (found.propensities[1] * PROPENSITY_BINS + 1e-7).astype(np.intp), PROPENSITY_BINS - 1
+        )
         cells = rows.group(self.groups) * PROPENSITY_BINS + bins
-        by_arm = [np.bincount(cells, arm, size).reshape(len(self.groups), -1) for arm in found.arms]
-        return np.stack(by_arm, axis=1).astype(float)
+        counts = [np.bincount(cells, arm, size).reshape(len(self.groups), -1) for arm in found.arms]
+        return np.stack(counts, axis=1).astype(float)
 
     def released(self, total: Floats, rows: Rows) -> PropensityCounts:
         step, here = max(rows.selection.min_cell, 1), rows.selection.table.sites

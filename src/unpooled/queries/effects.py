@@ -1,12 +1,12 @@
 """Queries for a treatment effect: its estimating equations and their derivatives."""
 
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-from msgspec.structs import astuple
+from msgspec.structs import replace
 
-from unpooled.design.expressions import Expression, Record
+from unpooled.design.expressions import Expression, Record, count_arms
 from unpooled.design.matrices import Design, Products
 from unpooled.design.values import Floats
 from unpooled.queries.membership import by_class
@@ -15,16 +15,29 @@ from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.site_effects import Shifts
 from unpooled.queries.sums import Sums
-from unpooled.queries.weighting import Slopes, Weigher, Weighting
+from unpooled.queries.weighting import SiteDerivatives, Slopes, Weigher, Weighting
 
-# Every estimator is a function of seven sums. All but the first come in a pair: control, then treated.
-TARGET, PREDICTED, WEIGHT, RESIDUAL = 0, slice(1, 3), slice(3, 5), slice(5, 7)
+
+class Totals(NamedTuple):
+    """Where an estimator's sums lie: the target's weight, and then three with an entry for each arm.
+
+    An arm's AIPW mean is predicted / target + residual / weight.
+    """
+
+    target: int
+    predicted: range
+    weight: range
+    residual: range
+
+    @classmethod
+    def of(cls, arms: int) -> "Totals":
+        return cls(0, *(range(start, start + arms) for start in (1, 1 + arms, 1 + 2 * arms)))
 
 
 class Estimator(Record, frozen=True):
     """Without `outcomes` this is IPW. `shifts` adds a constant for each site to the predictions.
 
-    With a `lens`, each of the seven sums is taken once for each of its columns, and weighted by that.
+    With a `lens`, each of the `Totals` is taken once for each of its columns, and weighted by that.
     """
 
     weigher: Weigher
@@ -35,7 +48,7 @@ class Estimator(Record, frozen=True):
 
     def predictions(self, rows: Rows) -> tuple[Floats, Floats]:
         """Each arm's predicted outcome, and its slope in the linear predictor."""
-        value = slope = np.zeros((2, len(rows)))
+        value = slope = np.zeros((count_arms(self.weigher.treatment), len(rows)))
         if self.outcomes is not None:
             value, _, slope, _ = self.outcomes.predict(rows)
         return (value if self.shifts is None else value + self.shifts.of(rows)), slope
@@ -49,25 +62,27 @@ class Estimator(Record, frozen=True):
 
     def in_predictions(self, rows: Rows, weighting: Weighting) -> Floats:
         """The derivatives of each row's terms in its predicted outcome under each arm."""
-        plain = np.zeros((2, 7, len(rows)))
-        for arm in (0, 1):
-            plain[arm, PREDICTED][arm], plain[arm, RESIDUAL][arm] = weighting.target, -weighting.weights[arm]
+        count = len(weighting.weights)
+        at, plain = Totals.of(count), np.zeros((count, 1 + 3 * count, len(rows)))
+        for arm in range(count):
+            plain[arm, at.predicted[arm]] = weighting.target
+            plain[arm, at.residual[arm]] = -weighting.weights[arm]
         return np.array([self.through_lens(rows, each) for each in plain])
 
-    def own_derivatives(self, rows: Rows) -> "OwnDerivatives":
+    def site_derivatives(self, rows: Rows) -> SiteDerivatives:
         """Those of the sums in the coefficients that stay at each site. `rows` must be whole sites."""
 
-        def on_block(block: Rows) -> OwnDerivatives:
+        def on_block(block: Rows) -> SiteDerivatives:
             weighting, (predicted, slope) = self.weigher.weighting(block), self.predictions(block)
+            found = self.weigher.site_derivatives(block, weighting, partial(self.terms, block, predicted))
+            if self.outcomes is None:
+                return found
             in_eta = self.in_predictions(block, weighting) * slope[:, None]
-            return OwnDerivatives(
-                self.weigher.own_derivatives(block, weighting, partial(self.terms, block, predicted)),
-                None if self.outcomes is None else self.outcomes.own_derivatives(block, in_eta),
-            )
+            return replace(found, outcomes=self.outcomes.own_derivatives(block, in_eta))
 
-        if self.weigher.has_own or (self.outcomes and self.outcomes.own):
+        if self.weigher.has_site_coefficients or (self.outcomes and self.outcomes.own):
             return rows.sum(on_block)
-        return OwnDerivatives()
+        return SiteDerivatives()
 
     @property
     def by_site(self) -> tuple[object, ...]:
@@ -76,20 +91,6 @@ class Estimator(Record, frozen=True):
             return (self,)
         shifts = (self.lens, *self.shifts.test.by_site) if self.shifts else ()
         return (*self.weigher.by_site, *shifts)
-
-
-class OwnDerivatives(Sums, frozen=True):
-    """Indexed by site, coefficient and sum. They never leave the site."""
-
-    weighting: Slopes = Slopes()
-    outcomes: Floats | None = None
-
-    def along(self, gradient: Floats) -> "OwnDerivatives":
-        """The derivatives of some estimates, whose `gradient` in the sums is given."""
-        local, _, recorded, outcomes = (
-            None if each is None else each @ gradient.T for each in (*astuple(self.weighting), self.outcomes)
-        )
-        return OwnDerivatives(Slopes(local, None, recorded), outcomes)
 
 
 class EffectSums(Sums, frozen=True):

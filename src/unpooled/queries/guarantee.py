@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from unpooled.design.expressions import (
     SITE,
@@ -81,8 +81,8 @@ def _cut(expression: Expression, domains: Mapping[str, Domain]) -> Expression:
         case Column(name) if name in domains and not domains[name].levels:
             low, high = map(Constant, domains[name].bounds)
             return call("minimum", call("maximum", expression, low), high)
-        case Call(operation, arguments, fitted) if operation not in _UNCUT:
-            return Call(operation, tuple(_cut(each, domains) for each in arguments), fitted)
+        case Call(operation, arguments) if operation not in _UNCUT:
+            return structs.replace(expression, arguments=tuple(_cut(each, domains) for each in arguments))
     return expression
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from unpooled.design.expressions import Call, Column, Expression, Record
 from unpooled.design.factors import Categorical, Numeric
@@ -203,7 +203,7 @@ class Imputed(Selection):
     def _rewritten(self, node: Expression) -> Expression:
         if node in self._filled or not isinstance(node, Call):
             return self._filled.get(node, node)
-        return Call(node.operation, tuple(map(self._rewritten, node.arguments)), node.fitted)
+        return structs.replace(node, arguments=tuple(map(self._rewritten, node.arguments)))
 
     def evaluate(self, expression: Expression, index: Codes | slice) -> Values:
         return super().evaluate(self._rewritten(expression), index)

@@ -1,5 +1,6 @@
 """Each row's influence on an estimate, through its own terms and through every fitted model."""
 
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -8,26 +9,28 @@ from unpooled.design.expressions import Expression, Record
 from unpooled.design.matrices import Groups
 from unpooled.design.values import Floats
 from unpooled.numerics.clusters import left_out
-from unpooled.queries.effects import EffectSums, Estimator, OwnDerivatives
+from unpooled.queries.effects import EffectSums, Estimator
+from unpooled.queries.meat import Influences, Meat, meat
 from unpooled.queries.membership import FederationWeights, by_class
 from unpooled.queries.outcomes import Outcomes
 from unpooled.queries.propensities import Aggregate, Propensity
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
-from unpooled.queries.sums import Sums
-from unpooled.queries.weighting import Slopes, Weigher, Weighting
+from unpooled.queries.weighting import SiteDerivatives, Slopes, Weigher, Weighting
 
 
 class Covariances(Record, frozen=True):
     """The inverse information of each group's local model, of the weights and of the outcome model.
 
-    If the weights are `normalized`, each row also has leverage on their total.
+    If the weights are `normalized`, each row also has leverage on their total. `others` are as `local`, for
+    the further models of three or more arms.
     """
 
     local: Floats | None = None
     weights: Floats | None = None
     outcomes: Floats | None = None
     normalized: bool = True
+    others: tuple[Floats, ...] = ()
 
 
 class Part(NamedTuple):
@@ -38,23 +41,37 @@ class Part(NamedTuple):
 
 
 def through_weights(
-    rows: Rows, weigher: Weigher, found: Weighting, toward: Slopes, own: Slopes, inverses: Covariances
+    rows: Rows,
+    weigher: Weigher,
+    found: Weighting,
+    toward: Slopes,
+    own: SiteDerivatives,
+    inverses: Covariances,
 ) -> Part:
-    """The influence through every model behind the weights.
+    """The influence through every model behind the weights. `change` has a row for each binary propensity.
 
-    `toward` is derivatives times breads, and `own` the derivatives in coefficients that stay at their site.
+    `toward` is the estimates' Jacobian times each model's bread, and `own` their derivatives in the
+    coefficients that stay at their site.
     """
-    parts = [Part(np.zeros((1, len(rows))), np.zeros(len(rows)))]
-    if isinstance(model := weigher.propensity, Propensity) and found.aggregate and toward.local is not None:
-        w = rows.numbers(weigher.treatment)
-        parts.append(_local(rows, model, found.aggregate, w, toward.local, own.local, inverses.local))
+    influence, changes = np.zeros((1, len(rows))), np.zeros((len(found.slopes), len(rows)))
+    if isinstance(propensity := weigher.propensity, Propensity) and toward.local is not None:
+        arms, blocks = rows.arms(weigher.treatment), (inverses.local, *inverses.others)
+        directions = propensity.split(toward.local)
+        for place, (arm, model) in enumerate(propensity.each.items()):
+            at_site = own.local[place] if own.local else None
+            inverse = None if inverses.local is None else blocks[place]
+            part = _local(rows, model, found.fits[place], arms[arm], directions[place], at_site, inverse)
+            influence, changes[place] = influence + part.influence, part.change
     if weigher.membership is not None and toward.weights is not None:
-        pulls = isinstance(model, Propensity) and model.weights is not None and found.aggregate
-        pull = found.aggregate.pull(weigher.membership[1]) if pulls and found.aggregate else None
-        parts.append(_membership(rows, *weigher.membership, pull, toward.weights, inverses.weights))
+        groups, membership = weigher.membership
+        pull = np.array([fit.pull(membership) for fit in found.fits]) if weigher.is_aggregated else None
+        part = _membership(rows, groups, membership, pull, toward.weights, inverses.weights)
+        influence, changes = influence + part.influence, changes + part.change
     if weigher.recorded is not None and toward.recorded is not None:
-        parts.append(_outcomes(rows, weigher.recorded, toward.recorded, own.recorded, None))
-    return Part(*(np.asarray(sum(each)) for each in zip(*parts, strict=True)))
+        influence = (
+            influence + _outcomes(rows, weigher.recorded, toward.recorded, own.recorded, None).influence
+        )
+    return Part(influence, changes)
 
 
 def _local(
@@ -89,15 +106,18 @@ def _membership(
     toward: Floats,
     inverse: Floats | None,
 ) -> Part:
-    x, scores, change = rows.matrix(model.design), model.scores(rows, rows.group(groups)), np.zeros(len(rows))
+    """`pull` is each binary propensity's slope in each class's logit."""
+    x, scores = rows.matrix(model.design), model.scores(rows, rows.group(groups))
+    change = np.zeros((1 if pull is None else len(pull), len(rows)))
     if inverse is not None and pull is not None and model.generative and len(scores) == len(groups):
         width = x.shape[1]  # A row moves its own group's density alone.
         for place, own in enumerate(scores == 1):
             block = slice(place * width, (place + 1) * width)
-            change[own] = -pull[place, own] * _quadratic(x.T.compress(own, axis=1).T, inverse[block, block])
+            reach = _quadratic(x.T.compress(own, axis=1).T, inverse[block, block])
+            change[:, own] = -pull[:, place, own] * reach
     elif inverse is not None and pull is not None:
         moved = inverse @ by_class(scores, x)
-        change = -(pull * (moved.reshape(len(scores), *x.T.shape) * x.T).sum(axis=1)).sum(axis=0)
+        change = -(pull * (moved.reshape(len(scores), *x.T.shape) * x.T).sum(axis=1)).sum(axis=1)
     return Part((_along(toward, x) * scores).sum(axis=1), change)
 
 
@@ -118,22 +138,7 @@ def _outcomes(
     return Part(along * score, -fit.mean.slope * reach * score)
 
 
-class Clustered(Sums, frozen=True):
-    """The products of clusters' influences, and for each mean the sums of their leverages and its squares."""
-
-    products: Floats
-    leverages: Floats
-    clusters: int
-    shared: int
-
-
-class Spread(Sums, frozen=True):
-    total: Floats
-    products: Floats
-    clustered: Clustered | None = None
-
-
-class Influence(Query[Spread], frozen=True):
+class Influence(Query[Meat], frozen=True):
     """The sums and products of the influences on each arm's means: the meat of the stacked sandwich.
 
     `directions` holds, for each mean, what multiplies a row's terms and each model's scores. A row's weight
@@ -154,38 +159,22 @@ class Influence(Query[Spread], frozen=True):
     def by_site(self) -> tuple[object, ...]:
         return self.estimator.by_site
 
-    def answer(self, rows: Rows) -> Spread:
-        own = self.estimator.own_derivatives(rows).along(self.directions.totals)
-
-        def on_block(block: Rows) -> Spread:
-            influence = self._influence(block, own)[0]
-            return Spread(influence.sum(axis=1), influence @ influence.T)
-
-        spread: Spread = rows.sum_each([on_block])[0]
-        if self.cluster is None:
-            return spread
-
-        def with_leverage(block: Rows) -> Floats:
-            influence, leverage = self._influence(block, own)
-            return np.vstack([influence, by_class(leverage, (self.members @ self._lens(block)).T)]).T
-
-        totals, shared = rows.cluster_sums(with_leverage, self.cluster)
-        influence, leverage = np.split(totals, 2, axis=1)
-        influence = left_out(influence, leverage)
-        sums = np.array([leverage.sum(axis=0), (leverage**2).sum(axis=0)])
-        return Spread(
-            spread.total, spread.products, Clustered(influence.T @ influence, sums, len(totals), shared)
-        )
+    def answer(self, rows: Rows) -> Meat:
+        own = self.estimator.site_derivatives(rows).along(self.directions.totals)
+        return meat(rows, partial(self._influences, own), self.cluster)
 
     def _lens(self, rows: Rows) -> Floats:
         return self.estimator.through_lens(rows, np.ones((1, len(rows))))
 
-    def _influence(self, rows: Rows, own: OwnDerivatives) -> tuple[Floats, Floats]:
+    def _influences(self, own: SiteDerivatives, rows: Rows) -> Influences:
         model, toward, inverses = self.estimator, self.directions, self.inverses or Covariances()
         found, (predicted, _) = model.weigher.weighting(rows), model.predictions(rows)
-        influence, e_change = through_weights(
-            rows, model.weigher, found, toward.weighting, own.weighting, inverses
-        )
+        influence, changes = through_weights(rows, model.weigher, found, toward.weighting, own, inverses)
+        moved = [
+            (slope.target * each, slope.weights * each)
+            for slope, each in zip(found.slopes, changes, strict=True)
+        ]
+        in_target, in_weights = (sum(each) for each in zip(*moved, strict=True))
         if model.outcomes is not None and toward.outcomes is not None:
             through, change = _outcomes(
                 rows, model.outcomes, toward.outcomes, own.outcomes, inverses.outcomes
@@ -196,36 +185,40 @@ class Influence(Query[Spread], frozen=True):
         weights, leverage = found.weights, found.weights * (self.shares @ self._lens(rows))
         if self.inverses is not None:
             # A weight is near exponential in the models' coefficients, so it moves on the log scale.
-            growth = found.weights_slope * e_change / np.where(weights > 0, weights, 1)
+            growth = in_weights / np.where(weights > 0, weights, 1)
             weights = left_out(weights * np.exp(np.clip(growth, -1, 1)), inverses.normalized * leverage)
-        terms = model.terms(rows, predicted, found.target + found.target_slope * e_change, weights)
-        return influence + toward.totals @ terms, leverage
+        influence = influence + toward.totals @ model.terms(
+            rows, predicted, found.target + in_target, weights
+        )
+        if self.cluster is not None:
+            leverage = by_class(leverage, (self.members @ self._lens(rows)).T)
+        return Influences(influence.T, leverage.T)
 
 
-class Equations(Query[Spread], frozen=True):
-    """The sums and products of the estimating equations: the seven, the local models', the weights' and the
+class StackedScores(Query[Meat], frozen=True, tag="Equations"):
+    """The meat of all the estimating equations: the totals', the local models', the weights' and the
     outcomes'.
 
-    This is far larger than `Influence`, but needs no directions, and so no round before it.
+    This is far larger than `Influence`, but needs no directions, and so no round before it. It takes two
+    arms.
     """
 
     words: ClassVar[str] = Influence.words
     estimator: Estimator
 
-    def answer(self, rows: Rows) -> Spread:
-        own = self.estimator.own_derivatives(rows)
-        return rows.sum_each([lambda block: self._spread(block, own)])[0]  # type: ignore[no-any-return]
+    def answer(self, rows: Rows) -> Meat:
+        return meat(rows, partial(self._scores, self.estimator.site_derivatives(rows)), None)
 
-    def _spread(self, rows: Rows, own: OwnDerivatives) -> Spread:
+    def _scores(self, own: SiteDerivatives, rows: Rows) -> Influences:
         """A row's influence through its site's own coefficients joins its terms."""
         model, found = self.estimator, self.estimator.weigher.weighting(rows)
         terms, parts = model.terms(rows, model.predictions(rows)[0], found.target, found.weights), []
-        if isinstance(propensity := model.weigher.propensity, Propensity) and found.aggregate is not None:
+        if isinstance(propensity := model.weigher.propensity, Propensity):
             group, w = rows.group(propensity.groups), rows.numbers(model.weigher.treatment)
-            scores = (np.arange(len(propensity.groups))[:, None] == group) * found.aggregate.local_scores(w)
+            scores = (np.arange(len(propensity.groups))[:, None] == group) * found.fits[0].local_scores(w)
             parts.append(by_class(scores, propensity.columns(rows)))
-            if own.weighting.local is not None and (profile := propensity.profile(rows)):
-                terms += profile.influence(rows, own.weighting.local) * scores[-1]
+            if own.local and own.local[0] is not None and (profile := propensity.profile(rows)):
+                terms += profile.influence(rows, own.local[0]) * scores[-1]
             if (weights := propensity.weights) is not None:
                 parts.append(by_class(weights.scores(rows, group), rows.matrix(weights.design)))
         if (outcomes := model.outcomes) is not None:
@@ -235,8 +228,7 @@ class Equations(Query[Spread], frozen=True):
                 x = profile.residualised(rows, x)
                 terms += profile.influence(rows, own.outcomes) * score
             parts.append(x.T * score)
-        stack = np.vstack([terms, *parts])
-        return Spread(stack.sum(axis=1), stack @ stack.T)
+        return Influences(np.vstack([terms, *parts]).T, np.empty((len(rows), 0)))
 
 
 def _along(direction: Floats, x: Floats) -> Floats:

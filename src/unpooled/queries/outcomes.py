@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from unpooled.design.expressions import Expression, Record
+from unpooled.design.expressions import Expression, Record, count_arms
 from unpooled.design.matrices import Design, Extended, Layer, SiteTerms
 from unpooled.design.values import Floats
 from unpooled.numerics.families import LINKS, Mean
@@ -13,7 +13,7 @@ from unpooled.queries.site_coefficients import Profile, SiteCoefficients
 
 
 class Outcomes(Record, frozen=True):
-    """A model for each arm, fitted as one GLM: the controls' columns, the treated's, then site terms.
+    """A model for each arm, fitted as one GLM: each arm's columns in turn, then site terms.
 
     Only rows that are `observed` count. Sites with no term among those may have coefficients of their `own`.
     """
@@ -32,7 +32,9 @@ class Outcomes(Record, frozen=True):
     @property
     def glm(self) -> Glm:
         design = Extended(self.design, self.treatment, self.sites)
-        return Glm(design, self.outcome, self.family, self.link, None, self.observed, self.trees, self.own)
+        return Glm(
+            design, self.outcome, self.family, self.link, None, self.observed, self.own, trees=self.trees
+        )
 
     @property
     def labels_rows(self) -> bool:
@@ -42,29 +44,29 @@ class Outcomes(Record, frozen=True):
         return None if self.own is None else self.glm.profile(rows, self.coefficients)
 
     def predict(self, rows: Rows) -> Mean:
-        """Each row's mean under control and under treatment."""
+        """Each row's mean under each arm."""
         model = (self.design, self.link, self.sites, self.own, self.coefficients.tobytes(), id(self.trees))
         return rows.once(model, lambda: self._predict(rows))
 
     def _predict(self, rows: Rows) -> Mean:
-        split = 2 * self.design.width
-        eta = self.coefficients[:split].reshape(2, -1) @ rows.matrix(self.design).T
+        arms = range(count_arms(self.treatment))
+        split = len(arms) * self.design.width
+        eta = self.coefficients[:split].reshape(len(arms), -1) @ rows.matrix(self.design).T
         if self.sites is not None:
-            eta += [rows.matrix(self.sites.under(arm)) @ self.coefficients[split:] for arm in (0, 1)]
+            eta += [rows.matrix(self.sites.under(arm)) @ self.coefficients[split:] for arm in arms]
         if profile := self.profile(rows):
-            eta += [profile.predictor(rows, arm) for arm in (0, 1)]
+            eta += [profile.predictor(rows, arm) for arm in arms]
         return LINKS[self.link].mean(eta if self.trees is None else eta + self.trees.predict(rows))
 
     def errors(self, rows: Rows) -> Floats:
-        control, treated = self.predict(rows).value
-        own: Floats = np.where(rows.numbers(self.treatment) == 1, treated, control)
+        own: Floats = (self.predict(rows).value * rows.arms(self.treatment)).sum(axis=0)
         return (rows.numbers(self.outcome) - own) * self.glm.prior_weights(rows)
 
     def derivatives(self, rows: Rows, in_eta: Floats) -> Floats:
         """Those of some sums in the coefficients, from each row's in each arm's linear predictor."""
         parts = list(in_eta @ rows.matrix(self.design))
         if self.sites is not None:
-            parts.append(sum(in_eta[arm] @ rows.matrix(self.sites.under(arm)) for arm in (0, 1)))
+            parts.append(sum(each @ rows.matrix(self.sites.under(arm)) for arm, each in enumerate(in_eta)))
         if profile := self.profile(rows):
             return np.asarray(np.hstack(parts) + profile.in_shared(_by_site(profile, rows, in_eta)))
         return np.hstack(parts)
@@ -76,4 +78,4 @@ class Outcomes(Record, frozen=True):
 
 
 def _by_site(profile: Profile, rows: Rows, in_eta: Floats) -> Floats:
-    return profile.derivatives(rows, in_eta[0], 0) + profile.derivatives(rows, in_eta[1], 1)
+    return np.asarray(sum(profile.derivatives(rows, each, arm) for arm, each in enumerate(in_eta)))

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from unpooled.design.expressions import Expression, Record
 from unpooled.design.matrices import Design, Extended, Groups, Layer
@@ -11,9 +12,10 @@ from unpooled.errors import PolicyError
 from unpooled.numerics.families import LINKS
 from unpooled.numerics.gaussians import softmax
 from unpooled.queries.ensembles import Trees
+from unpooled.queries.glm import Glm
 from unpooled.queries.membership import FederationWeights
 from unpooled.queries.rows import Rows
-from unpooled.queries.site_coefficients import Profile, Regression, SiteCoefficients
+from unpooled.queries.site_coefficients import Profile, SiteCoefficients
 
 _EDGE = 1e-12
 
@@ -42,6 +44,9 @@ class Propensity(Record, frozen=True):
 
     `one_arm` is 0 or 1 for a group with one arm, and NaN for a group with a model. The last group's sites may
     add coefficients of their `own`. A `base` is another propensity, which enters as an offset.
+
+    With two arms this is the chance of treatment. With more, each arm has a model of itself against the rest
+    (McCaffrey and others, 2013): this is the control's, and `others` are those of the other arms.
     """
 
     groups: Groups
@@ -53,11 +58,26 @@ class Propensity(Record, frozen=True):
     trees: Trees | None = None
     own: SiteCoefficients | None = None
     base: "Propensity | None" = None
+    others: tuple["Propensity", ...] = ()
+
+    @property
+    def each(self) -> dict[int, "Propensity"]:
+        """The binary models, by the arm whose chance each gives."""
+        return dict(enumerate((self, *self.others))) if self.others else {1: self}
+
+    def aggregated(self, weights: FederationWeights | None) -> "Propensity":
+        """The same local models under these federation weights."""
+        others = tuple(replace(each, weights=weights) for each in self.others)
+        return replace(self, weights=weights, others=others)
+
+    def split(self, columns: Floats) -> list[Floats]:
+        """An array with a column for each coefficient of every model, cut into each model's part."""
+        return np.split(columns, np.cumsum([each.coefficients.size for each in self.each.values()])[:-1], 1)
 
     def profile(self, rows: Rows) -> Profile | None:
         if self.own is None or self.own.arm is None:
             return None
-        model = Regression(self.design, self.own.arm, "binomial", self.link)
+        model = Glm(self.design, self.own.arm, "binomial", self.link)
         return self.own.profile(rows, model, self.coefficients[-1])
 
     def columns(self, rows: Rows) -> Floats:
@@ -110,6 +130,20 @@ class Propensity(Record, frozen=True):
             weights = classes if len(classes) == len(labels) else (labels == self.weights.owner) @ classes
         gain = slope / np.maximum(mu.value * mu.complement, 1e-300)
         return Aggregate((weights * local).sum(axis=0), local, slope, gain, weights, classes)
+
+
+class SharedSlopes(Glm, frozen=True, kw_only=True):
+    """A model of the treatment with another propensity, the `base`, as its offset."""
+
+    base: Propensity
+
+    def offsets(self, rows: Rows) -> Floats:
+        return self.base.as_offset(rows)
+
+
+def by_arm(chances: list[Floats]) -> Floats:
+    """Every arm's chance, from the binary models'. One model leaves the control its complement."""
+    return np.array(chances if chances[1:] else [1 - chances[0], chances[0]])
 
 
 class KnownPropensity(Record, frozen=True):

@@ -9,12 +9,11 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from unpooled.design.expressions import Expression
+from unpooled.design.expressions import Expression, count_arms
 from unpooled.design.factors import Categorical
 from unpooled.design.matrices import SMALL_SITE, Design, Extended, Groups, Matrix, coded_parts
 from unpooled.design.values import Codes, Floats, Mask, Values, as_labels, missing
 from unpooled.errors import PolicyError
-from unpooled.numerics.clusters import members_of
 from unpooled.numerics.coded import Coded
 from unpooled.numerics.draws import uniform
 from unpooled.queries.rounds import Fold
@@ -96,14 +95,15 @@ class Rows:
     def sum_each(self, kernels: Sequence[Callable[["Rows"], Any]]) -> list[Any]:
         """Several sums in one pass over the rows."""
 
-        def together(block: Rows) -> list[Any]:
-            block._shared = {}
-            try:
-                return [kernel(block) for kernel in kernels]
-            finally:
-                block._shared = None
+        return self.sum(lambda block: block.sharing(kernels))
 
-        return self.sum(together)
+    def sharing(self, kernels: Sequence[Callable[["Rows"], Any]]) -> list[Any]:
+        """Several functions of this block, which share whatever they work out through `once`."""
+        self._shared = {}
+        try:
+            return [kernel(self) for kernel in kernels]
+        finally:
+            self._shared = None
 
     @cached_property
     def _places(self) -> Codes:
@@ -145,6 +145,10 @@ class Rows:
         source, index = self._source
         return source.numbers(expression)[index]
 
+    def arms(self, arm: Expression) -> Floats:
+        """Each arm's indicator, with a row for each arm."""
+        return np.asarray(np.arange(count_arms(arm))[:, None] == self.numbers(arm), float)
+
     def codes(self, factor: Categorical) -> Floats:
         source, index = self._source
         return source.codes(factor)[index]
@@ -172,14 +176,14 @@ class Rows:
         width, arm = design.design.width, design.arm
         shared = [design.design, *([design.sites] if design.sites else [])]
         if (key := ("arms", arm)) not in self.notes:
-            self.notes[key] = [np.flatnonzero(self.numbers(arm) == each) for each in (0, 1)]
+            self.notes[key] = [*map(np.flatnonzero, self.arms(arm))]
 
         def piece(side: int, places: Codes) -> tuple[Codes, Codes, Floats]:
             def fill() -> Floats:
                 parts = [self.matrix(each).T.take(places, axis=1) for each in shared]
                 return (np.concatenate(parts) if parts[1:] else parts[0]).T
 
-            columns = np.concatenate([side * width + np.arange(width), np.arange(2 * width, design.width)])
+            columns = np.r_[side * width : (side + 1) * width, count_arms(arm) * width : design.width]
             return places, columns, self._kept((design, side), fill)
 
         return [piece(*each) for each in enumerate(self.notes[key])]
@@ -275,16 +279,46 @@ class Rows:
 
         Also, how many identifiers recur at another of the sites that are answering together.
         """
-        labels = as_labels(self.selection.evaluate(cluster, self.selection.index))[self._index]
-        alone = labels.codes < 0  # A row with no cluster is one by itself.
-        keys = np.where(alone, -1 - np.arange(len(self)), self.site * len(labels.levels) + labels.codes)
-        keys, places = np.unique(keys, return_inverse=True)
-        return places, len(keys) - len(labels.present()) - int(alone.sum())
+        if (key := ("clusters", cluster)) not in self.notes:
+            labels = as_labels(self.selection.evaluate(cluster, self.selection.index))[self._index]
+            alone = labels.codes < 0  # A row with no cluster is one by itself.
+            keys = np.where(alone, -1 - np.arange(len(self)), self.site * len(labels.levels) + labels.codes)
+            keys, codes = np.unique(keys, return_inverse=True)
+            self.notes[key] = codes, len(keys) - len(labels.present()) - int(alone.sum())
+        return self.notes[key]  # type: ignore[no-any-return]
 
-    def cluster_sums(self, kernel: Callable[["Rows"], Floats], cluster: Expression) -> tuple[Floats, int]:
-        """A function's values added up by cluster, and how many identifiers recur."""
-        places, shared = self.clusters(cluster)
-        return np.asarray(members_of(places) @ self.stack(kernel)), shared
+    def whole_clusters(self, cluster: Expression) -> list[tuple["Rows", Codes]]:
+        """Blocks that never split a cluster, each with its rows' clusters numbered from 0.
+
+        Streamed rows are one such block, since gathering scattered rows would read the file many times.
+        """
+        if (key := ("whole clusters", cluster)) not in self.notes:
+            codes, _ = self.clusters(cluster)
+            self.notes[key] = [(self, codes)]
+            if len(self) > BLOCK and not self.selection.streams:
+                # Clusters go in the order of their first rows, so rows that lie together stay together.
+                firsts = np.full(codes.max() + 1, len(self))
+                np.minimum.at(firsts, codes, np.arange(len(self)))
+                order, sizes = np.argsort(firsts), np.bincount(codes)
+                block = np.empty(len(sizes), np.intp)
+                block[order] = (np.cumsum(sizes[order]) - sizes[order]) // BLOCK
+                rows = np.argsort(block.astype(np.min_scalar_type(block.max()))[codes], kind="stable")
+                parts = np.split(rows, np.flatnonzero(np.diff(block[codes[rows]])) + 1)
+                self.notes[key] = [
+                    (self.subset(part), np.unique(codes[part], return_inverse=True)[1]) for part in parts
+                ]
+        return self.notes[key]  # type: ignore[no-any-return]
+
+    def sum_over_clusters(self, kernel: Callable[["Rows", Codes], T], cluster: Expression) -> T:
+        """Add up a function of each of the `whole_clusters` blocks and its rows' clusters."""
+
+        def task(block: tuple[Rows, Codes]) -> T:
+            with np.errstate(all="ignore"):
+                return kernel(*block)
+
+        first, *rest = self.whole_clusters(cluster)
+        total, threads = task(first), self.selection.workspace.threads
+        return reduce(add, threads.map(task, rest) if threads else map(task, rest), total)
 
     def stack(self, kernel: Callable[["Rows"], Floats]) -> Floats:
         """A function's values for all rows, for a query that then adds them up by site or by cluster."""

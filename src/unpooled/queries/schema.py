@@ -16,6 +16,7 @@ from unpooled.design.expressions import (
     Expression,
     call,
     coded_in,
+    count_arms,
     text_comparisons,
 )
 from unpooled.design.matrices import SMALL_SITE, Design, Matrix
@@ -215,18 +216,17 @@ class Cells(Query[Floats], frozen=True):
 
 
 class Counts(Sums, frozen=True):
-    """Rows used and rows left out for missing values. Columns are control, treated and arm unknown.
+    """Rows used and rows left out for missing values. Columns are the arms, and then arm unknown.
 
-    Without a treatment every row counts as a control. `within` sums the treatment's variance inside sites,
-    and `matches` tells whether any row equals each text that a condition compares with. `unrecorded` names
-    the optional columns of which a site has no value, and `gaps` counts the rows used that lack each.
+    Without a treatment every row counts as a control. `within` sums n_a n_b / n over each site's pairs of
+    arms, and `matches` tells whether any row equals each text that a condition compares with. `unrecorded`
+    names the optional columns of which a site has no value, and `gaps` counts the rows used that lack each.
     `undecided` counts the rows left out that may or may not meet the condition. A site's `allowance` is the
     parameters that it may release about itself. It is 0 if any of the sample's columns is `withheld` there,
-    and `allowance_without` is then what it may release about the rest.
-    `codes_of_labels` has a column, a value label and its code, in JSON, wherever the sample uses such codes.
-    `far` marks each of the sample's cells in which some site has pulled in a far value.
-    `lacking` marks each of the sample's columns for want of which some site leaves out `min_cell` rows or
-    more.
+    and `allowance_without` is then what it may release about the rest. `codes_of_labels` has a column, a
+    value label and its code, in JSON, wherever the sample uses such codes. `far` marks each of the sample's
+    cells in which some site has pulled in a far value. `lacking` marks each of the sample's columns for want
+    of which some site leaves out `min_cell` rows or more.
     """
 
     used: Floats
@@ -254,6 +254,16 @@ class Counts(Sums, frozen=True):
         """The strictest site's."""
         return max(self.min_cells)
 
+    @property
+    def arms(self) -> Floats:
+        """The rows used in each arm."""
+        return self.used[:-1]
+
+    @property
+    def armless(self) -> int:
+        """The rows used that have no arm, as at a target site with covariates only."""
+        return int(self.used[-1])
+
     def host(self, besides: Sequence[str]) -> str | None:
         """If some sites are too small to give their counts, the smallest other site that does."""
         sizes = dict(zip(self.used_by_site.sites, self.used_by_site.values.sum(axis=1), strict=True))
@@ -269,6 +279,11 @@ class Counts(Sums, frozen=True):
         if self.withheld is None or self.allowance_without is None:
             return np.zeros((len(self.allowance.sites), columns), bool), self.allowance.values
         return self.withheld.values > 0, self.allowance_without.values
+
+
+def pairs_of_arms(sizes: Floats) -> Floats:
+    """The pairs of rows in different arms, from each arm's rows on the last axis."""
+    return np.asarray((sizes.sum(axis=-1) ** 2 - (sizes**2).sum(axis=-1)) / 2)
 
 
 class Census(Query[Counts], frozen=True):
@@ -302,13 +317,11 @@ class Census(Query[Counts], frozen=True):
         table, left_out = selection.table, selection.left_out
 
         def tally(site: Codes, arm: Floats | None) -> Floats:
-            count = len(table.sites)
-            rest = (
-                [np.zeros(count)] * 2
-                if arm is None
-                else [np.bincount(site[each], minlength=count) for each in (arm == 1, np.isnan(arm))]
-            )
-            return np.column_stack([np.bincount(site, minlength=count) - sum(rest), *rest]).astype(float)
+            width = 1 + (2 if self.treatment is None else count_arms(self.treatment))
+            cells = site * width
+            if arm is not None:
+                cells += np.nan_to_num(arm, nan=width - 1).astype(np.intp)
+            return np.bincount(cells, minlength=len(table.sites) * width).reshape(-1, width).astype(float)
 
         def released(values: Floats, allowed: np.ndarray) -> PerSite:
             return PerSite(tuple(table.sites[code] for code in np.flatnonzero(allowed)), values[allowed])
@@ -338,7 +351,7 @@ class Census(Query[Counts], frozen=True):
             used=used.sum(axis=0),
             missing=missing.sum(axis=0),
             sites=int(present.sum()),
-            within=float((used[:, 0] * used[:, 1] / np.maximum(selection.sizes, 1)).sum()),
+            within=float((pairs_of_arms(used[:, :-1]) / np.maximum(selection.sizes, 1)).sum()),
             matches=np.array(matches, float),
             min_cells=(selection.min_cell,),
             lost=released(missing, lost).sites,

@@ -1,7 +1,7 @@
 """A scope: all that an analysis may ask. A site approves its digest, and checks each query against it."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -30,12 +30,13 @@ from unpooled.numerics.draws import keys_of
 from unpooled.queries import (
     diagnostics,
     effects,
-    glm,
+    glm_steps,
     imputation,
     influence,
     inspection,
     membership,
     private,
+    regression,
     schema,
     site_effects,
     summaries,
@@ -55,7 +56,13 @@ _SETUP = (schema.Describe, schema.Powers, schema.Histogram, schema.Census, schem
 REGRESSION = (
     *_SETUP,
     schema.ColumnSums,
-    *(glm.GlmStart, glm.GlmScore, glm.GlmInformation, glm.GlmClusters, glm.FirthTerms),
+    *(
+        glm_steps.GlmStart,
+        regression.Score,
+        regression.Information,
+        regression.ClusterMeat,
+        glm_steps.FirthTerms,
+    ),
 )
 TRAINING = (*_SETUP, schema.CrossProducts, training.Update)
 EVALUATION = (schema.Census, training.Scoring)
@@ -70,7 +77,7 @@ EFFECTS = (
     *(
         effects.EffectScores,
         influence.Influence,
-        influence.Equations,
+        influence.StackedScores,
         diagnostics.Overlap,
         diagnostics.Propensities,
     ),
@@ -154,7 +161,7 @@ def cap(quick: bool, training: int = 0) -> int:
     return 3 if quick else MAX_ROUNDS + training
 
 
-def kinds(queries: tuple[type[Query[Any]], ...]) -> tuple[str, ...]:
+def kinds(queries: Iterable[type[Query[Any]]]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(tag_of, queries)))
 
 
@@ -222,7 +229,8 @@ def contents(record: object) -> set[Expression | Groups]:
             pending += part
         elif (base := getattr(part, "base", None)) is not None:
             # An offset averages its groups' models at each row's covariates, and so tells no group apart.
-            pending += [replace(part, base=None), replace(base, groups=Groups((), True))]
+            pending += [each for each in msgspec.structs.astuple(part) if each is not base]
+            pending.append(replace(base, groups=Groups((), True)))
         elif isinstance(part, Record):
             pending += msgspec.structs.astuple(part)
     return found

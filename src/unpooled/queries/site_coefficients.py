@@ -8,15 +8,14 @@ that the pooled rows would give with a term for each site.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from unpooled.design.expressions import Expression, Record
+from unpooled.design.expressions import Expression, Record, count_arms
 from unpooled.design.matrices import Design, Extended, Groups, Matrix
 from unpooled.design.values import Codes, Floats, Mask
 from unpooled.errors import PolicyError
-from unpooled.numerics.families import FAMILIES, residuals
 from unpooled.queries.rounds import Fold
 from unpooled.queries.rows import Rows
 from unpooled.queries.selection import Selection
@@ -26,15 +25,25 @@ FEWEST_IN_AN_ARM = 10
 _MOST_STEPS = 100
 
 
-class Regression(NamedTuple):
-    """The shared part of a generalised linear model."""
+class InPredictor(NamedTuple):
+    """Each row's loss, and its log-likelihood's derivative and curvature in the linear predictor.
 
-    design: Matrix
-    outcome: Expression
-    family: str
-    link: str
-    offset: Expression | None = None
-    weights: Expression | None = None
+    `mixed` is the curvature in that and in each ancillary parameter.
+    """
+
+    loss: Floats
+    score: Floats
+    curvature: Floats
+    mixed: Floats | None
+
+
+class SharedModel(Protocol):
+    """A regression without the sites' own coefficients, which `shift` its linear predictor."""
+
+    @property
+    def design(self) -> Matrix: ...
+
+    def in_predictor(self, rows: Rows, theta: Floats, shift: Floats) -> InPredictor: ...
 
 
 class SiteCoefficients(Record, frozen=True):
@@ -58,7 +67,7 @@ class SiteCoefficients(Record, frozen=True):
     host: str | None = None
     per_row: bool = False
 
-    def profile(self, rows: Rows, model: Regression, shared: Floats) -> "Profile":
+    def profile(self, rows: Rows, model: SharedModel, shared: Floats) -> "Profile":
         """Each site's solution, given the `shared` coefficients. It uses the whole site, not only `rows`."""
         selection = rows.selection
         if selection.rows_stand_alone:
@@ -75,9 +84,11 @@ class _Sites:
 
     def __init__(self, terms: SiteCoefficients, selection: Selection) -> None:
         self.terms, everyone = terms, Rows(selection)
-        arm = np.zeros(len(selection.site)) if terms.arm is None else selection.numbers(terms.arm)
-        treated = np.bincount(selection.site, arm, len(selection.sizes))
-        self.arms: Floats = np.c_[selection.sizes - treated, treated]
+        count, cells = 2, selection.site * 2
+        if terms.arm is not None:
+            count = count_arms(terms.arm)
+            cells = selection.site * count + selection.numbers(terms.arm).astype(np.intp)
+        self.arms: Codes = np.bincount(cells, minlength=len(selection.sizes) * count).reshape(-1, count)
         has = selection.sizes[:, None] >= np.maximum(terms.fewest_rows, 1)
         if terms.by_arm:
             has = np.c_[has, has[:, 0] & (self.arms.min(axis=1) >= max(FEWEST_IN_AN_ARM, selection.min_cell))]
@@ -85,7 +96,8 @@ class _Sites:
         has[[name in terms.groups.own or name == terms.host for name in selection.table.sites]] = False
         self.has_column: Mask = has
         self.codes: Codes = np.flatnonzero(has[:, 0])
-        self.thin_arm: Mask = ((self.arms > 0) & (self.arms < selection.min_cell)).any(axis=1)[self.codes]
+        thin = (self.arms > 0) & (self.arms < selection.min_cell)
+        self.thin_arm: Mask = np.asarray(thin[self.codes].any(axis=1))
         self.place: Codes = np.full(len(has), -1)
         self.place[self.codes] = np.arange(len(self.codes))
         sizes = selection.sizes[self.codes] if terms.per_row else np.ones(len(self.codes))
@@ -182,28 +194,21 @@ class Profile:
         return influence if fold is None else influence * (fold.count - 1)
 
 
-def _solve(sites: _Sites, model: Regression, shared: Floats) -> Profile:
+def _solve(sites: _Sites, model: SharedModel, shared: Floats) -> Profile:
     """Newton's method at all sites at once, each halving its own step until its deviance falls."""
     ridge, (count, width) = sites.ridge, sites.ridge.shape
 
-    def by_row(rows: Rows, coefficients: Floats) -> tuple[Floats, Floats, Floats]:
-        """Each row's deviance, score and curvature."""
-        eta = rows.matrix(model.design) @ shared + sites.predictor(rows, coefficients)
-        if model.offset is not None:
-            eta += rows.numbers(model.offset)
-        y, weights = rows.numbers(model.outcome), rows.numbers(model.weights) if model.weights else 1.0
-        fit = residuals(model.family, model.link, eta, y)
-        deviance = FAMILIES[model.family].deviance(y, fit.mean) + fit.excess
-        return weights * deviance, weights * fit.score, weights * fit.observed
+    def by_row(rows: Rows, coefficients: Floats) -> InPredictor:
+        return model.in_predictor(rows, shared, sites.predictor(rows, coefficients))
 
     def evaluate(coefficients: Floats) -> tuple[Floats, Floats, Floats]:
         """Each site's penalised deviance, score and information."""
 
         def on_block(rows: Rows) -> Floats:
-            deviance, score, curvature = by_row(rows, coefficients)
+            loss, score, curvature, _ = by_row(rows, coefficients)
             sums = np.zeros((count, width, 2 + width))
             for place, index, u in sites.each(rows):
-                sums[place] = u.T @ np.c_[deviance[index], score[index], u * curvature[index, None]]
+                sums[place] = u.T @ np.c_[2 * loss[index], score[index], u * curvature[index, None]]
             return sums
 
         sums = sites.rows.sum(on_block)
@@ -227,22 +232,26 @@ def _solve(sites: _Sites, model: Regression, shared: Floats) -> Profile:
         lengths = np.where(better, 1, lengths / 2)
 
     def cross_products(rows: Rows) -> Floats:
-        return sites.totals(rows, rows.matrix(model.design) * by_row(rows, coefficients)[2][:, None])
+        found = by_row(rows, coefficients)
+        weighted = rows.matrix(model.design) * found.curvature[:, None]
+        return sites.totals(rows, weighted if found.mixed is None else np.c_[weighted, found.mixed])
 
     inverses = np.asarray(np.linalg.inv(evaluate(coefficients)[2]), float)
     cross = sites.rows.sum(cross_products)
     if isinstance(model.design, Extended) and model.design.arm is not None and sites.thin_arm.any():
-        cross[sites.thin_arm] = _arms_alike(cross[sites.thin_arm], model.design.design.width)
+        shape = count_arms(model.design.arm), model.design.design.width
+        cross[sites.thin_arm] = _arms_alike(cross[sites.thin_arm], *shape)
     return Profile(sites, coefficients, inverses, cross)
 
 
-def _arms_alike(cross: Floats, width: int) -> Floats:
-    """Cross products for a model with `width` columns in each arm, as if both arms had their site's means.
+def _arms_alike(cross: Floats, count: int, width: int) -> Floats:
+    """Cross products for a model with `width` columns in each of `count` arms, as if all had the site's
+    means.
 
     A thin arm's own means would describe its few rows. The score stays exact, so the fit is the same.
     """
-    arms = cross[..., : 2 * width].reshape(*cross.shape[:2], 2, width)
+    arms = cross[..., : count * width].reshape(*cross.shape[:2], count, width)
     weights = arms[:, :1, :, :1]
     shares = weights / np.maximum(weights.sum(axis=2, keepdims=True), 1e-300)
     alike = (shares * arms.sum(axis=2, keepdims=True)).reshape(*cross.shape[:2], -1)
-    return np.concatenate([alike, cross[..., 2 * width :]], axis=2)
+    return np.concatenate([alike, cross[..., count * width :]], axis=2)

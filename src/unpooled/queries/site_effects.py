@@ -7,16 +7,16 @@ import numpy as np
 from unpooled.design.expressions import Record
 from unpooled.design.values import Codes, Floats
 from unpooled.queries.outcomes import Outcomes
-from unpooled.queries.propensities import Propensity
+from unpooled.queries.propensities import Propensity, by_arm
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import Sums
 
 
-def site_chances(propensity: Propensity, rows: Rows, w: Floats, bystander: int | None = None) -> Floats:
-    """P(site | x, treatment)."""
-    fit = propensity.predict(rows)
-    joint = fit.federation_weights * np.where(w == 1, fit.local, 1 - fit.local)
+def site_chances(propensity: Propensity, rows: Rows, arms: Floats, bystander: int | None = None) -> Floats:
+    """P(site | x, arm), which by Bayes's rule is proportional to P(site | x) P(arm | x, site)."""
+    fits = [each.predict(rows) for each in propensity.each.values()]
+    joint = fits[0].federation_weights * (by_arm([each.local for each in fits]) * arms[:, None]).sum(axis=0)
     if bystander is not None:
         joint[bystander] = 0
     return np.asarray(joint / np.maximum(joint.sum(axis=0), 1e-300))
@@ -43,7 +43,7 @@ class SiteModels(Record, frozen=True):
         return np.asarray(own * self.outcomes.glm.prior_weights(rows))
 
     def chances(self, rows: Rows) -> Floats:
-        chances = site_chances(self.propensity, rows, rows.numbers(self.outcomes.treatment), self.bystander)
+        chances = site_chances(self.propensity, rows, rows.arms(self.outcomes.treatment), self.bystander)
         return chances * self.outcomes.glm.prior_weights(rows)
 
 
@@ -74,8 +74,8 @@ class SiteSums(Sums, frozen=True):
     response: Floats
 
     @classmethod
-    def of(cls, labels: Floats, chances: Floats, w: Floats, errors: Floats) -> "SiteSums":
-        arms = np.array([1 - w, w])[:, None]
+    def of(cls, labels: Floats, chances: Floats, arms: Floats, errors: Floats) -> "SiteSums":
+        arms = arms[:, None]
         surprise, spread = arms * (labels - chances), arms * chances * errors**2
         covariance = spread.sum(axis=2)[:, None] * np.eye(len(labels)) - spread @ chances.T
         return cls(surprise @ errors, covariance, surprise @ labels.T)
@@ -92,8 +92,8 @@ class SiteResiduals(Query[SiteSums], frozen=True):
 
     def on_block(self, rows: Rows) -> SiteSums:
         labels, chances = self.models.labels(rows), self.models.chances(rows)
-        w, errors = rows.numbers(self.models.outcomes.treatment), self.models.outcomes.errors(rows)
-        return SiteSums.of(labels, chances, w, errors)
+        arms, errors = rows.arms(self.models.outcomes.treatment), self.models.outcomes.errors(rows)
+        return SiteSums.of(labels, chances, arms, errors)
 
 
 class PairSums(Sums, frozen=True):

@@ -9,8 +9,8 @@ from unpooled.queries.schema import Cells, Census, Describe, Histogram, Powers
 from unpooled.queries.weighted_times import (
     HazardPairs,
     SiteHazards,
+    WeightedMeat,
     WeightedSlopes,
-    WeightedSpread,
     WeightedTimes,
 )
 
@@ -24,7 +24,7 @@ WEIGHTED = (
     CoxSums,
     WeightedTimes,
     WeightedSlopes,
-    WeightedSpread,
+    WeightedMeat,
     SiteHazards,
     HazardPairs,
 )

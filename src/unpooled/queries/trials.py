@@ -7,10 +7,12 @@ from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 import numpy as np
 
-from unpooled.design.expressions import Expression, Record
+from unpooled.design.expressions import Expression, Record, count_arms
 from unpooled.design.matrices import Design, Extended
 from unpooled.design.values import Codes, Floats
 from unpooled.numerics.linalg import independent, inverse
+from unpooled.queries.meat import Influences, Meat, meat
+from unpooled.queries.membership import by_class
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import BLOCK, Rows
 from unpooled.queries.sums import PerSite, Sums, add
@@ -32,32 +34,37 @@ class ArmModels(Record, frozen=True):
     intercepts: Literal["none", "site", "site and arm"]
 
     @property
+    def arms(self) -> int:
+        return count_arms(self.arm)
+
+    @property
     def width(self) -> int:
-        return 2 * self.design.width
+        return self.arms * self.design.width
 
     @property
     def outcomes(self) -> list[int]:
-        return [self.design.width - 1, self.width - 1]
+        return [*range(self.design.width - 1, self.width, self.design.width)]
 
     def cells(self, rows: Rows) -> Codes:
         """Each row's place among the arms of all sites."""
-        return 2 * rows.site + rows.numbers(self.arm).astype(np.intp)
+        return self.arms * rows.site + rows.numbers(self.arm).astype(np.intp)
 
     def offsets(self, rows: Rows) -> "_Offsets":
-        selection, half = rows.selection, self.design.width
+        selection, arms, width = rows.selection, self.arms, self.design.width
         sites = len(selection.sizes)
 
         def on_block(block: Rows) -> Floats:
             cells = self.cells(block)
-            return np.array([np.bincount(cells, x, 2 * sites) for x in self.design.fill(block).T], float).T
+            return np.array([np.bincount(cells, x, arms * sites) for x in self.design.fill(block).T], float).T
 
         def compute() -> _Offsets:
-            totals = sum(map(on_block, Rows(selection).blocks), np.zeros((2 * sites, half)))
+            totals = sum(map(on_block, Rows(selection).blocks), np.zeros((arms * sites, width)))
             if self.intercepts == "site":
-                totals, sharers = totals.reshape(sites, -1).repeat(2, axis=0), selection.sizes.repeat(2) * 1.0
+                totals = totals.reshape(sites, -1).repeat(arms, axis=0)
+                sharers: Any = selection.sizes.repeat(arms)
             else:
-                own = np.tile(np.eye(2), (sites, 1)).repeat(half, axis=1)
-                totals, sharers = np.tile(totals, 2) * own, totals[:, 0]
+                own = np.tile(np.eye(arms), (sites, 1)).repeat(width, axis=1)
+                totals, sharers = np.tile(totals, arms) * own, totals[:, 0]
             return _Offsets(np.array(totals.T / np.maximum(sharers, 1), order="C"), sharers)
 
         return selection.remember(("offsets", self), compute)
@@ -70,20 +77,29 @@ class ArmModels(Record, frozen=True):
         return rows.matrix(cast(Design, self))
 
     def predictions(self, rows: Rows, coefficients: Floats) -> Floats:
-        """Each row's mean under control and under treatment."""
-        shared: Floats = coefficients.reshape(2, -1)[:, :-1] @ rows.matrix(self.design)[:, :-1].T
+        """Each row's mean under each arm."""
+        shared: Floats = coefficients.reshape(self.arms, -1)[:, :-1] @ rows.matrix(self.design)[:, :-1].T
         if self.intercepts == "none":
             return shared
-        return np.asarray(shared - (coefficients @ self.offsets(rows).means).reshape(-1, 2)[rows.site].T)
+        return np.asarray(
+            shared - (coefficients @ self.offsets(rows).means).reshape(-1, self.arms)[rows.site].T
+        )
 
-    def through_intercepts(self, rows: Rows) -> tuple[Floats | float, Floats | float]:
-        """A row's leverage on its site's intercept, and its weight in each arm's total through that."""
+    def leverage_on_intercept(self, rows: Rows) -> Floats | float:
+        return 0.0 if self.intercepts == "none" else 1 / self.offsets(rows).sharers[self.cells(rows)]
+
+    def through_intercepts(self, rows: Rows, subgroups: Design | None) -> Floats | float:
+        """A row's weight in each arm's total prediction, and in each subgroup's, through its site's
+        intercept.
+        """
         if self.intercepts == "none":
-            return 0.0, 0.0
-        leverage, w = 1 / self.offsets(rows).sharers[self.cells(rows)], rows.numbers(self.arm)
-        if self.intercepts == "site":
-            return leverage, 1.0
-        return leverage, np.array([1 - w, w]) * leverage * rows.selection.sizes[rows.site]
+            return 0.0
+        if self.intercepts == "site and arm":
+            return rows.arms(self.arm) * self.leverage_on_intercept(rows) * rows.selection.sizes[rows.site]
+        if subgroups is None:
+            return 1.0
+        shares = ArmModels(subgroups, self.arm, "site").offsets(rows).means[:, self.cells(rows)]
+        return np.tile(shares.reshape(self.arms, subgroups.width, -1).sum(axis=0), (self.arms, 1))
 
 
 class _Offsets(NamedTuple):
@@ -96,7 +112,7 @@ class _Offsets(NamedTuple):
 class ArmSums(Sums, frozen=True):
     """`products` are of the centred columns, and `totals` and `squares` of the raw ones.
 
-    `targets` times the coefficients give each arm's total prediction.
+    `targets` times the coefficients give each arm's total prediction, over everyone or in each subgroup.
     """
 
     products: Floats
@@ -125,36 +141,59 @@ def least_squares(model: ArmModels, sums: ArmSums) -> Fit:
 
 def extrapolates(sums: ArmSums, fit: Fit, model: ArmModels) -> bool:
     """Whether the effect depends on which of the aliased columns were dropped."""
-    target = sums.targets[1] - sums.targets[0]
+    target = (sums.targets[1:] - sums.targets[0]).T
     gap = np.abs(target - sums.products @ fit.bread @ target)
     gap[model.outcomes] = 0
-    scale = np.abs(sums.targets).sum(axis=0) + np.abs(sums.products) @ np.abs(fit.bread @ target)
+    scale = np.abs(sums.targets).sum(axis=0)[:, None] + np.abs(sums.products) @ np.abs(fit.bread @ target)
     return bool((gap > 1e-6 * scale + 1e-9 * scale.max())[~fit.active].any())
 
 
-def _arm_sums(model: ArmModels, rows: Rows) -> ArmSums:
-    z, x, w = model.centred(rows), rows.matrix(model.design), rows.numbers(model.arm)
-    arms = np.array([1 - w, w])
-    totals, targets = arms @ x, np.zeros((2, 2, model.design.width))
-    targets[[0, 1], [0, 1], :-1] = totals.sum(axis=0)[:-1]
-    sums = ArmSums(z.T @ z, totals.ravel(), (arms @ x**2).ravel(), targets.reshape(2, -1))
+def _members(rows: Rows, subgroups: Design | None) -> Floats:
+    return np.ones((len(rows), 1)) if subgroups is None else rows.matrix(subgroups)
+
+
+def _arm_sums(model: ArmModels, rows: Rows, subgroups: Design | None = None) -> ArmSums:
+    z, x, arms = model.centred(rows), rows.matrix(model.design), rows.arms(model.arm)
+    members, each_arm = _members(rows, subgroups), np.arange(model.arms)
+    blocks = np.zeros((model.arms, members.shape[1], model.arms, model.design.width))
+    blocks[each_arm, :, each_arm, :-1] = members.T @ x[:, :-1]
+    targets = blocks.reshape(model.arms, members.shape[1], model.width)
     if model.intercepts != "none":
-        sites, sizes = np.unique(rows.site, return_counts=True)
-        sums.targets[:] -= (model.offsets(rows).means.take([2 * sites, 2 * sites + 1], 1) @ sizes).T
-    return sums
+        sites, places = np.unique(rows.site, return_inverse=True)
+        sizes = np.array([np.bincount(places, each, len(sites)) for each in members.T])
+        for arm in each_arm:
+            targets[arm] -= sizes @ model.offsets(rows).means.take(model.arms * sites + arm, 1).T
+    return ArmSums(z.T @ z, (arms @ x).ravel(), (arms @ x**2).ravel(), targets.reshape(-1, model.width))
 
 
-def _spread(model: ArmModels, rows: Rows, own: Fit, toward: Floats, used: Floats, means: Floats) -> Floats:
-    """The products of the rows' influences on the arms' totals, with residuals scaled for leverage (HC2).
+def _residuals(model: ArmModels, fit: Fit, rows: Rows) -> Floats:
+    """Residuals scaled for their rows' leverage (HC2)."""
+    z = model.centred(rows)
+    room = 1 - model.leverage_on_intercept(rows) - np.einsum("ij,ij->j", fit.bread @ z.T, z.T)
+    return np.asarray(-(z @ fit.coefficients) / np.sqrt(np.where(room > _LEAST_ROOM, room, np.inf)))
 
-    The coefficients in `own` give the residuals, and those that are `used` give the predictions.
+
+class _Standardised(NamedTuple):
+    """Each arm's `means` of the predictions under the coefficients that are `used`, in any `subgroups`.
+
+    Rows move them through the `fit`, along `toward`, and as members of the population.
     """
-    z, (leverage, weights) = model.centred(rows), model.through_intercepts(rows)
-    room = 1 - leverage - np.einsum("ij,ij->j", own.bread @ z.T, z.T)
-    residuals = -(z @ own.coefficients) / np.sqrt(np.where(room > _LEAST_ROOM, room, np.inf))
-    influence = (weights + toward @ own.bread @ z.T) * residuals
-    influence += model.predictions(rows, used) - means[:, None]
-    return np.asarray(influence @ influence.T)
+
+    model: ArmModels
+    fit: Fit
+    toward: Floats
+    used: Floats
+    means: Floats
+    subgroups: Design | None = None
+
+    def influences(self, rows: Rows, residuals: Floats | None = None) -> Floats:
+        """Each row's influence on each total of predictions."""
+        model, members = self.model, _members(rows, self.subgroups)
+        residuals = _residuals(model, self.fit, rows) if residuals is None else residuals
+        weights = self.toward @ self.fit.bread @ model.centred(rows).T
+        influence = (weights + model.through_intercepts(rows, self.subgroups)) * residuals
+        deviations = model.predictions(rows, self.used)[:, None] - self.means.reshape(model.arms, -1, 1)
+        return np.asarray(influence + (deviations * members.T).reshape(influence.shape)).T
 
 
 class TrialQuery(Query[Any], frozen=True):
@@ -162,7 +201,7 @@ class TrialQuery(Query[Any], frozen=True):
 
     @property
     def parameters(self) -> int:
-        return self.model.width - 2
+        return self.model.width - self.model.arms
 
     def answer(self, rows: Rows) -> Any:
         return rows.sum(self.on_block, _ONE_PIECE)
@@ -181,12 +220,12 @@ class TrialQuery(Query[Any], frozen=True):
 
     def has_residuals(self, sums: ArmSums, fit: Fit) -> bool:
         """Whether each arm of a site has more rows than its fit has coefficients."""
-        rank = fit.active.reshape(2, -1).sum(axis=1) + (self.model.intercepts != "none")
-        return bool((sums.totals.reshape(2, -1)[:, 0] > rank).all())
+        rank = fit.active.reshape(self.model.arms, -1).sum(axis=1) + (self.model.intercepts != "none")
+        return bool((sums.totals[:: self.model.design.width] > rank).all())
 
 
 class Allocation(Sums, frozen=True):
-    """The sites that have both arms, their rows by arm, and those of them that release nothing alone.
+    """The sites that have more than one arm, their rows by arm, and those of them that release nothing alone.
 
     `thin` counts the sites with under two rows in an arm.
     """
@@ -202,18 +241,19 @@ class TrialArms(Query[Allocation], frozen=True):
     arm: Expression
 
     def answer(self, rows: Rows) -> Allocation:
-        w, allowance = rows.numbers(self.arm), rows.selection.allowance
-        arms = np.array([np.bincount(rows.site, each, len(allowance)) for each in (1 - w, w)], float)
-        both, thin = arms.all(axis=0), arms.any(axis=0) & (arms.min(axis=0) < 2)
+        allowance = rows.selection.allowance
+        arms = np.array([np.bincount(rows.site, each, len(allowance)) for each in rows.arms(self.arm)], float)
+        both, thin = (arms > 0).sum(axis=0) > 1, arms.any(axis=0) & (arms.min(axis=0) < 2)
         withholding = int((allowance[both] == 0).sum())
         return Allocation(int(both.sum()), arms[:, both].sum(axis=1), withholding, int(thin.sum()))
 
 
 class TrialProducts(TrialQuery, frozen=True):
     words: ClassVar[str] = "sums of products of the covariates and the outcome, by arm"
+    subgroups: Design | None = None
 
     def on_block(self, rows: Rows) -> ArmSums:
-        return _arm_sums(self.model, rows)
+        return _arm_sums(self.model, rows, self.subgroups)
 
 
 class TrialGradient(TrialQuery, frozen=True):
@@ -240,40 +280,67 @@ class TrialCoefficients(TrialQuery, frozen=True):
         total = LocalCoefficients(np.zeros(self.model.width), np.zeros(self.model.width), 0)
         for _, _, sums, fit in self.local_fits(rows):
             saturated = int(not self.has_residuals(sums, fit))
-            own = LocalCoefficients(arm_sizes(sums) * fit.coefficients, 1.0 * fit.active, saturated)
+            own = LocalCoefficients(
+                arm_sizes(self.model, sums) * fit.coefficients, 1.0 * fit.active, saturated
+            )
             total = add(total, own)
         return total
 
 
-def arm_sizes(sums: ArmSums) -> Floats:
+def arm_sizes(model: ArmModels, sums: ArmSums) -> Floats:
     """The rows in each column's arm."""
-    half = len(sums.totals) // 2
-    return np.repeat(sums.totals[::half], half)
+    return np.repeat(sums.totals[:: model.design.width], model.design.width)
 
 
-class TrialSpread(TrialQuery, frozen=True):
-    """Without a `bread`, the coefficients were averaged from the sites' own, over arms of these `sizes`."""
+class TrialMeat(TrialQuery, frozen=True, tag="TrialSpread"):
+    """The meat of the arms' total predictions. `counts` are the rows behind each of the `means`.
+
+    Without a `bread`, the coefficients were averaged from the sites' own.
+    """
 
     words: ClassVar[str] = "sums for the standard error"
     coefficients: Floats
     targets: Floats
     means: Floats
-    sizes: Floats
+    counts: Floats
     bread: Floats | None
+    subgroups: Design | None = None
+    cluster: Expression | None = None
 
-    def answer(self, rows: Rows) -> Floats:
-        def over(part: Rows, fit: Fit, toward: Floats) -> Floats:
-            return part.sum(
-                lambda each: _spread(self.model, each, fit, toward, self.coefficients, self.means), _ONE_PIECE
-            )
-
+    def answer(self, rows: Rows) -> Meat:
         if self.bread is not None:
-            return over(rows, Fit(self.coefficients, self.bread, None), self.targets)
-        parts = (
-            over(own, fit, self.targets * arm_sizes(sums) / self.sizes)
-            for _, own, sums, fit in self.local_fits(rows)
-        )
-        return sum(parts, np.zeros((2, 2)))
+            return self._over(rows, Fit(self.coefficients, self.bread, None), self.targets)
+        sizes, total = self.counts.repeat(self.model.design.width), Meat.of(np.empty((0, len(self.means))))
+        for _, own, sums, fit in self.local_fits(rows):
+            total = add(total, self._over(own, fit, self.targets * arm_sizes(self.model, sums) / sizes))
+        return total
+
+    def _over(self, rows: Rows, fit: Fit, toward: Floats) -> Meat:
+        standardised = _Standardised(self.model, fit, toward, self.coefficients, self.means, self.subgroups)
+        if self.cluster is None:
+            return rows.sum(lambda block: Meat.of(standardised.influences(block)), _ONE_PIECE)
+        residuals = np.zeros(len(rows.selection.site))
+        residuals[rows.of(np.arange(len(residuals)))] = self._cluster_residuals(rows, self.cluster)
+
+        def influences(block: Rows) -> Influences:
+            shares = by_class(block.arms(self.model.arm), _members(block, self.subgroups)).T / self.counts
+            return Influences(standardised.influences(block, block.of(residuals)), shares)
+
+        return meat(rows, influences, self.cluster)
+
+    def _cluster_residuals(self, rows: Rows, cluster: Expression) -> Floats:
+        """A site's intercept takes up a share s of each of its clusters' mean residuals.
+
+        Dividing that mean by sqrt(1 - s) gives it its variance back (Bell and McCaffrey, 2002).
+        """
+        residuals = rows.stack(lambda block: -self.model.centred(block) @ self.coefficients)
+        if self.model.intercepts == "none":
+            return residuals
+        codes, _ = rows.clusters(cluster)
+        sizes = np.bincount(codes)[codes]
+        room = 1 - sizes / rows.selection.sizes[rows.site]
+        growth = np.where(room > _LEAST_ROOM, room, 1) ** -0.5 - 1
+        return np.asarray(residuals + growth * np.bincount(codes, residuals)[codes] / sizes)
 
 
 class LocalEffects(Sums, frozen=True):
@@ -301,10 +368,9 @@ class TrialEffects(TrialQuery, frozen=True):
                 saturated.append(selection.table.sites[site])
                 continue
             totals, means = sums.totals.reshape(2, -1), sums.targets @ fit.coefficients / len(own)
-            spread = sum(
-                _spread(model, each, fit, sums.targets, fit.coefficients, means) for each in own.blocks
-            )
-            crude, covariance = totals[:, -1] / totals[:, 0], np.ravel(spread) / len(own) ** 2
+            standardised = _Standardised(model, fit, sums.targets, fit.coefficients, means)
+            products = sum(Meat.of(standardised.influences(block)).products for block in own.blocks)
+            crude, covariance = totals[:, -1] / totals[:, 0], np.ravel(products) / len(own) ** 2
             found[selection.table.sites[site]] = np.r_[totals[:, 0], crude, means, covariance]
             extrapolating += extrapolates(sums, fit, model)
         values = np.reshape(list(found.values()), (len(found), 10))
@@ -313,5 +379,5 @@ class TrialEffects(TrialQuery, frozen=True):
 
 QUERIES: tuple[type[Query[Any]], ...] = (
     *(TrialArms, TrialProducts, TrialGradient),
-    *(TrialCoefficients, TrialSpread, TrialEffects),
+    *(TrialCoefficients, TrialMeat, TrialEffects),
 )

@@ -10,22 +10,21 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import Expression, Record
+from unpooled.design.expressions import Expression, Record, count_arms
 from unpooled.design.matrices import Design
-from unpooled.design.values import Codes, Floats
-from unpooled.numerics.clusters import left_out
+from unpooled.design.values import Codes, Floats, Mask
+from unpooled.numerics.clusters import left_out, members_of
 from unpooled.queries.follow_up import Axis, Exposure, FollowUp, OnAxis
 from unpooled.queries.influence import Covariances, through_weights
 from unpooled.queries.life_tables import CENSORED, EVENTS, LifeTable
+from unpooled.queries.meat import Influences, Meat, meat
 from unpooled.queries.propensities import Propensity
 from unpooled.queries.rounds import Answer, Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.site_effects import PairSums, SiteSums, site_chances
 from unpooled.queries.sums import Sums
-from unpooled.queries.weighting import Slopes, Weigher
+from unpooled.queries.weighting import SiteDerivatives, Slopes, Summands, Weigher
 
-# The hazard ratio, then each arm's restricted mean, then its cumulative hazard at the horizon.
-HEADLINES = 5
 _MOST_CENSORING_WEIGHT = 100
 
 
@@ -80,12 +79,15 @@ class History(NamedTuple):
         return np.array([died, self.exposure.accrued(unit), self.rounded.accrued(unit)])
 
 
-class Weighted(OnAxis[Answer], frozen=True):
+class Weighted(OnAxis[Answer], frozen=True, kw_only=True):
+    """With `subgroups`, which are indicators, each is a population of its own under the same weights."""
+
     words: ClassVar[str] = (
         "each arm's weighted events and time at risk in intervals, and sums for their errors"
     )
     weigher: Weigher
     censoring: Censoring | None
+    subgroups: Design | None = None
 
     @property
     def by_site(self) -> tuple[object, ...]:
@@ -93,7 +95,11 @@ class Weighted(OnAxis[Answer], frozen=True):
 
     @property
     def designs(self) -> list[Design]:
-        return [self.censoring.model.design] if self.censoring else []
+        return [each for each in (self.censoring and self.censoring.model.design, self.subgroups) if each]
+
+    def by_population(self, rows: Rows, weights: Floats) -> Floats:
+        """Each arm's weights, in everyone or else in each subgroup."""
+        return weights[None] if self.subgroups is None else rows.matrix(self.subgroups).T[:, None] * weights
 
     def on_axis(self, rows: Rows) -> Answer:
         return rows.sum(self.on_block)  # type: ignore[no-any-return]
@@ -105,10 +111,11 @@ class Weighted(OnAxis[Answer], frozen=True):
 
 
 class WeightedTable(Sums, frozen=True):
-    """`totals` sums the three parts of the history, by arm and slot. `weights` are each arm's.
+    """`totals` sums the three parts of the history, by population, arm and slot. `weights` are each arm's.
 
-    `ties` counts the events with any weight. `slopes` are the totals' in the accrued hazard of censoring,
-    times 1 and each of that model's columns. `kept` counts the rows that trimming leaves.
+    `ties` counts each population's events that have any weight. `slopes` are the totals' in the accrued
+    hazard of censoring, times 1 and each of that model's columns. `kept` counts the rows that trimming
+    leaves.
     """
 
     totals: Floats
@@ -120,94 +127,101 @@ class WeightedTable(Sums, frozen=True):
 
 class WeightedTimes(Weighted[WeightedTable], frozen=True):
     def on_block(self, rows: Rows) -> WeightedTable:
-        weights, history = self.weigher.weighting(rows).weights, self.history(rows)
-        events, exposure, rounded = history
-        ties, kept = exposure.leaving(events * weights.any(axis=0)), None
-        if self.weigher.trim:
-            kind, arm = np.where(events, EVENTS, CENSORED), np.select(list(weights > 0), [0, 1], 2)
-            kept = LifeTable.of(rows, self.follow_up, self.axis, exposure, kind, arm, 2)
+        by_arm, history = self.weigher.weighting(rows).weights, self.history(rows)
+        (events, exposure, rounded), weights = history, self.by_population(rows, by_arm)
+        ties, kept = np.array([exposure.leaving(events * each.any(axis=0)) for each in weights]), None
+        if self.weigher.trim and self.subgroups is None:
+            count = len(by_arm)
+            kind, own = np.where(events, EVENTS, CENSORED), np.select(list(by_arm > 0), range(count), count)
+            kept = LifeTable.of(rows, self.follow_up, self.axis, exposure, kind, own, count)
         if self.censoring is None:
             totals = [
-                [exposure.leaving(w * events), exposure.at_risk(w), rounded.at_risk(w)] for w in weights
+                [[exposure.leaving(w * events), exposure.at_risk(w), rounded.at_risk(w)] for w in each]
+                for each in weights
             ]
-            return WeightedTable(np.array(totals), ties, weights.sum(axis=1), None, kept)
+            return WeightedTable(np.array(totals), ties, weights.sum(axis=2), None, kept)
         parts, x = history.by_slot(), np.c_[np.ones(len(rows)), rows.matrix(self.censoring.model.design)]
-        factors = [self.censoring.weights(rows, arm) for arm in (0, 1)]
-        return WeightedTable(
-            np.array([parts * factor @ w for (factor, _), w in zip(factors, weights, strict=True)]),
-            ties,
-            weights.sum(axis=1),
-            np.array(
-                [parts * slope @ (x * w[:, None]) for (_, slope), w in zip(factors, weights, strict=True)]
-            ),
-            kept,
-        )
+        totals, slopes = [], []
+        for arm in range(len(by_arm)):
+            factor, slope = self.censoring.weights(rows, arm)
+            totals.append([parts * factor @ w for w in weights[:, arm]])
+            slopes.append([parts * slope @ (x * w[:, None]) for w in weights[:, arm]])
+        return WeightedTable(np.stack(totals, 1), ties, weights.sum(axis=2), np.stack(slopes, 1), kept)
 
 
 class Readout(Record, frozen=True):
     """For each arm and slot, what an event adds to an estimate and what time at risk takes from it.
 
-    `ratio` is for the log hazard ratio, and `hazard` for the cumulative hazard, which is read at the `stops`.
-    Times `area`, that is for the restricted mean.
+    `ratios` are for each other arm's log hazard ratio against the control. `hazard` is for the arm's own
+    cumulative hazard, which is read at the `stops`, and times `area` for its restricted mean. Without
+    `stops`, only the ratios are wanted.
     """
 
-    ratio: Floats
+    ratios: Floats
     hazard: Floats
     area: Floats
     stops: Codes
 
     def of_slots(self, arm: int, parts: Floats) -> Floats:
-        """The estimates' changes, from changes in the three parts of the history."""
+        """The estimates' changes, from changes in the three parts of an arm's history."""
         (events, exposure, rounded), (jump, drift) = parts, self.hazard[arm, :, :, None]
+        ratios: Floats = self.ratios[arm, 0] @ events - self.ratios[arm, 1] @ exposure
+        if not len(self.stops):
+            return ratios
         hazard = jump * events - drift * rounded
-        ratio = self.ratio[arm, 0] @ events - self.ratio[arm, 1] @ exposure
-        return np.vstack([ratio, self.area[arm] @ hazard, hazard.cumsum(axis=0)[self.stops]])
+        return np.vstack([ratios, self.area[arm] @ hazard, hazard.cumsum(axis=0)[self.stops]])
 
     def of_history(self, arm: int, history: History) -> Floats:
         """The same, without an array of slots by rows."""
         (events, exposure, rounded), (jump, drift), area = history, self.hazard[arm], self.area[arm]
-        jumps = events * exposure.at_exit(np.array([self.ratio[arm, 0], area * jump, jump]))
-        return np.vstack(
-            [
-                jumps[0] - exposure.accrued(self.ratio[arm, 1]),
-                jumps[1] - rounded.accrued(area * drift),
-                jumps[2] * (exposure.slot <= self.stops[:, None]) - rounded.accrued(drift, self.stops),
-            ]
-        )
+        ratios = events * exposure.at_exit(self.ratios[arm, 0]) - exposure.accrued(self.ratios[arm, 1])
+        if not len(self.stops):
+            return ratios
+        jumps = events * exposure.at_exit(np.array([area * jump, jump]))
+        mean = jumps[0] - rounded.accrued(area * drift)
+        hazards = jumps[1] * (exposure.slot <= self.stops[:, None]) - rounded.accrued(drift, self.stops)
+        return np.vstack([ratios, mean, hazards])
 
 
 def in_order(changes: Floats, weights: Floats) -> Floats:
-    """Both arms' weighted changes: the hazard ratio's, and then each other estimate's by arm."""
+    """All arms' weighted changes: the hazard ratios', and then each other estimate's by arm."""
     weighted = changes * weights[:, None]
-    by_arm = weighted[:, 1:].swapaxes(0, 1).reshape(2 * (changes.shape[1] - 1), changes.shape[2])
-    return np.vstack([weighted[:, 0].sum(axis=0), by_arm])
+    arms, estimates, rows = weighted.shape
+    by_arm = weighted[:, arms - 1 :].swapaxes(0, 1).reshape(arms * (estimates - arms + 1), rows)
+    return np.vstack([weighted[:, : arms - 1].sum(axis=0), by_arm])
 
 
-class _Reading(Weighted[Answer], frozen=True):
-    readout: Readout
+class _Reading(Weighted[Answer], frozen=True, kw_only=True):
+    """There is a readout for each population."""
 
-    def changes(self, rows: Rows) -> Floats:
-        history = self.history(rows)
+    readouts: tuple[Readout, ...]
+
+    def summands(self, rows: Rows) -> Summands:
+        """Each row's part in every estimate, as a function of its weights."""
+        history, arms = self.history(rows), range(count_arms(self.weigher.treatment))
         if self.censoring is None:
-            return np.array([self.readout.of_history(arm, history) for arm in (0, 1)])
-        parts, weights = history.by_slot(), partial(self.censoring.weights, rows)
-        return np.array([self.readout.of_slots(arm, parts * weights(arm)[0]) for arm in (0, 1)])
+            changes = [[each.of_history(arm, history) for arm in arms] for each in self.readouts]
+        else:
+            parts = [history.by_slot() * self.censoring.weights(rows, arm)[0] for arm in arms]
+            changes = [[each.of_slots(arm, parts[arm]) for arm in arms] for each in self.readouts]
+        stacked = np.array(changes)
+        return lambda _, weights: np.concatenate([*map(in_order, stacked, self.by_population(rows, weights))])
 
-    def slopes(self, rows: Rows, own: bool = False) -> Slopes:
-        """The estimates' derivatives in the models' shared coefficients, or in each site's `own`."""
-        changes, found = self.changes(rows), self.weigher.weighting(rows)
-        derivatives = self.weigher.own_derivatives if own else self.weigher.derivatives
-        return derivatives(rows, found, lambda _, weights: in_order(changes, weights))
+    def slopes(self, rows: Rows) -> Slopes:
+        return self.weigher.derivatives(rows, self.weigher.weighting(rows), self.summands(rows))
+
+    def site_derivatives(self, rows: Rows) -> SiteDerivatives:
+        return self.weigher.site_derivatives(rows, self.weigher.weighting(rows), self.summands(rows))
 
 
-def kept_home(weigher: Weigher) -> int:
-    """How many of the local models' coefficients bear on one site's rows alone. They come first."""
-    model = weigher.propensity
-    return (
-        len(model.groups.own) * model.design.width
-        if isinstance(model, Propensity) and not model.weights
-        else 0
+def kept_home(weigher: Weigher) -> Mask:
+    """Which of the local models' coefficients bear on one site's rows alone."""
+    marks = (
+        np.arange(len(model.groups)).repeat(model.design.width)
+        < (0 if model.weights else len(model.groups.own))
+        for model in weigher.models.values()
     )
+    return np.concatenate([np.empty(0, bool), *marks])
 
 
 class WeightedSlopes(_Reading[Slopes], frozen=True):
@@ -216,67 +230,65 @@ class WeightedSlopes(_Reading[Slopes], frozen=True):
     def on_block(self, rows: Rows) -> Slopes:
         slopes = self.slopes(rows)
         if slopes.local is not None:
-            slopes.local[:, : kept_home(self.weigher)] = 0
+            slopes.local[:, kept_home(self.weigher)] = 0
         return slopes
 
 
-class TimeSpread(Sums, frozen=True):
-    """Over rows or clusters: their influences' `squares`, the headlines' `products`, and squared `shares`."""
-
-    squares: Floats
-    products: Floats
-    shares: Floats
-    units: int
-    shared: int
-
-
-class WeightedSpread(_Reading[TimeSpread], frozen=True):
+class WeightedMeat(_Reading[Meat], frozen=True, kw_only=True, tag="WeightedSpread"):
     """`toward` and `censored` say how the models of treatment and of censoring move the estimates.
 
-    A site works out the part that was kept at home from `own_inverses`, the inverse information of each
-    local model. A unit's share of its arm is its weight over the arm's `totals`. With `leave_out`, it is
+    A site works out the part that was kept at home from `home_bread`, the inverse information of those
+    coefficients. A unit's share of its arm is its weight over the arm's `totals`. With `leave_out`, it is
     scored as if the arm lacked it.
     """
 
     toward: Slopes
-    own_inverses: Floats | None
+    home_bread: Floats | None
     censored: tuple[Floats, Floats] | None
     totals: Floats
     leave_out: bool
     cluster: Expression | None
 
-    def _influence(self, toward: Slopes, at_site: Slopes, rows: Rows) -> Floats:
+    @property
+    def joint(self) -> int | None:
+        """The hazard ratios, and each arm's restricted mean and cumulative hazard at the horizon."""
+        return 3 * self.totals.shape[1] - 1 if self.subgroups is None else None
+
+    def on_axis(self, rows: Rows) -> Meat:
+        toward = self.toward
+        if self.home_bread is not None and toward.local is not None:
+            own, home, local = rows.sum(self.slopes).local, kept_home(self.weigher), toward.local.copy()
+            assert own is not None
+            local[:, home] = own[:, home] @ self.home_bread
+            toward = replace(toward, local=local)
+        at_site = rows.sum(self.site_derivatives) if self.weigher.has_site_coefficients else SiteDerivatives()
+        return meat(
+            rows, partial(self._influences, toward, at_site), self.cluster, self._leave_out, self.joint
+        )
+
+    def _influences(self, toward: Slopes, at_site: SiteDerivatives, rows: Rows) -> Influences:
         found = self.weigher.weighting(rows)
-        influence = in_order(self.changes(rows), found.weights)
+        influence = self.summands(rows)(found.target, found.weights)
         influence += through_weights(rows, self.weigher, found, toward, at_site, Covariances()).influence
         if self.censoring is not None and self.censored is not None:
             model, (by_column, by_slot) = self.censoring.model, self.censored
             influence += by_column @ rows.matrix(model.design).T * model.residuals(rows)
             influence += model.residuals(rows, by_slot)
-        return np.vstack([found.weights / self.totals[:, None], influence]).T
-
-    def _spread(self, units: Floats, shared: int = 0) -> TimeSpread:
-        shares, influence = units[:, :2], units[:, 2:]
-        if self.leave_out:
-            influence = left_out(influence, shares.max(axis=1, keepdims=True))
-        first = influence[:, :HEADLINES]
-        return TimeSpread(
-            (influence**2).sum(axis=0), first.T @ first, (shares**2).sum(axis=0), len(units), shared
+        shares = (
+            (self.by_population(rows, found.weights) / self.totals[..., None]).reshape(self.totals.size, -1).T
         )
+        if self.leave_out and self.cluster is None:
+            return Influences(self._left_out(influence.T, shares), shares)
+        return Influences(influence.T, shares)
 
-    def on_axis(self, rows: Rows) -> TimeSpread:
-        toward = self.toward
-        if self.own_inverses is not None and toward.local is not None:
-            own, count = rows.sum(self.slopes).local, kept_home(self.weigher)
-            assert own is not None
-            blocks = own[:, :count].reshape(len(own), *self.own_inverses.shape[:2])
-            solved = np.einsum("mgi,gij->mgj", blocks, self.own_inverses).reshape(len(own), count)
-            toward = replace(toward, local=np.hstack([solved, toward.local[:, count:]]))
-        at_site = rows.sum(partial(self.slopes, own=True)) if self.weigher.has_own else Slopes()
-        influence = partial(self._influence, toward, at_site)
-        if self.cluster is None:
-            return rows.sum(lambda block: self._spread(influence(block)))
-        return self._spread(*rows.cluster_sums(influence, self.cluster))
+    def _leave_out(self, totals: Floats, leverages: Floats, cluster: Codes) -> tuple[Floats, Floats]:
+        shares = np.asarray(members_of(cluster) @ leverages)
+        return self._left_out(totals, shares), shares
+
+    def _left_out(self, influences: Floats, shares: Floats) -> Floats:
+        """A unit's leverage on a population's estimates is its largest share of an arm there."""
+        leverage = shares.reshape(len(shares), *self.totals.shape).max(axis=2)
+        return left_out(influences, leverage.repeat(influences.shape[1] // len(self.totals), axis=1))
 
 
 class SiteHazards(Query[SiteSums], frozen=True):
@@ -293,9 +305,11 @@ class SiteHazards(Query[SiteSums], frozen=True):
         return self.propensity, self.treatment, self.model.follow_up
 
     def on_block(self, rows: Rows) -> SiteSums:
-        groups, w = self.propensity.groups, rows.numbers(self.treatment)
+        groups, arms = self.propensity.groups, rows.arms(self.treatment)
         labels = np.eye(len(groups))[:, rows.group(groups)]
-        return SiteSums.of(labels, site_chances(self.propensity, rows, w), w, self.model.residuals(rows))
+        return SiteSums.of(
+            labels, site_chances(self.propensity, rows, arms), arms, self.model.residuals(rows)
+        )
 
 
 class HazardPairs(Query[PairSums], frozen=True):

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from unpooled.design.expressions import SITE, Call, Constant, Expression, columns_in
+from unpooled.estimation.privacy import statement
 from unpooled.privacy.accounting import epsilon_of
 from unpooled.privacy.masks import few_sites_note
 from unpooled.queries.encoding import decode, tag_of
 from unpooled.queries.scope import QUERIES, Scope, reachable
 from unpooled.queries.shapes import Names, Own, Pooled, leaves, size
-from unpooled.report.guarantees import statement
 from unpooled.report.layout import paragraph, table
 from unpooled.site.approvals import Bundle
 from unpooled.site.log import Entry

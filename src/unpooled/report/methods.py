@@ -48,7 +48,7 @@ _TRIAL_METHODS = {
     "one-shot-ivw": _POOLED,
     "gd": "a linear model for each arm, fitted by federated gradient descent",
 }
-_ERRORS = {"model": "model-based", "robust": "robust (sandwich)", "cluster": "cluster-robust"}
+_ERRORS = {"model": "model-based", "robust": "robust (the HC0 sandwich)", "cluster": "cluster-robust"}
 
 
 def covariates(material: Material, part: Part, model: str = "") -> str:
@@ -231,7 +231,12 @@ def cox(material: Material, part: Part) -> Iterator[str]:
 def _errors(part: Part) -> str:
     kind = part.data["cov"]
     noise = ", and allow for the noise that was added" if part.is_private else ""
-    return f"Standard errors were {_ERRORS.get(kind, kind)}{_clustered(part)}{noise}."
+    words = (
+        "robust (a sandwich shrunk toward the model where rows are few)"
+        if part.data.get("shrunk")
+        else _ERRORS[kind]
+    )
+    return f"Standard errors were {words}{_clustered(part)}{noise}."
 
 
 def kaplan_meier(material: Material, part: Part) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from unpooled.design.expressions import columns_in
-from unpooled.design.formulas import Terms, parse_covariates, parse_formula, variables_in
+from unpooled.design.formulas import Terms, parse_covariates, parse_regression, variables_in
 from unpooled.report.blocks import Block, Data, Table, Text
 from unpooled.report.estimates import Line, estimate_table, forest
 from unpooled.report.layout import number, p_value
@@ -115,7 +115,7 @@ def _exponentiated(each: Data) -> Data:
 def _terms(part: Part) -> Terms:
     if part.kind == "cox":
         return parse_covariates(part.options.get("covariates"))
-    return parse_formula(part.data["formula"])[1]
+    return parse_regression(part.data["formula"])[1]
 
 
 def _entangled(terms: Terms) -> list[str]:

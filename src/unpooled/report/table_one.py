@@ -79,8 +79,7 @@ def _lines(
             yield "  median [quartiles]", cells("{} [{}, {}]", "median", "q1", "q3"), None
     else:
         share = "% of all patients" if variable["shares_of"] == "rows" else "%"
-        title = f"{variable['name']}, n ({share})"
-        yield title, [""] * len(columns), variable["smd"]
+        yield f"{variable['name']}, n ({share})", [""] * len(columns), smd
         for place, level in enumerate(variable["levels"]):
             shown = [_share(each["counts"][place], each["shares"][place]) for each in columns]
             own = math.inf if level in variable.get("disjoint_levels", ()) else variable["level_smds"][place]

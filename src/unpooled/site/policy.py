@@ -107,7 +107,9 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         sample, count = selection.sample, len(selection.sizes)
         groups, per_site = selection.site, 1
         if sample.arm is not None:
-            groups, per_site = 2 * groups + (selection.numbers(sample.arm) == 1), 2
+            arm = selection.values(sample.arm)
+            arms, per_site = (arm.codes, len(arm.levels)) if isinstance(arm, Labels) else (arm == 1, 2)
+            groups = per_site * groups + arms
         if sample.parts is not None:
             groups, per_site = (
                 groups * sample.parts.count + selection.folds(sample.parts),

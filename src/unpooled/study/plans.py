@@ -3,22 +3,22 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from difflib import get_close_matches
-from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import field
 
-from unpooled.api.calls import Call
-from unpooled.api.companions import EXTRAS, all_of
-from unpooled.api.privacy import Privacy
+from unpooled.analyses import DECLARATIONS
+from unpooled.analyses.calls import Call
+from unpooled.analyses.companions import EXTRAS, all_of
 from unpooled.design.parsing import parse_where
-from unpooled.errors import InputError, check_choice, listing
+from unpooled.errors import InputError, check_choice, check_keys, listing
+from unpooled.estimation.plans import record_of
+from unpooled.estimation.privacy import Privacy
 from unpooled.privacy.accounting import calibrate, epsilon_of
 from unpooled.report.material import COMPANIONS
 from unpooled.report.target import PROTOCOL, STATEMENTS
@@ -27,10 +27,7 @@ from unpooled.study.rows import Rows
 
 MAX_ANALYSES = 100
 MAX_BYTES = 1 << 20
-ANALYSES = (
-    *("ate", "trial_ate", "survival_effect", "glm", "cox"),
-    *("kaplan_meier", "cumulative_incidence", "log_rank", "describe"),
-)
+ANALYSES = [name for name, each in DECLARATIONS.items() if each.in_plan_files]
 # All that a regression or a description takes from [design]. Other names mean other things there.
 _FOR_ALL = ("where", "cluster", "missing", "imputations", "seed")
 _OUTCOMES = ("outcome", "time", "event")
@@ -92,7 +89,7 @@ class Plan:
     def blinded(self) -> Step:
         """The primary analysis's overlap and balance, with no outcome."""
         given = self.steps[0].call.options if self.steps else self.settings.design
-        call = Call(_public("overlap"), {})
+        call = Call("overlap", {})
         place = f"{str(self.path)!r}, for a design-only run"
         with located(place):
             if self.privacy is not None:
@@ -127,9 +124,9 @@ def read_plan(path: Path) -> Plan:
         raise InputError(f"{str(path)!r} is over the limit of {MAX_BYTES >> 20} MiB for a plan.")
     settings, content, name = read_settings(path, PlanFile), path.read_bytes(), repr(str(path))
     with located(f"{name}, [protocol]"):
-        _check_keys(settings.protocol, [*PROTOCOL, *STATEMENTS], "a key")
+        check_keys(settings.protocol, [*PROTOCOL, *STATEMENTS], "a key")
     with located(f"{name}, [privacy]"):
-        privacy = None if settings.privacy is None else _built(Privacy, settings.privacy)
+        privacy = None if settings.privacy is None else record_of(Privacy)(settings.privacy, "privacy")
     steps = list(_steps(settings, name))
     with located(f"{name}, [design]"):
         _check_design(settings.design, steps)
@@ -145,9 +142,9 @@ def read_plan(path: Path) -> Plan:
 
 def _check_design(design: _Options, steps: list[Step]) -> None:
     """An option that no analysis takes up would be ignored in silence."""
-    calls = [step.call for step in steps] or [Call(_public("ate"), {})]
+    calls = [step.call for step in steps] or [Call("ate", {})]
     taken = [name for call in calls for name in _shared(call)]
-    _check_keys(design, [*taken, "analysis"], "an option that the plan's analyses take from here")
+    check_keys(design, [*taken, "analysis"], "an option that the plan's analyses take from here")
 
 
 def _shared(call: Call) -> list[str]:
@@ -179,7 +176,7 @@ def _call(design: _Options, inherited: _Options, own: _Options) -> Call:
     unset = own.pop("unset", [])
     if not isinstance(unset, list):
         raise InputError('unset is a list of options, as in unset = ["propensity"].')
-    _check_keys(unset, [*design, *inherited], "set, so it can't be unset")
+    check_keys(unset, [*design, *inherited], "set, so it can't be unset")
     design = {key: each for key, each in design.items() if key not in (*unset, *inherited.get("unset", ()))}
     inherited = {key: each for key, each in inherited.items() if key not in (*unset, "unset")}
     merged = design | inherited | own
@@ -189,7 +186,7 @@ def _call(design: _Options, inherited: _Options, own: _Options) -> Call:
     check_choice("analysis", kind, ANALYSES)
     if "privacy" in merged:
         raise InputError("Privacy is for the whole plan. Put it in a [privacy] table of its own.")
-    call = Call(_public(kind), {})
+    call = Call(kind, {})
     if "treatment" not in call.parameters:
         merged = {key: each for key, each in merged.items() if key in (*_shared(call), *inherited, *own)}
     conditions = [layer["where"] for layer in (design, inherited, own) if "where" in layer]
@@ -200,25 +197,10 @@ def _call(design: _Options, inherited: _Options, own: _Options) -> Call:
 
 def _checked(call: Call, options: _Options) -> Call:
     parameters = call.parameters
-    _check_keys(options, parameters, f"an option of {call.kind}")
-    needed = [name for name, each in parameters.items() if each.default is each.empty and name not in options]
-    if needed:
+    check_keys(options, parameters, f"an option of {call.kind}")
+    if needed := [name for name, each in parameters.items() if each.is_required and name not in options]:
         raise InputError(f"{call.kind} needs {listing(needed)}.")
-    for name, value in options.items():
-        if parameters[name].annotation is bool and not isinstance(value, bool):
-            raise InputError(f"{name} must be true or false, with no quotes, not {value!r}.")
-    return call.changed(**{name: _value(parameters[name].annotation, each) for name, each in options.items()})
-
-
-def _value(annotation: Any, value: Any) -> Any:
-    """A table stands for the record that the option takes, such as a FedAvg."""
-    kinds = [each for each in (annotation, *get_args(annotation)) if dataclasses.is_dataclass(each)]
-    return _built(kinds[0], value) if kinds and isinstance(value, dict) else value
-
-
-def _built(kind: Any, options: _Options) -> Any:
-    _check_keys(options, [each.name for each in dataclasses.fields(kind)], f"an option of {kind.__name__}")
-    return kind(**options)
+    return call.changed(**options)
 
 
 def _private(step: Step, whole: Privacy, analyses: int) -> Step:
@@ -235,19 +217,3 @@ def _private(step: Step, whole: Privacy, analyses: int) -> Step:
             else dataclasses.replace(whole, epsilon=epsilon_of(mu, whole.delta) * (1 - 1e-9))
         )
     return dataclasses.replace(step, call=step.call.changed(privacy=share))
-
-
-def _check_keys(given: Collection[str] | Mapping[str, Any], known: Collection[str], what: str) -> None:
-    for key in given:
-        if key not in known:
-            near = (
-                ["where"]
-                if key == "eligibility" and "where" in known
-                else get_close_matches(str(key), known, 1)
-            )
-            hint = f"Did you mean {near[0]!r}?" if near else f"Those are {listing(dict.fromkeys(known), 50)}."
-            raise InputError(f"{key!r} is not {what}. {hint}")
-
-
-def _public(name: str) -> Any:
-    return getattr(import_module("unpooled"), name)

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import field
 
-from unpooled.api.federation import Federation, Place, connect
+from unpooled.analyses.federation import Federation, Place, connect
 from unpooled.errors import InputError, listing
 from unpooled.site.policy import Policy
 from unpooled.tables.reading import Reading

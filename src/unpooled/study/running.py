@@ -11,9 +11,8 @@ from typing import Any
 
 import msgspec
 
-from unpooled.api.calls import for_plan
-from unpooled.api.companions import companions, refused
-from unpooled.api.federation import Federation, Place, connect
+from unpooled.analyses.companions import companions, refused
+from unpooled.analyses.federation import Federation, Place, connect
 from unpooled.design.expressions import columns_in
 from unpooled.design.parsing import parse_variable
 from unpooled.errors import (
@@ -25,10 +24,10 @@ from unpooled.errors import (
     Waiting,
     listing,
 )
+from unpooled.estimation.privacy import statement
 from unpooled.queries.scope import Scope
 from unpooled.report.composing import compose
 from unpooled.report.document import Report, check_page, fragment
-from unpooled.report.guarantees import statement
 from unpooled.report.material import COMPANIONS, PLANNED, Material, Part
 from unpooled.report.summary import glance, study_summary
 from unpooled.study.plans import Plan, Step, located, read_plan
@@ -84,7 +83,7 @@ class Study:
             differences = screen(
                 self.federation, self.steps[:count], self.scopes[:count], plan.settings.check.accept
             )
-        federation = for_plan(self.federation, plan.settings.title, plan.digest, scopes)
+        federation = self.federation.for_plan(plan.settings.title, plan.digest, scopes)
         parts, results, held = [], {}, list[tuple[Step, UnpooledError]]()
         for step in self.steps:
             try:

@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from unpooled.api.calls import Call, is_in_process
-from unpooled.api.check import check
-from unpooled.api.federation import Federation
+from unpooled.analyses.calls import Call
+from unpooled.analyses.descriptions import check
+from unpooled.analyses.federation import Federation
 from unpooled.design.expressions import SITE, columns_in
-from unpooled.design.formulas import parse_formula
+from unpooled.design.formulas import parse_regression
 from unpooled.design.parsing import parse_variable
 from unpooled.errors import DataError
 from unpooled.queries.scope import Scope, reachable
@@ -24,7 +24,7 @@ _ASSUMED = "The run did not check that the sites code the plan's columns alike, 
 def why_unchecked(federation: Federation, private: bool) -> str:
     if private:
         return f"{_ASSUMED} that check can't be made private."
-    if not is_in_process(federation):
+    if not federation.is_in_process:
         return f"{_ASSUMED} that needs an approval of its own. Run `unpooled check --federation` for it."
     return ""
 
@@ -60,5 +60,5 @@ def _vital(call: Call) -> tuple[str, ...]:
     options = call.options
     expressions = [parse_variable(options[role], role) for role in _ROLES if role in options]
     if "formula" in options:
-        expressions.append(parse_formula(options["formula"])[0])
+        expressions.append(parse_regression(options["formula"])[0].expression)
     return columns_in(*expressions)

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unpooled.api.ate import AteResult, ate
-from unpooled.api.federation import Federation
-from unpooled.api.trials import trial_ate
-from unpooled.causal.trial_plan import METHODS
+from unpooled.analyses.effects import ate, trial_ate
+from unpooled.analyses.federation import Federation
+from unpooled.causal.trials import METHODS
 from unpooled.errors import InputError, UnpooledError, UnpooledWarning, check_choice
-from unpooled.simulation import OVERLAPS, SCENARIOS, Simulated, design_a, design_b, trials
+from unpooled.results.effects import AteResult
+from unpooled.simulation.designs import OVERLAPS, Simulated, design_a, design_b
+from unpooled.simulation.randomised import SCENARIOS, trials
 from unpooled.site.policy import Policy
 
 DESIGNS = {"A": design_a, "B": design_b}

@@ -183,7 +183,10 @@ def _replays(analysis: Analysis[Any], run: Run, rounds: list[StoredRound], scope
             return False
         if not _matches(stored.request, Request(run.id, number, scope, tuple(queries))):
             return False
-        answers = stored.totals and [join(*answer) for answer in stored.totals.answers]
+        try:
+            answers = stored.totals and [join(*answer) for answer in stored.totals.answers]
+        except KeyError:  # The answer is of a kind that has been retired.
+            return False
     return True
 
 

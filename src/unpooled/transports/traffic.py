@@ -53,6 +53,12 @@ class Traffic:
             self.progress(self.rounds)
         return self.rounds
 
+    def include(self, earlier: "Traffic") -> None:
+        """Count an earlier stage of the same analysis too."""
+        self.rounds += earlier.rounds
+        self.count(earlier.bytes_sent, earlier.largest_reply)
+        self.notes = [*dict.fromkeys([*earlier.notes, *self.notes])]
+
     def count(self, total: int, largest: int) -> None:
         self.bytes_sent += total
         self.largest_reply = max(self.largest_reply, largest)

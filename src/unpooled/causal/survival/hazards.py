@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from unpooled.causal.cohort import Cohort
-from unpooled.design.expressions import SITE, Expression, call
+from unpooled.design.expressions import SITE, Expression, call, count_arms
 from unpooled.design.factors import Categorical
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
@@ -25,7 +25,7 @@ _TEST_INTERVALS = 20
 
 
 def by_arm(arm: Expression) -> Design:
-    return Design(((Categorical("arm", arm, ("0", "1")),),))
+    return Design(((Categorical("arm", arm, tuple(map(str, range(count_arms(arm))))),),))
 
 
 def _fit(
@@ -46,7 +46,7 @@ def fit_events(cohort: Cohort, survey: Survey, timing: Timing) -> Analysis[Hazar
     design = replace(covariates, kept=(covariates.kept or ())[1:])
     follow_up = replace(timing.follow_up, strata=by_arm(cohort.plan.arm))
     coarse = Timing(timing.time, timing.event, None, _TEST_INTERVALS)
-    axis, counts, _ = yield from risk_axis(survey, coarse, follow_up, 2)
+    axis, counts, _ = yield from risk_axis(survey, coarse, follow_up, len(cohort.arms))
     return (yield from _fit(cohort.sample, follow_up, design, axis, counts))[0]
 
 
@@ -60,8 +60,8 @@ class CensoringFit:
         """How a row's residuals move the estimates: in proportion to its columns, and slot by slot."""
         model, baseline = self.weights.model, self.weights.baseline
         in_columns, in_rates = [], []
-        for arm, only in enumerate(np.eye(2)[:, :, None]):
-            later = np.tri(baseline.shape[1], len(model.axis) // 2, -1)
+        for arm, only in enumerate(np.eye(len(baseline))[:, :, None]):
+            later = np.tri(baseline.shape[1], len(model.axis) // len(baseline), -1)
             parts = np.concatenate(
                 [slopes[arm, :, :, 1:] * baseline[arm][:, None], slopes[arm, :, :, :1] * later], axis=2
             )
@@ -87,8 +87,11 @@ def fit_censoring(
     censored = FollowUp(follow_up.time, call("not", follow_up.event), strata=by_arm(cohort.plan.arm))
     # Censorings keep to no unit, so the clock's ticks become times.
     clock = None if axis.clock is None else axis.clock * np.array([[axis.unit or 1], [1]])
-    twice = Axis(np.tile(axis.ends[:size], 2), np.repeat(np.arange(2), size), False, clock=clock)
-    model, fit, sums = yield from _fit(cohort.sample, censored, design, twice, counts.ravel())
+    arms = len(cohort.arms)
+    by_stratum = Axis(np.tile(axis.ends[:size], arms), np.repeat(np.arange(arms), size), False, clock=clock)
+    model, fit, sums = yield from _fit(cohort.sample, censored, design, by_stratum, counts.ravel())
     earlier = np.tri(len(axis), size, -1).T
     average = counts / np.maximum(table.exposure[:, :size], 1e-9)
-    return CensoringFit(Censoring(model, model.rates.reshape(2, -1) @ earlier, average @ earlier), fit, sums)
+    return CensoringFit(
+        Censoring(model, model.rates.reshape(arms, -1) @ earlier, average @ earlier), fit, sums
+    )

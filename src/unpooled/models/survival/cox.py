@@ -1,27 +1,30 @@
 """The Cox analysis: the fit that the pooled rows would give, and a test of proportional hazards."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec import structs
 
 from unpooled.design.expressions import Expression, columns_in
 from unpooled.design.factors import Categorical, Numeric
-from unpooled.design.formulas import Terms, Variable, variables_in, written
+from unpooled.design.formulas import Variable, variables_in, written
 from unpooled.design.matrices import Design, Term
 from unpooled.design.values import Floats, Mask
 from unpooled.errors import DataError, InputError, PolicyError, listing
+from unpooled.estimation import plans
+from unpooled.estimation.estimates import Estimates
+from unpooled.estimation.sandwich import sandwich
 from unpooled.models.chains import Imputing
-from unpooled.models.fitting import check_converged, recurring_note
-from unpooled.models.flow import Flow
-from unpooled.models.imputation import with_imputation
+from unpooled.models.fitting import Regression, check_converged, check_same_columns, covariance_kind
 from unpooled.models.publishing import check_cells
 from unpooled.models.setup import Agreed, check_sites_apart, design_of
 from unpooled.models.survival.points import has_small
 from unpooled.models.survival.times import (
     Survey,
+    TimePlan,
     Timing,
     categories,
     local_categories,
@@ -33,7 +36,7 @@ from unpooled.numerics.newton import EXACT, Point, Solution, Stopping, newton
 from unpooled.queries.cox import CoxScores, CoxSums, SiteCox
 from unpooled.queries.far_rows import DEVIATIONS, FarSurvey, GridDoubts, Spread
 from unpooled.queries.follow_up import Axis, FollowUp
-from unpooled.queries.glm import ClusterSums
+from unpooled.queries.meat import Meat
 from unpooled.queries.partial_likelihood import Partial, RiskSums, Steps
 from unpooled.queries.rounds import Analysis, Sample, ask, together
 from unpooled.queries.schema import Cells, Powers
@@ -47,64 +50,58 @@ _FURTHER = replace(EXACT, separated=1e-10, evaluations=30)
 _MANY_EVENTS, _SETTLED = 10_000, 1e-6
 
 
-@dataclass(frozen=True)
-class CoxPlan:
-    """If it is `by_site`, the site is one more of the `strata`."""
-
-    timing: Timing
-    terms: Terms
-    strata: tuple[Variable, ...]
-    by_site: bool
-    ties: str
-    robust: bool
-    where: Expression | None
-    weights: Expression | None
-    cluster: Expression | None
-    imputations: int = 0
-    seed: int = 0
+@dataclass(kw_only=True)
+class CoxPlan(TimePlan):
+    covariates: plans.Covariates
+    ties: str = "efron"
+    weights: Annotated[Expression | None, plans.required_to_be("nonnegative")] = None
+    cov: str = ""
 
     def __post_init__(self) -> None:
-        self.timing.check_apart(variables_in(self.terms))
-        if not any(self.terms):
+        super().__post_init__()
+        self.cov = covariance_kind(self.cov, self.cluster, self.weights is not None)
+        self.timing.check_apart(variables_in(self.covariates))
+        if not any(self.covariates):
             raise InputError("A Cox model needs a covariate. For a curve alone, use kaplan_meier.")
 
     @property
     def scope(self) -> Scope:
-        others = [*filter(None, (self.weights, self.cluster)), *(each.expression for each in self.strata)]
-        sample = self.timing.sample(self.imputing.terms, others, self.where, bool(self.imputations))
-        purpose = f"A Cox model of {self.timing.event} by {self.timing.time}: {written(self.terms)}"
+        others = [
+            *filter(None, (self.weights, self.cluster)),
+            *(each.expression for each in self.other_strata),
+        ]
+        sample = self.timing.sample(self.imputing.terms, others, self.where, self.imputes)
+        purpose = f"A Cox model of {self.event} by {self.time}: {written(self.covariates)}"
         terms = (*sample.cells, *self.timing.terms, *others)
-        scope = Scope(sample, terms, kinds(COX_BY_SITE if self.by_site else COX), purpose)
-        return with_imputation(scope, self.imputations)
+        return Scope(sample, terms, kinds(COX_BY_SITE if self.by_site else COX), purpose)
 
     @property
     def imputing(self) -> Imputing:
         """Strata help to impute, and are never imputed."""
-        model, terms = self.timing.follow_up, (*self.terms, *((each,) for each in self.strata))
+        model, terms = self.timing.follow_up, (*self.covariates, *((each,) for each in self.other_strata))
         outcomes = (model.event, *filter(None, (model.entry, self.weights)))
-        return Imputing(self.imputations, self.seed, terms, outcomes, time=model.time)
+        return Imputing(self.imputation_count, self.seed, terms, outcomes, time=model.time)
+
+    def analyse(self, scope: Scope) -> Analysis["CoxFit"]:
+        return analyse(self, scope)
+
+    def pool(self, found: Sequence[Any]) -> Any:
+        check_same_columns(found)
+        return super().pool(found)
 
 
 @dataclass(frozen=True)
-class CoxFit:
-    """`design` has lost the `aliased` columns. `grid` parts the intervals, unless times are exact.
+class CoxFit(Regression):
+    """`grid` parts the intervals, unless times are exact.
 
     `trends` has the chi-square and degrees of freedom of each term's test of proportional hazards, and last
     those of all terms together.
     """
 
-    design: Design
-    coefficients: Floats
-    covariance: Floats
-    df: Floats
-    aliased: list[str]
     events: int
     log_likelihood: float
     trends: list[tuple[str, float, int]]
     grid: list[float] | None
-    clusters: int | None
-    flow: Flow
-    notes: list[str]
 
 
 def point_of(partial: Partial, events: int) -> Point:
@@ -162,7 +159,7 @@ class AcrossSites:
 
     def meat(
         self, theta: Floats, sums: RiskSums, cluster: Expression | None, inverted: Floats | None
-    ) -> Analysis[ClusterSums]:
+    ) -> Analysis[Meat]:
         hazard, (event, risk, spared) = (
             self.steps.hazard(self.steps.forecast(sums, 0 * theta, sums.levels), True, sums.levels),
             self.steps.centres(sums),
@@ -232,12 +229,12 @@ class _WithinSites:
     def recentre(self, shift: Floats) -> None:
         self.query = structs.replace(self.query, design=_recentred(self.query.design, shift))
 
-    def evaluate(self, theta: Floats, last: bool) -> Analysis[tuple[Partial, ClusterSums | None]]:
+    def evaluate(self, theta: Floats, last: bool) -> Analysis[tuple[Partial, Meat | None]]:
         query = structs.replace(self.query, coefficients=theta, last=last, robust=last and self.query.robust)
         sums = yield from ask(query)
         return sums.partial, sums.meat
 
-    def by_cluster(self, theta: Floats, inverted: Floats) -> Analysis[ClusterSums | None]:
+    def by_cluster(self, theta: Floats, inverted: Floats) -> Analysis[Meat | None]:
         query = structs.replace(self.query, coefficients=theta, last=True, inverse=inverted)
         return (yield from ask(query)).meat
 
@@ -341,12 +338,12 @@ def _decrement(point: Point) -> float:
 
 def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
     sample, timing = scope.sample, plan.timing
-    shared = () if plan.by_site else plan.strata
+    shared = () if plan.by_site else plan.other_strata
     survey, agreed, notes = yield from take_survey(
-        sample, timing, [*variables_in(plan.terms), *shared], plan.by_site
+        sample, timing, [*variables_in(plan.covariates), *shared], plan.by_site
     )
     check_sites_apart(agreed, "Give SITE among the strata in its place.")
-    whole = design_of(plan.terms, agreed)
+    whole = design_of(plan.covariates, agreed)
     design, strata, efron = (
         Design(whole.terms[1:], whole.centres[1:]),
         categories(shared, agreed),
@@ -363,7 +360,7 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
     likelihood: AcrossSites | _WithinSites
     if plan.by_site or (survey.flow.counts.sites == 1 and timing.grid is None):
         yield from cells
-        follow_up = structs.replace(follow_up, strata=local_categories(plan.strata))
+        follow_up = structs.replace(follow_up, strata=local_categories(plan.other_strata))
         likelihood = _WithinSites(
             SiteCox(
                 sample,
@@ -372,7 +369,7 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
                 np.empty(0),
                 efron,
                 False,
-                plan.robust and not plan.cluster,
+                plan.cov == "robust",
                 plan.cluster,
             )
         )
@@ -394,33 +391,36 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
     theta = start + covariance @ point.score
     if isinstance(likelihood, AcrossSites) and likelihood.survey:
         yield from _check_grid(likelihood, counts, point, covariance)
-    df, inverted = np.full(design.width, np.inf), None
+    inverted = None
     if plan.cluster is not None:
         inverted = np.pad(covariance, (1, 0))
         inverted[0, 0] = 1 / partial.weight
     if isinstance(likelihood, AcrossSites):
-        meat = (yield from likelihood.meat(start, meat, plan.cluster, inverted)) if plan.robust else None
+        meat = (
+            (yield from likelihood.meat(start, meat, plan.cluster, inverted)) if plan.cov != "model" else None
+        )
     elif inverted is not None:
         meat = yield from likelihood.by_cluster(start, inverted)
-    if meat is not None and inverted is not None:
-        covariance, df = meat.errors(np.eye(len(inverted))[1:])
-        if meat.shared:
-            notes.append(recurring_note(plan.cluster))
-    elif meat is not None:
-        covariance = covariance @ meat.products[: design.width, : design.width] @ covariance
+    if meat is None:
+        found = Estimates.of(design.names, theta, covariance)
+    else:
+        # Sites apply the bread to clusters, after the baseline's level. The rows' meat ends in the trend's
+        # scores.
+        bread = (
+            np.pad(covariance, [(0, 0), (0, design.width)]) if inverted is None else np.eye(len(inverted))[1:]
+        )
+        found = sandwich(design.names, theta, meat, bread, cluster=plan.cluster)
+    notes += found.notes
     if aliased := np.array(design.names)[~active].tolist():
         notes.append(f"Dropped {listing(aliased, 20)}: aliased with earlier columns, or with the strata.")
     return CoxFit(
         design=Design(design.terms, kept=tuple(np.flatnonzero(active).tolist())),
-        coefficients=theta[active],
-        covariance=covariance[np.ix_(active, active)],
-        df=df[active],
+        coefficients=found.take(compress(design.names, active)),
         aliased=aliased,
         events=survey.events,
         log_likelihood=float(point.score @ (theta - start)) / 2 - partial.loss,
         trends=_trends(design, active, partial, meat),
         grid=grid,
-        clusters=meat.clusters if meat is not None and plan.cluster is not None else None,
         flow=survey.flow,
         notes=notes,
     )
@@ -457,7 +457,7 @@ def _check_events(survey: Survey, timing: Timing, levels: tuple[Term, ...]) -> A
 
 
 def _trends(
-    design: Design, active: Mask, partial: Partial, meat: ClusterSums | None
+    design: Design, active: Mask, partial: Partial, meat: Meat | None
 ) -> list[tuple[str, float, int]]:
     """Score tests that a term's coefficients change with the rank of time (Grambsch and Therneau)."""
     level, mixed, square = partial.information

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from itertools import product
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,13 +13,15 @@ from unpooled.design.formulas import Variable
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, PolicyError, listing
+from unpooled.estimation import plans
 from unpooled.models.flow import Flow
 from unpooled.models.publishing import check_cells
 from unpooled.models.survival.points import Group, has_small
 from unpooled.models.survival.times import (
     Survey,
-    Timing,
+    TimePlan,
     categories,
+    categories_named,
     event_axis,
     is_exact,
     local_categories,
@@ -39,27 +42,49 @@ _NEAR = 0.3
 _THIN = 10
 
 
-@dataclass(frozen=True)
-class CurvePlan:
-    """`strata` and `by_site` are for the log-rank test."""
+@dataclass(kw_only=True)
+class CurvePlan(TimePlan):
+    """Kaplan-Meier curves, or with a `competing` event the cumulative incidence."""
 
-    subject: str
-    timing: Timing
-    by: tuple[Variable, ...]
-    where: Expression | None
-    competing: Expression | None = None
-    strata: tuple[Variable, ...] = ()
-    by_site: bool = False
+    by: Annotated[tuple[Variable, ...], categories_named] = ()
+    competing: Annotated[Expression | None, plans.required_to_be("condition")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.competing == self.timing.follow_up.event:
+            raise InputError("The event and the competing event are the same.")
+
+    @property
+    def subject(self) -> str:
+        return "The cumulative incidence" if self.competing else "Kaplan-Meier curves"
 
     @property
     def scope(self) -> Scope:
         others = [self.competing] if self.competing else []
-        formula = (self.by, *((each,) for each in self.strata))
-        sample = self.timing.sample(formula, others, self.where)
-        purpose = f"{self.subject} of {self.timing.event} by {self.timing.time}"
-        purpose += f", for each {' and '.join(each.label for each in self.by)}" * bool(self.by)
+        sample = self.timing.sample((self.by, *((each,) for each in self.other_strata)), others, self.where)
+        purpose = f"{self.subject} of {self.event} by {self.time}"
+        if self.by:
+            purpose += f", for each {' and '.join(each.label for each in self.by)}"
         terms = (*sample.cells, *self.timing.terms, *others)
         return Scope(sample, terms, kinds(RANKS_BY_SITE if self.by_site else CURVES), purpose)
+
+    def analyse(self, scope: Scope) -> Analysis[Any]:
+        return curves(self, scope)
+
+
+@dataclass(kw_only=True)
+class LogRankPlan(CurvePlan):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.by:
+            raise InputError("The log-rank test compares groups. Name their column with by.")
+
+    @property
+    def subject(self) -> str:
+        return "A log-rank test"
+
+    def analyse(self, scope: Scope) -> Analysis[Any]:
+        return log_rank(self, scope)
 
 
 @dataclass(frozen=True)
@@ -130,7 +155,7 @@ class Ranks:
 
 def _set_up(plan: CurvePlan, scope: Scope) -> Analysis[tuple[Survey, Design, Design, list[str], list[str]]]:
     """The survey, the groups, the strata, the groups' names and the notes."""
-    shared = () if plan.by_site else plan.strata
+    shared = () if plan.by_site else plan.other_strata
     survey, agreed, notes = yield from take_survey(
         scope.sample, plan.timing, [*plan.by, *shared], plan.by_site, plan.competing
     )
@@ -260,7 +285,7 @@ def log_rank(plan: CurvePlan, scope: Scope) -> Analysis[Ranks]:
     cells, follow_up, exact = _check_groups(survey, groups, strata), plan.timing.follow_up, True
     if plan.by_site:
         yield from cells
-        own = local_categories(plan.strata)
+        own = local_categories(plan.other_strata)
         sums = yield from ask(SiteRanks(scope.sample, replace(follow_up, strata=own), groups))
     else:
         follow_up = replace(follow_up, strata=strata)

@@ -1,17 +1,22 @@
 """Agreeing the axis of time: every event's time where no policy forbids it, and otherwise a grid."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import Expression, call, columns_in
+from unpooled.design.expressions import SITE, Expression, call, columns_in
 from unpooled.design.factors import Categorical
 from unpooled.design.formulas import Terms, Variable
 from unpooled.design.matrices import Design
+from unpooled.design.parsing import parse_variable
 from unpooled.design.values import Floats
 from unpooled.errors import DataError, InputError, PolicyError, listing
+from unpooled.estimation import plans
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.setup import Agreed, agree, design_notes, moments_of, sample_of
 from unpooled.models.survival.grids import Histogram, Slots, candidates, cuts, grid_of, latest, summed
@@ -29,6 +34,8 @@ from unpooled.queries.rounds import Analysis, Sample, ask, done, together
 from unpooled.queries.schema import Moments
 
 _MAX_STRATA, _MOST_LOOKS = 1_000, 5
+# A list of times leaves half of the cuts for the fine grid that they join.
+_MOST_INTERVALS, _MOST_CUTS = MAX_INTERVALS - 2, MAX_INTERVALS // 2
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,59 @@ class Timing:
         self, formula: Terms, others: Iterable[Expression], where: Expression | None, impute: bool = False
     ) -> Sample:
         return sample_of([formula], self.follow_up.event, [*self.terms, *others], where, impute=impute)
+
+
+def _grid(grid: Any, _: str) -> int | tuple[float, ...]:
+    if isinstance(grid, Integral) and 2 <= int(grid) <= _MOST_INTERVALS:
+        return int(grid)
+    try:
+        times = sorted({float(time) for time in grid} - {0.0})
+    except (TypeError, ValueError):
+        times = []
+    if isinstance(grid, str) or not 0 < len(times) <= _MOST_CUTS or not all(0 < t < 1e100 for t in times):
+        raise InputError(
+            f"grid must be a number of intervals from 2 to {_MOST_INTERVALS}, or a list of up to "
+            f"{_MOST_CUTS} times above 0, not {str(grid)[:100]}."
+        )
+    return tuple(times)
+
+
+def checked_time(time: Any, role: str) -> float:
+    if isinstance(time, bool) or not hasattr(time, "__float__") or not 0 < float(time) < math.inf:
+        raise InputError(f"{role} must be a time above 0, in the unit of follow-up, not {time!r}.")
+    return float(time)
+
+
+def categories_named(names: Any, role: str) -> tuple[Variable, ...]:
+    if names is not None and not isinstance(names, Iterable):
+        raise InputError(f"{role} must be a column, or a list of columns, not {names!r}.")
+    listed = [names] if isinstance(names, str) else [] if names is None else list(names)
+    return tuple(dict.fromkeys(Variable(name, call("C", parse_variable(name, role))) for name in listed))
+
+
+@dataclass(kw_only=True)
+class TimePlan(plans.Plan):
+    """The options that every analysis of times to an event shares."""
+
+    time: plans.Variable
+    event: plans.Variable
+    entry: plans.OptionalVariable = None
+    grid: Annotated[int | tuple[float, ...] | None, _grid] = None
+    strata: Annotated[tuple[Variable, ...], categories_named] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.timing = Timing(self.time, self.event, self.entry, self.grid)
+        self.other_strata = tuple(each for each in self.strata if each.label != SITE)
+        self.by_site = self.other_strata != self.strata
+        if self.by_site and self.grid is not None:
+            raise InputError(
+                f"With {SITE} among the strata, times stay at their sites and need no grid. Drop grid."
+            )
+
+    @property
+    def strata_labels(self) -> list[str]:
+        return sorted((each.label for each in self.strata), key=lambda label: label != SITE)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""What every analysis shares: its plan, its set-up, the fit, the sandwich, estimates and their pooling."""

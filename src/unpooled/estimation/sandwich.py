@@ -1,0 +1,48 @@
+"""The sandwich variance, bread x meat x bread', for rows or for clusters."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from unpooled.design.expressions import Expression
+from unpooled.design.values import Floats
+from unpooled.errors import DataError
+from unpooled.estimation.estimates import Estimates
+from unpooled.numerics.clusters import effective_clusters, jackknife
+from unpooled.queries.meat import Meat
+
+
+def sandwich(
+    names: Iterable[Any],
+    values: Floats,
+    meat: Meat,
+    bread: Floats | None = None,
+    *,
+    rows: int | None = None,
+    cluster: Expression | None = None,
+    effective: Floats | None = None,
+) -> Estimates:
+    """Estimates whose influences are `bread` times those in the `meat`.
+
+    Influences that need not add up to 0 are centred over their `rows`. If the meat is by `cluster`, each is
+    left out in turn, and intervals use t on one fewer degrees of freedom than each estimate's `effective`
+    clusters. By default those follow from the meat's shares.
+    """
+    left_out = meat.left_out
+    products = meat.products if left_out is None else left_out.products
+    if left_out is None and rows is not None:
+        products = products - np.outer(meat.total, meat.total) / rows
+    if bread is not None:
+        products = bread @ products @ bread.T
+    if left_out is None:
+        return Estimates.of(names, values, products)
+    if left_out.clusters < 2:
+        raise DataError("Cluster-robust errors need at least two clusters.")
+    covariance, df = jackknife(
+        products, effective_clusters(*left_out.shares) if effective is None else effective
+    )
+    notes = []
+    if cluster is not None and left_out.recurring:
+        notes.append(f"Values of {str(cluster)!r} recur across sites. At each site they are a new cluster.")
+    return Estimates.of(names, values, covariance, df, clusters=left_out.clusters, notes=tuple(notes))
