@@ -75,5 +75,5 @@ def test_the_screen_names_all_that_leaves_about_a_site_alone(patients, tmp_path,
         told = screen(entry).partition("Site alone")[2]
         for each in decode(entry.sums, list[Released]):
             if any(isinstance(part, Own | Names) for _, part in leaves(each.answer.shape)):
-                assert kinds[each.kind].own_words and kinds[each.kind].own_words in told
+                assert kinds[each.kind].releases.own_words and kinds[each.kind].releases.own_words in told
     assert words in told

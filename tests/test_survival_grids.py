@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import unpooled as up
-from unpooled.models.survival.points import Group
+from unpooled.disclosure.curves import Group
 
 TIMES = {"time": "time", "event": "event"}
 VISITS = np.array([30, 91, 182, 365, 730, 1461, 2922, 1e6])

@@ -29,10 +29,10 @@ if TYPE_CHECKING:
     from unpooled.analyses.sequences import sequences
     from unpooled.analyses.survival import *
     from unpooled.design.expressions import SITE
+    from unpooled.disclosure.policy import Policy
     from unpooled.estimation.estimates import Estimate
     from unpooled.models.fedavg import FedAvg
     from unpooled.report.document import Report
-    from unpooled.site.policy import Policy
     from unpooled.study.running import StudyResult, run_study
     from unpooled.tables.reading import Reading
 

@@ -9,10 +9,10 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Self, TypeAlias, TypeVar
 
+from unpooled.disclosure.policy import Policy
 from unpooled.errors import InputError, listing, without_passwords
 from unpooled.queries.rounds import Analysis
 from unpooled.queries.scope import Scope
-from unpooled.site.policy import Policy
 from unpooled.tables import databases, sources
 from unpooled.tables.files import from_file, site_name
 from unpooled.tables.reading import Reading

@@ -10,10 +10,10 @@ from unpooled.design.expressions import Expression
 from unpooled.design.factors import Categorical, Numeric
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats, Mask
+from unpooled.disclosure.totals import check_events
 from unpooled.errors import DataError
 from unpooled.estimation.estimates import Estimates, HasEstimates, combined
 from unpooled.estimation.pooling import widened
-from unpooled.models.publishing import check_events
 from unpooled.numerics.clusters import satterthwaite
 from unpooled.queries.rounds import Analysis, ask
 from unpooled.queries.schema import ColumnSums

@@ -20,8 +20,8 @@ from unpooled.causal.plan import present
 from unpooled.causal.probes import Probes
 from unpooled.design.expressions import Expression
 from unpooled.design.matrices import SMALL_SITE
+from unpooled.disclosure.cells import has_small, small
 from unpooled.errors import ConvergenceError, DataError, InputError, OverlapError, listing
-from unpooled.models.hiding import small
 from unpooled.models.setup import fit_expression, moments_of
 from unpooled.numerics.steps import gather
 from unpooled.queries.rounds import Analysis, attempt, done, together
@@ -182,7 +182,7 @@ def _apart(
     assert findings.support is not None
     shown, min_cell = [findings.support.sums.kept], findings.cohort.flow.counts.min_cell
     for trim, found in trimmed.items():
-        if isinstance(found, tuple) and any(0 < abs(found[1] - kept) < min_cell for kept in shown):
+        if isinstance(found, tuple) and has_small([abs(found[1] - kept) for kept in shown], min_cell):
             trimmed[trim] = "It differs from another threshold by too few rows to be shown."
         elif isinstance(found, tuple):
             shown.append(found[1])

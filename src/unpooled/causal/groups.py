@@ -11,6 +11,7 @@ from unpooled.causal.learning import HIDDEN
 from unpooled.design.expressions import columns_in
 from unpooled.design.matrices import SMALL_SITE, Groups, Products
 from unpooled.design.values import Floats
+from unpooled.disclosure.cells import has_small, sites_apart
 from unpooled.errors import DataError
 from unpooled.queries.rounds import Fold, Sample
 
@@ -91,15 +92,13 @@ def choose_groups(cohort: Cohort) -> Roster:
     if len(own) + 1 == len(ranked) == counts.sites:
         own = ranked
 
-    def rest_is_exposed() -> bool:
+    def exposes_rest(own: list[int]) -> bool:
         rest = everyone - arms[own].sum(axis=0)
-        small = ((rest > 0) & (rest < counts.min_cell)).any() or 0 < rest.sum() < _FEWEST_ROWS * width
+        too_few = has_small(rest, counts.min_cell) or 0 < rest.sum() < _FEWEST_ROWS * width
         hostless = counts.host(()) and not counts.host([names[site] for site in own])
-        return bool(small or (counts.min_cell and (counts.sites - len(own) == 1 or hostless)))
+        return bool(too_few or (counts.min_cell and (counts.sites - len(own) == 1 or hostless)))
 
-    while own and rest_is_exposed():
-        own.pop()
-    own.sort()
+    own = sorted(sites_apart(own, exposes_rest))
     groups = Groups(tuple(names[site] for site in own), counts.sites > len(own))
     if plan.target is not None and plan.target not in groups.own:
         raise DataError(

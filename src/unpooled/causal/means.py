@@ -18,11 +18,11 @@ from unpooled.causal.overlap import weighted_rows
 from unpooled.causal.subgroups import factor_of, from_means, large_enough
 from unpooled.design.matrices import Design, Products
 from unpooled.design.values import Floats
+from unpooled.disclosure.totals import check_cells
 from unpooled.errors import DataError, InputError, OverlapError, listing
 from unpooled.estimation.estimates import Estimates, combined
 from unpooled.estimation.pooling import widened
 from unpooled.estimation.sandwich import sandwich
-from unpooled.models.publishing import check_cells
 from unpooled.numerics.clusters import FEWEST_CLUSTERS, effective_clusters
 from unpooled.numerics.linalg import independent, inverse
 from unpooled.numerics.steps import gather

@@ -11,10 +11,10 @@ from unpooled.causal.findings import Comparison, Subgroups
 from unpooled.design.factors import Categorical
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats, Mask
+from unpooled.disclosure.totals import few_events
 from unpooled.errors import InputError, listing
 from unpooled.estimation.estimates import Estimates, combined
 from unpooled.estimation.pooling import widened
-from unpooled.models.publishing import few_events
 from unpooled.numerics.linalg import solve
 from unpooled.numerics.steps import gather
 from unpooled.numerics.student import wald_p

@@ -147,7 +147,7 @@ class Data:
 
     def open(self, files: tuple[Path, ...]) -> "Federation":
         from unpooled.analyses.federation import EACH_ROW, Federation, connect
-        from unpooled.site.policy import Policy
+        from unpooled.disclosure.policy import Policy
 
         if self.federation is not None:
             if files or self != Data(federation=self.federation, fresh=self.fresh):

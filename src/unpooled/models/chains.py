@@ -20,6 +20,7 @@ from unpooled.design.expressions import (
 from unpooled.design.factors import Categorical, Numeric, Polynomial
 from unpooled.design.formulas import Terms, Variable, variables_in
 from unpooled.design.matrices import Design, Groups
+from unpooled.disclosure.cells import sites_apart
 from unpooled.errors import DataError, InputError
 from unpooled.models.setup import Agreed, agree
 from unpooled.queries.imputation import Chain, Unknown
@@ -101,14 +102,12 @@ def _groups(counts: Counts, width: int) -> Groups:
         for site in np.argsort(-sizes, kind="stable").tolist()
         if counts.allowance.values[site] >= width and sizes[site] >= _SITE_ROWS
     ]
-    own = able[:_MOST_SITES]
-    while (
-        own
-        and counts.min_cell
-        and counts.sites > len(own)
-        and (counts.sites - len(own) == 1 or counts.used.sum() - sizes[own].sum() < _SITE_ROWS)
-    ):
-        own.pop()
+
+    def exposes_rest(own: list[int]) -> bool:
+        others, rows = counts.sites - len(own), counts.used.sum() - sizes[own].sum()
+        return bool(counts.min_cell and others and (others == 1 or rows < _SITE_ROWS))
+
+    own = sites_apart(able[:_MOST_SITES], exposes_rest)
     return Groups(tuple(counts.used_by_site.sites[site] for site in sorted(own)), counts.sites > len(own))
 
 

@@ -18,11 +18,12 @@ from unpooled.design.expressions import (
 from unpooled.design.factors import RARE, Categorical, Numeric
 from unpooled.design.formulas import Variable, parse_covariates, variables_in
 from unpooled.design.parsing import check_text
+from unpooled.disclosure.cells import small
+from unpooled.disclosure.table_one import Summed
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.estimation.plans import Plan
 from unpooled.models import quartiles
 from unpooled.models.flow import Flow, take_census
-from unpooled.models.hiding import small
 from unpooled.models.setup import Agreed, agree
 from unpooled.numerics.steps import gather
 from unpooled.queries import summaries
@@ -84,17 +85,6 @@ class DescriptionPlan(Plan):
             + (f" and by {self.by.label}" if self.by else ""),
             max_rounds=_MOST_ROUNDS,
         )
-
-
-@dataclass(frozen=True)
-class Summed:
-    """One variable's sums, before anything is hidden. A number has its `first` histogram and its `last`."""
-
-    factor: Categorical | Numeric
-    tallies: Tallies
-    centre: float = 0.0
-    first: quartiles.Grid | None = None
-    last: quartiles.Grid | None = None
 
 
 @dataclass(frozen=True)

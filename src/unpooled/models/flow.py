@@ -8,8 +8,10 @@ import numpy as np
 
 from unpooled.design.expressions import Expression
 from unpooled.design.values import Floats, meanings
+from unpooled.disclosure.cells import small
+from unpooled.disclosure.suppression import site_table
+from unpooled.disclosure.totals import check_sample
 from unpooled.errors import DataError, listing
-from unpooled.models.publishing import check_sample
 from unpooled.queries.rounds import Analysis, Sample, ask
 from unpooled.queries.schema import Census, Counts
 from unpooled.queries.sums import PerSite
@@ -33,7 +35,7 @@ class Flow:
 
     def shown(self, count: float) -> int | None:
         """A count of rows, or None if it is too small to tell."""
-        return None if 0 < count < self.counts.min_cell else round(count)
+        return None if small(count, self.counts.min_cell) else round(count)
 
 
 def take_census(sample: Sample, treatment: Expression | None = None) -> Analysis[Flow]:
@@ -62,7 +64,7 @@ def take_census(sample: Sample, treatment: Expression | None = None) -> Analysis
             f"A few values of {listing(far)} lie far from the rest, and the models count them as merely "
             "high or low. If they mean unknown, declare them with missing_codes."
         )
-    return Flow(counts, *_publishable(counts), notes)
+    return Flow(counts, *site_table(counts), notes)
 
 
 def _check_codes(counts: Counts) -> None:
@@ -83,29 +85,3 @@ def noisy_flow(used: float, missing: float, sites: int, notes: list[str]) -> Flo
     table, nobody = np.round([[max(used, 0), 0, 0, missing, 0, 0]]), PerSite((), np.empty((0, 3)))
     counts = Counts(table[0, :3], table[0, 3:], sites, 0.0, np.empty(0), (0,), (), nobody, nobody, nobody)
     return Flow(counts, ["all sites"], table, notes)
-
-
-def _publishable(counts: Counts) -> tuple[list[str], Floats]:
-    """Sites that withhold their counts share a line. More join it until subtraction reveals no small cell."""
-    places = {site: place for place, site in enumerate(counts.used_by_site.sites)}
-    sites = list(counts.missing_by_site.sites)
-    table = np.hstack(
-        [counts.used_by_site.values[[places[site] for site in sites]], counts.missing_by_site.values]
-    )
-    rest = np.r_[counts.used, counts.missing] - table.sum(axis=0)
-    shown = np.ones(len(sites), bool)
-
-    def has_small(cells: Floats) -> bool:
-        return bool(((cells > 0) & (cells < counts.min_cell)).any())
-
-    used, missing = slice(len(counts.used)), slice(len(counts.used), None)
-    for place in np.argsort(-table[:, used].sum(axis=1), kind="stable")[::-1] if counts.min_cell else ():
-        if not rest.any() or (counts.sites - shown.sum() > 1 and not has_small(rest[used])):
-            break
-        shown[place], rest = False, rest + table[place]
-    if has_small(rest[missing]):
-        if has_small(rest[missing].sum(keepdims=True)):  # The total less the sites' counts would give it.
-            table[:, missing] = np.nan
-        rest[missing] = np.nan
-    sites = [site for site, show in zip(sites, shown, strict=True) if show]
-    return ([*sites, "other sites"], np.vstack([table[shown], rest])) if rest.any() else (sites, table)

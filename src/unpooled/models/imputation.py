@@ -71,7 +71,7 @@ def impute(
         used = {name for each in chain.unknowns for name in columns_in(each.factor.expression)}
         return results, Imputations(
             asked.count,
-            {name: size if size >= counts.min_cell else None for name, size in gaps.items() if name in used},
+            {name: flow.shown(size) for name, size in gaps.items() if name in used},
         )
 
     return _sharing_setup(whole())

@@ -12,6 +12,7 @@ from unpooled.design.factors import RARE, Categorical
 from unpooled.design.formulas import Terms, parse_formula, variables_in, written
 from unpooled.design.matrices import Design, Layer
 from unpooled.design.values import Floats
+from unpooled.disclosure.totals import check_cells
 from unpooled.errors import DataError, InputError
 from unpooled.estimation.plans import Plan, record_of
 from unpooled.models import evaluation
@@ -22,7 +23,6 @@ from unpooled.models.flow import Flow, take_census
 from unpooled.models.outcomes import check_coding
 from unpooled.models.private_setup import prepare
 from unpooled.models.public_design import public_design
-from unpooled.models.publishing import check_cells
 from unpooled.models.setup import agree, design_notes, design_of, fit_expression, moments_of, sample_of
 from unpooled.models.training import Architecture, train_on, train_openly
 from unpooled.numerics.families import FAMILIES

@@ -11,6 +11,7 @@ from unpooled.design.factors import RARE, Categorical, Numeric
 from unpooled.design.formulas import Variable, variables_in
 from unpooled.design.matrices import MAX_COLUMNS, Design
 from unpooled.design.values import Floats
+from unpooled.disclosure.totals import check_cells, check_outcomes, may_be_sparse
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.estimation.estimates import Estimates
 from unpooled.estimation.sandwich import sandwich
@@ -19,7 +20,6 @@ from unpooled.models.fedavg import Setting
 from unpooled.models.fitting import RegressionFit, check_converged, null_start, quick_note
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.outcomes import check_coding
-from unpooled.models.publishing import check_cells, check_outcomes, may_be_sparse
 from unpooled.models.regression_options import RegressionOptions
 from unpooled.models.regression_steps import ErrorSums, Steps, stopping_for
 from unpooled.models.setup import Agreed, agree, design_notes, design_of, fit_expression, moments_of
@@ -158,7 +158,7 @@ def _check_cells(
 ) -> Analysis[list[Analysis[None]]]:
     """Check the model's cells that may well be small before any sum over them. Give back the other checks."""
     later = []
-    for design, by in model.cells() if min_cell else ():
+    for design, by, *_ in model.cells() if min_cell else ():
         assert isinstance(design, Design)
         if plan.solver or (may_be_sparse(design) and not plan.quick):
             yield from check_cells(sample, design, min_cell)

@@ -17,6 +17,7 @@ from unpooled.queries.far_rows import FarSurvey, GridDoubts
 from unpooled.queries.follow_up import Exposure, FollowUp, OnAxis
 from unpooled.queries.meat import Influences, Meat
 from unpooled.queries.partial_likelihood import Centres, Hazard, Partial, RiskSums, Steps
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Answer, Query
 from unpooled.queries.rows import BLOCK, Rows
 from unpooled.queries.sums import Sums, add
@@ -230,7 +231,7 @@ class _OverRiskSets(OnAxis[Answer], frozen=True):
 
 
 class CoxSums(_OverRiskSets[RiskSums], frozen=True):
-    words: ClassVar[str] = (
+    releases: ClassVar[Releases] = Releases(
         "sums over those at risk in intervals of time, to fit a Cox model and tell if it rests on far values"
     )
     far: FarSurvey | GridDoubts | None = None
@@ -239,7 +240,7 @@ class CoxSums(_OverRiskSets[RiskSums], frozen=True):
     def designs(self) -> list[Design]:
         return [self.follow_up.strata, self.design]
 
-    def on_axis(self, rows: Rows) -> RiskSums:
+    def answer(self, rows: Rows) -> RiskSums:
         sums = reduce(add, self.in_parts(rows, lambda sets: sets.sums(self.hazard, sets.totals())))
         if self.far is None or self.axis.exact:
             return sums
@@ -247,12 +248,12 @@ class CoxSums(_OverRiskSets[RiskSums], frozen=True):
 
 
 class CoxScores(_OverRiskSets[Meat], frozen=True):
-    words: ClassVar[str] = "sums for a Cox model's robust errors"
+    releases: ClassVar[Releases] = Releases("sums for a Cox model's robust errors")
     centres: tuple[Floats, Floats, Floats]
     cluster: Expression | None
     inverse: Floats | None = None
 
-    def on_axis(self, rows: Rows) -> Meat:
+    def answer(self, rows: Rows) -> Meat:
         def stacked(kernel: Callable[[RiskSets, Hazard, Centres], Floats]) -> Floats:
             centres = Centres(*self.centres)
             return np.concatenate([*self.in_parts(rows, lambda sets: kernel(sets, self.hazard, centres))])
@@ -270,7 +271,7 @@ class SiteCoxSums(Sums, frozen=True):
 class SiteCox(Query[SiteCoxSums], frozen=True):
     """The likelihood when no stratum spans two sites. The `last` evaluation adds the trend."""
 
-    words: ClassVar[str] = "sums that fit a Cox model within each site, which hold no times"
+    releases: ClassVar[Releases] = Releases("sums that fit a Cox model within each site, which hold no times")
     tentative: ClassVar[bool] = True
     follow_up: FollowUp
     design: Design
@@ -280,6 +281,9 @@ class SiteCox(Query[SiteCoxSums], frozen=True):
     robust: bool = False
     cluster: Expression | None = None
     inverse: Floats | None = None
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.design, (self.follow_up.event,))]
 
     @property
     def parameters(self) -> int:

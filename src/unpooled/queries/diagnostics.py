@@ -7,6 +7,7 @@ import numpy as np
 from unpooled.design.matrices import Design, Groups
 from unpooled.design.values import Floats
 from unpooled.queries.propensities import Propensity, by_arm
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import PerSite, Sums
@@ -38,18 +39,19 @@ class OverlapSums(Sums, frozen=True):
 
 
 class Overlap(Query[OverlapSums], frozen=True):
-    words: ClassVar[str] = "sums that check overlap and balance"
-    own_words: ClassVar[str] = "its overlap, and its controls' total weight"
+    releases: ClassVar[Releases] = Releases(
+        "sums that check overlap and balance", "its overlap, and its controls' total weight"
+    )
     weigher: Weigher
     groups: Groups
     local: Propensity | None
     floors: tuple[float, ...]
     balance: Design
 
-    @property
-    def by_site(self) -> tuple[object, ...]:
+    def cells(self) -> list[Cells]:
         """Each group has a total of weights. Only a target site has sums of the columns too."""
-        return (self,) if self.weigher.target else (self.weigher.treatment, self.local)
+        own = self if self.weigher.target else (self.weigher.treatment, self.local)
+        return [Cells(self.balance, (self.weigher.treatment,)), Cells(own, per_site=True)]
 
     def on_block(self, rows: Rows) -> OverlapSums:
         weighting, groups, trim = self.weigher.weighting(rows), self.groups, self.weigher.trim
@@ -89,14 +91,16 @@ class PropensityCounts(Sums, frozen=True):
 
 
 class Propensities(Query[PropensityCounts], frozen=True):
-    words: ClassVar[str] = "counts by arm and propensity, its own rounded down to multiples of min_cell"
-    own_words: ClassVar[str] = "its rounded counts by arm and propensity"
+    releases: ClassVar[Releases] = Releases(
+        "counts by arm and propensity, its own rounded down to multiples of min_cell",
+        "its rounded counts by arm and propensity",
+        unmasked=("propensities_by_site",),
+    )
     weigher: Weigher
     groups: Groups
 
-    @property
-    def by_site(self) -> tuple[object, ...]:
-        return (self.weigher.treatment,)
+    def cells(self) -> list[Cells]:
+        return [Cells(self.weigher, kind="bins"), Cells(self.weigher.treatment, per_site=True)]
 
     def on_block(self, rows: Rows) -> Floats:
         found, size = self.weigher.weighting(rows), len(self.groups) * PROPENSITY_BINS

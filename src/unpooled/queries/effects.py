@@ -11,6 +11,7 @@ from unpooled.design.matrices import Design, Products
 from unpooled.design.values import Floats
 from unpooled.queries.membership import by_class
 from unpooled.queries.outcomes import Outcomes
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.site_effects import Shifts
@@ -84,13 +85,12 @@ class Estimator(Record, frozen=True):
             return rows.sum(on_block)
         return SiteDerivatives()
 
-    @property
-    def by_site(self) -> tuple[object, ...]:
+    def cells(self) -> list[Cells]:
         """Without labels, no sum of the outcome model's columns is over one site's rows."""
         if self.weigher.labels_rows or (self.outcomes and self.outcomes.labels_rows):
-            return (self,)
-        shifts = (self.lens, *self.shifts.test.by_site) if self.shifts else ()
-        return (*self.weigher.by_site, *shifts)
+            return [Cells(self, per_site=True)]
+        shifts = [Cells(self.lens, per_site=True), *self.shifts.test.cells()] if self.shifts else []
+        return [Cells(self), self.weigher.site_cells(), *shifts]
 
 
 class EffectSums(Sums, frozen=True):
@@ -103,12 +103,11 @@ class EffectSums(Sums, frozen=True):
 
 
 class EffectScores(Query[EffectSums], frozen=True):
-    words: ClassVar[str] = "weighted sums for an effect and its error"
+    releases: ClassVar[Releases] = Releases("weighted sums for an effect and its error")
     estimator: Estimator
 
-    @property
-    def by_site(self) -> tuple[object, ...]:
-        return self.estimator.by_site
+    def cells(self) -> list[Cells]:
+        return self.estimator.cells()
 
     def on_block(self, rows: Rows) -> EffectSums:
         model = self.estimator

@@ -16,7 +16,7 @@ from unpooled.design.matrices import Matrix
 from unpooled.design.values import Floats
 from unpooled.numerics.linalg import cubes, gram
 from unpooled.numerics.shrunk_sandwich import leverages, sandwich_sums
-from unpooled.queries.cells import Cells
+from unpooled.queries.releases import Cells
 from unpooled.queries.rows import Rows
 from unpooled.queries.site_coefficients import InPredictor, Profile, SiteCoefficients
 from unpooled.queries.sums import Sums

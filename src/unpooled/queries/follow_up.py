@@ -5,11 +5,11 @@ from typing import ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from unpooled.design.expressions import SITE, Expression, Record, call, columns_in
+from unpooled.design.expressions import Expression, Record, call
 from unpooled.design.factors import Categorical
 from unpooled.design.matrices import Design
 from unpooled.design.values import Codes, Floats, Mask, as_labels
-from unpooled.errors import PolicyError
+from unpooled.queries.releases import Cells
 from unpooled.queries.rounds import Answer, Query
 from unpooled.queries.rows import Rows
 
@@ -19,7 +19,6 @@ INSTANT = 1e-7
 # Times that differ by no more than this share, or this amount, differ only by rounding.
 _RELATIVE, _ABSOLUTE = 1e-9, 1e-12
 _LONG = 10_000
-ALONE = "Under the rule min_cell, no site gives sums over time for itself alone."
 
 
 _Side: TypeAlias = Literal["left", "right"]
@@ -249,17 +248,6 @@ class FollowUp(Record, frozen=True):
         return axis, counts, self.exposure(rows, axis, strata)
 
 
-def refuse_exact_times(rows: Rows) -> None:
-    if rows.selection.min_cell:
-        raise PolicyError("Under the rule min_cell, no event's time may leave a site. Times go on a grid.")
-
-
-def check_unnamed(*designs: Design) -> None:
-    factors = (factor for design in designs for term in design.terms for factor in term)
-    if SITE in columns_in(*(factor.expression for factor in factors)):
-        raise PolicyError(f"{ALONE} Take SITE out, or make it one of the strata.")
-
-
 class OnAxis(Query[Answer], frozen=True):
     """A query whose answer runs along an axis that the sites share."""
 
@@ -267,21 +255,12 @@ class OnAxis(Query[Answer], frozen=True):
     follow_up: FollowUp
     axis: Axis
 
-    def answer(self, rows: Rows) -> Answer:
-        if self.axis.exact:
-            refuse_exact_times(rows)
-        if rows.selection.min_cell:
-            if rows.selection.alone or self.sample.only is not None or self.sample.without:
-                raise PolicyError(ALONE)
-            if np.bincount(self.axis.strata).max(initial=0) > MAX_INTERVALS:
-                raise PolicyError(f"Under the rule min_cell, a grid has at most {MAX_INTERVALS} intervals.")
-            check_unnamed(*self.designs)
-        return self.on_axis(rows)
+    def cells(self) -> list[Cells]:
+        return [
+            Cells(tuple(self.designs), (self.follow_up.event,), "times" if self.axis.exact else "intervals")
+        ]
 
     @property
     def designs(self) -> list[Design]:
         """Those by whose columns the answer is split, slot by slot."""
         return [self.follow_up.strata]
-
-    def on_axis(self, rows: Rows) -> Answer:
-        raise NotImplementedError

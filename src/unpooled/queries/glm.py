@@ -13,9 +13,9 @@ from unpooled.design.values import Codes, Floats
 from unpooled.numerics.families import FAMILIES, LINKS, Residuals, residuals
 from unpooled.numerics.linalg import gram
 from unpooled.numerics.shrunk_sandwich import leverages, sandwich_sums
-from unpooled.queries.cells import Cells
 from unpooled.queries.ensembles import Trees
 from unpooled.queries.equations import Equations, Marginal, Part, Terms
+from unpooled.queries.releases import Cells
 from unpooled.queries.rows import Rows
 
 _RATIOS = {

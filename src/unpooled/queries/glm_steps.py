@@ -12,6 +12,7 @@ from unpooled.queries.equations import Scores
 from unpooled.queries.glm import Glm
 from unpooled.queries.propensities import SharedSlopes
 from unpooled.queries.regression import ModelQuery, score_point
+from unpooled.queries.releases import Releases
 from unpooled.queries.rounds import Answer, drive
 from unpooled.queries.rows import Rows, Stride
 from unpooled.queries.sums import Sums, add
@@ -43,7 +44,7 @@ class GlmStart(GlmQuery[Quadratic], frozen=True):
     that fit. The rest approximate theirs at means halfway between each outcome and the overall mean.
     """
 
-    words: ClassVar[str] = "sums that fit a regression"
+    releases: ClassVar[Releases] = Releases("sums that fit a regression")
     mean: float
     large: int
     stride: Stride
@@ -102,7 +103,7 @@ class FirthSums(Sums, frozen=True):
 class FirthTerms(GlmQuery[FirthSums], frozen=True):
     """Derivatives of the information under a canonical link; `covariance` is a recent inverse of it."""
 
-    words: ClassVar[str] = "sums that fit a regression"
+    releases: ClassVar[Releases] = Releases("sums that fit a regression")
     coefficients: Floats
     covariance: Floats
 

@@ -14,6 +14,7 @@ from unpooled.numerics.constraints import TOLERANCE, adjusted, violations
 from unpooled.numerics.draws import uniform
 from unpooled.numerics.gaussians import softmax
 from unpooled.queries.membership import softmax_information
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.selection import Selection
@@ -220,13 +221,18 @@ class Impute(Query[Floats], frozen=True):
     With `modes`, the answer holds the sums that refit each unknown's model there. Without, it is empty.
     """
 
-    words: ClassVar[str] = "sums that fit models of the covariates that have missing values"
-    own_words: ClassVar[str] = "its sums of every term, for its intercept in the models of missing values"
+    releases: ClassVar[Releases] = Releases(
+        "sums that fit models of the covariates that have missing values",
+        "its sums of every term, for its intercept in the models of missing values",
+    )
     number: Annotated[int, Meta(ge=0, lt=MAX_IMPUTATIONS)]
     seed: Annotated[int, Meta(ge=0)]
     chain: Chain
     sweeps: Floats
     modes: Floats | None = None
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.chain, per_site=True), Cells(self.chain, kind="gaps")]
 
     @property
     def parameters(self) -> int:

@@ -14,6 +14,7 @@ from unpooled.queries.meat import Influences, Meat, meat
 from unpooled.queries.membership import FederationWeights, by_class
 from unpooled.queries.outcomes import Outcomes
 from unpooled.queries.propensities import Aggregate, Propensity
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.weighting import SiteDerivatives, Slopes, Weigher, Weighting
@@ -147,7 +148,7 @@ class Influence(Query[Meat], frozen=True):
     matters for rows of large weight, which pull the models toward themselves and hide their influence.
     """
 
-    words: ClassVar[str] = "weighted sums for an effect and its error"
+    releases: ClassVar[Releases] = Releases("weighted sums for an effect and its error")
     estimator: Estimator
     directions: EffectSums
     shares: Floats
@@ -155,9 +156,8 @@ class Influence(Query[Meat], frozen=True):
     inverses: Covariances | None
     cluster: Expression | None = None
 
-    @property
-    def by_site(self) -> tuple[object, ...]:
-        return self.estimator.by_site
+    def cells(self) -> list[Cells]:
+        return self.estimator.cells()
 
     def answer(self, rows: Rows) -> Meat:
         own = self.estimator.site_derivatives(rows).along(self.directions.totals)
@@ -203,8 +203,11 @@ class StackedScores(Query[Meat], frozen=True, tag="Equations"):
     arms.
     """
 
-    words: ClassVar[str] = Influence.words
+    releases: ClassVar[Releases] = Influence.releases
     estimator: Estimator
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.estimator, per_site=True)]
 
     def answer(self, rows: Rows) -> Meat:
         return meat(rows, partial(self._scores, self.estimator.site_derivatives(rows)), None)

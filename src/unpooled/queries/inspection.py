@@ -11,6 +11,7 @@ import numpy as np
 
 from unpooled.design.expressions import Column
 from unpooled.design.values import Codes, Floats, Labels, Mask, Values, answers, missing, numeral, read_number
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import PerSite, Sums
@@ -44,9 +45,16 @@ class Offers(Sums, frozen=True):
 
 
 class Inventory(Query[Offers], frozen=True):
-    words: ClassVar[str] = "the names of the columns on offer, and whether each can be read"
-    own_words: ClassVar[str] = words
+    releases: ClassVar[Releases] = Releases(
+        "the names of the columns on offer, and whether each can be read",
+        "the names of the columns on offer, and whether each can be read",
+        unmasked=("columns_offered", "columns_unreadable"),
+    )
     wanted: tuple[str, ...] = ()
+
+    def cells(self) -> list[Cells]:
+        """It reads no row."""
+        return []
 
     def answer(self, rows: Rows) -> Offers:
         table = cast(Catalogue, rows.selection.table)
@@ -117,12 +125,17 @@ class Outline(Sums, frozen=True):
 
 
 class Profile(Query[Outline], frozen=True):
-    words: ClassVar[str] = (
+    releases: ClassVar[Releases] = Releases(
         "for each column, its type and common levels here, its share missing and its scale (both rounded), "
-        "its value if it never varies, and (masked) whether any number is far from the rest"
+        "its value if it never varies, and (masked) whether any number is far from the rest",
+        "for each column, its type and common levels here, its share missing and its scale (both rounded), "
+        "its value if it never varies, and (masked) whether any number is far from the rest",
+        unmasked=("listed", "levels_by_site", "rows_share_missing_type_and_scale"),
     )
-    own_words: ClassVar[str] = words
     column: Column
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.column, per_site=True), Cells(self.column, kind="gaps")]
 
     @property
     def parameters(self) -> int:

@@ -9,17 +9,8 @@ from msgspec.structs import replace
 from unpooled.design.expressions import Expression
 from unpooled.design.matrices import Design
 from unpooled.design.values import Codes, Floats, Mask
-from unpooled.queries.follow_up import (
-    Axis,
-    Exposure,
-    FollowUp,
-    OnAxis,
-    crossed,
-    earliest,
-    factors_of,
-    refuse_exact_times,
-    slack,
-)
+from unpooled.queries.follow_up import Axis, Exposure, FollowUp, OnAxis, crossed, earliest, factors_of, slack
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import PerSite, Sums
@@ -38,12 +29,14 @@ UNITS = sorted(
 class EventTimes(Query[PerSite], frozen=True):
     """Each time and stratum with events, and how many. Only sites without a policy, in process, answer it."""
 
-    words: ClassVar[str] = "exact times of events, which every site with a policy refuses"
+    releases: ClassVar[Releases] = Releases("exact times of events, which every site with a policy refuses")
     follow_up: FollowUp
     competing: Expression | None = None
 
+    def cells(self) -> list[Cells]:
+        return [Cells(self.follow_up, (self.competing,), "times")]
+
     def answer(self, rows: Rows) -> PerSite:
-        refuse_exact_times(rows)
         model = self.follow_up
         events = model.events(rows) | _competing(rows, self.competing)
         count = group_count(model.strata)
@@ -59,9 +52,12 @@ class EventTimes(Query[PerSite], frozen=True):
 class EventUnits(Query[Floats], frozen=True):
     """For each of the `UNITS`, 0 if every event's time is near a multiple of it, and 0 if it is one."""
 
-    words: ClassVar[str] = "whether times are whole days, months or the like"
+    releases: ClassVar[Releases] = Releases("whether times are whole days, months or the like")
     follow_up: FollowUp
     competing: Expression | None = None
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.follow_up.event, (self.competing,))]
 
     def answer(self, rows: Rows) -> Floats:
         def gap(times: Floats, unit: float) -> float:
@@ -128,7 +124,9 @@ class LifeTable(Sums, frozen=True):
 class TimeCounts(OnAxis[LifeTable], frozen=True):
     """If it is `actuarial`, a row with an event is exposed to the end of its slot."""
 
-    words: ClassVar[str] = "counts of events and censorings, and time at risk, in intervals of time"
+    releases: ClassVar[Releases] = Releases(
+        "counts of events and censorings, and time at risk, in intervals of time"
+    )
     groups: Design = Design(())
     competing: Expression | None = None
     actuarial: bool = False
@@ -137,7 +135,7 @@ class TimeCounts(OnAxis[LifeTable], frozen=True):
     def designs(self) -> list[Design]:
         return [self.follow_up.strata, self.groups]
 
-    def on_axis(self, rows: Rows) -> LifeTable:
+    def answer(self, rows: Rows) -> LifeTable:
         model, group = self.follow_up, crossed(rows, self.groups)
         kind = np.select(
             [model.events(rows), _competing(rows, self.competing)], [EVENTS, COMPETING], CENSORED
@@ -149,9 +147,11 @@ class TimeCounts(OnAxis[LifeTable], frozen=True):
 class EventSpread(OnAxis[Floats], frozen=True):
     """In each slot, sums of how far through it the events come, and of the squares."""
 
-    words: ClassVar[str] = "sums that tell whether the events in an interval of time are all tied"
+    releases: ClassVar[Releases] = Releases(
+        "sums that tell whether the events in an interval of time are all tied"
+    )
 
-    def on_axis(self, rows: Rows) -> Floats:
+    def answer(self, rows: Rows) -> Floats:
         axis, model = self.axis, self.follow_up
         times = axis.ticks(rows.numbers(model.time)[model.events(rows)])
         place = axis.passed(times, np.zeros(len(times), np.intp))
@@ -192,9 +192,14 @@ class RankSums(Sums, frozen=True):
 class SiteRanks(Query[RankSums], frozen=True):
     """The log-rank sums, with each site's rows compared among themselves."""
 
-    words: ClassVar[str] = "observed and expected events in each group, over all of follow-up"
+    releases: ClassVar[Releases] = Releases(
+        "observed and expected events in each group, over all of follow-up"
+    )
     follow_up: FollowUp
     groups: Design
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.groups, (self.follow_up.event,))]
 
     @property
     def parameters(self) -> int:

@@ -10,6 +10,7 @@ from unpooled.design.matrices import Design, Groups, Layer, Products
 from unpooled.design.values import Codes, Floats
 from unpooled.numerics import gaussians
 from unpooled.numerics.linalg import gram
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows, Stride
 from unpooled.queries.sums import Sums
@@ -71,11 +72,14 @@ class MembershipScore(Query[MembershipSums], frozen=True):
     With a `stride`, the information is estimated from fewer rows.
     """
 
-    words: ClassVar[str] = "sums that model which site has which patients"
+    releases: ClassVar[Releases] = Releases("sums that model which site has which patients")
     tentative: ClassVar[bool] = True
     groups: Groups
     weights: FederationWeights
     stride: Stride = 1
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.weights, per_site=True)]
 
     @property
     def parameters(self) -> int:
@@ -107,9 +111,12 @@ class DensitySums(Sums, frozen=True):
 class Density(Query[DensitySums], frozen=True):
     """One Gaussian for the sample or, at one site, a mixture of up to `components`."""
 
-    words: ClassVar[str] = "means and covariances of the covariates"
+    releases: ClassVar[Releases] = Releases("means and covariances of the covariates")
     design: Design
     components: Annotated[int, Meta(ge=1, le=MAX_COMPONENTS)] = 1
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.design)]
 
     @property
     def parameters(self) -> int:
@@ -136,12 +143,15 @@ class Density(Query[DensitySums], frozen=True):
 class DensityLoss(Query[float], frozen=True):
     """The log-loss of the site label under Gaussian weights, with each row left out of its own Gaussian."""
 
-    words: ClassVar[str] = "sums that model which site has which patients"
+    releases: ClassVar[Releases] = Releases("sums that model which site has which patients")
     groups: Groups
     weights: FederationWeights
     peaks: Floats
     counts: Floats
     dimensions: int
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.weights, per_site=True)]
 
     def on_block(self, rows: Rows) -> float:
         group, logits = rows.group(self.groups), self.weights.logits(rows)

@@ -11,8 +11,8 @@ import numpy as np
 
 from unpooled.design.values import Floats
 from unpooled.numerics.families import expit
-from unpooled.queries.cells import Cells
 from unpooled.queries.equations import Equations, Marginal, Part, Terms
+from unpooled.queries.releases import Cells
 from unpooled.queries.rows import Rows
 
 

@@ -12,6 +12,7 @@ from unpooled.errors import PolicyError
 from unpooled.numerics import networks
 from unpooled.privacy import noise
 from unpooled.queries.guarantee import GuardedSelection, Positive
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.statistics import Statistic
@@ -30,12 +31,16 @@ class Private(Query[Floats], frozen=True):
     parts of the noise's variance. With no shares, the coordinator adds it all.
     """
 
-    words: ClassVar[str] = "clipped sums for a private analysis"
+    releases: ClassVar[Releases] = Releases("clipped sums for a private analysis")
     statistic: Statistic | None
     clip: Positive
     mu: Positive
     shares: Annotated[int, Meta(ge=0)]
     turnout: Turnout = Turnout()
+
+    def cells(self) -> list[Cells]:
+        """Noise does the job of the rule on cells."""
+        return []
 
     @property
     def _sigma(self) -> float:

@@ -14,6 +14,7 @@ from unpooled.queries.equations import Equations, Scores
 from unpooled.queries.meat import Influences, Meat, meat
 from unpooled.queries.models import MODELS
 from unpooled.queries.propensities import SharedSlopes
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Analysis, Answer, Query, Sample, ask
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import Sums
@@ -27,6 +28,9 @@ else:
 class ModelQuery(Query[Answer], frozen=True):
     tentative: ClassVar[bool] = True
     model: AnyModel
+
+    def cells(self) -> list[Cells]:
+        return self.model.cells()
 
     @property
     def parameters(self) -> int:
@@ -46,7 +50,7 @@ class ModelQuery(Query[Answer], frozen=True):
 class Score(ModelQuery[Scores], frozen=True, tag="GlmScore"):
     """The loss with its gradient and the observed information, and perhaps the columns' `cubes`."""
 
-    words: ClassVar[str] = "sums that fit a regression"
+    releases: ClassVar[Releases] = Releases("sums that fit a regression")
     coefficients: Floats
     cubes: bool = False
 
@@ -84,7 +88,7 @@ class Information(ModelQuery[Floats | SandwichSums], frozen=True, tag="GlmInform
     Given a recent `inverse` of the information, it is the sums for a shrunk sandwich.
     """
 
-    words: ClassVar[str] = "sums for a regression's errors"
+    releases: ClassVar[Releases] = Releases("sums for a regression's errors")
     coefficients: Floats
     robust: bool
     inverse: Floats | None = None
@@ -101,7 +105,7 @@ class ClusterMeat(ModelQuery[Meat], frozen=True, tag="GlmClusters"):
     Its shares of the information are for the estimates that are `reported` times the parameters.
     """
 
-    words: ClassVar[str] = "sums for a regression's errors"
+    releases: ClassVar[Releases] = Releases("sums for a regression's errors")
     coefficients: Floats
     cluster: Expression
     inverse: Floats

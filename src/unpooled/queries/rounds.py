@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeVar
 
 from unpooled.design.expressions import REQUIREMENTS, Call, Expression, Record, columns_in, is_standardiser
 from unpooled.numerics.steps import gather as gather
+from unpooled.queries.releases import Cells, Releases
 
 if TYPE_CHECKING:
     from unpooled.queries.rows import Rows
@@ -87,12 +88,11 @@ class Sample(Record, frozen=True):
 class Query(Record, Generic[Answer], frozen=True):
     """A request for sums over a sample. Its answer adds across any split of the rows into whole sites.
 
-    `words` tell a site's operator what leaves, and `own_words` what of that is about the site alone.
-    A `tentative` query tries a step of a solver, which knows what to do if the sums overflow.
+    Each kind declares what it `releases` and its `cells`. There is no default, and a site answers none
+    without. A `tentative` query tries a step of a solver, which knows what to do if the sums overflow.
     """
 
-    words: ClassVar[str]
-    own_words: ClassVar[str] = ""
+    releases: ClassVar[Releases]
     tentative: ClassVar[bool] = False
     sample: Sample
 
@@ -121,10 +121,9 @@ class Query(Record, Generic[Answer], frozen=True):
         """How many parameters the answer describes a site with, if it singles one out."""
         return 1
 
-    @property
-    def by_site(self) -> tuple[object, ...]:
-        """The parts whose columns the answer sums over one site's rows, if it gives that site a label."""
-        return (self,)
+    def cells(self) -> list[Cells]:
+        """The groups of patients that the answer rests on."""
+        raise NotImplementedError
 
 
 Round: TypeAlias = Sequence[Query[Any]]

@@ -21,8 +21,10 @@ from unpooled.design.expressions import (
 )
 from unpooled.design.matrices import SMALL_SITE, Design, Matrix
 from unpooled.design.values import Codes, Floats, Labels, Mask, as_labels, as_numbers, numeral, unpadded
+from unpooled.disclosure.cells import small
 from unpooled.errors import DataError
 from unpooled.queries.coding import Coding, coding_of
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.selection import Selection, summary_of
@@ -81,10 +83,16 @@ class Description(Sums, frozen=True):
 class Describe(Query[Description], frozen=True):
     """A number's moments, or a category's levels other than the `known` ones."""
 
-    words: ClassVar[str] = "totals and squares of columns, and names of levels"
-    own_words: ClassVar[str] = "whether each column is a number or a category, and its common levels"
+    releases: ClassVar[Releases] = Releases(
+        "totals and squares of columns, and names of levels",
+        "whether each column is a number or a category, and its common levels",
+        unmasked=("listed", "order", "number_at", "category_at"),
+    )
     expression: Expression
     known: tuple[str, ...] = ()
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.expression)]
 
     def answer(self, rows: Rows) -> Description:
         selection, rows = rows.selection, rows.recorded(self.expression)
@@ -142,11 +150,14 @@ def _sites_with_twins(rows: Rows, labels: Labels, listed: list[str]) -> int:
 class Powers(Query[Floats], frozen=True):
     """Sums of the powers, from 0 to `highest`, of a standardised number."""
 
-    words: ClassVar[str] = "sums of a column's powers"
+    releases: ClassVar[Releases] = Releases("sums of a column's powers")
     expression: Expression
     centre: float
     scale: float
     highest: Annotated[int, Meta(ge=0, le=20)]
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.expression)]
 
     @property
     def parameters(self) -> int:
@@ -160,11 +171,14 @@ class Powers(Query[Floats], frozen=True):
 class Histogram(Query[Floats], frozen=True):
     """Counts at the nearest of `bins` evenly spaced points. The end points take all that lies beyond."""
 
-    words: ClassVar[str] = "histograms, for the knots of splines"
+    releases: ClassVar[Releases] = Releases("histograms, for the knots of splines")
     expression: Expression
     start: float
     width: float
     bins: Annotated[int, Meta(ge=1, le=1_000)]
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.expression, kind="bins")]
 
     def on_block(self, rows: Rows) -> Floats:
         x = rows.recorded(self.expression).numbers(self.expression)
@@ -173,8 +187,11 @@ class Histogram(Query[Floats], frozen=True):
 
 
 class CrossProducts(Query[Floats], frozen=True):
-    words: ClassVar[str] = "sums of products of columns"
+    releases: ClassVar[Releases] = Releases("sums of products of columns")
     design: Matrix
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.design)]
 
     @property
     def parameters(self) -> int:
@@ -186,21 +203,27 @@ class CrossProducts(Query[Floats], frozen=True):
 
 
 class ColumnSums(Query[Floats], frozen=True):
-    words: ClassVar[str] = "sums of products of columns"
+    releases: ClassVar[Releases] = Releases("sums of products of columns")
     design: Design
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.design)]
 
     def on_block(self, rows: Rows) -> Floats:
         return np.asarray(self.design.fill(rows).sum(axis=0))
 
 
-class Cells(Query[Floats], frozen=True):
+class LevelCounts(Query[Floats], frozen=True, tag="Cells"):
     """For each column, the rows in which it is not 0, and those in which it is not 1.
 
     Then the sites at which it is not 0, and those of them that may not release a parameter for each term.
     """
 
-    words: ClassVar[str] = "counts of rows in each level"
+    releases: ClassVar[Releases] = Releases("counts of rows in each level")
     design: Design
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.design)]
 
     def answer(self, rows: Rows) -> Floats:
         allowance, counts = rows.selection.allowance, np.zeros((2, self.design.width))
@@ -287,9 +310,25 @@ def pairs_of_arms(sizes: Floats) -> Floats:
 
 
 class Census(Query[Counts], frozen=True):
-    words: ClassVar[str] = "counts of rows, used and left out; value labels whose codes are used"
-    own_words: ClassVar[str] = "its counts of rows, its value labels, and which columns it withholds"
+    releases: ClassVar[Releases] = Releases(
+        "counts of rows, used and left out; value labels whose codes are used",
+        "its counts of rows, its value labels, and which columns it withholds",
+        unmasked=(
+            "min_cells",
+            "lost",
+            "used_by_site",
+            "missing_by_site",
+            "allowance",
+            "unrecorded",
+            "withheld",
+            "allowance_without",
+            "codes_of_labels",
+        ),
+    )
     treatment: Expression | None = None
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.treatment), Cells(self.sample.columns, (self.treatment,), "gaps")]
 
     @property
     def comparisons(self) -> list[Call]:
@@ -342,7 +381,7 @@ class Census(Query[Counts], frozen=True):
         lost = ~present & (missing.sum(axis=1) >= max(selection.min_cell, 1)) & table.named
         limits = selection.limits
         allowed = (limits.parameters > 0) & (present | lost)
-        small = ((missing > 0) & (missing < selection.min_cell)).any(axis=1)
+        few_missing = small(missing, selection.min_cell).any(axis=1)
         matches = [
             "1" in as_labels(selection.evaluate(each, slice(None))).present() for each in self.comparisons
         ]
@@ -356,7 +395,7 @@ class Census(Query[Counts], frozen=True):
             min_cells=(selection.min_cell,),
             lost=released(missing, lost).sites,
             used_by_site=released(used, allowed),
-            missing_by_site=released(missing, allowed & ~small),
+            missing_by_site=released(missing, allowed & ~few_missing),
             allowance=released(selection.allowance, allowed),
             gaps=np.array([selection.gaps(Column(name)).sum() for name in self.sample.optional], float),
             undecided=undecided,

@@ -52,7 +52,7 @@ from unpooled.queries.site_coefficients import SiteCoefficients
 
 MAX_ROUNDS = 100
 
-_SETUP = (schema.Describe, schema.Powers, schema.Histogram, schema.Census, schema.Cells)
+_SETUP = (schema.Describe, schema.Powers, schema.Histogram, schema.Census, schema.LevelCounts)
 REGRESSION = (
     *_SETUP,
     schema.ColumnSums,

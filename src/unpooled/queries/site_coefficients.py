@@ -15,6 +15,7 @@ import numpy as np
 from unpooled.design.expressions import Expression, Record, count_arms
 from unpooled.design.matrices import Design, Extended, Groups, Matrix
 from unpooled.design.values import Codes, Floats, Mask
+from unpooled.disclosure.cells import small
 from unpooled.errors import PolicyError
 from unpooled.queries.rounds import Fold
 from unpooled.queries.rows import Rows
@@ -96,7 +97,7 @@ class _Sites:
         has[[name in terms.groups.own or name == terms.host for name in selection.table.sites]] = False
         self.has_column: Mask = has
         self.codes: Codes = np.flatnonzero(has[:, 0])
-        thin = (self.arms > 0) & (self.arms < selection.min_cell)
+        thin = small(self.arms, selection.min_cell)
         self.thin_arm: Mask = np.asarray(thin[self.codes].any(axis=1))
         self.place: Codes = np.full(len(has), -1)
         self.place[self.codes] = np.arange(len(self.codes))

@@ -8,6 +8,7 @@ from unpooled.design.expressions import Record
 from unpooled.design.values import Codes, Floats
 from unpooled.queries.outcomes import Outcomes
 from unpooled.queries.propensities import Propensity, by_arm
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import Sums
@@ -32,10 +33,13 @@ class SiteModels(Record, frozen=True):
     outcomes: Outcomes
     bystander: int | None = None
 
-    @property
-    def by_site(self) -> tuple[object, ...]:
+    def cells(self) -> list[Cells]:
         """Residuals are summed by site. The outcome model's columns are not."""
-        return self.propensity, self.outcomes.outcome, self.outcomes.observed, self.outcomes.sites
+        outcomes = self.outcomes
+        by_site = Cells(
+            (self.propensity, outcomes.sites), (outcomes.outcome, outcomes.observed), per_site=True
+        )
+        return [Cells(outcomes), by_site]
 
     def labels(self, rows: Rows) -> Floats:
         groups = self.propensity.groups
@@ -82,13 +86,13 @@ class SiteSums(Sums, frozen=True):
 
 
 class SiteResiduals(Query[SiteSums], frozen=True):
-    words: ClassVar[str] = "sums that test for site effects"
-    own_words: ClassVar[str] = "its total of outcomes less predictions, in each arm"
+    releases: ClassVar[Releases] = Releases(
+        "sums that test for site effects", "its total of outcomes less predictions, in each arm"
+    )
     models: SiteModels
 
-    @property
-    def by_site(self) -> tuple[object, ...]:
-        return self.models.by_site
+    def cells(self) -> list[Cells]:
+        return self.models.cells()
 
     def on_block(self, rows: Rows) -> SiteSums:
         labels, chances = self.models.labels(rows), self.models.chances(rows)
@@ -127,9 +131,12 @@ class ResidualPairs(Query[PairSums], frozen=True):
     Residuals are divided by `scale`, which keeps their fourth powers within the secure sum's range.
     """
 
-    words: ClassVar[str] = "sums that test for site effects"
+    releases: ClassVar[Releases] = Releases("sums that test for site effects")
     outcomes: Outcomes
     scale: float
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.outcomes)]
 
     def answer(self, rows: Rows) -> PairSums:
         return PairSums.of(rows.site, rows.stack(self.outcomes.errors) / self.scale)

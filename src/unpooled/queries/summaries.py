@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from unpooled.design.expressions import Column, Constant, Expression, call, columns_in
 from unpooled.design.factors import Categorical, Numeric
 from unpooled.design.values import Codes, Floats
+from unpooled.disclosure.cells import small
 from unpooled.errors import PolicyError
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.schema import Describe, Description, Histogram
@@ -80,11 +82,20 @@ class Tallies(Sums, frozen=True):
 class Tally(Query[Tallies], frozen=True):
     """A variable by arm and by site. A number has one level, and without a variable rows are only counted."""
 
-    words: ClassVar[str] = "counts, means and spreads of columns, by arm and by site"
-    own_words: ClassVar[str] = "its counts by arm, level and missing, and each number's mean and spread"
+    releases: ClassVar[Releases] = Releases(
+        "counts, means and spreads of columns, by arm and by site",
+        "its counts by arm, level and missing, and each number's mean and spread",
+        unmasked=("counts_by_arm_and_level", "centred_sum_and_squares"),
+    )
     arms: Categorical | None
     variable: Categorical | Numeric | None = None
     centre: float = 0.0
+
+    def cells(self) -> list[Cells]:
+        return [
+            Cells((self.arms, self.variable), per_site=True),
+            Cells((self.arms, self.variable), kind="gaps"),
+        ]
 
     @property
     def parameters(self) -> int:
@@ -100,7 +111,7 @@ class Tally(Query[Tallies], frozen=True):
         # A site that never recorded the column has no rows for its policy to judge, and may say so.
         allowance = np.where(held.any(axis=1), known.selection.allowance, selection.allowance)
         speaks = (allowance >= self.parameters) & (selection.sizes > 0)
-        speaks &= ~((lacking > 0) & (lacking < selection.min_cell)).any(axis=1)
+        speaks &= ~small(lacking, selection.min_cell).any(axis=1)
 
         x = known.numbers(variable.expression) - self.centre if isinstance(variable, Numeric) else 0.0 * arm
         levels, own = _size(variable), speaks[known.site]
@@ -126,6 +137,9 @@ class ArmHistogram(Histogram, frozen=True):
 
     bins: Annotated[int, Meta(ge=1, le=MAX_BINS)]
     arms: Categorical | None
+
+    def cells(self) -> list[Cells]:
+        return [Cells((self.expression, self.arms), kind="bins")]
 
     def answer(self, rows: Rows) -> Floats:
         known = _recorded(rows, self.expression)

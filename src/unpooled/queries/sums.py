@@ -38,6 +38,16 @@ def add(left: T, right: T) -> T:
     return total  # type: ignore[no-any-return]
 
 
+def unmasked(answer: Any, name: str = "sums") -> Iterator[tuple[str, PerSite | tuple[Any, ...]]]:
+    """The parts of an answer that no mask covers, by their fields' names: sites' own rows, and names."""
+    if isinstance(answer, PerSite | tuple):
+        if answer.sites if isinstance(answer, PerSite) else answer:
+            yield name, answer
+    elif isinstance(answer, Sums):
+        for field, part in zip(answer.__struct_fields__, msgspec.structs.astuple(answer), strict=True):
+            yield from unmasked(part, field)
+
+
 def parts(answer: Any) -> Iterator[tuple[int, int | None]]:
     """The bytes in each part of an answer, and how many sites send it: None for all that were asked."""
     if isinstance(answer, PerSite):

@@ -5,7 +5,7 @@ from typing import Any
 from unpooled.queries.cox import CoxScores, CoxSums, SiteCox
 from unpooled.queries.life_tables import EventSpread, EventTimes, EventUnits, SiteRanks, TimeCounts
 from unpooled.queries.rounds import Query
-from unpooled.queries.schema import Cells, Census, Describe, Histogram, Powers
+from unpooled.queries.schema import Census, Describe, Histogram, LevelCounts, Powers
 from unpooled.queries.weighted_times import (
     HazardPairs,
     SiteHazards,
@@ -15,9 +15,9 @@ from unpooled.queries.weighted_times import (
 )
 
 _AXES = (EventUnits, EventTimes, EventSpread, TimeCounts)
-CURVES = (Describe, Census, Cells, *_AXES)
-RANKS_BY_SITE = (Describe, Census, Cells, SiteRanks)
-COX_BY_SITE = (Describe, Powers, Histogram, Census, Cells, SiteCox)
+CURVES = (Describe, Census, LevelCounts, *_AXES)
+RANKS_BY_SITE = (Describe, Census, LevelCounts, SiteRanks)
+COX_BY_SITE = (Describe, Powers, Histogram, Census, LevelCounts, SiteCox)
 COX = (*COX_BY_SITE, *_AXES, CoxSums, CoxScores)
 WEIGHTED = (
     *_AXES,

@@ -12,6 +12,7 @@ from unpooled.numerics import draws, networks
 from unpooled.numerics.families import LINKS
 from unpooled.queries.glm import Glm
 from unpooled.queries.learners import Learner, Membership
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import BLOCK, Rows
 from unpooled.queries.sums import Sums
@@ -63,7 +64,7 @@ class Update(Query[UpdateSums], frozen=True):
     With `masked`, the units of this process add theirs up by the protocol that survives drop-outs.
     """
 
-    words: ClassVar[str] = "summed steps of a model's training"
+    releases: ClassVar[Releases] = Releases("summed steps of a model's training")
     tentative: ClassVar[bool] = True
     learner: Learner
     theta: Floats
@@ -73,6 +74,9 @@ class Update(Query[UpdateSums], frozen=True):
     rate: float = 0.0
     clip: float | None = None
     masked: bool = False
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.learner)]
 
     @property
     def parameters(self) -> int:
@@ -203,10 +207,13 @@ class ScoreSums(Sums, frozen=True):
 
 
 class Scoring(Query[ScoreSums], frozen=True):
-    words: ClassVar[str] = "counts by predicted risk, and a model's loss"
+    releases: ClassVar[Releases] = Releases("counts by predicted risk, and a model's loss")
     learner: Learner
     theta: Floats
     bins: Annotated[int, Meta(ge=1, le=4_000)]
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.learner, kind="bins")]
 
     def answer(self, rows: Rows) -> ScoreSums:
         model = self.learner.target

@@ -13,6 +13,7 @@ from unpooled.errors import PolicyError
 from unpooled.numerics.trees import CURVATURE, MERGED, SCORE, best_splits, descend, histograms
 from unpooled.queries.ensembles import Trees
 from unpooled.queries.glm import Glm
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Analysis, Query, Sample, ask, drive
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import Sums
@@ -32,12 +33,15 @@ class TreeHistograms(Query[Floats], frozen=True):
     With `ones`, the ones of a binary outcome are counted too.
     """
 
-    words: ClassVar[str] = "counts and residuals in bins of each covariate, for boosting"
+    releases: ClassVar[Releases] = Releases("counts and residuals in bins of each covariate, for boosting")
     model: Glm
     coefficients: Floats
     growing: Trees
     ones: bool
     shift: Annotated[int, Meta(ge=0, lt=MERGED)]
+
+    def cells(self) -> list[Cells]:
+        return [Cells((self.model, self.growing), kind="bins")]
 
     def on_block(self, rows: Rows) -> Floats:
         model, trees, (count, lanes, _) = self.model, self.growing, self.growing.values.shape
@@ -104,12 +108,17 @@ class Grown(Sums, frozen=True):
 class LocalTrees(Query[Grown], frozen=True):
     """One site's own ensemble for a binary outcome. With a `forest` seed, a forest in place of boosting."""
 
-    words: ClassVar[str] = "its own trees for the chance of treatment, whose leaves obey min_cell"
-    own_words: ClassVar[str] = words
+    releases: ClassVar[Releases] = Releases(
+        "its own trees for the chance of treatment, whose leaves obey min_cell",
+        "its own trees for the chance of treatment, whose leaves obey min_cell",
+    )
     model: Glm
     coefficients: Floats
     design: Design
     forest: Annotated[int, Meta(ge=0)] | None
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.design, (self.model.outcome,))]
 
     @property
     def parameters(self) -> int:

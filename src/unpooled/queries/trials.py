@@ -13,6 +13,7 @@ from unpooled.design.values import Codes, Floats
 from unpooled.numerics.linalg import independent, inverse
 from unpooled.queries.meat import Influences, Meat, meat
 from unpooled.queries.membership import by_class
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Query
 from unpooled.queries.rows import BLOCK, Rows
 from unpooled.queries.sums import PerSite, Sums, add
@@ -199,6 +200,9 @@ class _Standardised(NamedTuple):
 class TrialQuery(Query[Any], frozen=True):
     model: ArmModels
 
+    def cells(self) -> list[Cells]:
+        return [Cells(self.model.design, (self.model.arm,))]
+
     @property
     def parameters(self) -> int:
         return self.model.width - self.model.arms
@@ -237,8 +241,11 @@ class Allocation(Sums, frozen=True):
 
 
 class TrialArms(Query[Allocation], frozen=True):
-    words: ClassVar[str] = "counts of rows"
+    releases: ClassVar[Releases] = Releases("counts of rows")
     arm: Expression
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.arm)]
 
     def answer(self, rows: Rows) -> Allocation:
         allowance = rows.selection.allowance
@@ -249,15 +256,18 @@ class TrialArms(Query[Allocation], frozen=True):
 
 
 class TrialProducts(TrialQuery, frozen=True):
-    words: ClassVar[str] = "sums of products of the covariates and the outcome, by arm"
+    releases: ClassVar[Releases] = Releases("sums of products of the covariates and the outcome, by arm")
     subgroups: Design | None = None
+
+    def cells(self) -> list[Cells]:
+        return [Cells((self.model.design, self.subgroups), (self.model.arm,))]
 
     def on_block(self, rows: Rows) -> ArmSums:
         return _arm_sums(self.model, rows, self.subgroups)
 
 
 class TrialGradient(TrialQuery, frozen=True):
-    words: ClassVar[str] = "a linear model's gradient"
+    releases: ClassVar[Releases] = Releases("a linear model's gradient")
     coefficients: Floats
 
     def on_block(self, rows: Rows) -> Floats:
@@ -274,7 +284,7 @@ class LocalCoefficients(Sums, frozen=True):
 
 
 class TrialCoefficients(TrialQuery, frozen=True):
-    words: ClassVar[str] = "the coefficients of a site's own linear models"
+    releases: ClassVar[Releases] = Releases("the coefficients of a site's own linear models")
 
     def answer(self, rows: Rows) -> LocalCoefficients:
         total = LocalCoefficients(np.zeros(self.model.width), np.zeros(self.model.width), 0)
@@ -298,7 +308,7 @@ class TrialMeat(TrialQuery, frozen=True, tag="TrialSpread"):
     Without a `bread`, the coefficients were averaged from the sites' own.
     """
 
-    words: ClassVar[str] = "sums for the standard error"
+    releases: ClassVar[Releases] = Releases("sums for the standard error")
     coefficients: Floats
     targets: Floats
     means: Floats
@@ -306,6 +316,9 @@ class TrialMeat(TrialQuery, frozen=True, tag="TrialSpread"):
     bread: Floats | None
     subgroups: Design | None = None
     cluster: Expression | None = None
+
+    def cells(self) -> list[Cells]:
+        return [Cells((self.model.design, self.subgroups), (self.model.arm,))]
 
     def answer(self, rows: Rows) -> Meat:
         if self.bread is not None:
@@ -355,8 +368,11 @@ class LocalEffects(Sums, frozen=True):
 
 
 class TrialEffects(TrialQuery, frozen=True):
-    words: ClassVar[str] = "a site's own estimate of the effect"
-    own_words: ClassVar[str] = "its own estimate of the effect, with each arm's mean outcome"
+    releases: ClassVar[Releases] = Releases(
+        "a site's own estimate of the effect",
+        "its own estimate of the effect, with each arm's mean outcome",
+        unmasked=("rows_means_and_covariance", "saturated"),
+    )
 
     def answer(self, rows: Rows) -> LocalEffects:
         model, selection = self.model, rows.selection

@@ -19,6 +19,7 @@ from unpooled.queries.influence import Covariances, through_weights
 from unpooled.queries.life_tables import CENSORED, EVENTS, LifeTable
 from unpooled.queries.meat import Influences, Meat, meat
 from unpooled.queries.propensities import Propensity
+from unpooled.queries.releases import Cells, Releases
 from unpooled.queries.rounds import Answer, Query
 from unpooled.queries.rows import Rows
 from unpooled.queries.site_effects import PairSums, SiteSums, site_chances
@@ -82,16 +83,16 @@ class History(NamedTuple):
 class Weighted(OnAxis[Answer], frozen=True, kw_only=True):
     """With `subgroups`, which are indicators, each is a population of its own under the same weights."""
 
-    words: ClassVar[str] = (
+    releases: ClassVar[Releases] = Releases(
         "each arm's weighted events and time at risk in intervals, and sums for their errors"
     )
     weigher: Weigher
     censoring: Censoring | None
     subgroups: Design | None = None
 
-    @property
-    def by_site(self) -> tuple[object, ...]:
-        return (self,) if self.weigher.labels_rows else self.weigher.by_site
+    def cells(self) -> list[Cells]:
+        by_site = Cells(self, per_site=True) if self.weigher.labels_rows else self.weigher.site_cells()
+        return [*super().cells(), Cells(self.weigher), by_site]
 
     @property
     def designs(self) -> list[Design]:
@@ -101,7 +102,7 @@ class Weighted(OnAxis[Answer], frozen=True, kw_only=True):
         """Each arm's weights, in everyone or else in each subgroup."""
         return weights[None] if self.subgroups is None else rows.matrix(self.subgroups).T[:, None] * weights
 
-    def on_axis(self, rows: Rows) -> Answer:
+    def answer(self, rows: Rows) -> Answer:
         return rows.sum(self.on_block)  # type: ignore[no-any-return]
 
     def history(self, rows: Rows) -> History:
@@ -254,7 +255,7 @@ class WeightedMeat(_Reading[Meat], frozen=True, kw_only=True, tag="WeightedSprea
         """The hazard ratios, and each arm's restricted mean and cumulative hazard at the horizon."""
         return 3 * self.totals.shape[1] - 1 if self.subgroups is None else None
 
-    def on_axis(self, rows: Rows) -> Meat:
+    def answer(self, rows: Rows) -> Meat:
         toward = self.toward
         if self.home_bread is not None and toward.local is not None:
             own, home, local = rows.sum(self.slopes).local, kept_home(self.weigher), toward.local.copy()
@@ -294,15 +295,18 @@ class WeightedMeat(_Reading[Meat], frozen=True, kw_only=True, tag="WeightedSprea
 class SiteHazards(Query[SiteSums], frozen=True):
     """The test of site effects, on residuals whose mean is 0 however long each site follows its patients."""
 
-    words: ClassVar[str] = "sums that test for site effects"
-    own_words: ClassVar[str] = "its events less those expected, in each arm"
+    releases: ClassVar[Releases] = Releases(
+        "sums that test for site effects", "its events less those expected, in each arm"
+    )
     propensity: Propensity
     treatment: Expression
     model: HazardModel
 
-    @property
-    def by_site(self) -> tuple[object, ...]:
-        return self.propensity, self.treatment, self.model.follow_up
+    def cells(self) -> list[Cells]:
+        return [
+            Cells(self.model),
+            Cells((self.propensity, self.model.follow_up), (self.treatment,), per_site=True),
+        ]
 
     def on_block(self, rows: Rows) -> SiteSums:
         groups, arms = self.propensity.groups, rows.arms(self.treatment)
@@ -313,8 +317,11 @@ class SiteHazards(Query[SiteSums], frozen=True):
 
 
 class HazardPairs(Query[PairSums], frozen=True):
-    words: ClassVar[str] = SiteHazards.words
+    releases: ClassVar[Releases] = Releases("sums that test for site effects")
     model: HazardModel
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.model)]
 
     def answer(self, rows: Rows) -> PairSums:
         return PairSums.of(rows.site, rows.stack(self.model.residuals))

@@ -15,6 +15,7 @@ from unpooled.numerics.gaussians import softmax
 from unpooled.queries.membership import FederationWeights, by_class
 from unpooled.queries.outcomes import Outcomes
 from unpooled.queries.propensities import Aggregate, KnownPropensity, Propensity, by_arm
+from unpooled.queries.releases import Cells
 from unpooled.queries.rows import Rows
 from unpooled.queries.sums import Sums
 
@@ -130,10 +131,9 @@ class Weigher(Record, frozen=True):
         within = isinstance(model, Propensity) and model.weights is None and bool(model.groups.own)
         return within or self.target is not None or bool(self.recorded and self.recorded.labels_rows)
 
-    @property
-    def by_site(self) -> tuple[object, ...]:
+    def site_cells(self) -> Cells:
         """The columns of the sites' own models, and of the model of the site."""
-        return (self.propensity,) if self.membership else ()
+        return Cells(self.propensity if self.membership else None, per_site=True)
 
     @property
     def has_site_coefficients(self) -> bool:

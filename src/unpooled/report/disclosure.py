@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from unpooled.design.expressions import SITE, Call, Constant, Expression, columns_in
+from unpooled.disclosure.policy import Policy
 from unpooled.estimation.privacy import statement
 from unpooled.privacy.accounting import epsilon_of
 from unpooled.privacy.masks import few_sites_note
@@ -15,12 +16,11 @@ from unpooled.queries.shapes import Names, Own, Pooled, leaves, size
 from unpooled.report.layout import paragraph, table
 from unpooled.site.approvals import Bundle
 from unpooled.site.log import Entry
-from unpooled.site.policy import Policy
 from unpooled.site.station import Released
 from unpooled.transports.messages import Heading
 from unpooled.transports.roster import Roster
 
-KINDS = {tag_of(query): query.words for query in QUERIES}
+KINDS = {tag_of(query): query.releases.words for query in QUERIES}
 _BY_SUBTRACTION = (
     "This site withholds some of its own counts of rows. If no other site does, the analyst could still "
     "work them out from the total."
@@ -102,7 +102,11 @@ def _contents(scope: Scope) -> str:
 
 def _site_alone(scope: Scope) -> str:
     """All that may leave about one site, apart from its share in pooled sums."""
-    parts = [query.own_words for query in QUERIES if query.own_words and tag_of(query) in scope.kinds]
+    parts = [
+        query.releases.own_words
+        for query in QUERIES
+        if query.releases.own_words and tag_of(query) in scope.kinds
+    ]
     if len(reachable(scope)) == 1:
         parts.append("every output above, since the rows are one site's")
     elif SITE in columns_in(*scope.sample.cells):

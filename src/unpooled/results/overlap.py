@@ -10,7 +10,7 @@ from unpooled.causal.cohort import Cohort
 from unpooled.causal.overlap import Support, balance
 from unpooled.causal.pipeline import OverlapFindings
 from unpooled.causal.plan import EffectPlan
-from unpooled.causal.telling import telling_columns
+from unpooled.disclosure.balance import hidden_columns
 from unpooled.results.base import Result, Run, frame
 
 if TYPE_CHECKING:
@@ -54,7 +54,10 @@ class Weighted(Result):
 
     def _balance_records(self) -> list[dict[str, Any]]:
         cohort, sums = self._cohort, self._support.sums
-        differences = np.where(telling_columns(cohort, sums)[:, None], None, balance(cohort, sums))  # type: ignore[call-overload]
+        hidden = hidden_columns(
+            cohort.balance, sums.moments, cohort.arms, self._flow.counts, cohort.sample.optional
+        )
+        differences = np.where(hidden[:, None], np.array(None), balance(cohort, sums))
         rows = zip(cohort.balance.names, differences.tolist(), strict=True)
         return [{"covariate": name, "before": before, "after": after} for name, (before, after) in rows]
 

@@ -153,10 +153,10 @@ class Station:
         released = [
             Released(
                 tag_of(type(query)),
-                len(answerer.adding(query)),
-                self.name in answerer.singled_out(query),
+                len(answerer.gate.adding(query)),
+                self.name in answerer.gate.singled_out(query),
                 answer,
-                query.words,
+                query.releases.words,
             )
             for query, answer in zip(queries, answers, strict=True)
         ]

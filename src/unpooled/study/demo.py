@@ -10,12 +10,12 @@ import polars as pl
 
 from unpooled.analyses.effects import ate
 from unpooled.analyses.federation import Federation, connect
+from unpooled.disclosure.policy import Policy
 from unpooled.errors import OverlapError
 from unpooled.report.layout import interval, number, paragraph, table
 from unpooled.report.material import Part
 from unpooled.report.summary import summary
 from unpooled.simulation.designs import design_a
-from unpooled.site.policy import Policy
 
 _HOSPITALS = {1: "general", 2: "registry", 3: "university"}
 _SEED = 0

@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import field
 
 from unpooled.analyses.federation import Federation, Place, connect
+from unpooled.disclosure.policy import Policy
 from unpooled.errors import InputError, listing
-from unpooled.site.policy import Policy
 from unpooled.tables.reading import Reading
 
 

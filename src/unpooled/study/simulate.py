@@ -13,11 +13,11 @@ import numpy as np
 from unpooled.analyses.effects import ate, trial_ate
 from unpooled.analyses.federation import Federation
 from unpooled.causal.trials import METHODS
+from unpooled.disclosure.policy import Policy
 from unpooled.errors import InputError, UnpooledError, UnpooledWarning, check_choice
 from unpooled.results.effects import AteResult
 from unpooled.simulation.designs import OVERLAPS, Simulated, design_a, design_b
 from unpooled.simulation.randomised import SCENARIOS, trials
-from unpooled.site.policy import Policy
 
 DESIGNS = {"A": design_a, "B": design_b}
 ESTIMATORS: dict[str, dict[str, Any]] = {

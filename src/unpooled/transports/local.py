@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from unpooled.disclosure.policy import Policy
 from unpooled.queries.rounds import Analysis, Round, drive
 from unpooled.queries.selection import Table
 from unpooled.queries.sums import parts
 from unpooled.site.answering import Answerer
-from unpooled.site.policy import Policy
 from unpooled.site.threads import one_blas_thread
 from unpooled.transports.traffic import Traffic
 

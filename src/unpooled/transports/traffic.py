@@ -5,14 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-import msgspec
-
 from unpooled.design.matrices import Groups
 from unpooled.errors import ConvergenceError, PolicyError
 from unpooled.queries.private import cost
 from unpooled.queries.rounds import Analysis, Round
 from unpooled.queries.scope import Scope, contents
-from unpooled.queries.sums import PerSite, Sums
+from unpooled.queries.sums import PerSite, unmasked
 
 T = TypeVar("T")
 
@@ -65,9 +63,9 @@ class Traffic:
 
     def record(self, queries: Round, answers: Sequence[Any]) -> None:
         for query, answer in zip(queries, answers, strict=True):
-            self.outputs[query.words] += 1
+            self.outputs[query.releases.words] += 1
             named, chosen = (
-                self.named.setdefault(query.words, set()),
+                self.named.setdefault(query.releases.words, set()),
                 query.sample.only or query.sample.without,
             )
             named.update(_own_rows(answer), chosen if len(chosen) == 1 else ())
@@ -75,11 +73,7 @@ class Traffic:
 
 
 def _own_rows(answer: Any) -> Iterator[str]:
-    if isinstance(answer, PerSite):
-        yield from answer.sites
-    elif isinstance(answer, Sums):
-        for part in msgspec.structs.astuple(answer):
-            yield from _own_rows(part)
+    return (site for _, part in unmasked(answer) if isinstance(part, PerSite) for site in part.sites)
 
 
 class Transport(Protocol):

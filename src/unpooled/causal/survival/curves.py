@@ -7,11 +7,12 @@ import numpy as np
 from unpooled.causal.cohort import Cohort
 from unpooled.causal.survival.hazards import CensoringFit
 from unpooled.design.values import Codes
+from unpooled.disclosure.cells import has_small, small
+from unpooled.disclosure.curves import Group
+from unpooled.disclosure.totals import FewEvents
 from unpooled.errors import DataError
 from unpooled.estimation.estimates import Estimates, HasEstimates
-from unpooled.models.publishing import FewEvents
 from unpooled.models.survival.grids import thinned
-from unpooled.models.survival.points import Group, has_small
 from unpooled.models.survival.times import Timing
 from unpooled.queries.follow_up import Axis
 from unpooled.queries.life_tables import ENTERED, EVENTS, LifeTable
@@ -80,7 +81,9 @@ def curve_of(
         slots = np.unique(stops[table.exposure[arm, stops] > 0.5]) if axis.exact else group.granted(stops)
     size = group.counts[:ENTERED].sum()
     at_risk = np.r_[size, table.exposure[arm, slots]].round() if axis.exact else group.counted(slots)
-    if 0.5 < cohort.arms[arm] - size < least:  # Beside the arm's size, these would count a few trimmed rows.
+    if small(
+        round(cohort.arms[arm] - size), least
+    ):  # Beside the arm's size, these would count a few trimmed rows.
         at_risk = np.full(len(at_risk), np.nan)
     times = axis.ends[slots].tolist()
     return AdjustedCurve(survival.take(times), at_risk.tolist(), times)

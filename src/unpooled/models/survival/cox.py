@@ -13,15 +13,15 @@ from unpooled.design.factors import Categorical, Numeric
 from unpooled.design.formulas import Variable, variables_in, written
 from unpooled.design.matrices import Design, Term
 from unpooled.design.values import Floats, Mask
+from unpooled.disclosure.cells import has_small
+from unpooled.disclosure.totals import check_cells
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.estimation import plans
 from unpooled.estimation.estimates import Estimates
 from unpooled.estimation.sandwich import sandwich
 from unpooled.models.chains import Imputing
 from unpooled.models.fitting import Regression, check_converged, check_same_columns, covariance_kind
-from unpooled.models.publishing import check_cells
 from unpooled.models.setup import Agreed, check_sites_apart, design_of
-from unpooled.models.survival.points import has_small
 from unpooled.models.survival.times import (
     Survey,
     TimePlan,
@@ -39,7 +39,7 @@ from unpooled.queries.follow_up import Axis, FollowUp
 from unpooled.queries.meat import Meat
 from unpooled.queries.partial_likelihood import Partial, RiskSums, Steps
 from unpooled.queries.rounds import Analysis, Sample, ask, together
-from unpooled.queries.schema import Cells, Powers
+from unpooled.queries.schema import LevelCounts, Powers
 from unpooled.queries.scope import Scope, kinds
 from unpooled.queries.survival import COX, COX_BY_SITE
 
@@ -445,7 +445,7 @@ def _check_events(survey: Survey, timing: Timing, levels: tuple[Term, ...]) -> A
     if not (survey.min_cell and terms):
         return
     event = Numeric("event", timing.follow_up.event)
-    within = (yield from ask(Cells(survey.sample, Design(tuple((*term, event) for term in terms)))))[0]
+    within = (yield from ask(LevelCounts(survey.sample, Design(tuple((*term, event) for term in terms)))))[0]
     sides = zip(Design(terms).names, np.c_[within, survey.events - within], strict=True)
     if few := [name for name, counts in sides if has_small(counts, survey.min_cell)]:
         raise PolicyError(

@@ -12,11 +12,13 @@ from unpooled.design.expressions import Expression
 from unpooled.design.formulas import Variable
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats
+from unpooled.disclosure.cells import has_small
+from unpooled.disclosure.curves import Group
+from unpooled.disclosure.gate import check_no_site_term
+from unpooled.disclosure.totals import check_cells
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.estimation import plans
 from unpooled.models.flow import Flow
-from unpooled.models.publishing import check_cells
-from unpooled.models.survival.points import Group, has_small
 from unpooled.models.survival.times import (
     Survey,
     TimePlan,
@@ -30,7 +32,7 @@ from unpooled.models.survival.times import (
     take_survey,
 )
 from unpooled.numerics.linalg import independent, solve
-from unpooled.queries.follow_up import INSTANT, Axis, check_unnamed, earliest, factors_of
+from unpooled.queries.follow_up import INSTANT, Axis, earliest, factors_of
 from unpooled.queries.life_tables import CENSORED, ENTERED, EVENTS, RankSums, SiteRanks, TimeCounts
 from unpooled.queries.rounds import Analysis, ask, together
 from unpooled.queries.scope import Scope, kinds
@@ -164,7 +166,7 @@ def _set_up(plan: CurvePlan, scope: Scope) -> Analysis[tuple[Survey, Design, Des
     if np.prod([len(each) for each in levels], dtype=float) > MAX_GROUPS:
         raise InputError(f"by makes more than the limit of {MAX_GROUPS} groups. Is it a number? Band it.")
     if survey.min_cell:
-        check_unnamed(groups)
+        check_no_site_term(groups)
     names = [", ".join(each) or "all" for each in product(*levels)]
     return survey, groups, categories(shared, agreed), names, notes
 

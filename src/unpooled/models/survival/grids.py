@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from unpooled.design.values import Codes, Floats, Mask
+from unpooled.disclosure.cells import has_small
 from unpooled.queries.follow_up import INSTANT, MAX_INTERVALS, Axis, slack
 from unpooled.queries.life_tables import COMPETING, ENTERED, EVENTS, tie_factors
 from unpooled.queries.schema import Moments
@@ -115,7 +116,7 @@ def cuts(counts: Floats, least: int, enough: float, lulls: bool = True) -> list[
     for slot, (count, following) in enumerate(zip(counts[:-1].tolist(), counts[1:].tolist(), strict=True)):
         pending, left = pending + count, left - count
         due = pending >= enough or (lulls and following >= enough)
-        if due and not 0 < pending < least and not 0 < left < least:
+        if due and not has_small([pending, left], least):
             closed.append(slot)
             pending = 0.0
     return closed
@@ -212,7 +213,7 @@ class Histogram:
         held, starts, ends = np.flatnonzero(self._leaving), self.axis.starts, self.axis.ends
         median = ends[np.searchsorted(self._leaving.cumsum(), self._leaving.sum() / 2)]
         far = held[1:][starts[held[1:]] > np.maximum(_STRAY * median, _STRAY_GAP * ends[held[:-1]])]
-        return any(0 < self.counts[EVENTS, cell:].sum() < self.least for cell in far)
+        return has_small([self.counts[EVENTS, cell:].sum() for cell in far], self.least)
 
     def by_rank(self, always: list[float]) -> Floats:
         """New cuts, shared among the cells by the rows and events in each."""

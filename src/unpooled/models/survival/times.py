@@ -15,12 +15,13 @@ from unpooled.design.formulas import Terms, Variable
 from unpooled.design.matrices import Design
 from unpooled.design.parsing import parse_variable
 from unpooled.design.values import Floats
+from unpooled.disclosure.gate import ALONE
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.estimation import plans
 from unpooled.models.flow import Flow, take_census
 from unpooled.models.setup import Agreed, agree, design_notes, moments_of, sample_of
 from unpooled.models.survival.grids import Histogram, Slots, candidates, cuts, grid_of, latest, summed
-from unpooled.queries.follow_up import ALONE, MAX_INTERVALS, Axis, FollowUp
+from unpooled.queries.follow_up import MAX_INTERVALS, Axis, FollowUp
 from unpooled.queries.life_tables import (
     EVENTS,
     UNITS,

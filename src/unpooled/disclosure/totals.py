@@ -6,10 +6,10 @@ from msgspec.structs import replace
 from unpooled.design.factors import RARE, Categorical, Factor
 from unpooled.design.matrices import Design
 from unpooled.design.values import Floats, Mask
+from unpooled.disclosure.cells import has_small, small
 from unpooled.errors import DataError, PolicyError, listing
-from unpooled.models.hiding import small
 from unpooled.queries.rounds import Analysis, Sample, ask
-from unpooled.queries.schema import Cells, ColumnSums, Counts
+from unpooled.queries.schema import ColumnSums, Counts, LevelCounts
 
 
 class FewEvents(PolicyError, DataError):
@@ -33,7 +33,7 @@ def check_events(sizes: Floats, risks: Floats, min_cell: int) -> None:
 def check_sample(counts: Counts) -> None:
     if not counts.min_cell:
         return
-    if ((counts.used > 0) & (counts.used < counts.min_cell)).any():
+    if has_small(counts.used, counts.min_cell):
         raise PolicyError(
             f"The sample, or an arm of it, is too small for the sites' rule min_cell: {counts.min_cell} rows."
         )
@@ -75,14 +75,14 @@ def check_cells(sample: Sample, design: Design, min_cell: int) -> Analysis[None]
     if not min_cell:
         return
     cells = _every_level(design)
-    counts = yield from ask(Cells(sample, cells))
+    counts = yield from ask(LevelCounts(sample, cells))
     names, (sites, withholding) = np.array(cells.names), counts[2:]
     if (alone := names[(sites == 1) & (withholding == 1)].tolist()) and sites.max() > 1:
         raise PolicyError(
             f"The coefficients of {listing(alone)} would describe one site, whose policy allows no output "
             f"about itself alone. Merge levels, drop the term, or leave that site out with where."
         )
-    if few := names[((counts[:2] > 0) & (counts[:2] < min_cell)).any(axis=0)].tolist():
+    if few := names[small(counts[:2], min_cell).any(axis=0)].tolist():
         raise PolicyError(
             f"The coefficients would describe fewer than {min_cell} patients, in {listing(few)}, which the "
             "sites' rule min_cell forbids. Merge levels, drop the term, or leave those rows out with where."

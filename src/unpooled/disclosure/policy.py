@@ -1,20 +1,14 @@
 """A site's rules for what may be asked of it, and what it may release about itself."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-from typing import Any
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
-from unpooled.design.expressions import SITE, Expression, columns_in, is_fixed
-from unpooled.design.values import Codes, Floats, Labels, Mask
+from unpooled.design.expressions import SITE
 from unpooled.errors import InputError, PolicyError, listing
 from unpooled.privacy.accounting import calibrate
 from unpooled.queries.scope import Scope
-from unpooled.queries.selection import Limits, Selection
 
 _USUAL_ROUNDS = 15
 
@@ -101,85 +95,3 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 raise PolicyError(
                     f"Site {listing(sites)} does not offer {name!r}, under its rule columns.{near}"
                 )
-
-    def limits(self, selection: Selection) -> Limits:
-        """What each site may release about itself."""
-        sample, count = selection.sample, len(selection.sizes)
-        groups, per_site = selection.site, 1
-        if sample.arm is not None:
-            arm = selection.values(sample.arm)
-            arms, per_site = (arm.codes, len(arm.levels)) if isinstance(arm, Labels) else (arm == 1, 2)
-            groups = per_site * groups + arms
-        if sample.parts is not None:
-            groups, per_site = (
-                groups * sample.parts.count + selection.folds(sample.parts),
-                per_site * sample.parts.count,
-            )
-        codes: dict[Expression, Codes] = {}
-        thin: dict[str, Mask] = defaultdict(lambda: np.zeros(count, bool))
-        ruled: dict[str, Mask] = defaultdict(lambda: np.zeros(count, bool))
-
-        def has_thin_cell(*crossing: Expression) -> Mask:
-            cells = groups
-            for levels in (codes[cell] for cell in crossing if cell in codes):
-                cells = cells * (int(levels.max(initial=0)) + 1) + levels
-                if cells.max(initial=0) > len(cells):
-                    cells = np.unique(cells, return_inverse=True)[1]
-            in_thin_cell = (np.bincount(cells) < self.min_cell)[cells]
-            return np.bincount(selection.site[in_thin_cell], minlength=count) > 0
-
-        for cell in filter(is_fixed, sample.cells):
-            if isinstance(values := selection.values(cell), Labels):
-                codes[cell] = values.codes + 1
-                continue
-            sites = np.flatnonzero(_largest_shares(values, groups) > self.max_share) // per_site
-            for name in columns_in(cell):
-                ruled[name][sites] = True
-            if (found := _discrete_codes(values, selection)).any():
-                codes[cell] = found
-            del values, found  # A streamed column makes way for the next.
-        for crossing in (*((cell,) for cell in codes), *sample.crossings):
-            # An interaction that is thin because one of its columns is does not cost the others.
-            names = columns_in(*crossing)
-            newly = has_thin_cell(*crossing) & ~np.any([thin[name] for name in names], axis=0)
-            for name in names:
-                thin[name] |= newly
-        allowed = (selection.limits.parameters > 0) & ~has_thin_cell()
-        parameters = np.where(allowed, selection.sizes // self.rows_per_parameter, 0.0)
-        return Limits(parameters, dict(thin), dict(ruled))
-
-    def broken_rule(self, limits: Limits, site: int, parameters: int, columns: Sequence[str]) -> str | None:
-        """The rule that an output about one site breaks, in words."""
-        if not limits.parameters[site] or any(
-            limits.thin[name][site] for name in limits.thin.keys() & columns
-        ):
-            return f"min_cell: {self.min_cell} rows or none in each arm, and in each level of an arm"
-        if limits.withholds(columns)[site]:
-            return f"max_share: no row may make up over {self.max_share:.0%} of a column's spread"
-        if limits.parameters[site] < parameters:
-            return f"rows_per_parameter: {self.rows_per_parameter} rows for each parameter"
-        return None
-
-
-def _largest_shares(values: Floats, groups: Codes) -> Floats:
-    """The most of each group's sum of squares that would go if one row were left out."""
-    if (absent := np.isnan(values)).any():
-        values, groups = values[~absent], groups[~absent]
-    sizes = np.maximum(np.bincount(groups), 1)
-    means = np.bincount(groups, values) / sizes
-    squares = means[groups]
-    squares -= values
-    squares *= squares
-    largest, totals = np.zeros(len(sizes)), np.bincount(groups, squares) * (sizes - 1) / sizes
-    np.maximum.at(largest, groups, squares)
-    return np.where(largest > 1e-24 * means**2, np.minimum(largest / np.where(totals > 0, totals, 1), 1), 0)
-
-
-def _discrete_codes(values: Floats, selection: Selection) -> NDArray[Any]:
-    """Codes for a number at the sites where it has two values, and elsewhere one. A gap has its own."""
-    site, (low, high) = selection.site, np.full((2, len(selection.sizes)), [[np.inf], [-np.inf]])
-    np.fmin.at(low, site, values)
-    np.fmax.at(high, site, values)
-    top, absent, between = values == high[site], np.isnan(values), np.zeros(len(low), bool)
-    np.logical_or.at(between, site, ~top & ~absent & (values != low[site]))
-    return np.asarray((top & ~between[site]) + np.int8(2) * absent)

@@ -6,10 +6,8 @@ What is shown follows from a coarser table, with some levels and some sites merg
 import numpy as np
 
 from unpooled.design.values import Floats, Mask
-
-
-def small(counts: Floats, min_cell: int) -> Mask:
-    return (counts > 0) & (counts < min_cell)
+from unpooled.disclosure.cells import has_small, sites_apart, small
+from unpooled.queries.schema import Counts
 
 
 def hidden_levels(counts: Floats, min_cell: int) -> Mask:
@@ -53,3 +51,31 @@ def shown_sites(total: Floats, own: Floats, holds: Mask, holders: int, min_cell:
         site = np.where(helps & shown, sizes, np.inf).argmin()
         shown[site], rest = False, rest + own[site]
     return shown
+
+
+def site_table(counts: Counts) -> tuple[list[str], Floats]:
+    """Rows used and left out, by site. Sites that withhold their counts share a line, which more may join."""
+    places = {site: place for place, site in enumerate(counts.used_by_site.sites)}
+    sites, min_cell = counts.missing_by_site.sites, counts.min_cell
+    table = np.hstack(
+        [counts.used_by_site.values[[places[site] for site in sites]], counts.missing_by_site.values]
+    )
+    total, used, missing = (
+        np.r_[counts.used, counts.missing],
+        slice(len(counts.used)),
+        slice(len(counts.used), None),
+    )
+
+    def exposes_rest(own: list[int]) -> bool:
+        rest = total - table[own].sum(axis=0)
+        return bool(
+            min_cell and rest.any() and (counts.sites - len(own) <= 1 or has_small(rest[used], min_cell))
+        )
+
+    own = sorted(sites_apart(np.argsort(-table[:, used].sum(axis=1), kind="stable").tolist(), exposes_rest))
+    names, table, rest = [sites[place] for place in own], table[own], total - table[own].sum(axis=0)
+    if has_small(rest[missing], min_cell):
+        if has_small(rest[missing].sum(), min_cell):  # The total less the sites' counts would give it.
+            table[:, missing] = np.nan
+        rest[missing] = np.nan
+    return ([*names, "other sites"], np.vstack([table, rest])) if rest.any() else (names, table)

@@ -7,12 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from unpooled.design.values import Codes, Floats, Mask
+from unpooled.disclosure.cells import has_small, small
 from unpooled.models.survival.grids import thinned
 from unpooled.queries.life_tables import CENSORED, COMPETING, ENTERED, EVENTS, LifeTable
-
-
-def has_small(counts: Floats, least: int) -> bool:
-    return bool(((counts > 0) & (counts < least)).any())
 
 
 def _spaced(counts: Floats, least: int, wanted: Iterable[int]) -> Codes:
@@ -70,7 +67,7 @@ class Group:
         """The `first` slots, the curve's two ends, and as many others as its events allow."""
         events = self.counts[EVENTS]
         later = events.sum() - events[:-1].cumsum()
-        free = np.flatnonzero(self.followed & ((later == 0) | (later >= self.least)))
+        free = np.flatnonzero(self.followed & ~small(later, self.least))
         first = [*first]
         wanted = [*first, *np.flatnonzero(self.waiting)[-1:], *free[-1:], *free[events[free] > 0]]
         # The eve of a jump, so that a line does not spread it over the quiet time before.
@@ -81,7 +78,7 @@ class Group:
         """The rows at risk at 0 and after each slot, or NaN where subtraction would give a small count."""
         counts, at_risk = self.counts, self.at_risk
         kinds = np.array([counts[EVENTS], counts[COMPETING] + counts[CENSORED], counts[ENTERED]])
-        safe = (at_risk == 0) | (at_risk >= self.least)
+        safe = ~small(at_risk, self.least)
         shown = np.isin(slots, _spaced(kinds, self.least, slots[safe[slots + 1]]))
         start = safe[0] and not has_small(counts[ENTERED].sum(), self.least)
         return np.where(np.r_[start, shown], at_risk[np.r_[0, slots + 1]].round(), np.nan)

@@ -1,31 +1,39 @@
 """The standardised differences that a policy hides, since each could be solved for a small count."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from unpooled.causal.cohort import Cohort
 from unpooled.design.expressions import columns_in
 from unpooled.design.factors import Categorical
+from unpooled.design.matrices import Design
 from unpooled.design.values import Floats, Mask
-from unpooled.models.hiding import hidden_levels, small
-from unpooled.queries.diagnostics import OverlapSums
+from unpooled.disclosure.cells import small
+from unpooled.disclosure.suppression import hidden_levels
+from unpooled.queries.schema import Counts
 
 
-def telling_columns(cohort: Cohort, sums: OverlapSums) -> Mask:
-    """Over the columns of `cohort.balance`. A category loses the levels that Table 1 would hide."""
-    counts, hidden = cohort.flow.counts, np.zeros(cohort.balance.width, bool)
+def hidden_columns(
+    design: Design, moments: Floats, arms: Floats, counts: Counts, optional: Sequence[str]
+) -> Mask:
+    """The columns of a balance table to suppress. A category loses the levels that Table 1 would hide.
+
+    `moments` are the sums that check overlap, over `arms` of these sizes. `optional` columns may be imputed.
+    """
+    hidden = np.zeros(design.width, bool)
     if not (min_cell := counts.min_cell):
         return hidden
-    if cohort.arms.sum() < counts.arms.sum():  # Table 1 less these sites would describe the rest.
+    if arms.sum() < counts.arms.sum():  # Table 1 less these sites would describe the rest.
         return ~hidden
-    gaps = zip(cohort.sample.optional, () if counts.gaps is None else counts.gaps, strict=False)
-    few_imputed = {name for name, size in gaps if 0 < size < min_cell}
-    (totals, _, squares), start = sums.moments, 0
-    for (factor,) in cohort.balance.terms:
+    gaps = zip(optional, () if counts.gaps is None else counts.gaps, strict=False)
+    few_imputed = {name for name, size in gaps if small(size, min_cell)}
+    (totals, _, squares), start = moments, 0
+    for (factor,) in design.terms:
         own = slice(start, start := start + len(factor.names))
         if isinstance(factor, Categorical):
-            hidden[own] = hidden_levels(np.c_[totals[:, own].round(), 0 * cohort.arms], min_cell)[:-1]
+            hidden[own] = hidden_levels(np.c_[totals[:, own].round(), 0 * arms], min_cell)[:-1]
         else:
-            hidden[own] = _few_differ(cohort.arms, totals[:, own.start], squares[:, own.start], min_cell)
+            hidden[own] = _few_differ(arms, totals[:, own.start], squares[:, own.start], min_cell)
         if few_imputed & {*columns_in(factor.expression)}:
             hidden[own] |= (totals[:, own] == squares[:, own]).all()
     return hidden

@@ -1,0 +1,141 @@
+"""A site's checks on each request before it reads its rows, and on each answer before that leaves."""
+
+from functools import cached_property, partial
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from unpooled.design.expressions import SITE, Call, Expression, columns_in, walk
+from unpooled.design.matrices import Groups
+from unpooled.disclosure.limits import broken_rule, limits_of
+from unpooled.disclosure.policy import Policy
+from unpooled.errors import PolicyError
+from unpooled.numerics.draws import keys_of
+from unpooled.queries.encoding import tag_of
+from unpooled.queries.follow_up import MAX_INTERVALS, OnAxis
+from unpooled.queries.releases import Cells
+from unpooled.queries.rounds import Query
+from unpooled.queries.schema import Histogram
+from unpooled.queries.scope import Scope, SiteLabels, by_name, contents, expressions_in, reachable
+from unpooled.queries.selection import Selection
+from unpooled.queries.sums import PerSite, unmasked
+from unpooled.queries.training import Update
+from unpooled.queries.trees import TreeHistograms
+
+ALONE = "Under the rule min_cell, no site gives sums over time for itself alone."
+
+
+def _compares_sites(expression: Expression) -> bool:
+    logical = isinstance(expression, Call) and expression.operation in ("==", "not", "and", "or")
+    return logical and columns_in(expression) == (SITE,)
+
+
+def check_no_site_term(*parts: object) -> None:
+    """Sums over time that are split by the site would trace one site's patients."""
+    if SITE in columns_in(*expressions_in(parts)):
+        raise PolicyError(f"{ALONE} Take SITE out, or make it one of the strata.")
+
+
+class Gate:
+    """The checks for the sites in one selection of rows, under one scope.
+
+    A private scope has no `policy` here. Rules on cells would make a refusal depend on the rows, and noise
+    does their job.
+    """
+
+    def __init__(self, policy: Policy | None, scope: Scope, selection: Selection) -> None:
+        self._policy, self._scope, self._selection, self._sites = (
+            policy,
+            scope,
+            selection,
+            selection.table.sites,
+        )
+        if policy is not None:
+            selection.judge = partial(limits_of, policy)
+            selection.limits, selection.alone = selection.judge(selection), len(self._reachable) == 1
+
+    @cached_property
+    def _reachable(self) -> set[str]:
+        """The sites that the condition may reach. One that has rows is among them, whatever its name says."""
+        sites = reachable(self._scope, self._selection.table.site_column)
+        return sites if self._policy is None else sites | {*compress(self._sites, self._selection.sizes)}
+
+    def adding(self, query: Query[Any]) -> set[str]:
+        """The sites that may add rows to an answer."""
+        sample, sites = query.sample, self._reachable - set(query.sample.without)
+        if isinstance(query, Update) and not query.turnout.is_full:
+            names = sorted(sites)
+            sites = set(compress(names, query.turnout.surely_reports(keys_of(names))))
+        return sites if sample.only is None else sites & set(sample.only)
+
+    def singled_out(self, query: Query[Any]) -> dict[str, int]:
+        """The sites that an answer describes alone, and with how many parameters."""
+        asked = self.adding(query)
+        if len(asked) == 1:
+            return dict.fromkeys(asked, query.parameters)
+        singled: dict[str, int] = {}
+        for part in contents(query):
+            for each in [part] if isinstance(part, Groups) else filter(_compares_sites, walk(part)):
+                if isinstance(each, Groups):
+                    rest = asked - set(each.own)
+                    sites = asked if len(rest) == 1 and each.other else asked - rest
+                else:
+                    classes = by_name(each, sorted(asked))
+                    sites = {site for site, its in classes.items() if [*classes.values()].count(its) == 1}
+                parameters = each.parameters if isinstance(each, SiteLabels) else query.parameters
+                singled |= {site: max(parameters, singled.get(site, 0)) for site in sites}
+        return singled
+
+    def check_request(self, query: Query[Any]) -> None:
+        if self._policy is None:
+            return
+        cells = query.cells()
+        self._check_times(query, cells)
+        singled = self.singled_out(query)
+        if not (codes := [code for code, site in enumerate(self._sites) if site in singled]):
+            return
+        alone = len(self.adding(query)) == 1
+        if isinstance(query, Histogram) or (alone and isinstance(query, TreeHistograms)):
+            raise PolicyError(
+                f"Site {self._sites[codes[0]]!r} refuses a histogram of itself alone, under its rule "
+                "min_cell. Give a spline its knots, lower_bound and upper_bound. Boosting needs more sites."
+            )
+        # A total of one site's rows is its own in every column. So is one that names no cells by site.
+        per_site = tuple((each.of, each.by) for each in cells if each.per_site)
+        columns = columns_in(*expressions_in(per_site if per_site and not alone else query))
+        copies = query.sample.fold.count if query.sample.fold and query.sample.parts else 1
+        for site, code in ((self._sites[code], code) for code in codes):
+            if rule := broken_rule(
+                self._policy, self._selection.limits, code, copies * singled[site], columns
+            ):
+                raise PolicyError(
+                    f"Site {site!r} refuses an output about itself alone, under its rule {rule}. Use fewer "
+                    "terms, or analyse it together with other sites."
+                )
+
+    def _check_times(self, query: Query[Any], cells: list[Cells]) -> None:
+        if any(each.kind == "times" for each in cells):
+            raise PolicyError(
+                "Under the rule min_cell, no event's time may leave a site. Times go on a grid."
+            )
+        for each in (each for each in cells if each.kind == "intervals"):
+            if self._selection.alone or query.sample.only is not None or query.sample.without:
+                raise PolicyError(ALONE)
+            if not isinstance(query, OnAxis) or np.bincount(query.axis.strata).max(initial=0) > MAX_INTERVALS:
+                raise PolicyError(f"Under the rule min_cell, a grid has at most {MAX_INTERVALS} intervals.")
+            check_no_site_term(each.of)
+
+    def check_answer(self, query: Query[Any], answer: Any) -> None:
+        """Whatever would leave unmasked must be declared, and a site's own figures need its leave."""
+        if self._policy is None and self._scope.privacy is None:
+            return
+        for name, part in unmasked(answer):
+            if name not in query.releases.unmasked:
+                raise PolicyError(f"The answer holds {name!r}, which {tag_of(type(query))} does not declare.")
+            if isinstance(part, PerSite) and not {*part.sites} <= self._speaking:
+                raise PolicyError(f"The answer holds {name!r} of a site that releases nothing about itself.")
+
+    @cached_property
+    def _speaking(self) -> set[str]:
+        return {*compress(self._sites, self._selection.limits.parameters > 0)}
