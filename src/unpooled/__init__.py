@@ -48,7 +48,7 @@ _LAZY = [
     "unpooled.models.architectures:MLP",
     "unpooled.models.fedavg:FedAvg",
     "unpooled.report.document:Report",
-    "unpooled.site.policy:Policy",
+    "unpooled.disclosure.policy:Policy",
     "unpooled.study.running:StudyResult",
     "unpooled.study.running:run_study",
     "unpooled.tables.reading:Reading",
