@@ -5,7 +5,7 @@ import csv
 import numpy as np
 
 import unpooled as up
-from unpooled.design.values import Labels
+from unpooled.formula.values import Labels
 
 
 def cells_of(federation, name, by_cell=False):

@@ -10,8 +10,8 @@ import pytest
 
 import unpooled as up
 from unpooled.cli import main
+from unpooled.site.server import Station
 from unpooled.site.settings import Home
-from unpooled.site.station import Station
 from unpooled.study.rehearsal import Rehearsal
 from unpooled.transports import folder
 

@@ -8,7 +8,7 @@ from deployments import Bench
 from scipy.special import logsumexp
 
 import unpooled as up
-from unpooled.queries.far_rows import GridDoubts
+from unpooled.queries.survival.far_rows import GridDoubts
 
 TIMES, COLUMNS = {"time": "time", "event": "event"}, ["x", "arm"]
 TOO_FAR = "values of 'x' are too far from the rest"

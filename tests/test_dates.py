@@ -9,7 +9,7 @@ import xlsxwriter
 from cells import cells_of, column, stored
 
 import unpooled as up
-from unpooled.design.values import Dates
+from unpooled.formula.values import Dates
 
 SPELLINGS = {
     "13.01.2024 23.50": "2024-01-13T23:50:00",

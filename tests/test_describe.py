@@ -11,7 +11,7 @@ from test_contract import assert_same
 
 import unpooled as up
 from unpooled.cli import main
-from unpooled.queries.summaries import ArmHistogram
+from unpooled.queries.table_one import ArmHistogram
 
 COLUMNS = "age + dose + sex + stage + binomial + C(grade)"
 

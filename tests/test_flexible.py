@@ -11,7 +11,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import unpooled as up
 from unpooled.numerics import draws, trees
-from unpooled.queries.trees import LocalTrees
+from unpooled.queries.learning.trees import LocalTrees
 from unpooled.simulation.studies import curved
 
 

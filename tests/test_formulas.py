@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from unpooled import InputError
-from unpooled.design.expressions import Column, Constant, call
-from unpooled.design.formulas import parse_covariates, parse_formula, parse_regression, written
-from unpooled.design.matrices import MAX_COLUMNS
+from unpooled.formula.expressions import Column, Constant, call
+from unpooled.formula.formulas import parse_covariates, parse_formula, parse_regression, written
+from unpooled.formula.matrices import MAX_COLUMNS
 
 FACTORS = [
     *["a", "B_2", "_c", "d.e", "2f", "é", "class", "None", "SITE", "C", "`body mass`", "`a:b`", "`0`"],

@@ -281,7 +281,7 @@ def test_short_cuts_cost_rare_columns_few_rounds_and_long_tails_no_accuracy(seed
 
 def test_under_a_policy_no_sum_is_over_some_of_the_rows(monkeypatch):
     """One in twenty of a level's few patients could be a single one."""
-    monkeypatch.setattr("unpooled.queries.rows.Rows.chances", lambda rows: pytest.fail("Rows were thinned."))
+    monkeypatch.setattr("unpooled.engine.rows.Rows.chances", lambda rows: pytest.fail("Rows were thinned."))
     federation = up.Federation.from_frame(
         rare_carriers(0).assign(w=lambda rows: 1 * (rows.cycle > 1)), "site", policy=up.Policy()
     )

@@ -6,13 +6,13 @@ from msgspec.structs import replace
 from test_station import Analyst
 
 import unpooled as up
+from unpooled.engine.encoding import decode
+from unpooled.engine.shapes import Names, Own, leaves
 from unpooled.numerics.draws import keys_of
-from unpooled.queries.encoding import decode
+from unpooled.queries.learning.training import Turnout
 from unpooled.queries.scope import QUERIES
-from unpooled.queries.shapes import Names, Own, leaves
-from unpooled.queries.training import Turnout
 from unpooled.report.disclosure import describe_scope
-from unpooled.site.station import Released
+from unpooled.site.server import Released
 
 
 def answered(bench, site="oslo"):

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from test_station import Analyst
 
 import unpooled as up
-from unpooled.queries.schema import Census
-from unpooled.site.station import Station
+from unpooled.queries.setup import Census
+from unpooled.site.server import Station
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 import unpooled as up
 from unpooled.cli import main
-from unpooled.design.values import Labels
+from unpooled.formula.values import Labels
 
 ROWS = pd.DataFrame(
     {

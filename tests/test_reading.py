@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 
 import unpooled as up
 from unpooled.cli import main
-from unpooled.design.values import Labels
+from unpooled.formula.values import Labels
 
 FORMULA = "cost ~ age + bmi + I(sex == 'Male') + I(smoker + 0) + stay"
 STAY = {"stay": "days(admitted, discharged)"}
@@ -251,7 +251,7 @@ def test_patients_with_gaps_are_no_summaries(seed, tmp_path):
 
 
 def test_a_clean_file_is_not_searched_for_summaries(clean, tmp_path, monkeypatch):
-    monkeypatch.delattr("unpooled.tables.summaries._Search")
+    monkeypatch.delattr("unpooled.data.total_rows._Search")
     (path := tmp_path / "all.csv").write_text(text(ROWS.assign(patient=ROWS.index**2)))
     assert read(path) == clean
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import unpooled as up
-from unpooled.design.expressions import Column, Constant, call
+from unpooled.engine.rounds import Sample, ask, drive
+from unpooled.formula.expressions import Column, Constant, call
 from unpooled.numerics.steps import gather
-from unpooled.queries.rounds import Sample, ask, drive
-from unpooled.queries.schema import Describe, Histogram
 from unpooled.queries.scope import Scope
+from unpooled.queries.setup import Describe, Histogram
 
 AGE = Column("age")
 SCOPE = Scope(Sample(("age",)), (AGE,), ("Describe",))
@@ -118,8 +118,8 @@ def test_no_table_gives_a_small_site_away_by_subtraction(patients):
 
 
 def test_every_query_and_every_kind_of_answer_has_a_name_of_its_own():
+    from unpooled.engine.sums import Sums
     from unpooled.queries.scope import QUERIES
-    from unpooled.queries.sums import Sums
 
     for kinds in ({*QUERIES}, Sums.__subclasses__()):
         assert len({kind.__name__ for kind in kinds}) == len(kinds)

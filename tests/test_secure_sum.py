@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from unpooled.design.expressions import Column
+from unpooled.engine.encoding import alike, decode, encode, tag_of
+from unpooled.engine.rounds import Sample
+from unpooled.formula.expressions import Column
 from unpooled.privacy import ring
 from unpooled.privacy.keys import PrivateKey
 from unpooled.privacy.masks import mask
-from unpooled.queries.encoding import alike, decode, encode, tag_of
-from unpooled.queries.rounds import Sample
-from unpooled.queries.schema import Histogram
 from unpooled.queries.scope import QUERIES
+from unpooled.queries.setup import Histogram
 from unpooled.report.disclosure import KINDS
 
 KEYS = [PrivateKey(os.urandom(64)) for _ in range(5)]

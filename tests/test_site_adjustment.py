@@ -9,7 +9,7 @@ from scipy.optimize import root
 from scipy.special import expit
 
 import unpooled as up
-from unpooled.queries.encoding import decode, encode
+from unpooled.engine.encoding import decode, encode
 from unpooled.transports.messages import Request
 
 WEAK = 1 / 2.5**2
@@ -163,7 +163,7 @@ def test_real_sites_agree_and_sum_no_thin_column_by_site(tmp_path):
 
 
 def test_a_site_refuses_its_own_sums_of_a_thin_column(monkeypatch):
-    monkeypatch.setattr("unpooled.causal.cohort.Cohort.without_columns", lambda cohort, _: cohort)
+    monkeypatch.setattr("unpooled.effects.prepared.Cohort.without_columns", lambda cohort, _: cohort)
     with pytest.raises(
         up.PolicyError, match="'s2' refuses an output about itself alone, under its rule min_cell"
     ):

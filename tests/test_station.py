@@ -14,12 +14,12 @@ from deployments import Bench
 from msgspec.structs import replace
 
 import unpooled as up
-from unpooled.design.expressions import Column, Constant, call
+from unpooled.engine.encoding import decode, encode
+from unpooled.formula.expressions import Column, Constant, call
 from unpooled.privacy import ring
 from unpooled.privacy.keys import PrivateKey
-from unpooled.queries.encoding import decode, encode
-from unpooled.queries.schema import Describe
-from unpooled.site.station import Released, Station
+from unpooled.queries.setup import Describe
+from unpooled.site.server import Released, Station
 from unpooled.transports.carrier import MAX_MESSAGE
 from unpooled.transports.messages import Message, Reply, Request
 from unpooled.transports.network import open_connection
@@ -309,7 +309,7 @@ def test_a_site_without_its_log_does_not_start(bench, tmp_path):
 
 
 def test_a_journal_tolerates_rounding_and_nothing_more(bench, patients, monkeypatch):
-    from unpooled.models import fitting
+    from unpooled.estimation import fitting
 
     first, solve = bench.glm().params, fitting.solve
     monkeypatch.setattr(fitting, "solve", lambda *arguments: solve(*arguments) * (1 + 1e-13))

@@ -18,7 +18,7 @@ from deployments import Bench
 
 import unpooled as up
 from unpooled.cli import main
-from unpooled.queries.encoding import decode
+from unpooled.engine.encoding import decode
 from unpooled.report.disclosure import describe_reply, describe_scope
 from unpooled.site.log import Log
 from unpooled.transports.journal import Journal, Run

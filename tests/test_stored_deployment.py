@@ -12,8 +12,8 @@ from catalogue import CALLS, PRIVACY, rows
 from deployments import Bench
 
 import unpooled as up
-from unpooled.queries.encoding import decode, tag_of
-from unpooled.queries.shapes import Split, join, leaves, size
+from unpooled.engine.encoding import decode, tag_of
+from unpooled.engine.shapes import Split, join, leaves, size
 from unpooled.report.disclosure import KINDS
 from unpooled.site import approvals
 from unpooled.transports.flare import kits

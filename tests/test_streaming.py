@@ -7,7 +7,7 @@ from deployments import Bench
 from test_contract import ROWS, assert_same
 
 import unpooled as up
-from unpooled.queries import streaming
+from unpooled.engine import streaming
 
 CALLS = {
     "regression": lambda f: up.glm(
@@ -27,9 +27,9 @@ def stream(monkeypatch):
     def start():
         windows, window = [], streaming.Streamed.window
         monkeypatch.setattr(streaming, "MOST_HELD", 0)
-        monkeypatch.setattr("unpooled.queries.rows.BLOCK", 200)
-        monkeypatch.setattr("unpooled.queries.rows.WINDOW", 600)
-        monkeypatch.setattr("unpooled.tables.parquet._SPAN", 500)
+        monkeypatch.setattr("unpooled.engine.rows.BLOCK", 200)
+        monkeypatch.setattr("unpooled.engine.rows.WINDOW", 600)
+        monkeypatch.setattr("unpooled.data.parquet._SPAN", 500)
         monkeypatch.setattr(
             streaming.Streamed,
             "window",

@@ -16,11 +16,11 @@ from statsmodels.duration.survfunc import CumIncidenceRight, survdiff
 import unpooled as up
 from unpooled.analyses.calls import Call
 from unpooled.cli import main
-from unpooled.models.survival.curves import CurvePlan
-from unpooled.models.survival.grids import grid_of
-from unpooled.queries.follow_up import Axis
-from unpooled.queries.life_tables import EventTimes, TimeCounts
-from unpooled.queries.rounds import ask
+from unpooled.description.survival_curves import CurvePlan
+from unpooled.engine.rounds import ask
+from unpooled.estimation.time_grids import grid_of
+from unpooled.queries.survival.follow_up import Axis
+from unpooled.queries.survival.life_tables import EventTimes, TimeCounts
 from unpooled.simulation.survival import proportional_hazards
 
 TIMES = {"time": "time", "event": "event"}

@@ -13,7 +13,7 @@ from scipy.optimize import brentq
 
 import unpooled as up
 from unpooled.cli import main
-from unpooled.models.survival import times
+from unpooled.estimation import follow_up as times
 from unpooled.simulation.survival import treated_survival
 
 CALL = {"time": "time", "event": "event", "treatment": "treated", "covariates": "x1 + x2", "horizon": 3}

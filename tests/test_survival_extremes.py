@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 from statsmodels.duration.survfunc import survdiff
 
 import unpooled as up
-from unpooled.models.survival import times
+from unpooled.estimation import follow_up as times
 
 TIMES = {"time": "time", "event": "event"}
 POLICIES = [None, up.Policy()]

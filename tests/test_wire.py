@@ -10,9 +10,9 @@ import msgspec
 import msgspec.inspect as types
 
 import unpooled as up
-from unpooled.queries.encoding import tag_of
+from unpooled.engine.encoding import tag_of
+from unpooled.engine.sums import Sums
 from unpooled.queries.scope import Scope
-from unpooled.queries.sums import Sums
 from unpooled.results.models import Saved
 from unpooled.transports.messages import Reply, Request
 

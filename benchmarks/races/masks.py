@@ -17,11 +17,11 @@ import polars as pl
 
 import unpooled as up
 from races.clock import Answer, Contender
-from unpooled.design.matrices import Design
-from unpooled.queries.rounds import Sample
-from unpooled.queries.schema import ColumnSums
+from unpooled.engine.rounds import Sample
+from unpooled.engine.shapes import Split
+from unpooled.formula.matrices import Design
 from unpooled.queries.scope import Scope
-from unpooled.queries.shapes import Split
+from unpooled.queries.setup import ColumnSums
 from unpooled.site.answering import Answerer
 from unpooled.study.rehearsal import Rehearsal
 from unpooled.transports import secure_sum

@@ -28,30 +28,30 @@ if TYPE_CHECKING:
     from unpooled.analyses.releases import *
     from unpooled.analyses.sequences import sequences
     from unpooled.analyses.survival import *
-    from unpooled.design.expressions import SITE
+    from unpooled.data.reading import Reading
     from unpooled.disclosure.policy import Policy
     from unpooled.estimation.estimates import Estimate
-    from unpooled.models.fedavg import FedAvg
+    from unpooled.formula.expressions import SITE
+    from unpooled.learning.fedavg import FedAvg
     from unpooled.report.document import Report
     from unpooled.study.running import StudyResult, run_study
-    from unpooled.tables.reading import Reading
 
 # These load on first use, so that `unpooled --help` waits for no numerical library.
 _LAZY = [
     *(f"unpooled.analyses.federation:{name}" for name in ("EACH_ROW", "Federation", "connect", "progress")),
     "unpooled.analyses.sequences:sequences",
-    "unpooled.causal.probes:Sensitivity",
-    "unpooled.design.expressions:SITE",
+    "unpooled.effects.sensitivity_options:Sensitivity",
+    "unpooled.formula.expressions:SITE",
     "unpooled.estimation.estimates:Estimate",
     "unpooled.estimation.privacy:Privacy",
-    "unpooled.models.architectures:GRU",
-    "unpooled.models.architectures:MLP",
-    "unpooled.models.fedavg:FedAvg",
+    "unpooled.learning.architectures:GRU",
+    "unpooled.learning.architectures:MLP",
+    "unpooled.learning.fedavg:FedAvg",
     "unpooled.report.document:Report",
     "unpooled.disclosure.policy:Policy",
     "unpooled.study.running:StudyResult",
     "unpooled.study.running:run_study",
-    "unpooled.tables.reading:Reading",
+    "unpooled.data.reading:Reading",
     *(name for each in _DECLARATIONS.values() for name in each.exports),
 ]
 _HOMES = {name.partition(":")[2]: name for name in _LAZY} | {"simulation": "unpooled.simulation"}

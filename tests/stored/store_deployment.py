@@ -21,9 +21,9 @@ from catalogue import CALLS, rows
 from deployments import Bench
 
 import unpooled as up
-from unpooled.queries.encoding import encode
+from unpooled.engine.encoding import encode
+from unpooled.engine.shapes import split
 from unpooled.queries.scope import QUERIES
-from unpooled.queries.shapes import split
 from unpooled.site import approvals
 from unpooled.site.answering import Answerer
 from unpooled.transports import network

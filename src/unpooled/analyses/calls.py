@@ -12,9 +12,9 @@ from msgspec import structs
 
 from unpooled.analyses.declaration import DECLARATIONS, Declaration, Parameter
 from unpooled.analyses.federation import Federation, checked
+from unpooled.engine.rounds import Analysis
+from unpooled.estimation.imputation.chains import Imputations, impute, with_imputation
 from unpooled.estimation.plans import Plan
-from unpooled.models.imputation import Imputations, impute, with_imputation
-from unpooled.queries.rounds import Analysis
 from unpooled.queries.scope import Scope, whole
 from unpooled.results.base import Run
 from unpooled.transports.traffic import Traffic

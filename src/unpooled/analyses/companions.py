@@ -7,12 +7,12 @@ from keyword import iskeyword
 
 from unpooled.analyses.calls import Call
 from unpooled.analyses.federation import Federation
-from unpooled.design.expressions import SITE, Column, columns_in
-from unpooled.design.expressions import Call as Operation
-from unpooled.design.formulas import parse_covariates, parse_regression, variables_in
-from unpooled.design.parsing import parse_variable
-from unpooled.design.values import treated_level
 from unpooled.errors import InputError, UnpooledError, UnpooledWarning
+from unpooled.formula.expressions import SITE, Column, columns_in
+from unpooled.formula.expressions import Call as Operation
+from unpooled.formula.formulas import parse_covariates, parse_regression, variables_in
+from unpooled.formula.parsing import parse_variable
+from unpooled.formula.values import treated_level
 from unpooled.report.material import COMPANIONS, Part
 
 EXTRAS = ("sensitivity", "subgroups", "modifiers")

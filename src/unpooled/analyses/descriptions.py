@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from unpooled.results.describe import TableOne
 
 
-@analysis("unpooled.models.differences:InventoryPlan", "unpooled.results.check:CheckResult", command=1.5)
+@analysis(
+    "unpooled.description.data_quality:InventoryPlan", "unpooled.results.check:CheckResult", command=1.5
+)
 def check(
     federation: "Federation",
     columns: Annotated[
@@ -31,7 +33,7 @@ def check(
 
 
 @analysis(
-    "unpooled.models.description:DescriptionPlan",
+    "unpooled.description.table_one_rounds:DescriptionPlan",
     "unpooled.results.describe:TableOne",
     command=1.6,
     in_plan_files=True,

@@ -8,7 +8,7 @@ from unpooled.analyses.declaration import AllowList, Option, analysis, run, unde
 
 if TYPE_CHECKING:
     from unpooled.analyses.federation import Federation
-    from unpooled.causal.probes import Sensitivity
+    from unpooled.effects.sensitivity_options import Sensitivity
     from unpooled.results.effects import AteResult, PrivateAteResult, SurvivalEffectResult, TrialResult
     from unpooled.results.overlap import OverlapResult
 
@@ -78,7 +78,7 @@ _TRIALS_META = AllowList(
 
 
 @analysis(
-    "unpooled.causal.pipeline:MeanPlan",
+    "unpooled.effects.pipeline:MeanPlan",
     "unpooled.results.effects:AteResult",
     private_result="unpooled.results.effects:PrivateAteResult",
     modes=(_PRIVATE, _QUICK, _META, _MANY_ARMS),
@@ -152,7 +152,7 @@ def ate(
 
 
 @analysis(
-    "unpooled.causal.trials:TrialPlan",
+    "unpooled.effects.trials:TrialPlan",
     "unpooled.results.effects:TrialResult",
     modes=(_TRIALS_META, _PUBLISHED_METHOD),
     command=2.1,
@@ -197,7 +197,7 @@ def trial_ate(
 
 # Flexible models need an outcome model beside them, and these estimates have none.
 @analysis(
-    "unpooled.causal.survival.effect:SurvivalPlan",
+    "unpooled.effects.survival.effect:SurvivalPlan",
     "unpooled.results.effects:SurvivalEffectResult",
     modes=(_MANY_ARMS,),
     command=2.5,
@@ -255,7 +255,7 @@ def survival_effect(
     return run(survival_effect, locals())
 
 
-@analysis("unpooled.causal.pipeline:OverlapPlan", "unpooled.results.overlap:OverlapResult", command=1.9)
+@analysis("unpooled.effects.pipeline:OverlapPlan", "unpooled.results.overlap:OverlapResult", command=1.9)
 def overlap(
     federation: "Federation",
     treatment: o.Treatment,

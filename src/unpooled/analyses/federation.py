@@ -9,14 +9,14 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Self, TypeAlias, TypeVar
 
+from unpooled.data import databases, sources
+from unpooled.data.files import from_file, site_name
+from unpooled.data.reading import Reading
+from unpooled.data.table import SegmentedTable, Unit
 from unpooled.disclosure.policy import Policy
+from unpooled.engine.rounds import Analysis
 from unpooled.errors import InputError, listing, without_passwords
-from unpooled.queries.rounds import Analysis
 from unpooled.queries.scope import Scope
-from unpooled.tables import databases, sources
-from unpooled.tables.files import from_file, site_name
-from unpooled.tables.reading import Reading
-from unpooled.tables.table import SegmentedTable, Unit
 from unpooled.transports.local import InProcess
 from unpooled.transports.traffic import Traffic, Transport
 

@@ -7,7 +7,7 @@ from unpooled.analyses.declaration import Option
 
 if TYPE_CHECKING:
     from unpooled.estimation.privacy import Privacy
-    from unpooled.models.fedavg import FedAvg
+    from unpooled.learning.fedavg import FedAvg
 
 Terms: TypeAlias = str | Iterable[str] | None
 

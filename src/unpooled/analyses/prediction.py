@@ -7,7 +7,7 @@ from unpooled.analyses.declaration import Option, analysis, run, under_privacy
 
 if TYPE_CHECKING:
     from unpooled.analyses.federation import Federation
-    from unpooled.models.architectures import GRU, MLP
+    from unpooled.learning.architectures import GRU, MLP
     from unpooled.results.models import Evaluation, Model
     from unpooled.results.regressions import GlmResult
 
@@ -16,7 +16,7 @@ _EVALUATION = "unpooled.results.models:Evaluation"
 
 
 @analysis(
-    "unpooled.models.prediction:TrainPlan",
+    "unpooled.learning.prediction:TrainPlan",
     "unpooled.results.models:Model.trained",
     modes=[under_privacy("formula", "model", "family", "solver", "where", "seed")],
 )
@@ -43,7 +43,7 @@ def train(
     return run(train, locals())
 
 
-@analysis("unpooled.models.prediction:EvaluatePlan", _EVALUATION, modes=[under_privacy("model", "where")])
+@analysis("unpooled.learning.prediction:EvaluatePlan", _EVALUATION, modes=[under_privacy("model", "where")])
 def evaluate(
     model: Annotated["Model | GlmResult", Option("A trained model, or a binomial regression.")],
     federation: "Federation",
@@ -55,7 +55,7 @@ def evaluate(
     return run(evaluate, locals())
 
 
-@analysis("unpooled.models.prediction:CrossValidationPlan", _EVALUATION)
+@analysis("unpooled.learning.prediction:CrossValidationPlan", _EVALUATION)
 def cross_validate(
     federation: "Federation",
     formula: o.Formula,

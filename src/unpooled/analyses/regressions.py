@@ -32,7 +32,7 @@ _Cov = Annotated[
 
 
 @analysis(
-    "unpooled.models.regression:RegressionPlan",
+    "unpooled.regression.analysis:RegressionPlan",
     "unpooled.results.regressions:GlmResult",
     modes=(_PRIVATE, _AVERAGED, _QUICK),
     command=3,
@@ -72,7 +72,7 @@ def glm(
 
 
 @analysis(
-    "unpooled.models.survival.cox:CoxPlan",
+    "unpooled.regression.cox:CoxPlan",
     "unpooled.results.regressions:CoxResult",
     command=3.01,
     in_plan_files=True,

@@ -16,7 +16,7 @@ _Guarantee = Annotated["Privacy", Option("The guarantee.", "privacy")]
 _RELEASE = "unpooled.results.releases:Release"
 
 
-@analysis("unpooled.models.releases:CountPlan", _RELEASE, modes=[under_privacy("where")])
+@analysis("unpooled.description.private_counts:CountPlan", _RELEASE, modes=[under_privacy("where")])
 def count(federation: "Federation", *, privacy: _Guarantee, where: o.Where = None) -> "Release":
     """How many rows, or units of privacy, meet a condition.
 
@@ -28,7 +28,9 @@ def count(federation: "Federation", *, privacy: _Guarantee, where: o.Where = Non
     return run(count, locals())
 
 
-@analysis("unpooled.models.releases:AveragePlan", _RELEASE, modes=[under_privacy("column", "where")])
+@analysis(
+    "unpooled.description.private_counts:AveragePlan", _RELEASE, modes=[under_privacy("column", "where")]
+)
 def mean(
     federation: "Federation", column: _Column, *, privacy: _Guarantee, where: o.Where = None
 ) -> "Release":
@@ -37,7 +39,9 @@ def mean(
 
 
 @analysis(
-    "unpooled.models.releases:HistogramPlan", _RELEASE, modes=[under_privacy("column", "bins", "where")]
+    "unpooled.description.private_counts:HistogramPlan",
+    _RELEASE,
+    modes=[under_privacy("column", "bins", "where")],
 )
 def histogram(
     federation: "Federation",

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from unpooled.design.values import level_name
 from unpooled.errors import DataError, listing
+from unpooled.formula.values import level_name
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from unpooled.analyses.federation import Federation
     from unpooled.results.curves import CurvesResult, LogRankResult
 
-_CURVES = "unpooled.models.survival.curves:CurvePlan", "unpooled.results.curves:CurvesResult"
+_CURVES = "unpooled.description.survival_curves:CurvePlan", "unpooled.results.curves:CurvesResult"
 
 
 @analysis(*_CURVES, command=3.02, in_plan_files=True)
@@ -61,7 +61,7 @@ def cumulative_incidence(
 
 
 @analysis(
-    "unpooled.models.survival.curves:LogRankPlan",
+    "unpooled.description.survival_curves:LogRankPlan",
     "unpooled.results.curves:LogRankResult",
     command=3.04,
     in_plan_files=True,

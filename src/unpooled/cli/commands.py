@@ -60,7 +60,7 @@ def train(
         raise InputError("--folds judges a binomial model, and can't go with --out or --epsilon.")
     with rounds():
         from unpooled.analyses.prediction import cross_validate, train
-        from unpooled.models.architectures import GRU, MLP
+        from unpooled.learning.architectures import GRU, MLP
 
         kind = (
             GRU(options.events, *options.hidden[:1])

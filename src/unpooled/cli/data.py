@@ -12,7 +12,7 @@ from unpooled.errors import InputError
 
 if TYPE_CHECKING:
     from unpooled.analyses.federation import Federation
-    from unpooled.tables.reading import Reading
+    from unpooled.data.reading import Reading
 
 Files = Annotated[
     Path,
@@ -107,8 +107,8 @@ class Data:
 
     def reading(self) -> "Reading":
         """The file of options, with the command line's on top."""
+        from unpooled.data.reading import Reading
         from unpooled.storage import read_settings
-        from unpooled.tables.reading import Reading
 
         filed = read_settings(self.settings, Reading) if self.settings else Reading()
         steps = self._steps()

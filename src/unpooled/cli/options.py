@@ -10,7 +10,7 @@ from unpooled.errors import InputError
 
 if TYPE_CHECKING:
     from unpooled.estimation.privacy import Privacy
-    from unpooled.models.fedavg import FedAvg
+    from unpooled.learning.fedavg import FedAvg
 
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON, and nothing else.")]
 Seed = Annotated[int | None, Parameter(help="The seed of folds, imputations and solvers, but not of noise.")]
@@ -33,7 +33,7 @@ class SensitivityOptions:
     """How far external controls' outcomes may be off."""
 
     def asked(self) -> dict[str, Any] | bool:
-        from unpooled.design.values import read_number
+        from unpooled.formula.values import read_number
 
         given = {
             name: each
@@ -112,7 +112,7 @@ class SolverOptions:
     """The simulated chance that a site drops out of a round."""
 
     def fedavg(self) -> "FedAvg | None":
-        from unpooled.models.fedavg import FedAvg
+        from unpooled.learning.fedavg import FedAvg
 
         given = {name: each for name, each in asdict(self).items() if each is not None}
         return FedAvg(**{name: given[name] for name in given if name != "solver"}) if given else None

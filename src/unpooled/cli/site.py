@@ -73,8 +73,8 @@ def trust(*, config: Config = _HERE, fingerprint: str | None = None) -> None:
 def check(*, config: Config = _HERE) -> None:
     """Read the site's data as analyses will, and list the columns on offer. Nothing leaves."""
     from unpooled.report.layout import table
-    from unpooled.site.holdings import survey
     from unpooled.site.settings import Home
+    from unpooled.site.site_data import survey
 
     print(table(["column", "missing", "holds"], survey(config.parent, Home(config).settings())))
 
@@ -149,7 +149,7 @@ def answer(requests: Path, /, *, config: Config = _HERE, yes: bool = False, numb
         Also print every sum, as it is before masking.
     """
     from unpooled.report.disclosure import describe_reply, describe_scope
-    from unpooled.site.station import Station
+    from unpooled.site.server import Station
     from unpooled.storage import write_whole
     from unpooled.transports import folder
 
@@ -195,9 +195,10 @@ def serve(*, config: Config = _HERE, folder: Path | None = None) -> None:
     folder
         Watch this exchange folder, and connect to no server.
     """
-    from unpooled.site import approvals, holdings
+    from unpooled.site import approvals
+    from unpooled.site import site_data as holdings
+    from unpooled.site.server import Station
     from unpooled.site.settings import Home
-    from unpooled.site.station import Station
     from unpooled.storage import write_whole
     from unpooled.transports import folder as exchange
 

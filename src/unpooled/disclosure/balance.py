@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unpooled.design.expressions import columns_in
-from unpooled.design.factors import Categorical
-from unpooled.design.matrices import Design
-from unpooled.design.values import Floats, Mask
 from unpooled.disclosure.cells import small
 from unpooled.disclosure.suppression import hidden_levels
-from unpooled.queries.schema import Counts
+from unpooled.formula.expressions import columns_in
+from unpooled.formula.factors import Categorical
+from unpooled.formula.matrices import Design
+from unpooled.formula.values import Floats, Mask
+from unpooled.queries.setup import Counts
 
 
 def hidden_columns(

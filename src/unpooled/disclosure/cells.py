@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from unpooled.design.values import Mask
+from unpooled.formula.values import Mask
 
 T = TypeVar("T")
 

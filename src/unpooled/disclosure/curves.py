@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unpooled.design.values import Codes, Floats, Mask
 from unpooled.disclosure.cells import has_small, small
-from unpooled.models.survival.grids import thinned
-from unpooled.queries.life_tables import CENSORED, COMPETING, ENTERED, EVENTS, LifeTable
+from unpooled.estimation.time_grids import thinned
+from unpooled.formula.values import Codes, Floats, Mask
+from unpooled.queries.survival.life_tables import CENSORED, COMPETING, ENTERED, EVENTS, LifeTable
 
 
 def _spaced(counts: Floats, least: int, wanted: Iterable[int]) -> Codes:

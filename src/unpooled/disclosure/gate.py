@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from unpooled.design.expressions import SITE, Call, Expression, columns_in, walk
-from unpooled.design.matrices import Groups
 from unpooled.disclosure.limits import broken_rule, limits_of
 from unpooled.disclosure.policy import Policy
+from unpooled.engine.encoding import tag_of
+from unpooled.engine.releases import Cells
+from unpooled.engine.rounds import Query
+from unpooled.engine.selection import Selection
+from unpooled.engine.sums import PerSite, unmasked
 from unpooled.errors import PolicyError
+from unpooled.formula.expressions import SITE, Call, Expression, columns_in, walk
+from unpooled.formula.matrices import Groups
 from unpooled.numerics.draws import keys_of
-from unpooled.queries.encoding import tag_of
-from unpooled.queries.follow_up import MAX_INTERVALS, OnAxis
-from unpooled.queries.releases import Cells
-from unpooled.queries.rounds import Query
-from unpooled.queries.schema import Histogram
+from unpooled.queries.learning.training import Update
+from unpooled.queries.learning.trees import TreeHistograms
 from unpooled.queries.scope import Scope, SiteLabels, by_name, contents, expressions_in, reachable
-from unpooled.queries.selection import Selection
-from unpooled.queries.sums import PerSite, unmasked
-from unpooled.queries.training import Update
-from unpooled.queries.trees import TreeHistograms
+from unpooled.queries.setup import Histogram
+from unpooled.queries.survival.follow_up import MAX_INTERVALS, OnAxis
 
 ALONE = "Under the rule min_cell, no site gives sums over time for itself alone."
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.design.expressions import Expression, columns_in, is_fixed
-from unpooled.design.values import Codes, Floats, Labels, Mask
 from unpooled.disclosure.cells import small
 from unpooled.disclosure.policy import Policy
-from unpooled.queries.selection import Limits, Selection
+from unpooled.engine.selection import Limits, Selection
+from unpooled.formula.expressions import Expression, columns_in, is_fixed
+from unpooled.formula.values import Codes, Floats, Labels, Mask
 
 
 def limits_of(policy: Policy, selection: Selection) -> Limits:

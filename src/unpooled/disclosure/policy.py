@@ -5,8 +5,8 @@ from difflib import get_close_matches
 
 import msgspec
 
-from unpooled.design.expressions import SITE
 from unpooled.errors import InputError, PolicyError, listing
+from unpooled.formula.expressions import SITE
 from unpooled.privacy.accounting import calibrate
 from unpooled.queries.scope import Scope
 

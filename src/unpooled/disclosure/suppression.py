@@ -5,9 +5,9 @@ What is shown follows from a coarser table, with some levels and some sites merg
 
 import numpy as np
 
-from unpooled.design.values import Floats, Mask
 from unpooled.disclosure.cells import has_small, sites_apart, small
-from unpooled.queries.schema import Counts
+from unpooled.formula.values import Floats, Mask
+from unpooled.queries.setup import Counts
 
 
 def hidden_levels(counts: Floats, min_cell: int) -> Mask:

@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unpooled.design.factors import RARE, Categorical, Numeric
-from unpooled.design.values import Floats, in_order
 from unpooled.disclosure.cells import small
 from unpooled.disclosure.suppression import hidden_levels, shown_sites, totals_are_safe
-from unpooled.models import quartiles
-from unpooled.queries.summaries import Tallies
+from unpooled.estimation import quartiles
+from unpooled.formula.factors import RARE, Categorical, Numeric
+from unpooled.formula.values import Floats, in_order
+from unpooled.queries.table_one import Tallies
 
 Figures: TypeAlias = dict[str, Any]
 OTHER_SITES = "other sites"

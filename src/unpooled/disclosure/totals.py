@@ -3,13 +3,13 @@
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.factors import RARE, Categorical, Factor
-from unpooled.design.matrices import Design
-from unpooled.design.values import Floats, Mask
 from unpooled.disclosure.cells import has_small, small
+from unpooled.engine.rounds import Analysis, Sample, ask
 from unpooled.errors import DataError, PolicyError, listing
-from unpooled.queries.rounds import Analysis, Sample, ask
-from unpooled.queries.schema import ColumnSums, Counts, LevelCounts
+from unpooled.formula.factors import RARE, Categorical, Factor
+from unpooled.formula.matrices import Design
+from unpooled.formula.values import Floats, Mask
+from unpooled.queries.setup import ColumnSums, Counts, LevelCounts
 
 
 class FewEvents(PolicyError, DataError):

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from unpooled.design.values import Floats
 from unpooled.errors import InputError
+from unpooled.formula.values import Floats
 from unpooled.numerics.student import critical_value, two_sided_p
 
 T = TypeVar("T")

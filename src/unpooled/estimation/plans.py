@@ -10,16 +10,16 @@ from functools import cache
 from numbers import Integral
 from typing import Annotated, Any, Self, TypeAlias, TypeVar, get_type_hints
 
-from unpooled.design.expressions import Expression, call
-from unpooled.design.formulas import Terms, parse_covariates
-from unpooled.design.parsing import parse_rule, parse_variable
+from unpooled.engine.rounds import Analysis
 from unpooled.errors import InputError, check_keys
 from unpooled.estimation.estimates import combined
+from unpooled.estimation.imputation.models import Imputing
 from unpooled.estimation.pooling import rubin
 from unpooled.estimation.privacy import Privacy
-from unpooled.models.chains import Imputing
+from unpooled.formula.expressions import Expression, call
+from unpooled.formula.formulas import Terms, parse_covariates
+from unpooled.formula.parsing import parse_rule, parse_variable
 from unpooled.queries.imputation import MAX_IMPUTATIONS
-from unpooled.queries.rounds import Analysis
 from unpooled.queries.scope import Scope
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from unpooled.design.values import Floats
 from unpooled.estimation.estimates import Estimates
+from unpooled.formula.values import Floats
 from unpooled.numerics.clusters import satterthwaite
 from unpooled.numerics.student import wald_p
 

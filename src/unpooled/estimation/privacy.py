@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from unpooled.design.expressions import SITE, Call, Column, Constant, Expression, is_standardiser, walk
-from unpooled.design.values import in_order, level_name, read_number
+from unpooled.engine.guarantee import OTHER, Domain, Guarantee
 from unpooled.errors import InputError, check_choice, listing
+from unpooled.formula.expressions import SITE, Call, Column, Constant, Expression, is_standardiser, walk
+from unpooled.formula.values import in_order, level_name, read_number
 from unpooled.privacy.accounting import calibrate, epsilon_of
-from unpooled.queries.guarantee import OTHER, Domain, Guarantee
-from unpooled.queries.schema import MAX_LEVELS
 from unpooled.queries.scope import Scope
+from unpooled.queries.setup import MAX_LEVELS
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from unpooled.design.expressions import Expression
-from unpooled.design.values import Floats
 from unpooled.errors import DataError
 from unpooled.estimation.estimates import Estimates
+from unpooled.formula.expressions import Expression
+from unpooled.formula.values import Floats
 from unpooled.numerics.clusters import effective_clusters, jackknife
 from unpooled.queries.meat import Meat
 

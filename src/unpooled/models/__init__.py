@@ -1,1 +1,1 @@
-"""Regression analyses, and the set-up that every analysis shares."""
+"""Regression models as estimating equations: a file for each, and the closed list of them."""

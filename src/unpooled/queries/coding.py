@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from unpooled.design.values import Codes, Floats
-from unpooled.queries.sums import Sums
+from unpooled.engine.sums import Sums
+from unpooled.formula.values import Codes, Floats
 
 # At a site with this many rows, and this many that are not 0, two values are a code and not chance.
 _CODED_ROWS, _CODED_NONZERO = 20, 5

@@ -4,18 +4,18 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from unpooled.design.values import Floats
+from unpooled.engine.releases import Releases
+from unpooled.engine.rounds import Answer, drive
+from unpooled.engine.rows import Rows, Stride
+from unpooled.engine.sums import Sums, add
+from unpooled.formula.values import Floats
+from unpooled.models.equations import Scores
+from unpooled.models.glm import Glm
 from unpooled.numerics.families import LINKS, residuals
 from unpooled.numerics.linalg import gram, solve
 from unpooled.numerics.newton import Stopping, newton
-from unpooled.queries.equations import Scores
-from unpooled.queries.glm import Glm
-from unpooled.queries.propensities import SharedSlopes
+from unpooled.queries.effects.propensities import SharedSlopes
 from unpooled.queries.regression import ModelQuery, score_point
-from unpooled.queries.releases import Releases
-from unpooled.queries.rounds import Answer, drive
-from unpooled.queries.rows import Rows, Stride
-from unpooled.queries.sums import Sums, add
 
 if TYPE_CHECKING:
     AnyGlm = Glm

@@ -6,18 +6,18 @@ from typing import Annotated, ClassVar, NamedTuple
 import numpy as np
 from msgspec import Meta, structs
 
-from unpooled.design.expressions import Call, Column, Expression, Record
-from unpooled.design.factors import Categorical, Numeric
-from unpooled.design.matrices import Design, Groups
-from unpooled.design.values import Codes, Floats, Labels, Mask, Values
+from unpooled.engine.releases import Cells, Releases
+from unpooled.engine.rounds import Query
+from unpooled.engine.rows import Rows
+from unpooled.engine.selection import Selection
+from unpooled.formula.expressions import Call, Column, Expression, Record
+from unpooled.formula.factors import Categorical, Numeric
+from unpooled.formula.matrices import Design, Groups
+from unpooled.formula.values import Codes, Floats, Labels, Mask, Values
 from unpooled.numerics.constraints import TOLERANCE, adjusted, violations
 from unpooled.numerics.draws import uniform
 from unpooled.numerics.gaussians import softmax
-from unpooled.queries.membership import softmax_information
-from unpooled.queries.releases import Cells, Releases
-from unpooled.queries.rounds import Query
-from unpooled.queries.rows import Rows
-from unpooled.queries.selection import Selection
+from unpooled.queries.effects.membership import softmax_information
 
 MAX_IMPUTATIONS = 100
 

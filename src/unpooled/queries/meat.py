@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import Expression
-from unpooled.design.values import Codes, Floats
+from unpooled.engine.rows import Rows
+from unpooled.engine.sums import Sums
+from unpooled.formula.expressions import Expression
+from unpooled.formula.values import Codes, Floats
 from unpooled.numerics.clusters import means_left_out, members_of
-from unpooled.queries.rows import Rows
-from unpooled.queries.sums import Sums
 
 
 class Influences(NamedTuple):

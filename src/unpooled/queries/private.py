@@ -7,16 +7,16 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from msgspec import Meta
 
-from unpooled.design.values import Floats
+from unpooled.engine.guarantee import GuardedSelection, Positive
+from unpooled.engine.releases import Cells, Releases
+from unpooled.engine.rounds import Query
+from unpooled.engine.rows import Rows
 from unpooled.errors import PolicyError
+from unpooled.formula.values import Floats
 from unpooled.numerics import networks
 from unpooled.privacy import noise
-from unpooled.queries.guarantee import GuardedSelection, Positive
-from unpooled.queries.releases import Cells, Releases
-from unpooled.queries.rounds import Query
-from unpooled.queries.rows import Rows
-from unpooled.queries.statistics import Statistic
-from unpooled.queries.training import Turnout
+from unpooled.queries.learning.training import Turnout
+from unpooled.queries.private_statistics import Statistic
 
 
 def cost(queries: Iterable[Query[Any]]) -> float:

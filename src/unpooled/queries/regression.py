@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, ClassVar, Union
 
 from msgspec.structs import replace
 
-from unpooled.design.expressions import Expression
-from unpooled.design.matrices import Extended
-from unpooled.design.values import Floats
+from unpooled.engine.releases import Cells, Releases
+from unpooled.engine.rounds import Analysis, Answer, Query, Sample, ask
+from unpooled.engine.rows import Rows
+from unpooled.engine.sums import Sums
+from unpooled.formula.expressions import Expression
+from unpooled.formula.matrices import Extended
+from unpooled.formula.values import Floats
+from unpooled.models.closed_list import MODELS
+from unpooled.models.equations import Equations, Scores
 from unpooled.numerics.clusters import coefficients_left_out
 from unpooled.numerics.newton import Point
-from unpooled.queries.equations import Equations, Scores
+from unpooled.queries.effects.propensities import SharedSlopes
 from unpooled.queries.meat import Influences, Meat, meat
-from unpooled.queries.models import MODELS
-from unpooled.queries.propensities import SharedSlopes
-from unpooled.queries.releases import Cells, Releases
-from unpooled.queries.rounds import Analysis, Answer, Query, Sample, ask
-from unpooled.queries.rows import Rows
-from unpooled.queries.sums import Sums
 
 if TYPE_CHECKING:
     AnyModel = Equations

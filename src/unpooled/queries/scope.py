@@ -9,7 +9,11 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import (
+from unpooled.engine.encoding import canonical, tag_of
+from unpooled.engine.guarantee import Guarantee
+from unpooled.engine.rounds import Query, Sample
+from unpooled.errors import PolicyError
+from unpooled.formula.expressions import (
     SITE,
     Call,
     Column,
@@ -22,33 +26,19 @@ from unpooled.design.expressions import (
     evaluate,
     walk,
 )
-from unpooled.design.factors import RARE, is_site
-from unpooled.design.matrices import MAX_COLUMNS, Design, Groups
-from unpooled.design.values import Labels, Values, as_numbers
-from unpooled.errors import PolicyError
+from unpooled.formula.factors import RARE, is_site
+from unpooled.formula.matrices import MAX_COLUMNS, Design, Groups
+from unpooled.formula.values import Labels, Values, as_numbers
+from unpooled.models.site_coefficients import SiteCoefficients
 from unpooled.numerics.draws import keys_of
-from unpooled.queries import (
-    diagnostics,
-    effects,
-    glm_steps,
-    imputation,
-    influence,
-    inspection,
-    membership,
-    private,
-    regression,
-    schema,
-    site_effects,
-    summaries,
-    survival,
-    training,
-    trees,
-    trials,
-)
-from unpooled.queries.encoding import canonical, tag_of
-from unpooled.queries.guarantee import Guarantee
-from unpooled.queries.rounds import Query, Sample
-from unpooled.queries.site_coefficients import SiteCoefficients
+from unpooled.queries import data_quality as inspection
+from unpooled.queries import glm_steps, imputation, private, regression
+from unpooled.queries import setup as schema
+from unpooled.queries import table_one as summaries
+from unpooled.queries.effects import diagnostics, influence, membership, site_effects, trials
+from unpooled.queries.effects import scores as effects
+from unpooled.queries.learning import training, trees
+from unpooled.queries.survival import kinds as survival
 
 MAX_ROUNDS = 100
 

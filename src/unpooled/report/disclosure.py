@@ -5,18 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from unpooled.design.expressions import SITE, Call, Constant, Expression, columns_in
 from unpooled.disclosure.policy import Policy
+from unpooled.engine.encoding import decode, tag_of
+from unpooled.engine.shapes import Names, Own, Pooled, leaves, size
 from unpooled.estimation.privacy import statement
+from unpooled.formula.expressions import SITE, Call, Constant, Expression, columns_in
 from unpooled.privacy.accounting import epsilon_of
 from unpooled.privacy.masks import few_sites_note
-from unpooled.queries.encoding import decode, tag_of
 from unpooled.queries.scope import QUERIES, Scope, reachable
-from unpooled.queries.shapes import Names, Own, Pooled, leaves, size
 from unpooled.report.layout import paragraph, table
 from unpooled.site.approvals import Bundle
 from unpooled.site.log import Entry
-from unpooled.site.station import Released
+from unpooled.site.server import Released
 from unpooled.transports.messages import Heading
 from unpooled.transports.roster import Roster
 

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from unpooled.design.expressions import columns_in
-from unpooled.design.formulas import Terms, parse_covariates, parse_regression, variables_in
+from unpooled.formula.expressions import columns_in
+from unpooled.formula.formulas import Terms, parse_covariates, parse_regression, variables_in
 from unpooled.report.blocks import Block, Data, Table, Text
 from unpooled.report.estimates import Line, estimate_table, forest
 from unpooled.report.layout import number, p_value

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from unpooled.design.values import read_answer
 from unpooled.disclosure.table_one import OTHER_SITES, decimals
+from unpooled.formula.values import read_answer
 from unpooled.report.blocks import Block, Data, Marked, Table, Text
 from unpooled.report.material import Material, Part
 from unpooled.report.patients import absent

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from unpooled.data.reading import Reading
 from unpooled.errors import InputError, UnpooledWarning
+from unpooled.estimation.attrition import Flow
+from unpooled.estimation.imputation.chains import Imputations
 from unpooled.estimation.plans import Plan
 from unpooled.estimation.privacy import Spent
-from unpooled.models.flow import Flow
-from unpooled.models.imputation import Imputations
 from unpooled.privacy.masks import few_sites_note
 from unpooled.report.material import Material, Part
-from unpooled.tables.reading import Reading
 from unpooled.transports.traffic import Traffic
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
+from unpooled.description.data_quality import Checked
 from unpooled.estimation.plans import Plan
-from unpooled.models.differences import Checked
 from unpooled.results.base import Run, Shown
 
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unpooled.design.values import Floats
-from unpooled.models.survival.curves import Curve, CurvePlan, Curves, Ranks
-from unpooled.models.survival.times import checked_time
+from unpooled.description.survival_curves import Curve, CurvePlan, Curves, Ranks
+from unpooled.estimation.follow_up import checked_time
+from unpooled.formula.values import Floats
 from unpooled.numerics.student import critical_value, wald_p
 from unpooled.results.base import Result, Run, frame
 

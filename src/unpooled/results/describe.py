@@ -3,8 +3,8 @@
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-from unpooled.models.description import DescriptionPlan, Gathered
-from unpooled.models.table_one import figures
+from unpooled.description.table_one import figures
+from unpooled.description.table_one_rounds import DescriptionPlan, Gathered
 from unpooled.report.table_one import Grid, footnotes, main_table, site_table
 from unpooled.results.base import Result, Run
 

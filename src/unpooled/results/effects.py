@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unpooled.causal.contrasts import Effect
-from unpooled.causal.findings import Findings, SiteEffects
-from unpooled.causal.nuisance import outcome_model
-from unpooled.causal.plan import EffectPlan
-from unpooled.causal.private import PrivateFindings
-from unpooled.causal.subgroups import interaction_p
-from unpooled.causal.survival.curves import AdjustedCurve
-from unpooled.causal.survival.effect import SurvivalPlan
-from unpooled.causal.survival.estimates import SurvivalEffect
-from unpooled.causal.trials import TrialPlan
-from unpooled.design.formulas import written
+from unpooled.description.survival_curves import Curve
+from unpooled.effects.contrasts import Effect
+from unpooled.effects.findings import Findings, SiteEffects
+from unpooled.effects.nuisance import outcome_model
+from unpooled.effects.plan import EffectPlan
+from unpooled.effects.private import PrivateFindings
+from unpooled.effects.subgroups import interaction_p
+from unpooled.effects.survival.curves import AdjustedCurve
+from unpooled.effects.survival.effect import SurvivalPlan
+from unpooled.effects.survival.estimates import SurvivalEffect
+from unpooled.effects.trials import TrialPlan
 from unpooled.estimation.estimates import Estimate
-from unpooled.models.survival.curves import Curve
+from unpooled.formula.formulas import written
 from unpooled.results.base import Result, Run, frame
 from unpooled.results.curves import curve_columns, curve_frames
 from unpooled.results.overlap import Weighted

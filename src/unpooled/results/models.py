@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from unpooled.design.values import Floats
+from unpooled.data.reading import Reading
+from unpooled.engine.rows import Rows
 from unpooled.errors import StorageError
 from unpooled.estimation.plans import Plan
 from unpooled.estimation.privacy import Spent
-from unpooled.models.prediction import Fit, Judged, TrainPlan
+from unpooled.formula.values import Floats
+from unpooled.learning.prediction import Fit, Judged, TrainPlan
+from unpooled.models.glm import Glm
 from unpooled.numerics.families import LINKS
-from unpooled.queries.glm import Glm
-from unpooled.queries.learners import Learner
-from unpooled.queries.rows import Rows
+from unpooled.queries.learning.learners import Learner
 from unpooled.results.base import Result, Run, Shown, frame
 from unpooled.results.predicting import predict
 from unpooled.storage import write_whole
-from unpooled.tables.reading import Reading
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unpooled.causal.cohort import Cohort
-from unpooled.causal.overlap import Support, balance
-from unpooled.causal.pipeline import OverlapFindings
-from unpooled.causal.plan import EffectPlan
 from unpooled.disclosure.balance import hidden_columns
+from unpooled.effects.overlap import Support, balance
+from unpooled.effects.pipeline import OverlapFindings
+from unpooled.effects.plan import EffectPlan
+from unpooled.effects.prepared import Cohort
 from unpooled.results.base import Result, Run, frame
 
 if TYPE_CHECKING:

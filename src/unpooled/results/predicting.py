@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import SITE, columns_in
-from unpooled.design.values import Floats
+from unpooled.data import sources
+from unpooled.data.parts import Part
+from unpooled.data.reading import EVERY_COLUMN, Reading
+from unpooled.data.table import SegmentedTable, Unit
+from unpooled.engine.rounds import Sample
+from unpooled.engine.rows import Rows
+from unpooled.engine.selection import Selection, Workspace
 from unpooled.errors import InputError
-from unpooled.queries.equations import Equations
-from unpooled.queries.rounds import Sample
-from unpooled.queries.rows import Rows
+from unpooled.formula.expressions import SITE, columns_in
+from unpooled.formula.values import Floats
+from unpooled.models.equations import Equations
 from unpooled.queries.scope import expressions_in
-from unpooled.queries.selection import Selection, Workspace
-from unpooled.tables import sources
-from unpooled.tables.parts import Part
-from unpooled.tables.reading import EVERY_COLUMN, Reading
-from unpooled.tables.table import SegmentedTable, Unit
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -3,17 +3,17 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from unpooled.design.formulas import written
-from unpooled.design.values import Floats
 from unpooled.errors import InputError
 from unpooled.estimation.estimates import Estimates
+from unpooled.estimation.fitting import Regression, RegressionFit
 from unpooled.estimation.plans import Plan
-from unpooled.models.fitting import Regression, RegressionFit
-from unpooled.models.regression import RegressionPlan
-from unpooled.models.survival.cox import CoxFit, CoxPlan
+from unpooled.formula.formulas import written
+from unpooled.formula.values import Floats
+from unpooled.models.glm import Glm
 from unpooled.numerics.student import wald_p
-from unpooled.queries.glm import Glm
-from unpooled.queries.learners import Learner
+from unpooled.queries.learning.learners import Learner
+from unpooled.regression.analysis import RegressionPlan
+from unpooled.regression.cox import CoxFit, CoxPlan
 from unpooled.results.base import Result, Run, frame
 from unpooled.results.predicting import predict
 

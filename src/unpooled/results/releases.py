@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from unpooled.description.private_counts import NoisyFigures
 from unpooled.estimation.plans import Plan
-from unpooled.models.releases import NoisyFigures
 from unpooled.results.base import Result, Run, frame
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from unpooled.causal.contrasts import Effect, on_scale
-from unpooled.causal.findings import Findings, Fragility
-from unpooled.design.values import Floats
+from unpooled.effects.contrasts import Effect, on_scale
+from unpooled.effects.findings import Findings, Fragility
+from unpooled.formula.values import Floats
 
 
 def _means(effect: Effect) -> Floats:

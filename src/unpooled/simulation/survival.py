@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from unpooled.design.values import Codes, Floats
+from unpooled.formula.values import Codes, Floats
 from unpooled.numerics.families import expit
 from unpooled.numerics.gaussians import softmax
 

@@ -6,20 +6,20 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.design.expressions import SITE
 from unpooled.disclosure.gate import Gate
 from unpooled.disclosure.policy import Policy
+from unpooled.engine.guarantee import GuardedSelection
+from unpooled.engine.rounds import Round, Sample
+from unpooled.engine.rows import BLOCK, Rows
+from unpooled.engine.selection import Selection, Table, Workspace
+from unpooled.engine.streaming import Streamed, should_stream
 from unpooled.errors import PolicyError
-from unpooled.queries.guarantee import GuardedSelection
-from unpooled.queries.rounds import Round, Sample
-from unpooled.queries.rows import BLOCK, Rows
+from unpooled.formula.expressions import SITE
 from unpooled.queries.scope import (
     EFFECTS,
     Scope,
     kinds,
 )
-from unpooled.queries.selection import Selection, Table, Workspace
-from unpooled.queries.streaming import Streamed, should_stream
 from unpooled.site.threads import threads
 from unpooled.site.withholding import Without
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from unpooled.engine.encoding import decode
 from unpooled.errors import InputError
-from unpooled.queries.encoding import decode
 from unpooled.queries.scope import Scope
 from unpooled.site.log import Entry, Log
 from unpooled.site.settings import Home

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from unpooled.engine.encoding import encode
 from unpooled.errors import StorageError
-from unpooled.queries.encoding import encode
 from unpooled.storage import Database, now
 
 VERSION = 1

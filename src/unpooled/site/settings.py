@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from unpooled.data.reading import Reading
 from unpooled.disclosure.policy import Policy
 from unpooled.errors import InputError, StorageError
 from unpooled.privacy.keys import PrivateKey
 from unpooled.site.log import Entry, Log
 from unpooled.storage import Settings, read_settings, toml
-from unpooled.tables.reading import Reading
 from unpooled.transports.roster import check_name
 
 _TEMPLATE = """format = 1

@@ -4,9 +4,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from unpooled.design.values import Codes, Values
-from unpooled.queries.selection import Table
-from unpooled.queries.streaming import Streaming
+from unpooled.engine.selection import Table
+from unpooled.engine.streaming import Streaming
+from unpooled.formula.values import Codes, Values
 
 
 class Without:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from unpooled.design.expressions import Column
-from unpooled.design.formulas import parse_covariates
 from unpooled.errors import InputError, listing
+from unpooled.formula.expressions import Column
+from unpooled.formula.formulas import parse_covariates
 from unpooled.report.blocks import Data
 from unpooled.report.layout import paragraph, printable
 from unpooled.report.target import PROTOCOL, STATEMENTS

@@ -15,10 +15,10 @@ from msgspec import field
 from unpooled.analyses import DECLARATIONS
 from unpooled.analyses.calls import Call
 from unpooled.analyses.companions import EXTRAS, all_of
-from unpooled.design.parsing import parse_where
 from unpooled.errors import InputError, check_choice, check_keys, listing
 from unpooled.estimation.plans import record_of
 from unpooled.estimation.privacy import Privacy
+from unpooled.formula.parsing import parse_where
 from unpooled.privacy.accounting import calibrate, epsilon_of
 from unpooled.report.material import COMPANIONS
 from unpooled.report.target import PROTOCOL, STATEMENTS

@@ -7,9 +7,9 @@ from typing import Any
 from msgspec import field
 
 from unpooled.analyses.federation import Federation, Place, connect
+from unpooled.data.reading import Reading
 from unpooled.disclosure.policy import Policy
 from unpooled.errors import InputError, listing
-from unpooled.tables.reading import Reading
 
 
 def without_password(url: str) -> str:

@@ -13,8 +13,6 @@ import msgspec
 
 from unpooled.analyses.companions import companions, refused
 from unpooled.analyses.federation import Federation, Place, connect
-from unpooled.design.expressions import columns_in
-from unpooled.design.parsing import parse_variable
 from unpooled.errors import (
     InputError,
     StorageError,
@@ -25,6 +23,8 @@ from unpooled.errors import (
     listing,
 )
 from unpooled.estimation.privacy import statement
+from unpooled.formula.expressions import columns_in
+from unpooled.formula.parsing import parse_variable
 from unpooled.queries.scope import Scope
 from unpooled.report.composing import compose
 from unpooled.report.document import Report, check_page, fragment

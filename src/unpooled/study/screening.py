@@ -7,10 +7,10 @@ from typing import Any
 from unpooled.analyses.calls import Call
 from unpooled.analyses.descriptions import check
 from unpooled.analyses.federation import Federation
-from unpooled.design.expressions import SITE, columns_in
-from unpooled.design.formulas import parse_regression
-from unpooled.design.parsing import parse_variable
 from unpooled.errors import DataError
+from unpooled.formula.expressions import SITE, columns_in
+from unpooled.formula.formulas import parse_regression
+from unpooled.formula.parsing import parse_variable
 from unpooled.queries.scope import Scope, reachable
 from unpooled.study.plans import Step
 

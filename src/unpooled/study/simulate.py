@@ -12,8 +12,8 @@ import numpy as np
 
 from unpooled.analyses.effects import ate, trial_ate
 from unpooled.analyses.federation import Federation
-from unpooled.causal.trials import METHODS
 from unpooled.disclosure.policy import Policy
+from unpooled.effects.trials import METHODS
 from unpooled.errors import InputError, UnpooledError, UnpooledWarning, check_choice
 from unpooled.results.effects import AteResult
 from unpooled.simulation.designs import OVERLAPS, Simulated, design_a, design_b

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from unpooled.engine.encoding import decode, encode
+from unpooled.engine.shapes import Split
 from unpooled.errors import StorageError
-from unpooled.queries.encoding import decode, encode
-from unpooled.queries.shapes import Split
 from unpooled.storage import Database, now
 
 VERSION = 1

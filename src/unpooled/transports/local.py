@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from unpooled.disclosure.policy import Policy
-from unpooled.queries.rounds import Analysis, Round, drive
-from unpooled.queries.selection import Table
-from unpooled.queries.sums import parts
+from unpooled.engine.rounds import Analysis, Round, drive
+from unpooled.engine.selection import Table
+from unpooled.engine.sums import parts
 from unpooled.site.answering import Answerer
 from unpooled.site.threads import one_blas_thread
 from unpooled.transports.traffic import Traffic

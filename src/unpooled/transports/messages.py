@@ -11,12 +11,12 @@ import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
+from unpooled.engine.encoding import decode, encode
+from unpooled.engine.rounds import Query
+from unpooled.engine.shapes import Shape
 from unpooled.errors import TransportError
 from unpooled.privacy.keys import PrivateKey, is_signed
-from unpooled.queries.encoding import decode, encode
-from unpooled.queries.rounds import Query
 from unpooled.queries.scope import QUERIES, Scope
-from unpooled.queries.shapes import Shape
 from unpooled.transports.carrier import MAX_MESSAGE
 
 # A site of format 1 would ignore a field that it does not know. Its messages still read.

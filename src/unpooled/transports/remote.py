@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from unpooled.engine.encoding import alike, decode, encode
+from unpooled.engine.rounds import Analysis, Round, drive
+from unpooled.engine.shapes import join
 from unpooled.errors import DataError, PolicyError, StorageError, TransportError, UnpooledError
 from unpooled.privacy.keys import PrivateKey
-from unpooled.queries.encoding import alike, decode, encode
-from unpooled.queries.rounds import Analysis, Round, drive
 from unpooled.queries.scope import Scope
-from unpooled.queries.shapes import join
 from unpooled.transports import secure_sum
 from unpooled.transports.carrier import Carrier
 from unpooled.transports.folder import FolderCarrier

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from unpooled.engine.shapes import Pooled, Split, leaves, size, unite
 from unpooled.errors import DataError, TransportError
 from unpooled.privacy import ring
 from unpooled.privacy.keys import PrivateKey
 from unpooled.privacy.masks import mask
-from unpooled.queries.shapes import Pooled, Split, leaves, size, unite
 from unpooled.transports.carrier import MAX_MESSAGE
 from unpooled.transports.messages import Reply, Request
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from unpooled.design.matrices import Groups
+from unpooled.engine.rounds import Analysis, Round
+from unpooled.engine.sums import PerSite, unmasked
 from unpooled.errors import ConvergenceError, PolicyError
+from unpooled.formula.matrices import Groups
 from unpooled.queries.private import cost
-from unpooled.queries.rounds import Analysis, Round
 from unpooled.queries.scope import Scope, contents
-from unpooled.queries.sums import PerSite, unmasked
 
 T = TypeVar("T")
 

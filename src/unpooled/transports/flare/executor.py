@@ -11,7 +11,7 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
 
-from unpooled.site.station import Station
+from unpooled.site.server import Station
 from unpooled.transports.flare import job
 from unpooled.transports.flare.workspace import SITE_CONFIG
 

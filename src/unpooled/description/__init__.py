@@ -1,0 +1,1 @@
+"""Descriptive analyses: Table 1, data-quality checks, survival curves and private counts."""

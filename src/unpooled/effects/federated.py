@@ -1,0 +1,212 @@
+"""The federated estimate: local propensities aggregated by federation weights, checked for site effects."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple, Protocol, Self
+
+from unpooled.effects.contrasts import Effect
+from unpooled.effects.findings import Comparison, Findings, SiteEffects
+from unpooled.effects.fits import Crossed, Fits, Models, fit_folds
+from unpooled.effects.groups import Roster, choose_groups
+from unpooled.effects.means import WeightedMeans
+from unpooled.effects.overlap import Support, check_overlap
+from unpooled.effects.prepared import Cohort
+from unpooled.effects.site_test import LEVEL, SiteTest, run_site_test
+from unpooled.engine.rounds import Analysis, attempt, done, together
+from unpooled.errors import ConvergenceError, DataError, OverlapError
+
+_UNSETTLED = (
+    "Sites' outcomes differ beyond the covariates, and some site lacks overlap of its own. The adjusted "
+    "estimate then rests on a site shifting both arms' outcomes alike, which the data can't settle."
+)
+_HASTY = (
+    "With quick=True the site test runs on unconverged models and raises more false alarms, and only sites "
+    "with overlap of their own can be adjusted for."
+)
+_WIDENED = "The headline interval is widened to allow for the adjusted one, in case the test missed some."
+
+
+_CLUSTERED = "Each site has one arm, so the interval treats sites as the units, as in a cluster trial."
+
+
+class Outcome(Protocol):
+    """What an effect is on: a mean, or a time to an event."""
+
+    def fitted(self, cohort: Cohort) -> Analysis[Self]:
+        """Whatever it needs besides the models of the treatment, in the same rounds as those."""
+
+    def comparison(self, cohort: Cohort, models: Crossed) -> Comparison: ...
+
+    def test_sites(
+        self, cohort: Cohort, roster: Roster, folds: Sequence[Fits]
+    ) -> Analysis[SiteTest | None]: ...
+
+
+class _MeanOutcome:
+    def fitted(self, cohort: Cohort) -> Analysis[Self]:
+        return done(self)
+
+    def comparison(self, cohort: Cohort, models: Crossed) -> Comparison:
+        return WeightedMeans(cohort, models)
+
+    def test_sites(self, cohort: Cohort, roster: Roster, folds: Sequence[Fits]) -> Analysis[SiteTest | None]:
+        return run_site_test(cohort, roster, folds) if folds[0].test else done(None)
+
+
+_MEAN = _MeanOutcome()
+
+
+class _Variant(NamedTuple):
+    """The analysis with or without adjustment for site. Only one that weights anew has its own `support`."""
+
+    comparison: Comparison
+    support: Support | None
+    effect: Effect
+
+
+def analyse(cohort: Cohort, outcome: Outcome = _MEAN) -> Analysis[Findings]:
+    """Estimate the effect with and without adjustment for site, test for site effects, and choose."""
+    plan, roster = cohort.plan, choose_groups(cohort)
+    folds, outcome = yield from together(fit_folds(cohort, roster), outcome.fitted(cohort))
+    main, local = [each.main for each in folds], [each.local for each in folds]
+    within = (
+        [each.adjusted for each in folds if each.adjusted] if all(each.adjusted for each in folds) else []
+    )
+
+    def variant(models: Crossed, weighted: Crossed) -> Analysis[_Variant]:
+        """Lack of overlap is the first thing to report, and its sums share the estimate's first round."""
+        comparison = outcome.comparison(cohort, models)
+        support, effect = yield from together(
+            check_overlap(cohort, weighted, roster, local) if weighted else done(None), comparison.effect()
+        )
+        return _Variant(comparison, support, effect)
+
+    def adjusting() -> Analysis[tuple[_Variant | None, SiteTest | None]]:
+        # The G-formula uses no weights, so it needs no overlap within sites.
+        weighted = main if plan.estimator == "gformula" else within
+        found, test = yield from together(
+            attempt(variant(within, weighted), OverlapError, DataError, ConvergenceError)
+            if within
+            else done(None),
+            outcome.test_sites(cohort, roster, folds),
+        )
+        if not isinstance(found, _Variant) and not plan.quick:
+            models = _extrapolating(cohort, roster, main, within, test)
+            found = yield from attempt(variant(models, []), DataError) if models else done(None)
+        return found if isinstance(found, _Variant) else None, test
+
+    unadjusted, (adjusted, test) = yield from together(variant(main, main), adjusting())
+    return _chosen(cohort, roster, folds[0].weights, unadjusted, adjusted, test)
+
+
+def _chosen(
+    cohort: Cohort,
+    roster: Roster,
+    weights: str,
+    unadjusted: _Variant,
+    adjusted: _Variant | None,
+    test: SiteTest | None,
+) -> Findings:
+    plan, counts, (comparison, support, effect) = cohort.plan, cohort.flow.counts, unadjusted
+    within = adjusted is not None and adjusted.support is not None
+    verdict = _verdict(cohort, roster, test, adjusted, within)
+    if effect.contrasts.clusters == counts.sites and not counts.within:
+        verdict = SiteEffects("not tested", _CLUSTERED)
+    verdict = replace(verdict, unadjusted=effect, adjusted=adjusted.effect if adjusted else None)
+    notes, comparisons = [*effect.contrasts.notes], [comparison]
+    if verdict.use_adjusted and adjusted is not None:
+        effect, support, comparisons = adjusted.effect, adjusted.support or support, [adjusted.comparison]
+        lacking_an_arm = (~roster.arms[: len(roster.groups.own)].all(axis=1)).sum()
+        if plan.has_mean and (not within or lacking_an_arm > cohort.has_bystander):
+            notes.append(_UNSETTLED)
+    elif verdict.status == "passed" and adjusted and within and plan.weights == "auto":
+        # Site effects too small for the test still bias the estimate, and the adjusted one shows how far.
+        effect, verdict = (
+            effect.widened(adjusted.effect),
+            replace(verdict, reason=f"{verdict.reason} {_WIDENED}"),
+        )
+        comparisons.append(adjusted.comparison)
+    elif verdict.status == "rejected" or (
+        verdict.status == "untestable" and (counts.sites == 2 or not plan.has_mean)
+    ):
+        notes.append(verdict.reason)
+    if plan.quick and verdict.status == "rejected":
+        notes.append(_HASTY)
+    if "neural" in (weights, plan.outcome_model):
+        notes.append("With a network the interval may be too narrow. Compare with the default, or boosting.")
+    if weights in ("density", "mixture") and cohort.discrete:
+        notes.append("Gaussian densities describe discrete covariates poorly. Compare with weights='auto'.")
+    assert support is not None
+    return Findings(
+        cohort, effect, [*cohort.notes, *support.notes, *notes], comparisons, support, weights, verdict
+    )
+
+
+def _extrapolating(
+    cohort: Cohort, roster: Roster, main: Crossed, within: Crossed, test: SiteTest | None
+) -> list[Models]:
+    """Models that adjust for site where sites lack overlap of their own."""
+    if not within or test is None:
+        return []
+    # One shift for all of the other sites would adjust nothing among them.
+    many = roster.sizes[-1] > roster.sizes.sum() / 10
+    others_differ = roster.other_sites > 1 and (many or test.small_sites_differ)
+    # A site's shift in a subgroup would describe its patients there.
+    designs = filter(None, (*cohort.subgroups, cohort.modifiers))
+    withheld = any(design.without(roster.withheld).terms != design.terms for design in designs)
+    if within[0].outcomes and (others_differ or withheld):
+        return [replace(each, outcomes=own.outcomes) for each, own in zip(main, within, strict=True)]
+    shifts = [] if test.small_sites_differ or withheld else test.shifts
+    return [replace(each, shifts=own) for each, own in zip(main, shifts, strict=False)]
+
+
+def _verdict(
+    cohort: Cohort, roster: Roster, test: SiteTest | None, adjusted: object, within: bool
+) -> SiteEffects:
+    plan, counts = cohort.plan, cohort.flow.counts
+    if counts.sites - cohort.has_bystander == 1:
+        return SiteEffects(
+            "not tested", "One site has outcomes." if cohort.has_bystander else "There is one site."
+        )
+    if plan.site_effects == "none":
+        return SiteEffects("not tested", "Site effects are assumed absent, as asked.")
+    if plan.site_effects == "adjust" and adjusted is None:
+        raise OverlapError(
+            "There is no site-adjusted estimate: too few rows are at sites with both arms to tell site and "
+            "treatment apart. Use site_effects='test' or 'none'."
+        )
+
+    if plan.propensity is not None:
+        found = SiteEffects("not tested", "The propensity is known, so sites can't confound the effect.")
+    elif counts.sites == 2 and not counts.within:
+        reason = "No arm occurs at two sites, so site and treatment can't be told apart."
+        found = SiteEffects(
+            "untestable", f"{reason} The estimate assumes that the site has no effect of its own."
+        )
+    elif test is None:
+        found = SiteEffects("untestable", "Sites have too few comparable rows to test for site effects.")
+    elif test.p_value >= LEVEL:
+        reason = "The test found no site effects, so the estimate is not adjusted for site."
+        found = SiteEffects("passed", reason, False, test.p_value, external=test.external)
+    else:
+        reason = "The test found site effects, so the estimate is adjusted for site."
+        if adjusted is None:
+            reason = (
+                "Sites' outcomes differ beyond the covariates, but too few rows are at sites with both arms "
+                "to adjust for that. The estimate may be biased, and its interval too narrow."
+            )
+        found = SiteEffects("rejected", reason, adjusted is not None, test.p_value, external=test.external)
+
+    if plan.site_effects == "adjust":
+        return replace(found, use_adjusted=True, reason="The estimate is adjusted for site, as asked.")
+    if found.status == "passed" and within and plan.weights != "shared" and _mostly_tiny(roster):
+        reason = "The estimate is adjusted for site, since the test has little power at sites this small."
+        return replace(found, use_adjusted=True, reason=reason)
+    return found
+
+
+def _mostly_tiny(roster: Roster) -> bool:
+    rows = roster.sizes[-1]
+    return bool(
+        roster.other_sites >= 20 and rows < 50 * roster.other_sites and rows >= roster.sizes.sum() / 2
+    )

@@ -1,0 +1,221 @@
+"""Every model behind an effect, with and without adjustment for site, fitted in shared rounds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias, TypeVar
+
+from msgspec import structs
+
+from unpooled.effects.groups import Roster, for_adjustment, one_group
+from unpooled.effects.nuisance import (
+    Fitted,
+    Local,
+    fit_local,
+    fit_outcomes,
+    fit_recorded,
+    fit_shared_slopes,
+    local_models,
+)
+from unpooled.effects.prepared import Cohort
+from unpooled.effects.weights import Weights, fit_weights, uniform
+from unpooled.engine.rounds import Analysis, Fold, Sample, attempt, done, together
+from unpooled.errors import ConvergenceError
+from unpooled.formula.values import Floats
+from unpooled.numerics.steps import gather
+from unpooled.queries.effects.membership import FederationWeights
+from unpooled.queries.effects.outcomes import Outcomes
+from unpooled.queries.effects.propensities import KnownPropensity, Propensity
+from unpooled.queries.effects.scores import Estimator
+from unpooled.queries.effects.site_effects import Shifts, SiteModels
+from unpooled.queries.effects.weighting import Slopes, Target, Weigher
+
+T = TypeVar("T")
+
+
+def _model(fitted: Fitted[T] | None) -> T | None:
+    return fitted.model if fitted else None
+
+
+@dataclass(frozen=True)
+class Models:
+    """The fitted models behind one estimate.
+
+    With a `fold`, they were fitted without it, and score it alone.
+    """
+
+    local: Fitted[Propensity] | KnownPropensity
+    weights: Fitted[FederationWeights] | None = None
+    outcomes: Fitted[Outcomes] | None = None
+    shifts: Fitted[Shifts] | None = None
+    recorded: Fitted[Outcomes] | None = None
+    target: Fitted[Target] | None = None
+    fold: Fold | None = None
+
+    @property
+    def propensity(self) -> Propensity | KnownPropensity:
+        if isinstance(self.local, KnownPropensity):
+            return self.local
+        return self.local.model.aggregated(_model(self.weights))
+
+    def scored(self, sample: Sample) -> Sample:
+        return sample if self.fold is None else structs.replace(sample, fold=self.fold)
+
+    def weigher(self, cohort: Cohort) -> Weigher:
+        plan = cohort.plan
+        return Weigher(
+            plan.arm,
+            plan.estimand,
+            plan.trim,
+            self.propensity,
+            _model(self.target),
+            _model(self.recorded),
+        )
+
+    def estimator(self, cohort: Cohort) -> Estimator:
+        outcomes = self.outcomes.model if self.outcomes and cohort.plan.estimator != "ipw" else None
+        return Estimator(self.weigher(cohort), cohort.outcome, outcomes, _model(self.shifts))
+
+    def toward(self, gradient: Floats, slopes: Slopes) -> Slopes:
+        """The directions in which rows' scores move some estimates, whose `gradient` in the sums is given."""
+        return Slopes(
+            direction(self.local, gradient, slopes.local),
+            direction(self.weights or self.target, gradient, slopes.weights),
+            direction(self.recorded, gradient, slopes.recorded),
+        )
+
+
+Crossed: TypeAlias = Sequence[Models]
+"""The models for each fold, or one set for all rows."""
+
+
+def direction(fitted: object, gradient: Floats, derivatives: Floats | None) -> Floats | None:
+    if derivatives is None or not isinstance(fitted, Fitted) or fitted.bread is None:
+        return None
+    return fitted.bread((gradient @ derivatives).T).T
+
+
+@dataclass(frozen=True)
+class Fits:
+    """`adjusted` has each row's own propensity and site terms. `test` is what the site test needs.
+
+    `local` has each group's own propensity, and for the test `aggregated` has their average over groups.
+    """
+
+    main: Models
+    weights: str
+    local: Propensity | None = None
+    adjusted: Models | None = None
+    test: SiteModels | None = None
+    aggregated: Propensity | None = None
+
+
+def fit_folds(cohort: Cohort, roster: Roster) -> Analysis[list[Fits]]:
+    def without(fold: Fold | None) -> Analysis[Fits]:
+        fits = yield from fit_models(cohort.training(fold), roster.training(fold))
+        return replace(
+            fits,
+            main=replace(fits.main, fold=fold),
+            adjusted=fits.adjusted and replace(fits.adjusted, fold=fold),
+        )
+
+    plan = cohort.plan
+    return gather(without(plan.fold(place) if plan.folds else None) for place in range(plan.folds or 1))
+
+
+def fit_models(cohort: Cohort, roster: Roster) -> Analysis[Fits]:
+    return (_fit_both if cohort.plan.propensity is None else _fit_outcomes_only)(cohort, roster)
+
+
+def _can_adjust(cohort: Cohort) -> bool:
+    counts = cohort.flow.counts
+    return counts.sites - cohort.has_bystander > 1 and counts.within > 0
+
+
+def _target(cohort: Cohort, roster: Roster, weights: Weights) -> Fitted[Target] | None:
+    if cohort.plan.target is None:
+        return None
+    place = roster.groups.own.index(cohort.plan.target)
+    return Fitted(Target(roster.groups, place, weights.model, cohort.has_bystander), weights.bread)
+
+
+def _fit_outcomes_only(cohort: Cohort, roster: Roster) -> Analysis[Fits]:
+    """With a known propensity the site can't confound, so site terms are fitted only on request."""
+    plan = cohort.plan
+    assert plan.propensity is not None
+    adjusting = plan.site_effects == "adjust" and _can_adjust(cohort)
+    terms = [None, for_adjustment(cohort, roster)] if adjusting else [None]
+    fits, recorded, weights = yield from together(
+        gather(fit_outcomes(cohort, each) if plan.models_outcomes else done(None) for each in terms),
+        gather(fit_recorded(cohort, each) for each in terms),
+        fit_weights(cohort, roster, plan.weights)
+        if plan.target is not None and len(roster.groups) > 1
+        else done(uniform(cohort.propensity_design)),
+    )
+    main, *adjusted = (
+        Models(KnownPropensity(plan.propensity), None, fit, None, chance, _target(cohort, roster, weights))
+        for fit, chance in zip(fits, recorded, strict=True)
+    )
+    return Fits(main, "known", adjusted=adjusted[0] if adjusted else None)
+
+
+def _fit_both(cohort: Cohort, roster: Roster) -> Analysis[Fits]:
+    plan, count, everyone = cohort.plan, len(roster.groups), one_group(cohort)
+    shared = plan.weights == "shared" and count > 1
+    minding = plan.site_effects != "none" and cohort.flow.counts.sites - cohort.has_bystander > 1
+    testing, adjusting = minding and not plan.is_blind, minding and _can_adjust(cohort)
+    sites, by_site = cohort.without_columns(roster.withheld), for_adjustment(cohort, roster)
+    last, rest_differs = len(by_site.groups) - 1, by_site.other_sites > 1
+
+    def aggregating() -> Analysis[tuple[list[list[Local | None] | None], Weights, Models]]:
+        fits, weights = yield from together(
+            gather(
+                fit_local(sites, roster, group, plan.is_plain and not shared)
+                if minding or not shared
+                else done(None)
+                for group in range(count)
+            ),
+            fit_weights(sites, roster, "auto" if shared else plan.weights)
+            if count > 1 and (testing or not shared)
+            else done(uniform(sites.propensity_design)),
+        )
+        models = Models(local_models(sites, roster, fits), weights)
+        if sites is not cohort and not shared and isinstance(base := models.propensity, Propensity):
+            models = Models((yield from fit_shared_slopes(cohort, base)))
+        return fits, weights, models
+
+    (fits, weights, main), pooled, outcomes, recorded, *adjusted_fits = yield from together(
+        aggregating(),
+        fit_local(cohort, everyone, 0, plan.is_plain) if shared else done(None),
+        fit_outcomes(cohort) if (testing and plan.has_mean) or plan.models_outcomes else done(None),
+        fit_recorded(cohort),
+        *(
+            attempt(analysis, ConvergenceError) if adjusting and needed else done(None)
+            for analysis, needed in (
+                (fit_local(cohort, by_site, last, False, by_site=True), rest_differs),
+                (fit_outcomes(cohort, by_site), plan.models_outcomes),
+                (fit_recorded(cohort, by_site), True),
+            )
+        ),
+    )
+    local, target = local_models(sites, roster, fits), _target(cohort, roster, weights)
+    if shared:
+        main = Models(local_models(cohort, everyone, [pooled]))
+    main = replace(main, outcomes=outcomes, recorded=recorded, target=target)
+
+    adjusted = test = None
+    if adjusting and not any(isinstance(fit, Exception) for fit in adjusted_fits):
+        rest, site_outcomes, site_recorded = adjusted_fits
+        own = local_models(cohort, by_site, [*fits[:last], rest]) if rest_differs else local
+        adjusted = Models(own, None, site_outcomes, None, site_recorded, target)
+    aggregated = local.model.aggregated(weights.model) if testing else None
+    if aggregated and plan.has_mean:
+        bystander = target.model.place if target and cohort.has_bystander else None
+        test = SiteModels(aggregated, outcomes.model, bystander)
+    return Fits(
+        main,
+        "shared" if shared else weights.method,
+        local.model if minding or not shared else None,
+        adjusted,
+        test,
+        aggregated,
+    )

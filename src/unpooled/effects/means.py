@@ -1,0 +1,255 @@
+"""The effect on a mean under weights: AIPW, IPW or the G-formula, with errors that allow for every model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import structs
+
+from unpooled.disclosure.totals import check_cells
+from unpooled.effects.contrasts import Effect, compare, crude_means, effect_of
+from unpooled.effects.findings import Subgroups
+from unpooled.effects.fits import Crossed, Models, direction
+from unpooled.effects.nuisance import Fitted
+from unpooled.effects.overlap import weighted_rows
+from unpooled.effects.prepared import Cohort
+from unpooled.effects.subgroups import factor_of, from_means, large_enough
+from unpooled.engine.rounds import Analysis, ask, done, together
+from unpooled.engine.sums import add
+from unpooled.errors import DataError, InputError, OverlapError, listing
+from unpooled.estimation.estimates import Estimates, combined
+from unpooled.estimation.pooling import widened
+from unpooled.estimation.sandwich import sandwich
+from unpooled.formula.matrices import Design, Products
+from unpooled.formula.values import Floats
+from unpooled.numerics.clusters import FEWEST_CLUSTERS, effective_clusters
+from unpooled.numerics.linalg import independent, inverse
+from unpooled.numerics.steps import gather
+from unpooled.queries.effects.influence import Covariances, Influence, StackedScores
+from unpooled.queries.effects.scores import EffectScores, EffectSums, Totals
+from unpooled.queries.effects.weighting import Slopes
+from unpooled.queries.meat import Meat
+from unpooled.queries.setup import CrossProducts
+
+MAX_MODIFIERS = 16
+# With this many rows in each arm, leaving one out moves no model enough to be worth the work.
+_JACKKNIFE_ROWS = 20_000
+
+
+class Basis(NamedTuple):
+    """Columns b(x) on which each arm's outcomes are projected. For a mean, b is 1.
+
+    Sites weight their sums by the columns of `design`. `first` turns those into b, `pairs` into b b', and
+    `members` into the indicator of the rows behind each coefficient.
+    """
+
+    names: Sequence[str]
+    design: Design | Products | None
+    first: Floats
+    pairs: Floats
+    members: Floats
+
+    @classmethod
+    def of_levels(cls, design: Design | None = None) -> "Basis":
+        names = [""] if design is None else factor_of(design).levels
+        unit = np.eye(len(names))
+        return cls(names, design, unit, unit[:, None] * unit[:, :, None], unit)
+
+    @classmethod
+    def of_columns(cls, design: Design) -> "Basis":
+        """The design starts with an intercept."""
+        width, (left, right) = design.width, np.triu_indices(design.width)
+        pairs = np.zeros((width, width, len(left)))
+        pairs[left, right] = pairs[right, left] = np.eye(len(left))
+        return cls(design.names, Products(design), pairs[0], pairs, np.tile(pairs[0, 0], (width, 1)))
+
+
+@dataclass(frozen=True)
+class WeightedMeans:
+    """The comparison of mean outcomes under some fitted `models`."""
+
+    cohort: Cohort
+    models: Crossed
+
+    def effect(self) -> Analysis[Effect]:
+        cohort = self.cohort
+        bounded = cohort.binary or cohort.plan.measure != "difference"
+        (means, step), crude = yield from together(
+            self.arm_means(Basis.of_levels()), crude_means(cohort, cohort.outcome) if bounded else done(None)
+        )
+        effect = effect_of(cohort, means, crude)
+        if not cohort.plan.quick:
+            return effect
+        stepped = effect_of(cohort, replace(means, values=means.values + step), crude)
+        moved = abs(stepped.contrasts.values[0] - effect.contrasts.values[0])
+        return replace(stepped, last_step=float(moved / (stepped.contrasts.first.std_error or 1)))
+
+    def by_subgroup(self, levels: Design) -> Analysis[Subgroups]:
+        cohort = self.cohort
+        (means, _), crude, (weighted, kept) = yield from together(
+            self.arm_means(Basis.of_levels(levels)),
+            crude_means(cohort, cohort.outcome, factor_of(levels)),
+            weighted_rows(cohort, self.models, levels),
+        )
+        return from_means(cohort, means, crude, large_enough(cohort, weighted), kept)
+
+    def arm_means(self, basis: Basis) -> Analysis[tuple[Estimates, Floats]]:
+        """Each arm's coefficients on a basis, with the stacked sandwich, and the total of the influences.
+
+        It takes two rounds: the sums with their Jacobian, then each row's influence. A quick analysis has
+        one. Its models have not converged, so the influences add up to one Newton step.
+        """
+        cohort, plan = self.cohort, self.cohort.plan
+        asked = [
+            (each.scored(cohort.sample), structs.replace(each.estimator(cohort), lens=basis.design))
+            for each in self.models
+        ]
+        found, stacked = yield from together(
+            gather(ask(EffectScores(*each)) for each in asked),
+            ask(StackedScores(*asked[0])) if plan.quick else done(None),
+        )
+        totals = np.sum([each.totals for each in found], axis=0).reshape(1 + 3 * len(cohort.arms), -1)
+        values, gradient, shares = _projected(cohort, totals, basis)
+        directions = [
+            _directions(models, gradient, _over_folds(sums, found))
+            for models, sums in zip(self.models, found, strict=True)
+        ]
+        names = product(plan.arm_names, basis.names)
+        if stacked is not None:
+            parts = (gradient, *structs.astuple(directions[0].weighting), directions[0].outcomes)
+            bread = np.hstack([each for each in parts if each is not None])
+            return sandwich(names, values, stacked, bread, rows=cohort.n), bread @ stacked.total
+        inverses = _inverses(cohort, self.models[0], found[0])
+        queries = [
+            Influence(*each, toward, shares, basis.members, inverses, cohort.cluster)
+            for each, toward in zip(asked, directions, strict=True)
+        ]
+        meat: Meat = reduce(add, (yield queries))
+        check_clusters(cohort, meat)
+        if has_one_cluster(cohort, meat):  # Sites were taken for clusters, but one is nearly all of an arm.
+            meat = reduce(add, (yield [structs.replace(each, cluster=None) for each in queries]))
+        return sandwich(names, values, meat, rows=cohort.n, cluster=plan.cluster), meat.total
+
+
+def has_one_cluster(cohort: Cohort, meat: Meat) -> bool:
+    """Whether an arm's means all rest on next to one cluster."""
+    if meat.left_out is None:
+        return False
+    effective = effective_clusters(*meat.left_out.shares).reshape(len(cohort.arms), -1)
+    return bool((effective.max(axis=1) < FEWEST_CLUSTERS).any())
+
+
+def check_clusters(cohort: Cohort, meat: Meat) -> None:
+    if (asked := cohort.plan.cluster) is not None and has_one_cluster(cohort, meat):
+        raise DataError(f"An arm has only one cluster of {str(asked)!r}, so its error can't be estimated.")
+
+
+def projection(comparisons: Sequence[WeightedMeans], design: Design) -> Analysis[Estimates]:
+    """The best linear projection of patients' differences on some columns (Semenova and
+    Chernozhukov, 2021).
+    """
+    cohort = comparisons[0].cohort
+    if design.width > MAX_MODIFIERS:
+        raise InputError(f"modifiers has {design.width:,} columns, more than the limit of {MAX_MODIFIERS}.")
+    variants, products, _ = yield from together(
+        gather(each.arm_means(Basis.of_columns(design)) for each in comparisons),
+        ask(CrossProducts(cohort.sample, design)),
+        check_cells(cohort.sample, structs.replace(design, centres=()), cohort.flow.counts.min_cell),
+    )
+    if aliased := [name for name, kept in zip(design.names, independent(products), strict=True) if not kept]:
+        raise DataError(
+            f"The modifier {listing(aliased)} follows from the others, or never varies. Take it out."
+        )
+    uncentring = np.kron(np.eye(2), design.uncentring)
+    found = [
+        compare(
+            "difference",
+            replace(means.transformed(means.names, uncentring @ means.values, uncentring), df=means.df),
+            2,
+        )
+        for means, _ in variants
+    ]
+    return replace(combined(found, widened) if found[1:] else found[0], names=tuple(design.names))
+
+
+def _projected(cohort: Cohort, totals: Floats, basis: Basis) -> tuple[Floats, Floats, Floats]:
+    """Each arm's coefficients, their gradient in the totals, and what turns a weight into a leverage."""
+    plan, arms, width = cohort.plan, len(cohort.arms), len(basis.first)
+    at = Totals.of(arms)
+    if not totals[at.target].any() or not totals[at.weight].any(axis=1).all():
+        raise OverlapError("No rows of one arm carry any weight. Lower trim, or check the propensity.")
+    values = np.zeros((arms, width))
+    gradient = np.zeros((arms, width, *totals.shape))
+    shares = np.zeros((arms, totals.shape[1]))
+    for arm in range(arms):
+        ratios = [(at.predicted[arm], at.target)]
+        if plan.estimator != "gformula":
+            ratios.append((at.residual[arm], at.weight[arm] if plan.normalize else at.target))
+        for above, below in ratios:
+            inverted = inverse(basis.pairs @ totals[below])
+            ratio = inverted @ basis.first @ totals[above]
+            values[arm] += ratio
+            gradient[arm, :, above] += inverted @ basis.first
+            gradient[arm, :, below] -= inverted @ np.tensordot(ratio, basis.pairs, 1)
+        shares[arm] = np.tensordot(inverse(basis.pairs @ totals[at.weight[arm]]), basis.pairs)
+    return values.ravel(), gradient.reshape(arms * width, -1), shares
+
+
+def _over_folds(own: EffectSums, folds: list[EffectSums]) -> EffectSums:
+    """The Jacobian that a fold's rows act through. They fit the other folds' models, so it is theirs.
+
+    The mean over folds stands for each, except where the folds chose different kinds of weights.
+    """
+    if len(folds) == 1:
+        return own
+
+    def mean(ours: Floats | None, *theirs: Floats | None) -> Floats | None:
+        if ours is None:
+            return None
+        alike = [each for each in theirs if each is not None and each.shape == ours.shape]
+        return np.asarray(np.mean(alike, axis=0) * (len(folds) - 1))
+
+    slopes = Slopes(*map(mean, *(structs.astuple(each.weighting) for each in (own, *folds))))
+    shifts = None
+    if own.shifts is not None:
+        shifts = np.sum([each.shifts for each in folds if each.shifts is not None], axis=0)
+    return EffectSums(own.totals, slopes, mean(*(each.outcomes for each in (own, *folds))), shifts)
+
+
+def _directions(models: Models, gradient: Floats, sums: EffectSums) -> EffectSums:
+    """What turns a row's terms, and its score in each model, into its influence."""
+    outcomes = direction(models.outcomes, gradient, sums.outcomes)
+    shifts = direction(models.shifts, gradient, sums.shifts)
+    return EffectSums(gradient, models.toward(gradient, sums.weighting), outcomes, shifts)
+
+
+def _inverses(cohort: Cohort, models: Models, sums: EffectSums) -> Covariances | None:
+    """What a one-step jackknife needs. A plain or a known propensity asks for the textbook sandwich."""
+    plan, local = cohort.plan, models.local
+    if plan.is_plain or not isinstance(local, Fitted) or plan.estimator == "gformula":
+        return None
+    if cohort.arms.min() >= _JACKKNIFE_ROWS:
+        return None
+    if plan.folds or local.bread is None:
+        return Covariances(normalized=plan.normalize)
+
+    def inverted(fitted: Fitted[object] | None, derivatives: Floats | None) -> Floats | None:
+        if derivatives is None or fitted is None or fitted.bread is None:
+            return None
+        return fitted.bread(np.eye(derivatives.shape[1]))
+
+    # Each group's model is fitted apart, so the whole inverse is made of blocks.
+    whole, blocks, start = inverted(local, sums.weighting.local), [], 0
+    assert whole is not None
+    for model in local.model.each.values():
+        places = start + np.arange(model.coefficients.size).reshape(model.coefficients.shape)
+        blocks.append(whole[places[:, :, None], places[:, None]])
+        start += places.size
+    weights, outcomes = (
+        inverted(models.weights, sums.weighting.weights),
+        inverted(models.outcomes, sums.outcomes),
+    )
+    return Covariances(blocks[0], weights, outcomes, plan.normalize, tuple(blocks[1:]))

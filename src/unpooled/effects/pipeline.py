@@ -1,0 +1,155 @@
+"""The one pipeline of every effect: set up, compare the arms, and then look at subgroups and sensitivity.
+
+A kind of effect is a plan that says how to `compare`.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from unpooled.effects import federated, meta, private
+from unpooled.effects import sensitivity as fragility
+from unpooled.effects.complete_cases import heavy_loss
+from unpooled.effects.findings import Findings
+from unpooled.effects.fits import fit_folds
+from unpooled.effects.groups import choose_groups
+from unpooled.effects.means import WeightedMeans, projection
+from unpooled.effects.overlap import Support, check_overlap
+from unpooled.effects.plan import EffectPlan
+from unpooled.effects.prepared import Cohort, assemble, check_treatment, with_levels
+from unpooled.effects.subgroups import subgroups
+from unpooled.engine.look_ahead import scouted
+from unpooled.engine.rounds import Analysis, done, together
+from unpooled.estimation.attrition import Flow
+from unpooled.estimation.fitting import quick_note
+from unpooled.formula.formulas import written
+from unpooled.numerics.steps import gather
+from unpooled.queries.scope import Scope
+
+
+@dataclass(kw_only=True)
+class Pipeline(EffectPlan):
+    def compare(self, scope: Scope) -> Analysis[Findings]:
+        """The headline, with the comparisons behind it."""
+        raise NotImplementedError
+
+    def analyse(self, scope: Scope) -> Analysis[Any]:
+        plan = yield from with_levels(self, scope.sample)
+        # Under a policy, a named treatment's levels may take a second round to confirm. Nothing waits for it.
+        _, findings = yield from together(check_treatment(plan, scope.sample), plan.compare(scope))
+        return findings
+
+    def pool(self, found: Sequence[Any]) -> Any:
+        """Each imputation makes its own choice about sites.
+
+        The checks shown are of one with the commonest.
+        """
+        choices = [
+            each.site_effects and (each.site_effects.status, each.site_effects.use_adjusted) for each in found
+        ]
+        commonest, count = Counter(choices).most_common(1)[0]
+        typical = found[choices.index(commonest)]
+        pooled = super().pool([typical, *(each for each in found if each is not typical)])
+        if len({choice[1] for choice in choices if choice}) < 2:
+            return pooled
+        note = (
+            f"The site test's finding held in {count} of {len(found)} imputations. Each one's choice is "
+            "pooled."
+        )
+        return replace(pooled, notes=[*pooled.notes, note])
+
+
+def looking_closer(headline: Analysis[Findings]) -> Analysis[Findings]:
+    """Add the subgroups, the projection and the sensitivity analyses that the plan asks for."""
+    findings: Findings = yield from headline
+    cohort, comparisons = replace(findings.cohort, notes=[]), findings.comparisons
+    plan, means = cohort.plan, [each for each in comparisons if isinstance(each, WeightedMeans)]
+    groups, projected, fragile = yield from together(
+        gather(subgroups(cohort, comparisons, levels) for levels in cohort.subgroups),
+        projection(means, cohort.modifiers) if cohort.modifiers else done(None),
+        fragility.probe(findings, means, plan.sensitivity) if plan.sensitivity else done(None),
+    )
+    return replace(
+        findings,
+        subgroups={variable.label: found for variable, found in zip(plan.subgroups, groups, strict=True)},
+        projection=projected,
+        fragility=fragile,
+        notes=[*findings.notes, *cohort.notes],
+    )
+
+
+@dataclass(kw_only=True)
+class MeanPlan(Pipeline):
+    """The effect on a mean or a risk, in observational data."""
+
+    @property
+    def scope(self) -> Scope:
+        return self.weighted_scope(
+            f"The effect of {self.treatment} on {self.outcome}, with the models {self.propensity_formula} "
+            f"and {self.outcome} ~ {written(self.outcome_terms)}"
+        )
+
+    def analyse(self, scope: Scope) -> Analysis[Any]:
+        return private.analyse(self, scope) if self.privacy else super().analyse(scope)
+
+    def compare(self, scope: Scope) -> Analysis[Findings]:
+        cohort = yield from assemble(self, scope)
+        strategy = federated.analyse if self.strategy == "federated" else meta.analyse
+        if self.quick:
+            # Scouts skip the round that evaluates the models, and so fetch the effect's sums in that same
+            # round.
+            scouts = [strategy(replace(cohort, candidate=each)) for each in ("membership", "density")]
+            findings: Findings = yield from scouted(strategy(cohort), scouts)
+            note = quick_note(findings.effect.last_step or 0.0, "the estimate")
+            return replace(findings, notes=[*findings.notes, note])
+        findings, without = yield from together(
+            looking_closer(strategy(cohort)),
+            fragility.leave_out(cohort, self.sensitivity) if self.sensitivity else done({}),
+        )
+        found: Findings = findings
+        return replace(found, fragility=found.fragility and replace(found.fragility, without=without))
+
+
+@dataclass(frozen=True)
+class OverlapFindings:
+    cohort: Cohort
+    support: Support
+    weights: str
+    notes: list[str]
+
+    @property
+    def flow(self) -> Flow:
+        return self.cohort.flow
+
+
+@dataclass(kw_only=True)
+class OverlapPlan(Pipeline):
+    """Overlap and balance alone. A lack of overlap is a finding here, and no error."""
+
+    def __post_init__(self) -> None:
+        self.outcome_covariates, self.site_effects, self.missing = ((),), "none", "drop"
+        super().__post_init__()
+
+    @property
+    def is_blind(self) -> bool:
+        return True
+
+    @property
+    def scope(self) -> Scope:
+        return self.weighted_scope(
+            f"Overlap and balance, with no outcome, under the model {self.propensity_formula}"
+        )
+
+    def compare(self, scope: Scope) -> Analysis[Any]:
+        cohort = yield from assemble(self, scope)
+        roster = choose_groups(cohort)
+        folds = yield from fit_folds(cohort, roster)
+        models, local = [each.main for each in folds], [each.local for each in folds]
+        support = yield from check_overlap(cohort, models, roster, local, refuse=False)
+        notes = [*cohort.notes, *support.failures, *support.notes]
+        if loss := heavy_loss(cohort.flow, cohort.sample, self.arm_labels):
+            notes.append(
+                f"{loss} These checks are of the rest, and an effect will need a choice of missing=."
+            )
+        return OverlapFindings(cohort, support, folds[0].weights, notes)

@@ -1,0 +1,82 @@
+"""How a model adjusts for site. Nothing about a site need leave it, so no policy can cost the adjustment.
+
+A site with a label has an indicator, or a propensity model of its own. Any other solves for its own intercept
+and, if it is large, for its own slopes. Free intercepts at many small sites would be biased, so those have
+their treated share and covariate means as columns instead (Mundlak's device).
+"""
+
+import numpy as np
+from msgspec.structs import replace
+
+from unpooled.effects.groups import ROWS_A_COLUMN, Roster
+from unpooled.effects.prepared import Cohort
+from unpooled.formula.factors import Numeric
+from unpooled.formula.matrices import SMALL_SITE, Design, SiteTerms
+from unpooled.models.site_coefficients import FEWEST_IN_AN_ARM, SiteCoefficients
+
+# A normal prior with a standard deviation of 2.5 for each standardised coefficient. It keeps a separated fit
+# finite, and is worth less than one patient.
+WEAK_RIDGE = 1 / 2.5**2
+# Sums of fewer sites' means could be solved for each site's.
+_MANY_SMALL_SITES = 5
+
+
+def propensity_terms(cohort: Cohort, roster: Roster) -> tuple[SiteTerms, SiteCoefficients | None]:
+    """For the sites without a label. Their slopes' departures from the shared ones add up to a prior variance
+    of about 1 in the log-odds.
+    """
+    design = cohort.propensity_design
+    terms = SiteTerms(roster.groups, _means(cohort, roster, design), indicators=False)
+    if (intercepts := _intercepts(cohort, roster)) is None:
+        return terms, None
+    slopes, fewest = design.width - 1, max(ROWS_A_COLUMN * design.width, SMALL_SITE + 1)
+    if roster.sizes[-1] < fewest:
+        return terms, intercepts
+    return terms, replace(
+        intercepts,
+        design=design,
+        precisions=(WEAK_RIDGE, *[float(slopes)] * slopes),
+        fewest_rows=(*intercepts.fewest_rows, *[fewest] * slopes),
+    )
+
+
+def outcome_terms(cohort: Cohort, roster: Roster) -> tuple[SiteTerms, SiteCoefficients | None]:
+    """The G-formula has no weights to correct its model, so there the effect too may differ by site."""
+    terms = SiteTerms(roster.groups, _means(cohort, roster, cohort.outcome_design))
+    own = _intercepts(cohort, roster)
+    if cohort.plan.estimator != "gformula":
+        return terms, own
+    both_arms = np.flatnonzero(roster.arms.min(axis=1) >= FEWEST_IN_AN_ARM).tolist()
+    return (
+        replace(terms, arm=cohort.plan.arm, own_effects=tuple(both_arms[1:])),
+        own and replace(own, precisions=(WEAK_RIDGE, WEAK_RIDGE), by_arm=True),
+    )
+
+
+def _intercepts(cohort: Cohort, roster: Roster) -> SiteCoefficients | None:
+    many_small = roster.small_others >= _MANY_SMALL_SITES
+    if roster.other_sites < 2 or (many_small and roster.small_others == roster.other_sites):
+        return None
+    fewest = SMALL_SITE + 1 if many_small else 1
+    return SiteCoefficients(
+        roster.groups,
+        Design(((),)),
+        (WEAK_RIDGE,),
+        (fewest,),
+        cohort.plan.arm,
+        fold=cohort.sample.fold,
+        host=roster.host,
+    )
+
+
+def _means(cohort: Cohort, roster: Roster, design: Design) -> Design:
+    if roster.small_others < _MANY_SMALL_SITES:
+        return Design(())
+    others = range(1, len(cohort.arms))
+    shares = (roster.arms[-1, 1:] / roster.sizes[-1]).tolist()
+    return Design(
+        (*design.terms, *((Numeric("treated share", cohort.plan.in_arm(arm)),) for arm in others)),
+        (*design.centres, *shares),
+        (*design.scales, *[0.1] * len(shares)),
+        (*(len(design.centres) + arm - 1 for arm in others), *(design.kept or ())[1:]),
+    )

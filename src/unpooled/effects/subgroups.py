@@ -1,0 +1,84 @@
+"""The effect in subgroups, whatever the outcome, and the test that they share one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from unpooled.disclosure.totals import few_events
+from unpooled.effects.contrasts import Crude, compare, in_range, with_uniform_arms
+from unpooled.effects.findings import Comparison, Subgroups
+from unpooled.effects.prepared import Cohort
+from unpooled.engine.rounds import Analysis
+from unpooled.errors import InputError, listing
+from unpooled.estimation.estimates import Estimates, combined
+from unpooled.estimation.pooling import widened
+from unpooled.formula.factors import Categorical
+from unpooled.formula.matrices import Design
+from unpooled.formula.values import Floats, Mask
+from unpooled.numerics.linalg import solve
+from unpooled.numerics.steps import gather
+from unpooled.numerics.student import wald_p
+
+MAX_SUBGROUPS = 50
+# With fewer rows in an arm, a subgroup's error can't be trusted.
+_FEWEST_ROWS = 10
+
+
+def factor_of(levels: Design) -> Categorical:
+    ((factor,),) = levels.terms
+    assert isinstance(factor, Categorical)
+    return factor
+
+
+def subgroups(cohort: Cohort, comparisons: Sequence[Comparison], levels: Design) -> Analysis[Subgroups]:
+    """The headline's models serve every level. A second comparison is a rival, as it was for the headline."""
+    factor = factor_of(levels)
+    if not 2 <= len(factor.levels) <= MAX_SUBGROUPS:
+        raise InputError(
+            f"Subgroups need 2 to {MAX_SUBGROUPS} levels, and {factor.label!r} has {len(factor.levels):,}. "
+            "Band a number, as in I(age >= 65), or give it to modifiers."
+        )
+    found, *rivals = yield from gather(each.by_subgroup(levels) for each in comparisons)
+    contrasts = combined([found.contrasts, rivals[0].contrasts], widened) if rivals else found.contrasts
+    kept = {level for _, level in contrasts.names}
+    sizes = {level: size for level, size in found.sizes.items() if level in kept}
+    if absent := [level for level in factor.levels if level not in kept]:
+        cohort.notes.append(
+            f"Level {listing(absent)} of {factor.label!r} has too few rows or events in an arm for an effect."
+        )
+        sizes = {} if cohort.flow.counts.min_cell else sizes  # The total less these would count the rest.
+    return Subgroups(contrasts, found.contrasts.take(contrasts.names), sizes)
+
+
+def large_enough(cohort: Cohort, counts: Floats) -> Mask:
+    """Which levels have the rows for an effect, from their `counts` by arm."""
+    return np.asarray(counts.min(axis=0) >= max(_FEWEST_ROWS, cohort.flow.counts.min_cell))
+
+
+def from_means(cohort: Cohort, means: Estimates, crude: Crude, usable: Mask, sizes: Floats) -> Subgroups:
+    """Subgroups' effects on a mean. The `means` are named by arm and level."""
+    measure, arms = cohort.plan.measure, len(cohort.arms)
+    levels = [level for _, level in means.names[: len(usable)]]
+    means = with_uniform_arms(cohort, means, crude)
+    usable = usable & in_range(measure, means, crude).all(axis=0)
+    usable &= means.variances.reshape(arms, -1).any(axis=0)
+    if cohort.binary:
+        usable &= ~few_events(crude.sizes, crude.means, cohort.flow.counts.min_cell).any(axis=0)
+    kept = {
+        level: round(size) for level, size, use in zip(levels, sizes.tolist(), usable, strict=True) if use
+    }
+    contrasts = compare(measure, means.take(name for name in means.names if name[1] in kept), arms)
+    return Subgroups(replace(contrasts, notes=()), contrasts, kept)
+
+
+def interaction_p(found: Subgroups) -> float | None:
+    """Wald's test that each contrast is the same in every level."""
+    contrasts = found.unwidened
+    levels = len({level for _, level in contrasts.names})
+    if levels < 2:
+        return None
+    differences = np.kron(np.eye(len(contrasts.names) // levels), np.diff(np.eye(levels), axis=0))
+    gaps = differences @ contrasts.values
+    statistic = float(gaps @ solve(differences @ contrasts.covariance @ differences.T, gaps))
+    return wald_p(statistic, len(gaps), float(np.minimum(found.contrasts.df, 1e9).mean()))

@@ -1,0 +1,232 @@
+"""The federation weights P(site | x), by each method, and the choice among them."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from unpooled.effects import learning
+from unpooled.effects.groups import AUTO_PARAMETERS, Roster
+from unpooled.effects.nuisance import Bread, Fitted, bread_of, stacked
+from unpooled.effects.prepared import Cohort
+from unpooled.effects.site_terms import WEAK_RIDGE
+from unpooled.engine.rounds import Analysis, ask, attempt, done
+from unpooled.errors import ConvergenceError, DataError, InputError
+from unpooled.estimation.fitting import stride_for
+from unpooled.formula.matrices import Design, Layer, Products
+from unpooled.formula.values import Floats
+from unpooled.numerics import gaussians
+from unpooled.numerics.linalg import inverse, solve
+from unpooled.numerics.newton import CHECKED, NUISANCE, PRECISE, Point, Stopping, newton
+from unpooled.numerics.steps import gather
+from unpooled.queries.effects.membership import (
+    MAX_COMPONENTS,
+    Density,
+    DensityLoss,
+    DensitySums,
+    FederationWeights,
+    MembershipScore,
+)
+from unpooled.queries.learning.learners import Membership
+from unpooled.queries.setup import CrossProducts
+
+# Squares and products are many, so their prior is tighter than the slopes'.
+_PRODUCT_RIDGE = 4.0
+_MAX_PRODUCTS = 1_000
+_AUTO_DENSITY_SITES = 20
+# Until the last step, this many rows for each parameter give a Hessian that is good enough.
+_HESSIAN_ROWS = 200
+# Rivals' losses often differ by hundreds. If they differ by less than a few, it matters little which wins.
+_RACING = Stopping(
+    converged=100.0, separated=NUISANCE.separated, evaluations=NUISANCE.evaluations, rough=True
+)
+_CLOSE = replace(_RACING, converged=4.0)
+
+
+@dataclass(frozen=True)
+class Weights(Fitted[FederationWeights]):
+    """`loss` estimates the log-loss of the site label in new rows.
+
+    An unfinished fit may lower it by what is `left`.
+    """
+
+    method: str
+    loss: float
+    left: float = 0.0
+
+
+def fit_weights(cohort: Cohort, roster: Roster, method: str) -> Analysis[Weights]:
+    design = cohort.propensity_design
+    if method == "auto":
+        return (yield from _best(cohort, roster))
+    if method == "membership":
+        return (yield from _membership(cohort, roster, design, False, PRECISE))
+    if method == "neural":
+        hidden = yield from learning.features(cohort, Membership(design, roster.groups))
+        return (yield from _membership(cohort, roster, hidden, True, NUISANCE))
+    if Products(design).width > _MAX_PRODUCTS:
+        raise InputError(f"weights={method!r} has a limit of 43 covariate columns. Use weights='auto'.")
+    if method == "quadratic":
+        return (yield from _membership(cohort, roster, Products(design), True, NUISANCE))
+    return (yield from _densities(cohort, roster, mixture=method == "mixture"))
+
+
+def _best(cohort: Cohort, roster: Roster) -> Analysis[Weights]:
+    """The candidates race until their losses are known well enough, and only the winner is finished."""
+    design, products = cohort.propensity_design, Products(cohort.propensity_design)
+    candidates = {"membership": _membership(cohort, roster, design, True, _RACING)}
+    if design.width > 1 and products.width <= min(roster.allowance.min(), _MAX_PRODUCTS):
+        if (len(roster.groups) - 1) * products.width <= AUTO_PARAMETERS and not cohort.plan.quick:
+            candidates["quadratic"] = _membership(cohort, roster, products, True, _RACING)
+        if not cohort.discrete and len(roster.groups) <= _AUTO_DENSITY_SITES:
+            candidates["density"] = _densities(cohort, roster, mixture=False)
+    linear, *rivals = candidates.values()
+    if cohort.candidate:
+        return (yield from candidates.get(cohort.candidate, linear))
+    fits = yield from gather([linear, *(attempt(each, ConvergenceError, DataError) for each in rivals)])
+    running = [fit for fit in fits if isinstance(fit, Weights)]
+    for stopping in (_CLOSE, NUISANCE):
+        best = min(running, key=lambda fit: fit.loss)
+        running = [
+            fit for fit in running if fit is best or (stopping == _CLOSE and fit.loss - fit.left < best.loss)
+        ]
+        running = yield from gather(
+            _further(cohort, roster, fit, stopping if running[1:] else NUISANCE) for fit in running
+        )
+    return running[0]
+
+
+def _further(cohort: Cohort, roster: Roster, fit: Weights, stopping: Stopping) -> Analysis[Weights]:
+    if fit.left <= stopping.converged:
+        return done(fit)
+    return _membership(cohort, roster, fit.model.design, True, stopping, fit.model.coefficients[1:])
+
+
+def _membership(
+    cohort: Cohort,
+    roster: Roster,
+    design: Design | Layer | Products,
+    ridge: bool,
+    stopping: Stopping,
+    start: Floats | None = None,
+) -> Analysis[Weights]:
+    count, width = len(roster.groups), design.width
+    null = np.zeros((count - 1, width))
+    null[:, 0] = np.log(roster.sizes[1:] / roster.sizes[0])
+    ceiling = -1.05 * float(roster.sizes @ np.log(roster.sizes / roster.sizes.sum()))
+
+    def model(theta: Floats) -> FederationWeights:
+        return FederationWeights(
+            design, np.r_[np.zeros(width), theta].reshape(count, width), np.arange(count)
+        )
+
+    def evaluate(theta: Floats, likely_last: bool) -> Analysis[Point]:
+        exact = likely_last or cohort.flow.counts.min_cell
+        stride = 1 if exact else stride_for(cohort.n, _HESSIAN_ROWS * len(theta))
+        sums = yield from ask(MembershipScore(cohort.sample, roster.groups, model(theta), stride))
+        # Discriminants that do worse than knowing nothing are no start at all.
+        astray = guessed and sums.loss > ceiling and np.array_equal(theta, first)
+        return Point(np.inf if astray else sums.loss, sums.score, sums.information, rough=stride > 1)
+
+    averaging = cohort.plan.solver is not None and not isinstance(design, Layer)
+    guessed = start is None and not averaging and not cohort.plan.quick
+    if averaging:
+        logits = yield from learning.learn(cohort, Membership(design, roster.groups))
+        start = logits[1:] - logits[0]
+    elif start is None:
+        start = yield from _discriminants(cohort, roster, design)
+    first = start.ravel()
+    extra = _PRODUCT_RIDGE if isinstance(design, Products) else WEAK_RIDGE
+    precisions = np.where(np.arange(width) < cohort.propensity_design.width, WEAK_RIDGE, extra)
+    # Shrinking toward the groups' mean, not the first group, makes the fit the same in any order of sites.
+    penalty = np.kron(np.eye(count - 1) - 1 / count, np.diag(np.r_[0, precisions[1:]])) * ridge
+    stopping = CHECKED if averaging else cohort.stopping(stopping)
+    fit = yield from newton(evaluate, first, stopping, penalty, null.ravel())
+    if averaging and cohort.plan.weights != "auto":
+        learning.check_trained(cohort, "The membership model", fit)
+    if fit.status == "stalled":
+        raise ConvergenceError("The membership model did not converge. Use weights='auto', or fewer terms.")
+    bread, point, theta, left = bread_of(fit), fit.point, fit.coefficients, float(fit.step @ fit.point.score)
+    loss = point.loss - float(theta @ penalty @ theta + left) / 2
+    # Leaving each row out costs, to first order, the effective number of parameters.
+    if stopping != NUISANCE:
+        loss += np.trace(bread(point.information - penalty))
+    method = {Products: "quadratic", Layer: "neural"}.get(type(design), "membership")
+    whole = (
+        None
+        if method == "neural" and cohort.plan.folds
+        else stacked([np.zeros_like, bread], [width, start.size])
+    )
+    if point.rough:  # It has yet to be finished, however little is left.
+        left = max(left, 1.0)
+    return Weights(model(theta), whole, method, loss, left if stopping in (_RACING, _CLOSE) else 0.0)
+
+
+def _discriminants(cohort: Cohort, roster: Roster, model: Design | Layer | Products) -> Analysis[Floats]:
+    """Discriminant analysis, which comes near the membership model in one round."""
+    design = cohort.propensity_design
+    moments = np.array((yield [CrossProducts(sample, design) for sample in roster.samples]))
+    if isinstance(model, Products) and not cohort.discrete and not any(map(gaussians.is_degenerate, moments)):
+        logits = np.array([*map(gaussians.coefficients, moments)])
+        return np.asarray(logits[1:] - logits[0])
+    sizes = np.maximum(moments[:, 0, 0], 1)
+    means = moments[:, 0, 1:] / sizes[:, None]
+    within = moments.sum(axis=0)[1:, 1:] - (means.T * sizes) @ means
+    # One more row of unit spread keeps the slopes finite for a column that is constant within sites.
+    slopes = solve((within + np.eye(len(within))) / sizes.sum(), means.T).T
+    logits = np.c_[
+        np.log(sizes) - (slopes * means).sum(axis=1) / 2,
+        slopes,
+        np.zeros((len(sizes), model.width - design.width)),
+    ]
+    return np.asarray(logits[1:] - logits[0])
+
+
+def _densities(cohort: Cohort, roster: Roster, mixture: bool) -> Analysis[Weights]:
+    design, products, groups = cohort.propensity_design, Products(cohort.propensity_design), roster.groups
+    most = np.minimum(roster.allowance, roster.sizes // 3) // products.width
+    components = np.clip(most, 1, MAX_COMPONENTS if mixture else 1).astype(int)
+    components[len(groups.own) :] = 1
+    queries = [
+        Density(sample, design, int(count)) for sample, count in zip(roster.samples, components, strict=True)
+    ]
+    fits: list[DensitySums] = yield queries
+    for name, fit in zip(groups.names, fits, strict=True):
+        if gaussians.is_degenerate(fit.moments[0]):
+            raise DataError(
+                f"No Gaussian fits the covariates at site {name!r}: one is constant there, or follows from "
+                "the others. Use weights='auto'."
+            )
+
+    moments = np.concatenate([fit.moments for fit in fits])
+    counts = [len(fit.moments) for fit in fits]
+    coefficients = np.array([gaussians.coefficients(each) for each in moments])
+    model = FederationWeights(
+        products, coefficients, np.repeat(np.arange(len(groups)), counts), generative=True
+    )
+    bread = stacked([*map(_density_bread, fits)], [count * products.width for count in counts])
+    loss = np.nan
+    if cohort.plan.weights in ("auto", "shared") and not cohort.candidate:
+        peaks = np.array([gaussians.peak(each) for each in moments])
+        loss = yield from ask(
+            DensityLoss(cohort.sample, groups, model, peaks, moments[:, 0, 0], design.width - 1)
+        )
+    return Weights(model, bread, "mixture" if mixture else "density", loss)
+
+
+def _density_bread(fit: DensitySums) -> Bread:
+    @cache
+    def inverted() -> Floats:
+        blocks = [gaussians.information(each) for each in fit.moments]
+        information = np.block([[a if a is b else np.zeros_like(a) for b in blocks] for a in blocks])
+        return inverse(information if fit.lost is None else information - fit.lost)
+
+    return lambda right: inverted() @ right
+
+
+def uniform(design: Design) -> Weights:
+    """The weights when there is one group: 1."""
+    bread: Bread = np.zeros_like
+    return Weights(
+        FederationWeights(design, np.zeros((1, design.width)), np.zeros(1, int)), bread, "shared", 0.0
+    )

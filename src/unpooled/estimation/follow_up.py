@@ -1,0 +1,294 @@
+"""Agreeing the axis of time: every event's time where no policy forbids it, and otherwise a grid."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from unpooled.disclosure.gate import ALONE
+from unpooled.engine.rounds import Analysis, Sample, ask, done, together
+from unpooled.errors import DataError, InputError, PolicyError, listing
+from unpooled.estimation import plans
+from unpooled.estimation.attrition import Flow, take_census
+from unpooled.estimation.setup import Agreed, agree, design_notes, moments_of, sample_of
+from unpooled.estimation.time_grids import Histogram, Slots, candidates, cuts, grid_of, latest, summed
+from unpooled.formula.expressions import SITE, Expression, call, columns_in
+from unpooled.formula.factors import Categorical
+from unpooled.formula.formulas import Terms, Variable
+from unpooled.formula.matrices import Design
+from unpooled.formula.parsing import parse_variable
+from unpooled.formula.values import Floats
+from unpooled.queries.setup import Moments
+from unpooled.queries.survival.follow_up import MAX_INTERVALS, Axis, FollowUp
+from unpooled.queries.survival.life_tables import (
+    EVENTS,
+    UNITS,
+    EventSpread,
+    EventTimes,
+    EventUnits,
+    TimeCounts,
+    group_count,
+)
+
+_MAX_STRATA, _MOST_LOOKS = 1_000, 5
+# A list of times leaves half of the cuts for the fine grid that they join.
+_MOST_INTERVALS, _MOST_CUTS = MAX_INTERVALS - 2, MAX_INTERVALS // 2
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How follow-up is recorded. A `grid` is the most intervals, or times that must be among their cuts."""
+
+    time: Expression
+    event: Expression
+    entry: Expression | None
+    grid: int | tuple[float, ...] | None
+
+    def __post_init__(self) -> None:
+        if self.time in (self.event, self.entry):
+            raise InputError(f"{str(self.time)!r} is the time, and can't be the event or the entry as well.")
+
+    def check_apart(self, covariates: Iterable[Variable]) -> None:
+        used = set(columns_in(*(each.expression for each in covariates)))
+        for role, expression in (("time", self.time), ("event", self.event)):
+            if (own := set(columns_in(expression))) and own <= used:
+                raise InputError(
+                    f"The {role}'s column {listing(own)} is also among the covariates. Take it out."
+                )
+
+    @property
+    def asked(self) -> tuple[float, ...]:
+        return self.grid if isinstance(self.grid, tuple) else ()
+
+    @property
+    def most(self) -> int:
+        return self.grid if isinstance(self.grid, int) else MAX_INTERVALS
+
+    @property
+    def follow_up(self) -> FollowUp:
+        entry = self.entry and call("nonnegative", self.entry)
+        return FollowUp(call("nonnegative", self.time), call("condition", self.event), entry)
+
+    @property
+    def terms(self) -> list[Expression]:
+        model = self.follow_up
+        return [model.time, model.event, *([model.entry] if model.entry else [])]
+
+    def sample(
+        self, formula: Terms, others: Iterable[Expression], where: Expression | None, impute: bool = False
+    ) -> Sample:
+        return sample_of([formula], self.follow_up.event, [*self.terms, *others], where, impute=impute)
+
+
+def _grid(grid: Any, _: str) -> int | tuple[float, ...]:
+    if isinstance(grid, Integral) and 2 <= int(grid) <= _MOST_INTERVALS:
+        return int(grid)
+    try:
+        times = sorted({float(time) for time in grid} - {0.0})
+    except (TypeError, ValueError):
+        times = []
+    if isinstance(grid, str) or not 0 < len(times) <= _MOST_CUTS or not all(0 < t < 1e100 for t in times):
+        raise InputError(
+            f"grid must be a number of intervals from 2 to {_MOST_INTERVALS}, or a list of up to "
+            f"{_MOST_CUTS} times above 0, not {str(grid)[:100]}."
+        )
+    return tuple(times)
+
+
+def checked_time(time: Any, role: str) -> float:
+    if isinstance(time, bool) or not hasattr(time, "__float__") or not 0 < float(time) < math.inf:
+        raise InputError(f"{role} must be a time above 0, in the unit of follow-up, not {time!r}.")
+    return float(time)
+
+
+def categories_named(names: Any, role: str) -> tuple[Variable, ...]:
+    if names is not None and not isinstance(names, Iterable):
+        raise InputError(f"{role} must be a column, or a list of columns, not {names!r}.")
+    listed = [names] if isinstance(names, str) else [] if names is None else list(names)
+    return tuple(dict.fromkeys(Variable(name, call("C", parse_variable(name, role))) for name in listed))
+
+
+@dataclass(kw_only=True)
+class TimePlan(plans.Plan):
+    """The options that every analysis of times to an event shares."""
+
+    time: plans.Variable
+    event: plans.Variable
+    entry: plans.OptionalVariable = None
+    grid: Annotated[int | tuple[float, ...] | None, _grid] = None
+    strata: Annotated[tuple[Variable, ...], categories_named] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.timing = Timing(self.time, self.event, self.entry, self.grid)
+        self.other_strata = tuple(each for each in self.strata if each.label != SITE)
+        self.by_site = self.other_strata != self.strata
+        if self.by_site and self.grid is not None:
+            raise InputError(
+                f"With {SITE} among the strata, times stay at their sites and need no grid. Drop grid."
+            )
+
+    @property
+    def strata_labels(self) -> list[str]:
+        return sorted((each.label for each in self.strata), key=lambda label: label != SITE)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the first round finds. `unit` is the longest of which all events' times are multiples, or 0."""
+
+    sample: Sample
+    flow: Flow
+    times: Moments
+    events: int
+    unit: float
+    entries: Moments | None = None
+
+    @property
+    def min_cell(self) -> int:
+        return self.flow.counts.min_cell
+
+    def checked(self, timing: Timing) -> "Survey":
+        if not self.events:
+            raise DataError(" ".join([f"No row used has the event {str(timing.event)!r}.", *self.flow.notes]))
+        if not self.times.mean:
+            raise DataError(f"The time {str(timing.time)!r} is 0 in every row used.")
+        if self.events < self.min_cell:
+            raise PolicyError(f"There are too few events for the sites' rule min_cell: {self.min_cell} rows.")
+        return self
+
+
+def unit_of(sample: Sample, follow_up: FollowUp, competing: Expression | None = None) -> Analysis[float]:
+    near, exact = np.less((yield from ask(EventUnits(sample, follow_up, competing))), 0.5).T
+    units = np.array(UNITS, float)
+    longest = units[near].max(initial=0)
+    # Over a short follow-up, years of 360 and of 365 days are both near.
+    return float(max(units[exact & (units > 0.9 * longest)], default=longest))
+
+
+def take_survey(
+    sample: Sample,
+    timing: Timing,
+    variables: Iterable[Variable],
+    by_site: bool,
+    competing: Expression | None = None,
+) -> Analysis[tuple[Survey, dict[Variable, Agreed], list[str]]]:
+    model = timing.follow_up
+    flow, times, events, entries, unit, agreed = yield from together(
+        take_census(sample),
+        moments_of(sample, model.time),
+        moments_of(sample, model.event),
+        moments_of(sample, model.entry) if model.entry else done(None),
+        done(0.0) if by_site else unit_of(sample, model, competing),
+        agree(sample, variables),
+    )
+    survey = Survey(sample, flow, times, round(events.total), unit, entries).checked(timing)
+    return survey, agreed, [*flow.notes, *design_notes(agreed)]
+
+
+def categories(variables: Sequence[Variable], agreed: dict[Variable, Agreed]) -> Design:
+    return Design(tuple((agreed[variable].factor,) for variable in variables))
+
+
+def local_categories(variables: Sequence[Variable]) -> Design:
+    """Categories that each site codes for itself, so that it names no level."""
+    return Design(tuple((Categorical(each.label, each.expression, ()),) for each in variables))
+
+
+def is_exact(survey: Survey, timing: Timing) -> bool:
+    return timing.grid is None and not survey.min_cell
+
+
+def shared_grid(
+    survey: Survey,
+    follow_up: FollowUp,
+    fixed: Sequence[float] = (),
+    groups: int = 1,
+    most: int = MAX_INTERVALS,
+    to_close: bool = False,
+    efron: bool = True,
+    covariates: bool = False,
+) -> Analysis[Slots]:
+    """Intervals in which enough rows come or go, with their events, from histograms of all groups and sites.
+
+    The `fixed` times are among the cuts. The last interval runs past all follow-up, and may be empty. While
+    the events crowd a few cells, as beside a far time, the cells are cut again by rank, a round each time. A
+    spike of events takes one more round, and so does one of censorings for a curve that runs `to_close`.
+
+    A stray event would share the last interval, where its `covariates` would count though it has no risk set.
+    """
+    least, finest = survey.min_cell, most == MAX_INTERVALS
+    if least and survey.flow.counts.sites == 1:
+        raise PolicyError(f"{ALONE} All the rows are at one site. Analyse it together with others.")
+    always = [*fixed, max(latest(survey.times), 2 * max(fixed, default=0))]
+
+    def histogram(ends: Floats) -> Analysis[Histogram]:
+        axis = grid_of([*ends, *always], survey.unit)
+        asked = survey.sample, replace(follow_up, strata=Design(())), axis
+        table, spread = yield [TimeCounts(*asked), EventSpread(*asked)]
+        return Histogram(axis, table.counts[:, 0, :-1], table.exposure[0], spread, least)
+
+    fine = yield from histogram(
+        candidates(survey.times, survey.entries, survey.unit, MAX_INTERVALS - len(always))
+    )
+    for _ in range(_MOST_LOOKS):
+        if fine.crowding:
+            fine = yield from histogram(fine.by_rank(always))
+    if fine.crowding > 0.5 or (covariates and fine.stray_events):
+        raise DataError(
+            f"Some values of {listing(columns_in(follow_up.time))} are too far from the rest for a grid of "
+            "times. If they mean unknown, declare them with missing_codes. If not, end follow-up before them."
+        )
+    if finest and len(cells := fine.blurred(to_close)):
+        fine = yield from histogram(fine.split(cells, always))
+    closing = cuts(fine.moves, least, max(0 if finest else fine.moves.sum() / most, least * groups), finest)
+    ends = np.union1d(fine.axis.ends[fine.lead + closing + (fine.edges(groups) if to_close else [])], always)
+    return fine.grid(ends, finest * (MAX_INTERVALS - len(ends)) // 2, efron)
+
+
+def event_axis(survey: Survey, follow_up: FollowUp, competing: Expression | None = None) -> Analysis[Slots]:
+    times, strata, sizes = (yield from ask(EventTimes(survey.sample, follow_up, competing))).values.T
+    axis, events = Axis.of_events(times, strata.astype(np.intp), sizes)
+    return Slots(axis, events, np.ones(len(axis)))
+
+
+def risk_axis(
+    survey: Survey,
+    timing: Timing,
+    follow_up: FollowUp,
+    groups: int = 1,
+    efron: bool = True,
+    covariates: bool = False,
+) -> Analysis[Slots]:
+    """An axis that covers the events of each stratum, with the events in each slot."""
+    if is_exact(survey, timing):
+        return (yield from event_axis(survey, follow_up))
+    if (count := group_count(follow_up.strata)) > _MAX_STRATA:
+        raise InputError(
+            f"On a grid, the limit is {_MAX_STRATA:,} strata. Add SITE to them, which needs none."
+        )
+    grid, overall, factors = yield from shared_grid(
+        survey, follow_up, timing.asked, groups, timing.most, efron=efron, covariates=covariates
+    )
+    apart, ends, sums = overall[None], [], []
+    if count > 1:
+        query = TimeCounts(survey.sample, replace(follow_up, strata=Design(())), grid, follow_up.strata)
+        apart = (yield from ask(query)).counts[EVENTS, :, :-1]
+        # A small stratum has few, long intervals. That biases the fit, the more so if its rows enter late.
+        bias = (apart.any(axis=1).sum() - 1) * (3 if follow_up.entry else 1)
+        if survey.min_cell and bias**2 > survey.events:
+            raise PolicyError(
+                "The strata have too few events each for a grid under the rule min_cell. Merge them, or add "
+                "SITE to them, which keeps exact times."
+            )
+    for events in apart:
+        # Time after the last events is left off, so no risk set rests on a few late rows.
+        closing = cuts(np.r_[events, 0], survey.min_cell, 1) or [len(grid) - 1]
+        ends.append(grid.ends[closing])
+        sums.append(summed(np.searchsorted(closing, np.arange(len(grid))), events, factors, len(closing)))
+    strata = np.repeat(np.arange(count), [len(each) for each in ends])
+    return Slots(replace(grid, ends=np.concatenate(ends), strata=strata), *np.hstack(sums))

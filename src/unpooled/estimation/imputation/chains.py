@@ -1,0 +1,181 @@
+"""Multiple imputation by chained equations: the chains, and any analysis repeated on each one's rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+
+from unpooled.engine.encoding import tag_of
+from unpooled.engine.rounds import Analysis, Query, Round, Sample, ask, relayed, together
+from unpooled.estimation.attrition import take_census
+from unpooled.estimation.imputation.models import Imputing, candidates, chain_of
+from unpooled.estimation.imputation.redundancy import (
+    closing_relations,
+    constrained,
+    exact_relations,
+    extended,
+)
+from unpooled.formula.expressions import columns_in
+from unpooled.formula.values import Floats
+from unpooled.numerics.steps import gather
+from unpooled.queries.imputation import Chain, Impute, ModelSums, Unknown
+from unpooled.queries.scope import MAX_ROUNDS, Scope
+from unpooled.queries.setup import Census, Counts, Describe, Histogram, Powers
+
+T = TypeVar("T")
+
+SWEEPS = 15
+# These see the recorded values alone, so that every imputation has the same levels, knots and scales.
+_SETUP = (Census, Describe, Histogram, Powers)
+# Normal priors, as precisions: weak on slopes, and firmer on products of columns.
+_SLOPE, _PRODUCT = 1 / 2.5**2, 1.0
+# The variance of sites' intercepts has a prior worth this many sites, at this variance.
+_PRIOR_SITES, _PRIOR_VARIANCE = 4, 0.1
+_LONGEST_STEP = 3.0
+
+
+@dataclass(frozen=True)
+class Imputations:
+    """`gaps` counts each column's imputed values, or is None where a policy hides that."""
+
+    count: int
+    gaps: dict[str, int | None]
+
+
+def with_imputation(scope: Scope, count: int) -> Scope:
+    """Each site has an intercept in the imputation's models, so their sums tell of it alone."""
+    if not count:
+        return scope
+    planned, kinds = scope.planned_rounds + SWEEPS, (*scope.kinds, tag_of(Impute))
+    return replace(
+        scope,
+        kinds=kinds,
+        own_terms=scope.terms,
+        planned_rounds=planned,
+        max_rounds=max(scope.max_rounds, MAX_ROUNDS) + SWEEPS,  # The chains may have to start again.
+    )
+
+
+def impute(
+    sample: Sample, asked: Imputing, analysis: Callable[[], Analysis[T]]
+) -> Analysis[tuple[list[T], Imputations]]:
+    """The analysis's result under each imputation."""
+
+    def whole() -> Analysis[tuple[list[T], Imputations]]:
+        flow, agreed = yield from together(take_census(sample, asked.counted_by), candidates(sample, asked))
+        counts = flow.counts
+        gaps = {name: round(size) for name, size in zip(sample.optional, counts.gaps, strict=True) if size}
+        chain = chain_of(asked, agreed, gaps, counts)
+        if not chain.unknowns:
+            return [(yield from analysis())], Imputations(0, {})
+        start = Impute(sample, 0, asked.seed, chain, np.empty((0, 0)))
+        drawn = yield from _run_chains(start, asked.count, counts)
+        results = yield from gather(_under(each, analysis()) for each in drawn)
+        used = {name for each in chain.unknowns for name in columns_in(each.factor.expression)}
+        return results, Imputations(
+            asked.count,
+            {name: flow.shown(size) for name, size in gaps.items() if name in used},
+        )
+
+    return _sharing_setup(whole())
+
+
+@dataclass
+class _Redundant(Exception):
+    relations: Floats
+
+
+def _run_chains(start: Impute, count: int, counts: Counts) -> Analysis[list[Impute]]:
+    """The first chain looks for relations in its sums. If it finds new ones, all start again."""
+    while True:
+        chains = (replace(start, number=number) for number in range(count))
+        try:
+            return (yield from gather(_run_chain(each, counts) for each in chains))
+        except _Redundant as found:
+            start = replace(start, chain=constrained(start.chain, found.relations))
+
+
+def _searching(query: Impute, counts: Counts) -> Analysis[Floats]:
+    """A sweep's sums, unless they show a new relation."""
+    chain, first = query.chain, not len(query.sweeps)
+    if query.number or not (first or (len(query.sweeps) == SWEEPS - 1 and len(chain.unknowns) > 1)):
+        return (yield from ask(query))
+    level = replace(query, modes=np.zeros(sum(each.size for each in chain.unknowns)))
+    answers: list[Floats] = yield [query] if first else [query, level]
+    found = exact_relations(chain, answers[-1], counts)
+    if not first:
+        found += yield from closing_relations(query, answers[-1], counts)
+    if (relations := extended(chain, found)) is not None:
+        raise _Redundant(relations)
+    return answers[0]
+
+
+def _run_chain(start: Impute, counts: Counts) -> Analysis[Impute]:
+    """Each round refits all of the models, by one Newton step for a category, and draws one of each."""
+    chain, rng = start.chain, np.random.default_rng([start.seed, start.number])
+    modes, spreads = [np.zeros(each.size) for each in chain.unknowns], np.ones(len(chain.unknowns))
+    sweeps = list[Floats]()
+    for _ in range(SWEEPS):
+        query = replace(start, sweeps=np.array(sweeps), modes=np.concatenate(modes))
+        found, drawn = chain.unpacked((yield from _searching(query, counts))), []
+        for place, (unknown, sums) in enumerate(zip(chain.unknowns, found, strict=True)):
+            sites = np.tile(_is_site(chain, unknown), unknown.width)
+            slopes = np.where(unknown.pairs.all(axis=0), _PRODUCT, _SLOPE)
+            precisions = np.where(sites, 1 / spreads[place], np.tile(slopes, unknown.width))
+            modes[place], model, deviation = _posterior(unknown, sums, modes[place], precisions, rng)
+            squares = ((model[sites] / deviation) ** 2).sum() + _PRIOR_SITES * _PRIOR_VARIANCE
+            spreads[place] = squares / rng.chisquare(sites.sum() + _PRIOR_SITES)
+            drawn += [model, np.array([deviation])]
+        sweeps.append(np.concatenate(drawn))
+    return replace(start, sweeps=np.array(sweeps))
+
+
+def _is_site(chain: Chain, unknown: Unknown) -> np.ndarray:
+    return np.asarray((unknown.pairs[1] >= chain.known.width) & (unknown.pairs[1] < chain.starts[0]))
+
+
+def _posterior(
+    unknown: Unknown, sums: ModelSums, mode: Floats, precisions: Floats, rng: np.random.Generator
+) -> tuple[Floats, Floats, float]:
+    """The model's new mode, a draw from about it, and a draw of its residual deviation."""
+    n, squares, score, information = sums
+    covariance, deviation = np.linalg.inv(information + np.diag(precisions)), 1.0
+    if unknown.is_normal:
+        mode = covariance @ score
+        residual = max(float(squares - 2 * mode @ score + mode @ information @ mode), 1e-12 * n)
+        deviation = float(np.sqrt(residual / rng.chisquare(max(n - (covariance * information).sum(), 3))))
+    else:
+        step = covariance @ (score - precisions * mode)
+        mode = mode + step / max(np.abs(step).max() / _LONGEST_STEP, 1)
+    return mode, mode + deviation * np.linalg.cholesky(covariance) @ rng.standard_normal(len(mode)), deviation
+
+
+def _under(imputation: Impute, analysis: Analysis[T]) -> Analysis[T]:
+    def relay(queries: Round) -> Analysis[list[Any]]:
+        filled = [
+            each
+            if isinstance(each, _SETUP)
+            else replace(each, sample=replace(each.sample, imputation=imputation.number))
+            for each in queries
+        ]
+        needed = any(each.sample.imputation is not None for each in filled)
+        answers: list[Any] = yield [*[imputation] * needed, *filled]
+        return answers[needed:]
+
+    return relayed(analysis, relay)
+
+
+def _sharing_setup(analysis: Analysis[T]) -> Analysis[T]:
+    """No set-up query is asked twice."""
+    known: dict[Query[Any], Any] = {}
+
+    def relay(queries: Round) -> Analysis[list[Any]]:
+        new = [*dict.fromkeys(each for each in queries if isinstance(each, _SETUP) and each not in known)]
+        asked = [*new, *(each for each in queries if not isinstance(each, _SETUP))]
+        answers = iter((yield asked) if asked else ())
+        known.update(zip(new, answers, strict=False))
+        return [known[each] if isinstance(each, _SETUP) else next(answers) for each in queries]
+
+    return relayed(analysis, relay)

@@ -1,0 +1,80 @@
+"""Quartiles from summed histograms, on round points that span the middle of the values alone."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from unpooled.engine.rounds import Analysis, Sample, ask
+from unpooled.formula.expressions import Expression
+from unpooled.formula.factors import Categorical
+from unpooled.formula.values import Floats
+from unpooled.queries.table_one import ArmHistogram
+
+QUARTILES = np.array([0.25, 0.5, 0.75])
+# By Cantelli's inequality, the quartiles lie within the root of 3 standard deviations of the mean.
+REACH = 2.0
+_FEWEST_BINS = 200
+_BINS_BETWEEN_QUARTILES = 50
+# Each look is a hundred times closer, so these bear one value some 1e14 times the spread of the rest.
+_MOST_LOOKS = 6
+
+
+@dataclass(frozen=True)
+class Grid:
+    """`counts` has a row for all arms, and then one for each. The end points take all that lies beyond."""
+
+    points: Floats
+    counts: Floats
+    rounded: bool
+
+    @property
+    def width(self) -> float:
+        return float(self.points[1] - self.points[0])
+
+    def neighbours(self) -> Floats:
+        """In each row, the values just below and just above each quartile. An empty row has NaN."""
+        found = np.full((len(self.counts), 2, 3), np.nan)
+        for row, counts in zip(found, self.counts, strict=True):
+            if counts.any():
+                ranks = QUARTILES * (counts.sum() - 1)
+                row[:] = self.points[
+                    np.cumsum(counts).searchsorted([np.floor(ranks), np.ceil(ranks)], "right")
+                ]
+        return found
+
+    def quartiles(self, interpolate: bool) -> Floats:
+        """As numpy and R define them. The fraction that interpolates tells the count of values, modulo 4."""
+        below, above = self.neighbours().transpose(1, 0, 2)
+        fractions = QUARTILES * (self.counts.sum(axis=1, keepdims=True) - 1) % 1
+        return np.asarray(below + (above - below) * (fractions if interpolate else fractions.round()))
+
+
+def histogram(
+    sample: Sample, expression: Expression, arms: Categorical | None, low: float, high: float
+) -> Analysis[Grid]:
+    """Points are a power of ten apart, so values with few decimals fall on them exactly."""
+    span = max(high - low, 1e-9 * max(abs(low), abs(high))) or 1.0
+    digits = -math.floor(math.log10(span / _FEWEST_BINS))
+    width = 10.0**-digits
+    steps = np.arange(math.floor(low / width) - 1, math.ceil(high / width) + 2)
+    sums = yield from ask(ArmHistogram(sample, expression, float(steps[0] * width), width, len(steps), arms))
+    counts = np.vstack([sums.sum(axis=0), *(sums if arms else ())])
+    return Grid(np.round(steps * width, digits), counts[:, :-1], bool(counts[0, -1]))
+
+
+def sharpened(
+    sample: Sample, expression: Expression, arms: Categorical | None, grid: Grid, bounds: tuple[float, float]
+) -> Analysis[Grid]:
+    """Look again if an arm lies off the grid, or a long tail crowds the quartiles. `bounds` hold them all."""
+    for _ in range(_MOST_LOOKS):
+        values = grid.neighbours()
+        low, high = float(np.nanmin(values)), float(np.nanmax(values))
+        if low == grid.points[0] or high == grid.points[-1]:
+            low, high = bounds
+        elif grid.rounded and high - low < _BINS_BETWEEN_QUARTILES * grid.width:
+            low, high = low - grid.width, high + grid.width
+        else:
+            break
+        grid = yield from histogram(sample, expression, arms, low, high)
+    return grid

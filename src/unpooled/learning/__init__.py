@@ -1,0 +1,1 @@
+"""Prediction models: training by federated averaging, and evaluation."""

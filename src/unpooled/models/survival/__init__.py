@@ -1,1 +1,0 @@
-"""Analyses of times to an event."""

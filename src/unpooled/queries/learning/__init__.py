@@ -1,0 +1,1 @@
+"""Queries that train networks and trees, and judge their predictions."""

@@ -1,0 +1,1 @@
+"""Queries about times to an event."""

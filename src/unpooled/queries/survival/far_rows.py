@@ -1,0 +1,92 @@
+"""Sums about rows with a covariate far from the rest, whose place in time a grid may blur too much."""
+
+import numpy as np
+
+from unpooled.engine.rows import Rows
+from unpooled.formula.expressions import Expression, Record
+from unpooled.formula.matrices import Design
+from unpooled.formula.values import Floats, Mask
+from unpooled.numerics.far_values import pulled_in
+from unpooled.queries.survival.follow_up import Axis, FollowUp
+
+DEVIATIONS = 6
+# What far rows may do to a fit on a grid: the shift in standard errors that their blurred times might bring,
+# and their share of the information that lies in intervals which they are only partly in.
+_MOST_SHIFT, _MOST_SHARE = 0.2, 0.75
+
+
+class Spread(Record, frozen=True):
+    """A column, with its pooled mean and deviation if they are known."""
+
+    expression: Expression
+    mean: float = 0.0
+    sd: float = 0.0
+
+    def far(self, rows: Rows) -> Mask:
+        """Several far values inflate the deviation, so each site also looks for a gap among its own."""
+        values = rows.numbers(self.expression)
+        pulled, coded = pulled_in(
+            values, (np.flatnonzero(rows.site == each) for each in np.unique(rows.site))
+        )
+        beyond = np.abs(values - self.mean) > (DEVIATIONS * self.sd or np.inf)
+        return np.asarray(beyond | (pulled != values) | coded)
+
+
+class FarSurvey(Record, frozen=True):
+    """For each column, 0 if no value is far. Then for each slot of a grid, 0 if no row outlasts it."""
+
+    columns: tuple[Spread, ...]
+
+    def of(self, rows: Rows, model: FollowUp, axis: Axis, *_: object) -> Floats:
+        (leaves, _share), _last, *entry = model.exposure(rows, axis).terms
+        counted, size = model.row_weights(rows) > 0, len(axis)
+        enters = entry[0][0] if entry else np.zeros_like(leaves)
+        gains, losses = (np.bincount(each, counted, size + 1) for each in (enters, leaves))
+        found = [each.far(rows).any() for each in self.columns]
+        return np.concatenate([found, np.cumsum(gains - losses)[:size] > 0], dtype=float)
+
+
+class GridDoubts(Record, frozen=True):
+    """For each column, how much a Cox model rests on where in their slots its far rows come and go.
+
+    A total of 1 is too much, and no site adds more, since that would count its far rows. Each slot has a
+    log baseline hazard and a count of events, and is `emptied` if no row outlasts it. The `means` are over
+    all risk sets, since a far row may rule its own. `inverse` is that of the information, and `unit` is the
+    mean weight.
+    """
+
+    columns: tuple[Spread, ...]
+    log_rates: Floats
+    events: Floats
+    emptied: Floats
+    means: Floats
+    inverse: Floats
+    unit: float
+
+    def of(self, rows: Rows, model: FollowUp, axis: Axis, design: Design, coefficients: Floats) -> Floats:
+        far = np.array([each.far(rows) for each in self.columns])
+        if not len(places := np.flatnonzero(far.any(axis=0))):
+            return np.zeros(len(far))
+        rows = rows.subset(places)
+        exposure, x, weights = (
+            model.exposure(rows, axis),
+            rows.matrix(design),
+            model.row_weights(rows),
+        )
+        ends = [(exposure.slot, model.events(rows))]
+        if model.entry is not None:
+            (slot, _), (_, share) = exposure.terms[2:]
+            ends.append((np.where(share, slot, exposure.size), np.zeros(len(rows), bool)))
+        blurred, doubts = np.r_[axis.occasions > 1, False], np.zeros(len(rows))
+        for slots, events in ends:
+            inside = blurred[slots]
+            slot, own, weight = slots[inside], x[inside], weights[inside]
+            apart = own - self.means
+            distance = ((apart @ self.inverse) * apart).sum(axis=1)
+            expected = weight * np.exp(np.minimum(own @ coefficients + self.log_rates[slot], 50))
+            # On exact times the hazard comes in steps, and an event with no other row at risk tells nothing.
+            unsure = expected / np.sqrt(4 * np.maximum(self.events[slot], 1))
+            unsure += weight * events[inside] * self.emptied[slot] / 2
+            doubts[inside] += unsure**2 * distance / self.unit / _MOST_SHIFT**2
+            doubts[inside] += expected * distance / _MOST_SHARE
+        return np.asarray(np.minimum(far[:, places] @ np.minimum(doubts, 1), 1))

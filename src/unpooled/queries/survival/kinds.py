@@ -1,0 +1,31 @@
+"""Queries for times to an event."""
+
+from typing import Any
+
+from unpooled.engine.rounds import Query
+from unpooled.queries.setup import Census, Describe, Histogram, LevelCounts, Powers
+from unpooled.queries.survival.cox import CoxScores, CoxSums, SiteCox
+from unpooled.queries.survival.life_tables import EventSpread, EventTimes, EventUnits, SiteRanks, TimeCounts
+from unpooled.queries.survival.weighted_times import (
+    HazardPairs,
+    SiteHazards,
+    WeightedMeat,
+    WeightedSlopes,
+    WeightedTimes,
+)
+
+_AXES = (EventUnits, EventTimes, EventSpread, TimeCounts)
+CURVES = (Describe, Census, LevelCounts, *_AXES)
+RANKS_BY_SITE = (Describe, Census, LevelCounts, SiteRanks)
+COX_BY_SITE = (Describe, Powers, Histogram, Census, LevelCounts, SiteCox)
+COX = (*COX_BY_SITE, *_AXES, CoxSums, CoxScores)
+WEIGHTED = (
+    *_AXES,
+    CoxSums,
+    WeightedTimes,
+    WeightedSlopes,
+    WeightedMeat,
+    SiteHazards,
+    HazardPairs,
+)
+QUERIES: tuple[type[Query[Any]], ...] = (*WEIGHTED, SiteRanks, CoxScores, SiteCox)

@@ -1,0 +1,327 @@
+"""Queries for a treatment's effect on a time to an event, under weights for treatment and for censoring.
+
+Every estimate is a function of each arm's weighted events and time at risk in each slot. So its influence is
+linear in a row's own events and time at risk, with coefficients that the coordinator works out.
+"""
+
+from functools import partial
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from unpooled.engine.releases import Cells, Releases
+from unpooled.engine.rounds import Answer, Query
+from unpooled.engine.rows import Rows
+from unpooled.engine.sums import Sums
+from unpooled.formula.expressions import Expression, Record, count_arms
+from unpooled.formula.matrices import Design
+from unpooled.formula.values import Codes, Floats, Mask
+from unpooled.numerics.clusters import left_out, members_of
+from unpooled.queries.effects.influence import Covariances, through_weights
+from unpooled.queries.effects.propensities import Propensity
+from unpooled.queries.effects.site_effects import PairSums, SiteSums, site_chances
+from unpooled.queries.effects.weighting import SiteDerivatives, Slopes, Summands, Weigher
+from unpooled.queries.meat import Influences, Meat, meat
+from unpooled.queries.survival.follow_up import Axis, Exposure, FollowUp, OnAxis
+from unpooled.queries.survival.life_tables import CENSORED, EVENTS, LifeTable
+
+_MOST_CENSORING_WEIGHT = 100
+
+
+class HazardModel(Record, frozen=True):
+    """A fitted Cox model on a grid, with its baseline `rates`."""
+
+    follow_up: FollowUp
+    axis: Axis
+    design: Design
+    coefficients: Floats
+    rates: Floats
+
+    def risk(self, rows: Rows) -> Floats:
+        return np.exp(rows.matrix(self.design) @ self.coefficients)
+
+    def residuals(self, rows: Rows, by_slot: Floats | None = None) -> Floats:
+        """Each row's events less those expected, with each slot counted `by_slot` times."""
+        by_slot = np.ones(len(self.axis)) if by_slot is None else by_slot
+        exposure = self.follow_up.exposure(rows, self.axis)
+        expected = self.risk(rows) * exposure.accrued(by_slot * self.rates)
+        return self.follow_up.events(rows) * exposure.at_exit(by_slot) - expected
+
+
+class Censoring(Record, frozen=True):
+    """By arm, the hazard of censoring that has accrued as each slot starts: at baseline, and on average."""
+
+    model: HazardModel
+    baseline: Floats
+    average: Floats
+
+    def weights(self, rows: Rows, arm: int) -> tuple[Floats, Floats]:
+        """Each row's stabilised weight in each slot, and that weight's slope in the baseline."""
+        risk = self.model.risk(rows)
+        logs, most = (
+            np.outer(self.baseline[arm], risk) - self.average[arm][:, None],
+            np.log(_MOST_CENSORING_WEIGHT),
+        )
+        weights = np.exp(np.minimum(logs, most))
+        return weights, weights * risk * (logs < most)
+
+
+class History(NamedTuple):
+    """Rows' events, their time at risk, and the same if each event came at the end of its slot."""
+
+    events: Floats
+    exposure: Exposure
+    rounded: Exposure
+
+    def by_slot(self) -> Floats:
+        unit = np.eye(self.exposure.size)
+        died = self.exposure.at_exit(unit) * self.events
+        return np.array([died, self.exposure.accrued(unit), self.rounded.accrued(unit)])
+
+
+class Weighted(OnAxis[Answer], frozen=True, kw_only=True):
+    """With `subgroups`, which are indicators, each is a population of its own under the same weights."""
+
+    releases: ClassVar[Releases] = Releases(
+        "each arm's weighted events and time at risk in intervals, and sums for their errors"
+    )
+    weigher: Weigher
+    censoring: Censoring | None
+    subgroups: Design | None = None
+
+    def cells(self) -> list[Cells]:
+        by_site = Cells(self, per_site=True) if self.weigher.labels_rows else self.weigher.site_cells()
+        return [*super().cells(), Cells(self.weigher), by_site]
+
+    @property
+    def designs(self) -> list[Design]:
+        return [each for each in (self.censoring and self.censoring.model.design, self.subgroups) if each]
+
+    def by_population(self, rows: Rows, weights: Floats) -> Floats:
+        """Each arm's weights, in everyone or else in each subgroup."""
+        return weights[None] if self.subgroups is None else rows.matrix(self.subgroups).T[:, None] * weights
+
+    def answer(self, rows: Rows) -> Answer:
+        return rows.sum(self.on_block)  # type: ignore[no-any-return]
+
+    def history(self, rows: Rows) -> History:
+        events, exposure = self.follow_up.events(rows), self.follow_up.exposure(rows, self.axis)
+        rounded = exposure if self.axis.exact else self.follow_up.exposure(rows, self.axis, rounded_up=events)
+        return History(events.astype(float), exposure, rounded)
+
+
+class WeightedTable(Sums, frozen=True):
+    """`totals` sums the three parts of the history, by population, arm and slot. `weights` are each arm's.
+
+    `ties` counts each population's events that have any weight. `slopes` are the totals' in the accrued
+    hazard of censoring, times 1 and each of that model's columns. `kept` counts the rows that trimming
+    leaves.
+    """
+
+    totals: Floats
+    ties: Floats
+    weights: Floats
+    slopes: Floats | None
+    kept: LifeTable | None
+
+
+class WeightedTimes(Weighted[WeightedTable], frozen=True):
+    def on_block(self, rows: Rows) -> WeightedTable:
+        by_arm, history = self.weigher.weighting(rows).weights, self.history(rows)
+        (events, exposure, rounded), weights = history, self.by_population(rows, by_arm)
+        ties, kept = np.array([exposure.leaving(events * each.any(axis=0)) for each in weights]), None
+        if self.weigher.trim and self.subgroups is None:
+            count = len(by_arm)
+            kind, own = np.where(events, EVENTS, CENSORED), np.select(list(by_arm > 0), range(count), count)
+            kept = LifeTable.of(rows, self.follow_up, self.axis, exposure, kind, own, count)
+        if self.censoring is None:
+            totals = [
+                [[exposure.leaving(w * events), exposure.at_risk(w), rounded.at_risk(w)] for w in each]
+                for each in weights
+            ]
+            return WeightedTable(np.array(totals), ties, weights.sum(axis=2), None, kept)
+        parts, x = history.by_slot(), np.c_[np.ones(len(rows)), rows.matrix(self.censoring.model.design)]
+        totals, slopes = [], []
+        for arm in range(len(by_arm)):
+            factor, slope = self.censoring.weights(rows, arm)
+            totals.append([parts * factor @ w for w in weights[:, arm]])
+            slopes.append([parts * slope @ (x * w[:, None]) for w in weights[:, arm]])
+        return WeightedTable(np.stack(totals, 1), ties, weights.sum(axis=2), np.stack(slopes, 1), kept)
+
+
+class Readout(Record, frozen=True):
+    """For each arm and slot, what an event adds to an estimate and what time at risk takes from it.
+
+    `ratios` are for each other arm's log hazard ratio against the control. `hazard` is for the arm's own
+    cumulative hazard, which is read at the `stops`, and times `area` for its restricted mean. Without
+    `stops`, only the ratios are wanted.
+    """
+
+    ratios: Floats
+    hazard: Floats
+    area: Floats
+    stops: Codes
+
+    def of_slots(self, arm: int, parts: Floats) -> Floats:
+        """The estimates' changes, from changes in the three parts of an arm's history."""
+        (events, exposure, rounded), (jump, drift) = parts, self.hazard[arm, :, :, None]
+        ratios: Floats = self.ratios[arm, 0] @ events - self.ratios[arm, 1] @ exposure
+        if not len(self.stops):
+            return ratios
+        hazard = jump * events - drift * rounded
+        return np.vstack([ratios, self.area[arm] @ hazard, hazard.cumsum(axis=0)[self.stops]])
+
+    def of_history(self, arm: int, history: History) -> Floats:
+        """The same, without an array of slots by rows."""
+        (events, exposure, rounded), (jump, drift), area = history, self.hazard[arm], self.area[arm]
+        ratios = events * exposure.at_exit(self.ratios[arm, 0]) - exposure.accrued(self.ratios[arm, 1])
+        if not len(self.stops):
+            return ratios
+        jumps = events * exposure.at_exit(np.array([area * jump, jump]))
+        mean = jumps[0] - rounded.accrued(area * drift)
+        hazards = jumps[1] * (exposure.slot <= self.stops[:, None]) - rounded.accrued(drift, self.stops)
+        return np.vstack([ratios, mean, hazards])
+
+
+def in_order(changes: Floats, weights: Floats) -> Floats:
+    """All arms' weighted changes: the hazard ratios', and then each other estimate's by arm."""
+    weighted = changes * weights[:, None]
+    arms, estimates, rows = weighted.shape
+    by_arm = weighted[:, arms - 1 :].swapaxes(0, 1).reshape(arms * (estimates - arms + 1), rows)
+    return np.vstack([weighted[:, : arms - 1].sum(axis=0), by_arm])
+
+
+class _Reading(Weighted[Answer], frozen=True, kw_only=True):
+    """There is a readout for each population."""
+
+    readouts: tuple[Readout, ...]
+
+    def summands(self, rows: Rows) -> Summands:
+        """Each row's part in every estimate, as a function of its weights."""
+        history, arms = self.history(rows), range(count_arms(self.weigher.treatment))
+        if self.censoring is None:
+            changes = [[each.of_history(arm, history) for arm in arms] for each in self.readouts]
+        else:
+            parts = [history.by_slot() * self.censoring.weights(rows, arm)[0] for arm in arms]
+            changes = [[each.of_slots(arm, parts[arm]) for arm in arms] for each in self.readouts]
+        stacked = np.array(changes)
+        return lambda _, weights: np.concatenate([*map(in_order, stacked, self.by_population(rows, weights))])
+
+    def slopes(self, rows: Rows) -> Slopes:
+        return self.weigher.derivatives(rows, self.weigher.weighting(rows), self.summands(rows))
+
+    def site_derivatives(self, rows: Rows) -> SiteDerivatives:
+        return self.weigher.site_derivatives(rows, self.weigher.weighting(rows), self.summands(rows))
+
+
+def kept_home(weigher: Weigher) -> Mask:
+    """Which of the local models' coefficients bear on one site's rows alone."""
+    marks = (
+        np.arange(len(model.groups)).repeat(model.design.width)
+        < (0 if model.weights else len(model.groups.own))
+        for model in weigher.models.values()
+    )
+    return np.concatenate([np.empty(0, bool), *marks])
+
+
+class WeightedSlopes(_Reading[Slopes], frozen=True):
+    """Slopes that would trace one site's own events over time stay there, and leave as zeros."""
+
+    def on_block(self, rows: Rows) -> Slopes:
+        slopes = self.slopes(rows)
+        if slopes.local is not None:
+            slopes.local[:, kept_home(self.weigher)] = 0
+        return slopes
+
+
+class WeightedMeat(_Reading[Meat], frozen=True, kw_only=True, tag="WeightedSpread"):
+    """`toward` and `censored` say how the models of treatment and of censoring move the estimates.
+
+    A site works out the part that was kept at home from `home_bread`, the inverse information of those
+    coefficients. A unit's share of its arm is its weight over the arm's `totals`. With `leave_out`, it is
+    scored as if the arm lacked it.
+    """
+
+    toward: Slopes
+    home_bread: Floats | None
+    censored: tuple[Floats, Floats] | None
+    totals: Floats
+    leave_out: bool
+    cluster: Expression | None
+
+    @property
+    def joint(self) -> int | None:
+        """The hazard ratios, and each arm's restricted mean and cumulative hazard at the horizon."""
+        return 3 * self.totals.shape[1] - 1 if self.subgroups is None else None
+
+    def answer(self, rows: Rows) -> Meat:
+        toward = self.toward
+        if self.home_bread is not None and toward.local is not None:
+            own, home, local = rows.sum(self.slopes).local, kept_home(self.weigher), toward.local.copy()
+            assert own is not None
+            local[:, home] = own[:, home] @ self.home_bread
+            toward = replace(toward, local=local)
+        at_site = rows.sum(self.site_derivatives) if self.weigher.has_site_coefficients else SiteDerivatives()
+        return meat(
+            rows, partial(self._influences, toward, at_site), self.cluster, self._leave_out, self.joint
+        )
+
+    def _influences(self, toward: Slopes, at_site: SiteDerivatives, rows: Rows) -> Influences:
+        found = self.weigher.weighting(rows)
+        influence = self.summands(rows)(found.target, found.weights)
+        influence += through_weights(rows, self.weigher, found, toward, at_site, Covariances()).influence
+        if self.censoring is not None and self.censored is not None:
+            model, (by_column, by_slot) = self.censoring.model, self.censored
+            influence += by_column @ rows.matrix(model.design).T * model.residuals(rows)
+            influence += model.residuals(rows, by_slot)
+        shares = (
+            (self.by_population(rows, found.weights) / self.totals[..., None]).reshape(self.totals.size, -1).T
+        )
+        if self.leave_out and self.cluster is None:
+            return Influences(self._left_out(influence.T, shares), shares)
+        return Influences(influence.T, shares)
+
+    def _leave_out(self, totals: Floats, leverages: Floats, cluster: Codes) -> tuple[Floats, Floats]:
+        shares = np.asarray(members_of(cluster) @ leverages)
+        return self._left_out(totals, shares), shares
+
+    def _left_out(self, influences: Floats, shares: Floats) -> Floats:
+        """A unit's leverage on a population's estimates is its largest share of an arm there."""
+        leverage = shares.reshape(len(shares), *self.totals.shape).max(axis=2)
+        return left_out(influences, leverage.repeat(influences.shape[1] // len(self.totals), axis=1))
+
+
+class SiteHazards(Query[SiteSums], frozen=True):
+    """The test of site effects, on residuals whose mean is 0 however long each site follows its patients."""
+
+    releases: ClassVar[Releases] = Releases(
+        "sums that test for site effects", "its events less those expected, in each arm"
+    )
+    propensity: Propensity
+    treatment: Expression
+    model: HazardModel
+
+    def cells(self) -> list[Cells]:
+        return [
+            Cells(self.model),
+            Cells((self.propensity, self.model.follow_up), (self.treatment,), per_site=True),
+        ]
+
+    def on_block(self, rows: Rows) -> SiteSums:
+        groups, arms = self.propensity.groups, rows.arms(self.treatment)
+        labels = np.eye(len(groups))[:, rows.group(groups)]
+        return SiteSums.of(
+            labels, site_chances(self.propensity, rows, arms), arms, self.model.residuals(rows)
+        )
+
+
+class HazardPairs(Query[PairSums], frozen=True):
+    releases: ClassVar[Releases] = Releases("sums that test for site effects")
+    model: HazardModel
+
+    def cells(self) -> list[Cells]:
+        return [Cells(self.model)]
+
+    def answer(self, rows: Rows) -> PairSums:
+        return PairSums.of(rows.site, rows.stack(self.model.residuals))

@@ -1,0 +1,1 @@
+"""The regression analyses: any model on the closed list, and Cox's."""
