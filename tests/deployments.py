@@ -10,8 +10,8 @@ import pytest
 
 import unpooled as up
 from unpooled.cli import main
-from unpooled.site.server import Station
-from unpooled.site.settings import Home
+from unpooled.site.server import SiteServer
+from unpooled.site.settings import SiteFolder
 from unpooled.study.rehearsal import Rehearsal
 from unpooled.transports import folder
 
@@ -38,12 +38,12 @@ class Bench(Rehearsal):
         """The deployment that an earlier bench left in a folder."""
         bench = cls.__new__(cls)
         bench.federation = place / "study" / "federation.toml"
-        bench.homes = {each.parent.name: Home(each) for each in sorted(place.glob("*/site.toml"))}
+        bench.homes = {each.parent.name: SiteFolder(each) for each in sorted(place.glob("*/site.toml"))}
         bench._start_stations()
         return bench
 
     def _start_stations(self):
-        self.stations = {name: Station(home.config) for name, home in self.homes.items()}
+        self.stations = {name: SiteServer(home.config) for name, home in self.homes.items()}
         self.requests, self.replies = [], []
         self.meddle = lambda site, reply: reply
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from unpooled.site.settings import Home
+from unpooled.site.settings import SiteFolder
 from unpooled.study.rehearsal import free_port
 from unpooled.transports.flare import kits
 from unpooled.transports.flare.carrier import FlareCarrier
@@ -22,7 +22,7 @@ SERVE = (
 
 def site_config(folder: Path, site: str) -> Path:
     """Write what a site's station needs into its folder, and return its site.toml."""
-    return Home.create(folder, site, folder / "rows.csv", []).config
+    return SiteFolder.create(folder, site, folder / "rows.csv", []).config
 
 
 def is_running(process: psutil.Process) -> bool:

@@ -9,8 +9,8 @@ import unpooled as up
 from unpooled.engine.encoding import decode
 from unpooled.engine.shapes import Names, Own, leaves
 from unpooled.numerics.draws import keys_of
-from unpooled.queries.learning.training import Turnout
-from unpooled.queries.scope import QUERIES
+from unpooled.queries.closed_list import QUERIES
+from unpooled.queries.learning.training import ClientSampling
 from unpooled.report.disclosure import describe_scope
 from unpooled.site.server import Released
 
@@ -50,7 +50,7 @@ def test_a_site_refuses_a_private_request_that_too_few_sites_would_add_noise_to(
         up.count(sites, privacy=up.Privacy(1.0))
     analyst = Analyst(bench)
     request, keys = analyst.request(-1), keys_of(["lyon", "oslo", "rome"])
-    turnouts = (Turnout(1.0, (0.5, 0.5), seed) for seed in range(99))
+    turnouts = (ClientSampling(1.0, (0.5, 0.5), seed) for seed in range(99))
     alone = next(each for each in turnouts if each.stays(keys).sum() == 1)
     queries = tuple(replace(each, turnout=alone) for each in request.queries)
     refusal = analyst.refusal(analyst.seal(replace(request, run="a" * 32, number=1, queries=queries)))

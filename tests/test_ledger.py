@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from test_station import Analyst
 
 import unpooled as up
-from unpooled.queries.setup import Census
-from unpooled.site.server import Station
+from unpooled.queries.setup import CountRows
+from unpooled.site.server import SiteServer
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def count(bench, fresh=True, **options):
 def test_a_site_refuses_past_its_budget_even_after_a_restart(bench, capsys):
     first = count(bench)
     assert count(bench, fresh=False).estimate == first.estimate != count(bench).estimate
-    bench.stations["oslo"] = Station(bench.homes["oslo"].config)
+    bench.stations["oslo"] = SiteServer(bench.homes["oslo"].config)
     with pytest.raises(up.PolicyError, match=r"'oslo' refuses, under its rule epsilon"):
         count(bench)
     assert count(bench, epsilon=0.3).privacy.epsilon == pytest.approx(0.3)
@@ -34,7 +34,7 @@ def test_a_site_refuses_past_its_budget_even_after_a_restart(bench, capsys):
 def test_of_two_analyses_at_once_only_one_gets_the_last_of_the_budget(bench):
     count(bench)
     analyst = Analyst(bench)
-    stations = [Station(bench.homes["lyon"].config) for _ in "ab"]
+    stations = [SiteServer(bench.homes["lyon"].config) for _ in "ab"]
     assert not analyst.request(0).queries
     drafts = [
         each.draft(analyst.seal(replace(analyst.request(1), run=name * 32, number=1)))
@@ -86,7 +86,7 @@ def test_a_run_is_held_to_its_scope(bench):
         (
             {
                 "run": other,
-                "queries": (Census(query.sample),),
+                "queries": (CountRows(query.sample),),
                 "scope": replace(request.scope, kinds=("Census",)),
             },
             "private queries alone",

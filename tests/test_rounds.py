@@ -8,14 +8,15 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import unpooled as up
-from unpooled.engine.rounds import Sample, ask, drive
+from unpooled.engine.rounds import RowFilter, ask, drive
 from unpooled.formula.expressions import Column, Constant, call
 from unpooled.numerics.steps import gather
+from unpooled.queries.closed_list import QUERIES
 from unpooled.queries.scope import Scope
 from unpooled.queries.setup import Describe, Histogram
 
 AGE = Column("age")
-SCOPE = Scope(Sample(("age",)), (AGE,), ("Describe",))
+SCOPE = Scope(RowFilter(("age",)), (AGE,), ("Describe",))
 
 
 @given(st.lists(st.integers(0, 5), max_size=6))
@@ -119,7 +120,6 @@ def test_no_table_gives_a_small_site_away_by_subtraction(patients):
 
 def test_every_query_and_every_kind_of_answer_has_a_name_of_its_own():
     from unpooled.engine.sums import Sums
-    from unpooled.queries.scope import QUERIES
 
     for kinds in ({*QUERIES}, Sums.__subclasses__()):
         assert len({kind.__name__ for kind in kinds}) == len(kinds)

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from unpooled.engine.encoding import alike, decode, encode, tag_of
-from unpooled.engine.rounds import Sample
+from unpooled.engine.rounds import RowFilter
 from unpooled.formula.expressions import Column
 from unpooled.privacy import ring
 from unpooled.privacy.keys import PrivateKey
 from unpooled.privacy.masks import mask
-from unpooled.queries.scope import QUERIES
+from unpooled.queries.closed_list import QUERIES
 from unpooled.queries.setup import Histogram
 from unpooled.report.disclosure import KINDS
 
@@ -62,7 +62,7 @@ def test_anything_short_of_all_sites_looks_like_noise():
 
 
 def test_a_record_survives_the_wire_and_junk_does_not():
-    query = Histogram(Sample(("age",)), Column("age"), 0.1, np.float64(2), 10)
+    query = Histogram(RowFilter(("age",)), Column("age"), 0.1, np.float64(2), 10)
     assert alike(decode(encode(query), Histogram), query)
     huge = Histogram(query.sample, query.expression, 0.1, 2.0, 10**9)
     for junk in (b"", encode(query)[:-1], encode(huge), b"\x91" * 100_000, b"\x80\x04cos\nsystem\n."):

@@ -19,7 +19,7 @@ from unpooled.formula.expressions import Column, Constant, call
 from unpooled.privacy import ring
 from unpooled.privacy.keys import PrivateKey
 from unpooled.queries.setup import Describe
-from unpooled.site.server import Released, Station
+from unpooled.site.server import Released, SiteServer
 from unpooled.transports.carrier import MAX_MESSAGE
 from unpooled.transports.messages import Message, Reply, Request
 from unpooled.transports.network import open_connection
@@ -129,7 +129,7 @@ def test_a_request_has_one_answer_for_ever(bench):
     bench.glm()
     analyst = Analyst(bench)
     pl.read_parquet(bench.data("lyon"))[1:].write_parquet(bench.data("lyon"))
-    assert Station(bench.homes["lyon"].config).handle(bench.requests[2]) == bench.replies[2]["lyon"]
+    assert SiteServer(bench.homes["lyon"].config).handle(bench.requests[2]) == bench.replies[2]["lyon"]
     assert "other content" in analyst.refusal(analyst.seal(replace(analyst.request(3), number=3)))
 
 
@@ -305,7 +305,7 @@ def test_a_site_without_its_log_does_not_start(bench, tmp_path):
         bench.homes["lyon"].config.parent, tmp_path / "copy", ignore=shutil.ignore_patterns("log.*")
     )
     with pytest.raises(up.StorageError, match="is missing"):
-        Station(copy / "site.toml")
+        SiteServer(copy / "site.toml")
 
 
 def test_a_journal_tolerates_rounding_and_nothing_more(bench, patients, monkeypatch):

@@ -19,7 +19,7 @@ from unpooled.cli import main
 from unpooled.description.survival_curves import CurvePlan
 from unpooled.engine.rounds import ask
 from unpooled.estimation.time_grids import grid_of
-from unpooled.queries.survival.follow_up import Axis
+from unpooled.queries.survival.follow_up import TimeGrid
 from unpooled.queries.survival.life_tables import EventTimes, TimeCounts
 from unpooled.simulation.survival import proportional_hazards
 
@@ -254,8 +254,8 @@ def test_a_site_itself_refuses_exact_times():
     model, times = plan.timing.follow_up, np.arange(1.0, 400)
     for query in (
         lambda sample: EventTimes(sample, model),
-        lambda sample: TimeCounts(sample, model, Axis(times[:3], np.zeros(3, int), True)),
-        lambda sample: TimeCounts(sample, model, Axis(times, np.zeros(399, int), False)),
+        lambda sample: TimeCounts(sample, model, TimeGrid(times[:3], np.zeros(3, int), True)),
+        lambda sample: TimeCounts(sample, model, TimeGrid(times, np.zeros(399, int), False)),
     ):
         with pytest.raises(up.PolicyError, match="min_cell"):
             GUARDED.run(partial(ask, query(scope.sample)), scope, "")

@@ -13,7 +13,7 @@ from scipy.optimize import brentq
 
 import unpooled as up
 from unpooled.cli import main
-from unpooled.estimation import follow_up as times
+from unpooled.estimation import follow_up
 from unpooled.simulation.survival import treated_survival
 
 CALL = {"time": "time", "event": "event", "treatment": "treated", "covariates": "x1 + x2", "horizon": 3}
@@ -107,8 +107,8 @@ def pooled(rows, counts, estimand, edges=None, by_site=False):
 def test_estimates_and_errors_are_the_pooled_ones_and_their_infinitesimal_jackknife(
     estimand, digits, edges, monkeypatch
 ):
-    monkeypatch.setattr(times, "candidates", lambda *_: np.empty(0))
-    monkeypatch.setattr(times.Histogram, "crowding", 0.0)
+    monkeypatch.setattr(follow_up, "candidates", lambda *_: np.empty(0))
+    monkeypatch.setattr(follow_up.Histogram, "crowding", 0.0)
     rows = cohort(n=120, digits=digits, dropout=0.5)
     censoring = {} if edges is None else {"censoring": "x1", "grid": edges[:-1]}
     estimates, errors = figures(effect(rows, estimand=estimand, **PLAIN, **censoring))

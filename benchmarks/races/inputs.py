@@ -18,7 +18,7 @@ _PIECE = 500_000
 
 
 @dataclass(frozen=True)
-class Cohort:
+class Prepared:
     """Correlated numbers x0, x1..., and categories c0, c1... with these many `levels`.
 
     Each site is `shrink` times the size of the one before. `gaps` is the share that x0 and x1 lack.

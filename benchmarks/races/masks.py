@@ -17,7 +17,7 @@ import polars as pl
 
 import unpooled as up
 from races.clock import Answer, Contender
-from unpooled.engine.rounds import Sample
+from unpooled.engine.rounds import RowFilter
 from unpooled.engine.shapes import Split
 from unpooled.formula.matrices import Design
 from unpooled.queries.scope import Scope
@@ -59,9 +59,9 @@ def _add(request, replies):
 
 def _round(remote, title):
     def analysis():
-        return (yield [ColumnSums(Sample(("x",)), Design(((),)))])[0]
+        return (yield [ColumnSums(RowFilter(("x",)), Design(((),)))])[0]
 
-    scope = Scope(Sample(("x",)), (), ("ColumnSums",), roster=remote.roster)
+    scope = Scope(RowFilter(("x",)), (), ("ColumnSums",), roster=remote.roster)
     labelled = replace(remote, label=PlanLabel(title, "0" * 64, 1))
     return labelled.run(analysis(), Traffic(scope, lambda _: None), b"")
 

@@ -106,9 +106,9 @@ def _plain(value: Any) -> Any:
 def _scopes(plan: Plan, federation: Federation) -> tuple[Scope, Scope]:
     """The scope that sites approve, and the same as the analysis uses it."""
     asked = with_imputation(plan.scope, plan.imputation_count)
-    scope = structs.replace(asked, roster=checked(federation).sites, sample=whole(asked.sample))
+    scope = structs.replace(asked, roster=checked(federation).sites, row_filter=whole(asked.row_filter))
     if plan.privacy is None:
-        return scope, structs.replace(scope, sample=asked.sample)
+        return scope, structs.replace(scope, row_filter=asked.row_filter)
     guarantee = plan.privacy.guarantee(scope, plan.fitted_levels)
     private = structs.replace(scope, kinds=("Private",), own_terms=(), privacy=guarantee)
     return private, private
@@ -133,7 +133,7 @@ def drive_plan(
         analyse = partial(plan.analyse, scope)
         if not plan.imputes:
             return (yield from (_once_all_agree(analyse) if plan.privacy else analyse())), None
-        found, imputations = yield from impute(scope.sample, plan.imputing, analyse)
+        found, imputations = yield from impute(scope.row_filter, plan.imputing, analyse)
         return plan.pool(found), imputations
 
     return federation.run(analysis, approved, name)

@@ -46,10 +46,10 @@ def companions(call: Call, federation: Federation) -> dict[str, Call]:
 
 def _analysed(call: Call, federation: Federation) -> str | None:
     """A condition for the call's own rows. It is never unknown, so it leaves none to be counted apart."""
-    where, sample = call.options.get("where"), call.scope(federation).sample
-    needed = [name for name in sample.columns if name not in sample.optional]
+    where, row_filter = call.options.get("where"), call.scope(federation).row_filter
+    needed = [name for name in row_filter.columns if name not in row_filter.optional]
     known = [*map(_quoted, needed)]
-    if where and not {*columns_in(sample.where)} <= {*needed, SITE}:
+    if where and not {*columns_in(row_filter.where)} <= {*needed, SITE}:
         known.append(where)
     return all_of([where, *(f"not is_missing({each})" for each in known)])
 

@@ -49,7 +49,7 @@ def init(
         from unpooled.study.rows import without_password
 
         with data.open(files) as federation:
-            survey = check(federation).to_dict()
+            checked = check(federation).to_dict()
     rows: dict[str, Any] = {
         "federation": data.federation and relative(data.federation, out),
         "files": [relative(each, out) for each in files],
@@ -60,7 +60,7 @@ def init(
         "policy": data.policy,
     }
     rows = {key: each for key, each in rows.items() if each} | msgspec.to_builtins(data.reading())
-    text = draft(rows, survey, {"treatment": treatment, "outcome": outcome})
+    text = draft(rows, checked, {"treatment": treatment, "outcome": outcome})
     with out.open("x", encoding="utf-8") as file:
         file.write(text)
     print(f"Wrote {printable(str(out))}. Edit it, and then give it to `unpooled run`.", file=sys.stderr)

@@ -31,15 +31,17 @@ def init(folder: Path, /, *, name: str, data: Path, columns: str) -> None:
     columns
         The columns that analysts may use, with commas between them.
     """
-    from unpooled.site.settings import Home
+    from unpooled.site.settings import SiteFolder
 
     if not data.exists():
         raise InputError(f"There is no file {str(data)!r}.")
-    home = Home.create(
+    site_folder = SiteFolder.create(
         folder, name, data, [column.strip() for column in columns.split(",") if column.strip()]
     )
-    print(f"Wrote {home.config}. Send the coordinator this line, which is not secret:", file=sys.stderr)
-    print(f'{name} = "{home.key().public}"')
+    print(
+        f"Wrote {site_folder.config}. Send the coordinator this line, which is not secret:", file=sys.stderr
+    )
+    print(f'{name} = "{site_folder.key().public}"')
 
 
 @app.command(sort_key=2)
@@ -53,10 +55,10 @@ def trust(*, config: Config = _HERE, fingerprint: str | None = None) -> None:
     """
     from unpooled.report.disclosure import describe_roster
     from unpooled.site import approvals
-    from unpooled.site.settings import Home
+    from unpooled.site.settings import SiteFolder
 
-    home = Home(config)
-    roster = approvals.offered_roster(home)
+    site_folder = SiteFolder(config)
+    roster = approvals.offered_roster(site_folder)
     print(describe_roster(roster))
     if fingerprint is not None and "".join(
         filter(str.isalnum, fingerprint.lower())
@@ -64,7 +66,7 @@ def trust(*, config: Config = _HERE, fingerprint: str | None = None) -> None:
         raise InputError("The kit's roster has another fingerprint. Don't trust it.")
     question = "Has every other site confirmed this fingerprint to you itself, not through the coordinator?"
     if fingerprint is not None or confirm(question, "--fingerprint"):
-        with home.log() as log:
+        with site_folder.log() as log:
             approvals.trust(log, roster)
         print("Trusted.")
 
@@ -73,10 +75,10 @@ def trust(*, config: Config = _HERE, fingerprint: str | None = None) -> None:
 def check(*, config: Config = _HERE) -> None:
     """Read the site's data as analyses will, and list the columns on offer. Nothing leaves."""
     from unpooled.report.layout import table
-    from unpooled.site.settings import Home
-    from unpooled.site.site_data import survey
+    from unpooled.site.settings import SiteFolder
+    from unpooled.site.site_data import column_report
 
-    print(table(["column", "missing", "holds"], survey(config.parent, Home(config).settings())))
+    print(table(["column", "missing", "holds"], column_report(config.parent, SiteFolder(config).settings())))
 
 
 @app.command(sort_key=4)
@@ -90,9 +92,9 @@ def approve(scope: str | None = None, /, *, config: Config = _HERE) -> None:
     """
     from unpooled.report.disclosure import describe_bundle, describe_scope
     from unpooled.site import approvals
-    from unpooled.site.settings import Home
+    from unpooled.site.settings import SiteFolder
 
-    with Home(config).log() as log:
+    with SiteFolder(config).log() as log:
         entries = approvals.pending(log)
         waiting = approvals.bundles(entries)
         if scope is not None:
@@ -121,9 +123,9 @@ def revoke(scope: str | None = None, /, *, config: Config = _HERE) -> None:
     """Withdraw a scope's approval, or take it off the waiting list. Without a code, list the approvals."""
     from unpooled.report.disclosure import describe_scope
     from unpooled.site import approvals
-    from unpooled.site.settings import Home
+    from unpooled.site.settings import SiteFolder
 
-    with Home(config).log() as log:
+    with SiteFolder(config).log() as log:
         if scope is None:
             print("\n\n".join(map(describe_scope, approvals.standing(log))) or "No approval stands.")
             return
@@ -149,19 +151,19 @@ def answer(requests: Path, /, *, config: Config = _HERE, yes: bool = False, numb
         Also print every sum, as it is before masking.
     """
     from unpooled.report.disclosure import describe_reply, describe_scope
-    from unpooled.site.server import Station
+    from unpooled.site.server import SiteServer
     from unpooled.storage import write_whole
     from unpooled.transports import folder
 
     refused = 0
-    with closing(Station(config)) as station:
-        if not folder.requests(requests, station.name):
+    with closing(SiteServer(config)) as site_server:
+        if not folder.requests(requests, site_server.name):
             raise InputError(f"There is no file ending in .request in {str(requests)!r}.")
-        paths = folder.unanswered(requests, station.name)
+        paths = folder.unanswered(requests, site_server.name)
         for path in paths:
             if path.suffix != ".request":
                 raise InputError(f"{str(path)!r} is not a request, whose name ends in .request.")
-            entry = station.draft(folder.read(path))
+            entry = site_server.draft(folder.read(path))
             print(
                 *([describe_scope(entry)] if entry.request else []), describe_reply(entry, numbers), sep="\n"
             )
@@ -175,9 +177,9 @@ def answer(requests: Path, /, *, config: Config = _HERE, yes: bool = False, numb
             else:
                 send = yes or confirm("Write this reply?", "--yes")
             if not send:
-                station.withhold(entry)
+                site_server.withhold(entry)
                 continue
-            reply = station.release(entry)
+            reply = site_server.release(entry)
             write_whole(folder.reply_to(path), reply)
             print(f"Wrote {folder.reply_to(path)}\n")
     if refused:
@@ -195,30 +197,32 @@ def serve(*, config: Config = _HERE, folder: Path | None = None) -> None:
     folder
         Watch this exchange folder, and connect to no server.
     """
-    from unpooled.site import approvals
-    from unpooled.site import site_data as holdings
-    from unpooled.site.server import Station
-    from unpooled.site.settings import Home
+    from unpooled.site import approvals, site_data
+    from unpooled.site.server import SiteServer
+    from unpooled.site.settings import SiteFolder
     from unpooled.storage import write_whole
     from unpooled.transports import folder as exchange
 
-    home = Home(config)
-    with home.log() as log:
+    site_folder = SiteFolder(config)
+    with site_folder.log() as log:
         roster = approvals.trusted_roster(log)
-        if folder is None and not (home.kit() / "flare").is_dir():
+        if folder is None and not (site_folder.kit() / "flare").is_dir():
             raise InputError("The kit names no server. Use `unpooled site answer`, or give --folder.")
-    holdings.survey(config.parent, home.settings())
-    print(f"Serving {home.settings().name} for the study {roster.study}. Stop with Ctrl-C.", file=sys.stderr)
+    site_data.column_report(config.parent, site_folder.settings())
+    print(
+        f"Serving {site_folder.settings().name} for the study {roster.study}. Stop with Ctrl-C.",
+        file=sys.stderr,
+    )
     if folder is None:
         from unpooled.transports.flare.serve import serve_site
 
-        approvals.offered_roster(home)
-        serve_site(home.kit() / "flare", config)
+        approvals.offered_roster(site_folder)
+        serve_site(site_folder.kit() / "flare", config)
         return
-    with closing(Station(config)) as station:
+    with closing(SiteServer(config)) as site_server:
         while True:
-            for path in exchange.unanswered(folder, station.name):
-                write_whole(exchange.reply_to(path), station.handle(exchange.read(path)))
+            for path in exchange.unanswered(folder, site_server.name):
+                write_whole(exchange.reply_to(path), site_server.handle(exchange.read(path)))
             time.sleep(exchange.PAUSE)
 
 
@@ -239,10 +243,10 @@ def audit(
     """
     from unpooled.report.disclosure import describe_ledger, describe_reply, describe_scope
     from unpooled.report.layout import table
-    from unpooled.site.settings import Home
+    from unpooled.site.settings import SiteFolder
 
     rows, hashes, chosen, charged = [], [], None, 0.0
-    with Home(config).log() as log:
+    with SiteFolder(config).log() as log:
         for each in log.verified():
             rows.append([each.number, each.time, each.kind, each.analyst, each.scope[:8], each.run[:8]])
             rows[-1] += [each.round or "", len(each.reply) or ""]
@@ -261,5 +265,7 @@ def audit(
             *([] if chosen.kind == "approved" else [describe_reply(chosen, numbers)]),
             sep="\n",
         )
-    print(*([f"\n{describe_ledger(charged, Home(config).settings().policy)}"] if charged else []), end="")
+    print(
+        *([f"\n{describe_ledger(charged, SiteFolder(config).settings().policy)}"] if charged else []), end=""
+    )
     print(f"\nThe chain of {len(rows):,} entries is whole. Its last hash is {hashes[-1]}")

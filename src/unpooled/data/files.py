@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from unpooled.data import delimited, parquet, workbooks
-from unpooled.data import stata_spss_sas as packages
+from unpooled.data import delimited, parquet, stata_spss_sas, workbooks
 from unpooled.data.reading import Reading
 from unpooled.data.sources import Source
 from unpooled.errors import DataError
 
 _READERS: dict[str, Callable[[Path, str, Reading], Source]] = {
-    suffix: module.read for module in (parquet, workbooks, packages) for suffix in module.SUFFIXES
+    suffix: module.read for module in (parquet, workbooks, stata_spss_sas) for suffix in module.SUFFIXES
 }
 
 

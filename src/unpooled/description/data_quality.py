@@ -9,14 +9,23 @@ from difflib import get_close_matches
 from itertools import combinations
 from typing import Annotated, Any
 
-from unpooled.engine.rounds import Analysis, Sample, ask
+from unpooled.engine.rounds import Analysis, RowFilter, ask
 from unpooled.errors import InputError, listing
 from unpooled.estimation.plans import Plan
 from unpooled.formula.expressions import Column
 from unpooled.formula.parsing import check_text
 from unpooled.formula.values import folded, in_order, meanings, numeral, read_number
 from unpooled.numerics.steps import gather
-from unpooled.queries.data_quality import ENOUGH, FEW, IDENTIFIER, Form, Inventory, Offers, Outline, Profile
+from unpooled.queries.data_quality import (
+    ENOUGH,
+    FEW,
+    IDENTIFIER,
+    ColumnProfile,
+    Form,
+    ListColumns,
+    OfferedColumns,
+    Profile,
+)
 from unpooled.queries.scope import Scope, kinds
 
 _CHANCE = 1e-8
@@ -77,7 +86,7 @@ class InventoryPlan(Plan):
 
     @property
     def scope(self) -> Scope:
-        return Scope(Sample(()), (), kinds((Inventory,)), "List the columns on offer", max_rounds=1)
+        return Scope(RowFilter(()), (), kinds((ListColumns,)), "List the columns on offer", max_rounds=1)
 
     def analyse(self, scope: Scope) -> Analysis[Checked]:
         names, findings = yield from take_inventory(self, scope)
@@ -99,8 +108,10 @@ class ProfilePlan(Plan):
 
     @property
     def scope(self) -> Scope:
-        sample, terms = Sample((), texts=self.names), tuple(map(Column, self.names))
-        return Scope(sample, terms, kinds((Profile,)), "Check that the sites' columns agree", max_rounds=1)
+        row_filter, terms = RowFilter((), texts=self.names), tuple(map(Column, self.names))
+        return Scope(
+            row_filter, terms, kinds((Profile,)), "Check that the sites' columns agree", max_rounds=1
+        )
 
     def analyse(self, scope: Scope) -> Analysis[Checked]:
         n, columns, findings, compared = yield from compare(self, scope)
@@ -114,7 +125,7 @@ class ProfilePlan(Plan):
 
 def take_inventory(plan: InventoryPlan, scope: Scope) -> Analysis[tuple[list[str], list[Finding]]]:
     """The columns that every site can read, and what is wrong with the rest."""
-    found: Offers = yield from ask(Inventory(scope.sample, plan.columns))
+    found: OfferedColumns = yield from ask(ListColumns(scope.row_filter, plan.columns))
     offers = [*map(json.loads, found.columns_offered)]
     names = [*dict.fromkeys([*plan.columns, *(name for _, held in offers for name in held)])]
     findings = [
@@ -135,7 +146,7 @@ def take_inventory(plan: InventoryPlan, scope: Scope) -> Analysis[tuple[list[str
 
 def compare(plan: ProfilePlan, scope: Scope) -> Analysis[tuple[int, list[Kind], list[Finding], int]]:
     """The rows, the columns, their differences, and how many sites could be compared."""
-    outlines = yield from gather(ask(Profile(scope.sample, Column(name))) for name in plan.names)
+    outlines = yield from gather(ask(Profile(scope.row_filter, Column(name))) for name in plan.names)
     columns, findings = [*map(_kind, plan.names, outlines)], list[Finding]()
     for column, outline in zip(columns, outlines, strict=True):
         rules = [_types, _spellings, _gaps, _units, _codes, _outliers]
@@ -145,7 +156,7 @@ def compare(plan: ProfilePlan, scope: Scope) -> Analysis[tuple[int, list[Kind], 
     return outlines[0].rows, columns, findings, len(outlines[0].sketches)
 
 
-def _kind(name: str, outline: Outline) -> Kind:
+def _kind(name: str, outline: ColumnProfile) -> Kind:
     forms = {form for form in Form if round(outline.forms[form])} - {Form.EMPTY}
     words = [level for level in outline.listed if math.isnan(read_number(level))]
     repeats = outline.repeats
@@ -179,7 +190,7 @@ def _middle(pairs: Iterable[tuple[float, float]]) -> float:
     return next(value for value, weight in ordered if (rest := rest - weight) <= 0)
 
 
-def _types(name: str, outline: Outline) -> _Found:
+def _types(name: str, outline: ColumnProfile) -> _Found:
     def sites_with(*forms: Form) -> list[str]:
         return [site for site, sketch in outline.sketches.items() if sketch.form in forms]
 
@@ -208,7 +219,7 @@ def _types(name: str, outline: Outline) -> _Found:
         yield "type", sites, f"Holds {wording} at {_at(sites)}, but {usual} elsewhere.", cure
 
 
-def _spellings(name: str, outline: Outline) -> _Found:
+def _spellings(name: str, outline: ColumnProfile) -> _Found:
     levels, sketches = outline.levels, outline.sketches
     if not levels or any(_types(name, outline)):
         return
@@ -257,7 +268,7 @@ def _is_slip(one: str, other: str) -> bool:
     return not graded and ours[:1] == theirs[:1] and bool(get_close_matches(ours, [theirs], 1, 0.85))
 
 
-def _gaps(name: str, outline: Outline) -> _Found:
+def _gaps(name: str, outline: ColumnProfile) -> _Found:
     sketches = {site: sketch for site, sketch in outline.sketches.items() if sketch.rows >= ENOUGH}
     if len(sketches) < 2:
         return
@@ -287,7 +298,7 @@ def _gaps(name: str, outline: Outline) -> _Found:
         )
 
 
-def _units(name: str, outline: Outline) -> _Found:
+def _units(name: str, outline: ColumnProfile) -> _Found:
     sketches = {site: sketch for site, sketch in outline.sketches.items() if not math.isnan(sketch.centre)}
     if len(sketches) < 2:
         return
@@ -316,7 +327,7 @@ def _units(name: str, outline: Outline) -> _Found:
             )
 
 
-def _codes(name: str, outline: Outline) -> _Found:
+def _codes(name: str, outline: ColumnProfile) -> _Found:
     sketches = outline.sketches
     measured = sum(not math.isnan(sketch.centre) for sketch in sketches.values())
     fixed = {site: sketch.constant for site, sketch in sketches.items() if not math.isnan(sketch.constant)}
@@ -337,7 +348,7 @@ def _codes(name: str, outline: Outline) -> _Found:
             yield kind, sites, text.format(numeral(value), _at(sites)), cure
 
 
-def _outliers(name: str, outline: Outline) -> _Found:
+def _outliers(name: str, outline: ColumnProfile) -> _Found:
     """It may be one patient's value, so neither it nor its site is told."""
     if outline.far:
         cure = f"Look at each site's extremes of {name}. If one means unknown, declare it with missing_codes."

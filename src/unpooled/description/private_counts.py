@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from unpooled.engine.rounds import Analysis, Sample, together
+from unpooled.engine.rounds import Analysis, RowFilter, together
 from unpooled.errors import InputError
 from unpooled.estimation import plans
-from unpooled.estimation.attrition import Flow, noisy_flow
+from unpooled.estimation.attrition import Attrition, noisy_flow
 from unpooled.estimation.budget import Budget
 from unpooled.estimation.estimates import Estimates
 from unpooled.estimation.public_design import public_range
@@ -25,11 +25,11 @@ from unpooled.queries.scope import Scope
 @dataclass(frozen=True)
 class NoisyFigures:
     figures: Estimates
-    flow: Flow
+    attrition: Attrition
 
     @property
     def notes(self) -> list[str]:
-        return self.flow.notes
+        return self.attrition.notes
 
 
 def _bins(bins: Any, _: str) -> int | tuple[float, ...]:
@@ -48,7 +48,7 @@ def _bins(bins: Any, _: str) -> int | tuple[float, ...]:
 
 def _scope(kind: str, value: Expression | None, where: Expression | None) -> Scope:
     terms = () if value is None else (value,)
-    return Scope(Sample(columns_in(value), where), terms, (), f"A {kind} of {value or 'rows'}")
+    return Scope(RowFilter(columns_in(value), where), terms, (), f"A {kind} of {value or 'rows'}")
 
 
 @dataclass(kw_only=True)
@@ -99,13 +99,15 @@ def _mean(value: Expression, scope: Scope) -> Analysis[NoisyFigures]:
     low, high = public_range(budget.guarantee, value)
     half = (high - low) / 2 or 1.0
     values = Columns(Design(((Numeric("value", value),),), (low + half,), (half,)))
-    flow, (total,), (squares,) = yield from together(
+    attrition, (total,), (squares,) = yield from together(
         budget.census(0.25), budget.release(values, 0.65), budget.release(Outer(values), 0.1)
     )
-    middle = float(np.clip(total / flow.n, -1, 1))
-    spread = max(squares - flow.n * middle**2, 0) + budget.sigma(0.1) / 2
-    error = math.sqrt(spread + budget.sigma(0.65) ** 2 + (middle * budget.sigma(0.25)) ** 2) / flow.n
-    return NoisyFigures(Estimates.of(["mean"], [low + half * (1 + middle)], [[(half * error) ** 2]]), flow)
+    middle = float(np.clip(total / attrition.n, -1, 1))
+    spread = max(squares - attrition.n * middle**2, 0) + budget.sigma(0.1) / 2
+    error = math.sqrt(spread + budget.sigma(0.65) ** 2 + (middle * budget.sigma(0.25)) ** 2) / attrition.n
+    return NoisyFigures(
+        Estimates.of(["mean"], [low + half * (1 + middle)], [[(half * error) ** 2]]), attrition
+    )
 
 
 def _histogram(value: Expression, bins: int | tuple[float, ...], scope: Scope) -> Analysis[NoisyFigures]:
@@ -127,5 +129,5 @@ def _histogram(value: Expression, bins: int | tuple[float, ...], scope: Scope) -
                 [f"under {edges[0]:.10g}", *names, f"{edges[-1]:.10g} or more"],
                 Bins(value, edges),
             )
-    flow, counts = yield from together(budget.census(0.05), budget.release(statistic, 0.95))
-    return NoisyFigures(Estimates.of(names, counts, budget.sigma(0.95) ** 2 * np.eye(len(names))), flow)
+    attrition, counts = yield from together(budget.census(0.05), budget.release(statistic, 0.95))
+    return NoisyFigures(Estimates.of(names, counts, budget.sigma(0.95) ** 2 * np.eye(len(names))), attrition)

@@ -15,18 +15,18 @@ from unpooled.disclosure.totals import check_cells
 from unpooled.engine.rounds import Analysis, ask, together
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.estimation import plans
-from unpooled.estimation.attrition import Flow
+from unpooled.estimation.attrition import Attrition
 from unpooled.estimation.follow_up import (
-    Survey,
+    FollowUpSummary,
     TimePlan,
     categories,
     categories_named,
     event_axis,
     is_exact,
     local_categories,
-    risk_axis,
+    risk_grid,
     shared_grid,
-    take_survey,
+    summarise_follow_up,
 )
 from unpooled.formula.expressions import Expression
 from unpooled.formula.formulas import Variable
@@ -34,7 +34,7 @@ from unpooled.formula.matrices import Design
 from unpooled.formula.values import Floats
 from unpooled.numerics.linalg import independent, solve
 from unpooled.queries.scope import Scope, kinds
-from unpooled.queries.survival.follow_up import INSTANT, Axis, earliest, factors_of
+from unpooled.queries.survival.follow_up import INSTANT, TimeGrid, earliest, factors_of
 from unpooled.queries.survival.kinds import CURVES, RANKS_BY_SITE
 from unpooled.queries.survival.life_tables import CENSORED, ENTERED, EVENTS, RankSums, SiteRanks, TimeCounts
 
@@ -63,12 +63,14 @@ class CurvePlan(TimePlan):
     @property
     def scope(self) -> Scope:
         others = [self.competing] if self.competing else []
-        sample = self.timing.sample((self.by, *((each,) for each in self.other_strata)), others, self.where)
+        row_filter = self.timing.row_filter(
+            (self.by, *((each,) for each in self.other_strata)), others, self.where
+        )
         purpose = f"{self.subject} of {self.event} by {self.time}"
         if self.by:
             purpose += f", for each {' and '.join(each.label for each in self.by)}"
-        terms = (*sample.cells, *self.timing.terms, *others)
-        return Scope(sample, terms, kinds(RANKS_BY_SITE if self.by_site else CURVES), purpose)
+        terms = (*row_filter.cells, *self.timing.terms, *others)
+        return Scope(row_filter, terms, kinds(RANKS_BY_SITE if self.by_site else CURVES), purpose)
 
     def analyse(self, scope: Scope) -> Analysis[Any]:
         return curves(self, scope)
@@ -105,31 +107,31 @@ class Curve:
 
 @dataclass(frozen=True)
 class GroupCurve:
-    """`fine` is the estimate at 0 and at the end of each slot of the `axis`. Only `curve` may be shown."""
+    """`fine` is the estimate at 0 and at the end of each slot of the `grid`. Only `curve` may be shown."""
 
     curve: Curve
     n: int
     events: int | None
     median: float | None
-    axis: Axis
+    grid: TimeGrid
     fine: Floats
 
     def at(self, time: float) -> Curve | str:
         """The curve at one time, or why it can't be given."""
-        curve, axis, asked = self.curve, self.axis, np.array([time])
-        if axis.exact:
+        curve, grid, asked = self.curve, self.grid, np.array([time])
+        if grid.exact:
             place = np.searchsorted(earliest(curve.time), asked, "right") - 1
             return Curve(curve.time[place], curve.value[place], curve.std_error[place], curve.at_risk[place])
-        tick, known = axis.ticks(asked), axis.ticks(curve.time)
+        tick, known = grid.ticks(asked), grid.ticks(curve.time)
         again = f"Run it again with grid=[{time:g}], which gives it if enough rows and events allow."
         if tick[0] > known[-1]:
             return f"The curve ends at {curve.time[-1]:g}. {again}"
         # Events at this very time have happened, even if their slot ends a shade later.
-        tick = tick if axis.unit or time in curve.time else tick * (1 + INSTANT / 50)
+        tick = tick if grid.unit or time in curve.time else tick * (1 + INSTANT / 50)
         value, variance = (np.interp(tick, known, each) for each in (curve.value, curve.std_error**2))
-        fine = np.interp(tick, axis.ticks(np.r_[0.0, axis.ends]), self.fine)
+        fine = np.interp(tick, grid.ticks(np.r_[0.0, grid.ends]), self.fine)
         # Hazards often fall steeply at first, so there the fine curve is no line either.
-        unsure = abs(self.fine[1] - self.fine[0]) / 4 * (tick[0] < axis.spans[1][0])
+        unsure = abs(self.fine[1] - self.fine[0]) / 4 * (tick[0] < grid.spans[1][0])
         if abs(value - fine)[0] + unsure > _NEAR * math.sqrt(variance[0]) + 1e-12:
             return f"The curve is not straight between the points on either side. {again}"
         return Curve(asked, value, np.sqrt(variance), np.r_[curve.at_risk[curve.time == time], np.nan][:1])
@@ -139,7 +141,7 @@ class GroupCurve:
 class Curves:
     curves: dict[str, GroupCurve]
     exact: bool
-    flow: Flow
+    attrition: Attrition
     notes: list[str]
 
 
@@ -151,30 +153,32 @@ class Ranks:
     statistic: float
     df: int
     exact: bool
-    flow: Flow
+    attrition: Attrition
     notes: list[str]
 
 
-def _set_up(plan: CurvePlan, scope: Scope) -> Analysis[tuple[Survey, Design, Design, list[str], list[str]]]:
+def _set_up(
+    plan: CurvePlan, scope: Scope
+) -> Analysis[tuple[FollowUpSummary, Design, Design, list[str], list[str]]]:
     """The survey, the groups, the strata, the groups' names and the notes."""
     shared = () if plan.by_site else plan.other_strata
-    survey, agreed, notes = yield from take_survey(
-        scope.sample, plan.timing, [*plan.by, *shared], plan.by_site, plan.competing
+    summary, agreed, notes = yield from summarise_follow_up(
+        scope.row_filter, plan.timing, [*plan.by, *shared], plan.by_site, plan.competing
     )
     groups = categories(plan.by, agreed)
     levels = [factor.levels for factor in factors_of(groups)]
     if np.prod([len(each) for each in levels], dtype=float) > MAX_GROUPS:
         raise InputError(f"by makes more than the limit of {MAX_GROUPS} groups. Is it a number? Band it.")
-    if survey.min_cell:
+    if summary.min_cell:
         check_no_site_term(groups)
     names = [", ".join(each) or "all" for each in product(*levels)]
-    return survey, groups, categories(shared, agreed), names, notes
+    return summary, groups, categories(shared, agreed), names, notes
 
 
-def _check_groups(survey: Survey, groups: Design, strata: Design) -> Analysis[None]:
+def _check_groups(summary: FollowUpSummary, groups: Design, strata: Design) -> Analysis[None]:
     crossing = tuple(factors_of(groups))
-    least = survey.min_cell if crossing else 0
-    return check_cells(survey.sample, Design(((), crossing, *strata.terms)), least)
+    least = summary.min_cell if crossing else 0
+    return check_cells(summary.row_filter, Design(((), crossing, *strata.terms)), least)
 
 
 def _estimate(events: Floats, competing: Floats, at_risk: Floats, incidence: bool) -> tuple[Floats, Floats]:
@@ -195,16 +199,18 @@ def _estimate(events: Floats, competing: Floats, at_risk: Floats, incidence: boo
 
 
 def curves(plan: CurvePlan, scope: Scope) -> Analysis[Curves]:
-    survey, groups, strata, names, notes = yield from _set_up(plan, scope)
-    timing, follow_up, least = plan.timing, plan.timing.follow_up, survey.min_cell
-    if is_exact(survey, timing):
-        axis, *_ = yield from event_axis(survey, follow_up, plan.competing)
+    summary, groups, strata, names, notes = yield from _set_up(plan, scope)
+    timing, follow_up, least = plan.timing, plan.timing.follow_up, summary.min_cell
+    if is_exact(summary, timing):
+        grid, *_ = yield from event_axis(summary, follow_up, plan.competing)
     else:
-        _, (axis, *_) = yield from together(
-            _check_groups(survey, groups, strata),
-            shared_grid(survey, follow_up, timing.asked, len(names), to_close=True),
+        _, (grid, *_) = yield from together(
+            _check_groups(summary, groups, strata),
+            shared_grid(summary, follow_up, timing.asked, len(names), to_close=True),
         )
-    table = yield from ask(TimeCounts(scope.sample, follow_up, axis, groups, plan.competing, actuarial=True))
+    table = yield from ask(
+        TimeCounts(scope.row_filter, follow_up, grid, groups, plan.competing, actuarial=True)
+    )
     found = {}
     for place, name in enumerate(names):
         group = Group.of(table, place, least)
@@ -214,11 +220,11 @@ def curves(plan: CurvePlan, scope: Scope) -> Analysis[Curves]:
                 "Merge groups, or leave it out with where."
             )
         if group.counts.any():
-            found[name] = _curve(plan, axis, group, table.exposure[place])
+            found[name] = _curve(plan, grid, group, table.person_time[place])
     if timing.entry is not None and (
         thin := [
             name
-            for name, *own in zip(names, table.counts[EVENTS], table.exposure, strict=True)
+            for name, *own in zip(names, table.counts[EVENTS], table.person_time, strict=True)
             if _starts_thin(*own)
         ]
     ):
@@ -230,74 +236,76 @@ def curves(plan: CurvePlan, scope: Scope) -> Analysis[Curves]:
     for name, each in found.items():
         if missed := [f"{time:g}" for time in timing.asked if time not in each.curve.time]:
             notes.append(f"For {name!r}, too few rows or events allow no point at {listing(missed)}.")
-        elif len(each.curve.time) == 1 and not axis.exact:
+        elif len(each.curve.time) == 1 and not grid.exact:
             notes.append(f"No time on the grid can be shown for {name!r}. Merge groups.")
-    return Curves(found, axis.exact, survey.flow, notes)
+    return Curves(found, grid.exact, summary.attrition, notes)
 
 
-def _starts_thin(events: Floats, exposure: Floats) -> bool:
-    peak = int(exposure.argmax())
-    return bool((events[:peak] * (exposure[:peak] < min(_THIN, exposure[peak] / 2))).any())
+def _starts_thin(events: Floats, person_time: Floats) -> bool:
+    peak = int(person_time.argmax())
+    return bool((events[:peak] * (person_time[:peak] < min(_THIN, person_time[peak] / 2))).any())
 
 
-def _curve(plan: CurvePlan, axis: Axis, group: Group, exposure: Floats) -> GroupCurve:
+def _curve(plan: CurvePlan, grid: TimeGrid, group: Group, person_time: Floats) -> GroupCurve:
     (events, competing), timing = group.counts[:CENSORED, :-1], plan.timing
     n, incidence = group.counts[:ENTERED].sum(), plan.competing is not None
-    if axis.exact:
-        slots = np.flatnonzero(events + competing)
-        at_risk, end = np.r_[n * (timing.entry is None), exposure[slots]].round(), len(axis)
+    if grid.exact:
+        intervals = np.flatnonzero(events + competing)
+        at_risk, end = np.r_[n * (timing.entry is None), person_time[intervals]].round(), len(grid)
     else:
-        slots = (
-            group.granted(np.searchsorted(axis.ends, timing.asked))
+        intervals = (
+            group.granted(np.searchsorted(grid.ends, timing.asked))
             if timing.asked
             else group.points(timing.most)
         )
-        at_risk, end = group.counted(slots), np.flatnonzero(group.followed).max(initial=-1) + 1
+        at_risk, end = group.counted(intervals), np.flatnonzero(group.followed).max(initial=-1) + 1
         # A row that enters late in an interval and outlives it keeps the curve from 0.
-        exposure = np.maximum(exposure, events + competing + (group.at_risk[1:] > 0))
-    value, variance = _estimate(events, competing, exposure, incidence)
-    fine, errors = np.r_[float(not incidence), value], np.sqrt(np.r_[0.0, np.maximum(variance[slots], 0)])
-    curve = Curve(np.r_[0.0, axis.ends[slots]], fine[np.r_[0, slots + 1]], errors, at_risk)
-    median = _median(axis, (fine if incidence else 1 - fine)[: end + 1])
-    return GroupCurve(curve, round(n), group.events(slots), median, axis, fine)
+        person_time = np.maximum(person_time, events + competing + (group.at_risk[1:] > 0))
+    value, variance = _estimate(events, competing, person_time, incidence)
+    fine, errors = np.r_[float(not incidence), value], np.sqrt(np.r_[0.0, np.maximum(variance[intervals], 0)])
+    curve = Curve(np.r_[0.0, grid.ends[intervals]], fine[np.r_[0, intervals + 1]], errors, at_risk)
+    median = _median(grid, (fine if incidence else 1 - fine)[: end + 1])
+    return GroupCurve(curve, round(n), group.events(intervals), median, grid, fine)
 
 
-def _median(axis: Axis, risk: Floats) -> float | None:
+def _median(grid: TimeGrid, risk: Floats) -> float | None:
     """The time by which the risk, given at 0 and at the ends of some slots, is a half.
 
     Where the risk stays at a half until it rises again, that is the middle of the stay, as in R's survfit.
     """
     reached, passed = (int(np.searchsorted(risk, 0.5 + side * 1e-9)) - 1 for side in (-1, 1))
-    times = [_crossing(axis, risk, slot) for slot in (reached, passed) if slot < len(risk) - 1]
+    times = [_crossing(grid, risk, interval) for interval in (reached, passed) if interval < len(risk) - 1]
     return sum(times) / len(times) if times else None
 
 
-def _crossing(axis: Axis, risk: Floats, slot: int) -> float:
+def _crossing(grid: TimeGrid, risk: Floats, interval: int) -> float:
     """The time in a slot at which an event takes the risk to a half, or past it."""
-    if axis.exact:
-        return float(axis.ends[slot])
-    tick = axis.tick_at(slot, float(np.interp(0.5, risk[slot : slot + 2], [0, 1])))
+    if grid.exact:
+        return float(grid.ends[interval])
+    tick = grid.tick_at(interval, float(np.interp(0.5, risk[interval : interval + 2], [0, 1])))
     return (
-        max(math.ceil(tick - 1e-6), int(axis.spans[0][slot]) + 1) * axis.unit if axis.unit else max(tick, 0)
+        max(math.ceil(tick - 1e-6), int(grid.spans[0][interval]) + 1) * grid.unit
+        if grid.unit
+        else max(tick, 0)
     )
 
 
 def log_rank(plan: CurvePlan, scope: Scope) -> Analysis[Ranks]:
-    survey, groups, strata, names, notes = yield from _set_up(plan, scope)
-    cells, follow_up, exact = _check_groups(survey, groups, strata), plan.timing.follow_up, True
+    summary, groups, strata, names, notes = yield from _set_up(plan, scope)
+    cells, follow_up, exact = _check_groups(summary, groups, strata), plan.timing.follow_up, True
     if plan.by_site:
         yield from cells
         own = local_categories(plan.other_strata)
-        sums = yield from ask(SiteRanks(scope.sample, replace(follow_up, strata=own), groups))
+        sums = yield from ask(SiteRanks(scope.row_filter, replace(follow_up, strata=own), groups))
     else:
         follow_up = replace(follow_up, strata=strata)
-        _, (axis, _, factors) = yield from together(
-            cells, risk_axis(survey, plan.timing, follow_up, efron=False)
+        _, (grid, _, factors) = yield from together(
+            cells, risk_grid(summary, plan.timing, follow_up, efron=False)
         )
-        table = yield from ask(TimeCounts(scope.sample, follow_up, axis, groups))
-        exact = axis.exact
-        factors = np.where(axis.occasions == 1, np.nan, factors)
-        sums = RankSums.of(table.counts[EVENTS, :, :-1], table.exposure, factors)
+        table = yield from ask(TimeCounts(scope.row_filter, follow_up, grid, groups))
+        exact = grid.exact
+        factors = np.where(grid.occasions == 1, np.nan, factors)
+        sums = RankSums.of(table.counts[EVENTS, :, :-1], table.person_time, factors)
     varies = np.diag(sums.covariance) > 1e-9
     free = independent(sums.covariance * np.outer(varies, varies))
     if not free.any():
@@ -305,7 +313,7 @@ def log_rank(plan: CurvePlan, scope: Scope) -> Analysis[Ranks]:
             "No two groups are at risk at the same time in the same stratum. Check by and strata."
         )
     difference, present = sums.observed - sums.expected, sums.expected > 1e-9
-    hidden = np.nan if has_small(sums.observed, survey.min_cell) else 1.0
+    hidden = np.nan if has_small(sums.observed, summary.min_cell) else 1.0
     return Ranks(
         np.array(names)[present].tolist(),
         hidden * sums.observed[present],
@@ -313,6 +321,6 @@ def log_rank(plan: CurvePlan, scope: Scope) -> Analysis[Ranks]:
         float(difference @ solve(sums.covariance, difference, free)),
         int(free.sum()),
         exact,
-        survey.flow,
+        summary.attrition,
         notes,
     )

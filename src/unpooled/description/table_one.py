@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from unpooled.description.table_one_rounds import Gathered
+from unpooled.description.table_one_rounds import TableOneSums
 from unpooled.disclosure.table_one import Figures, category_figures, number_figures, site_lines
 from unpooled.formula.factors import RARE, Categorical
 from unpooled.formula.values import Floats
 from unpooled.numerics.linalg import inverse
 
 
-def figures(found: Gathered) -> Figures:
-    min_cell, counts = found.flow.counts.min_cell, found.rows.counts[:, 0]
+def figures(found: TableOneSums) -> Figures:
+    min_cell, counts = found.attrition.counts.min_cell, found.rows.counts[:, 0]
     names = found.arms.levels if found.arms else ()
     arms = [place for place, name in enumerate(names) if name != RARE or counts[place]]
     sites, cells, _ = site_lines(found.rows, np.zeros(2, bool), None, min_cell)

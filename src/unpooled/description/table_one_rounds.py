@@ -7,13 +7,13 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 
 from unpooled.disclosure.cells import small
-from unpooled.disclosure.table_one import Summed
-from unpooled.engine.rounds import Analysis, Round, Sample, ask, done, relayed, together
+from unpooled.disclosure.table_one import VariableSums
+from unpooled.engine.rounds import Analysis, Round, RowFilter, ask, done, relayed, together
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.estimation import quartiles
-from unpooled.estimation.attrition import Flow, take_census
+from unpooled.estimation.attrition import Attrition, take_census
 from unpooled.estimation.plans import Plan
-from unpooled.estimation.setup import Agreed, agree
+from unpooled.estimation.setup import EncodedTerm, agree
 from unpooled.formula.expressions import (
     SITE,
     Call,
@@ -27,9 +27,9 @@ from unpooled.formula.factors import RARE, Categorical, Numeric
 from unpooled.formula.formulas import Variable, parse_covariates, variables_in
 from unpooled.formula.parsing import check_text
 from unpooled.numerics.steps import gather
-from unpooled.queries import table_one as summaries
+from unpooled.queries import table_one
 from unpooled.queries.scope import Scope, kinds
-from unpooled.queries.setup import Census, Describe
+from unpooled.queries.setup import CountRows, Describe
 from unpooled.queries.table_one import DescribeRecorded, Tallies, Tally
 
 T = TypeVar("T")
@@ -71,16 +71,16 @@ class DescriptionPlan(Plan):
     columns: Annotated[tuple[Variable, ...], _described]
     by: Annotated[Variable | None, _category] = None
 
-    def analyse(self, scope: Scope) -> Analysis["Gathered"]:
+    def analyse(self, scope: Scope) -> Analysis["TableOneSums"]:
         return analyse(self, scope)
 
     @property
     def scope(self) -> Scope:
         arms, terms = (self.by.expression,) if self.by else (), [each.expression for each in self.columns]
         return Scope(
-            Sample(columns_in(*arms), self.where, cells=arms, texts=columns_in(*terms)),
+            RowFilter(columns_in(*arms), self.where, cells=arms, texts=columns_in(*terms)),
             (*arms, *terms),
-            kinds((Census, *summaries.QUERIES)),
+            kinds((CountRows, *table_one.QUERIES)),
             f"A table that describes {', '.join(each.label for each in self.columns)}, by site"
             + (f" and by {self.by.label}" if self.by else ""),
             max_rounds=_MOST_ROUNDS,
@@ -88,35 +88,35 @@ class DescriptionPlan(Plan):
 
 
 @dataclass(frozen=True)
-class Gathered:
-    flow: Flow
+class TableOneSums:
+    attrition: Attrition
     arms: Categorical | None
     rows: Tallies
-    variables: list[Summed]
+    variables: list[VariableSums]
 
     @property
     def notes(self) -> list[str]:
-        return self.flow.notes
+        return self.attrition.notes
 
 
-def analyse(plan: DescriptionPlan, scope: Scope) -> Analysis[Gathered]:
-    sample, by = scope.sample, [plan.by] if plan.by else []
-    flow, agreed = yield from together(
-        take_census(sample), _among_recorded(agree(sample, [*by, *plan.columns], quick=True))
+def analyse(plan: DescriptionPlan, scope: Scope) -> Analysis[TableOneSums]:
+    row_filter, by = scope.row_filter, [plan.by] if plan.by else []
+    attrition, agreed = yield from together(
+        take_census(row_filter), _among_recorded(agree(row_filter, [*by, *plan.columns], quick=True))
     )
-    min_cell, arms = flow.counts.min_cell, _arms(agreed[plan.by]) if plan.by else None
+    min_cell, arms = attrition.counts.min_cell, _arms(agreed[plan.by]) if plan.by else None
     # Whether an arm lies at one site must be known before its histogram is asked for.
-    rows = (yield from ask(Tally(sample, arms))) if min_cell and arms else None
+    rows = (yield from ask(Tally(row_filter, arms))) if min_cell and arms else None
     if rows is not None:
         _check_arms(arms, rows, min_cell)
     by_arm = arms if rows is None or not (rows.holders == 1).any() else None
-    histograms = not min_cell or flow.counts.sites > 1
+    histograms = not min_cell or attrition.counts.sites > 1
     rows, variables = yield from together(
-        ask(Tally(sample, arms)) if rows is None else done(rows),
-        gather(_sum(sample, agreed[each], arms, by_arm, histograms) for each in plan.columns),
+        ask(Tally(row_filter, arms)) if rows is None else done(rows),
+        gather(_sum(row_filter, agreed[each], arms, by_arm, histograms) for each in plan.columns),
     )
     _check_arms(arms, rows, min_cell)
-    return Gathered(flow, arms, rows, variables)
+    return TableOneSums(attrition, arms, rows, variables)
 
 
 def _among_recorded(analysis: Analysis[T]) -> Analysis[T]:
@@ -124,12 +124,12 @@ def _among_recorded(analysis: Analysis[T]) -> Analysis[T]:
 
     def relay(queries: Round) -> Analysis[list[Any]]:
         asked = (each for each in queries if isinstance(each, Describe))
-        return gather(ask(DescribeRecorded(each.sample, each.expression, each.known)) for each in asked)
+        return gather(ask(DescribeRecorded(each.row_filter, each.expression, each.known)) for each in asked)
 
     return relayed(analysis, relay)
 
 
-def _arms(agreed: Agreed) -> Categorical:
+def _arms(agreed: EncodedTerm) -> Categorical:
     arms = agreed.factor
     assert isinstance(arms, Categorical)
     if len(arms.levels) > MAX_ARMS:
@@ -159,24 +159,28 @@ def _check_arms(arms: Categorical | None, rows: Tallies, min_cell: int) -> None:
 
 
 def _sum(
-    sample: Sample, agreed: Agreed, arms: Categorical | None, by_arm: Categorical | None, histograms: bool
-) -> Analysis[Summed]:
+    row_filter: RowFilter,
+    agreed: EncodedTerm,
+    arms: Categorical | None,
+    by_arm: Categorical | None,
+    histograms: bool,
+) -> Analysis[VariableSums]:
     factor, moments = agreed.factor, agreed.moments
     if moments is not None and moments.n and not moments.varied:
         factor = Categorical(factor.label, factor.expression, ("0", "1"))
     if isinstance(factor, Categorical):
-        return Summed(factor, (yield from ask(Tally(sample, arms, factor))))
+        return VariableSums(factor, (yield from ask(Tally(row_filter, arms, factor))))
     assert isinstance(factor, Numeric) and moments is not None
     centre, reach = moments.mean, quartiles.REACH * moments.sd
-    tally = ask(Tally(sample, arms, factor, centre))
+    tally = ask(Tally(row_filter, arms, factor, centre))
     if not (histograms and moments.n):
-        return Summed(factor, (yield from tally), centre)
+        return VariableSums(factor, (yield from tally), centre)
     tallies, first = yield from together(
-        tally, quartiles.histogram(sample, factor.expression, by_arm, centre - reach, centre + reach)
+        tally, quartiles.histogram(row_filter, factor.expression, by_arm, centre - reach, centre + reach)
     )
     n = tallies.counts[:, :1]
     means, squares = (tallies.powers[n[:, 0] > 0] / n[n[:, 0] > 0]).T
     reaches = quartiles.REACH * np.sqrt(np.maximum(squares - means**2, 0))
     bounds = centre + float((means - reaches).min()), centre + float((means + reaches).max())
-    last = yield from quartiles.sharpened(sample, factor.expression, by_arm, first, bounds)
-    return Summed(factor, tallies, centre, first, last)
+    last = yield from quartiles.sharpened(row_filter, factor.expression, by_arm, first, bounds)
+    return VariableSums(factor, tallies, centre, first, last)

@@ -16,10 +16,10 @@ def _spaced(counts: Floats, least: int, wanted: Iterable[int]) -> Codes:
     """The slots, granted in turn, that part each kind of count into cells of `least` or none."""
     running = np.insert(counts.cumsum(axis=1).T, 0, 0, axis=0)
     edges = [0, len(running) - 1]
-    for slot in dict.fromkeys(wanted):
-        place = bisect(edges, slot + 1)
-        if not has_small(np.diff(running[[edges[place - 1], slot + 1, edges[place]]], axis=0), least):
-            edges.insert(place, slot + 1)
+    for interval in dict.fromkeys(wanted):
+        place = bisect(edges, interval + 1)
+        if not has_small(np.diff(running[[edges[place - 1], interval + 1, edges[place]]], axis=0), least):
+            edges.insert(place, interval + 1)
     return np.array(edges[1:-1], np.intp) - 1
 
 
@@ -61,7 +61,7 @@ class Group:
         """
         events = np.array([np.r_[each.counts[EVENTS, :-1], self.least] for each in (self, *others)])
         followed = self.followed
-        return _spaced(events, self.least, (slot for slot in asked if followed[slot]))
+        return _spaced(events, self.least, (interval for interval in asked if followed[interval]))
 
     def points(self, most: int, first: Iterable[int] = ()) -> Codes:
         """The `first` slots, the curve's two ends, and as many others as its events allow."""
@@ -74,17 +74,17 @@ class Group:
         wanted += [*free[events[free + 1] >= max(self.least, 2)]]
         return np.union1d(thinned(self.granted(wanted), most), np.array(first, np.intp))
 
-    def counted(self, slots: Codes) -> Floats:
+    def counted(self, intervals: Codes) -> Floats:
         """The rows at risk at 0 and after each slot, or NaN where subtraction would give a small count."""
         counts, at_risk = self.counts, self.at_risk
         kinds = np.array([counts[EVENTS], counts[COMPETING] + counts[CENSORED], counts[ENTERED]])
         safe = ~small(at_risk, self.least)
-        shown = np.isin(slots, _spaced(kinds, self.least, slots[safe[slots + 1]]))
+        shown = np.isin(intervals, _spaced(kinds, self.least, intervals[safe[intervals + 1]]))
         start = safe[0] and not has_small(counts[ENTERED].sum(), self.least)
-        return np.where(np.r_[start, shown], at_risk[np.r_[0, slots + 1]].round(), np.nan)
+        return np.where(np.r_[start, shown], at_risk[np.r_[0, intervals + 1]].round(), np.nan)
 
-    def events(self, slots: Codes) -> int | None:
+    def events(self, intervals: Codes) -> int | None:
         """Its events, unless they would betray a few rows without one, or a few after the last point."""
         events = self.counts[EVENTS]
-        rest = [self.counts[COMPETING:ENTERED].sum(), events[slots.max(initial=-1) + 1 :].sum()]
+        rest = [self.counts[COMPETING:ENTERED].sum(), events[intervals.max(initial=-1) + 1 :].sum()]
         return None if has_small(np.array(rest), self.least) else round(events.sum())

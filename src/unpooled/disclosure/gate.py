@@ -21,7 +21,7 @@ from unpooled.queries.learning.training import Update
 from unpooled.queries.learning.trees import TreeHistograms
 from unpooled.queries.scope import Scope, SiteLabels, by_name, contents, expressions_in, reachable
 from unpooled.queries.setup import Histogram
-from unpooled.queries.survival.follow_up import MAX_INTERVALS, OnAxis
+from unpooled.queries.survival.follow_up import MAX_INTERVALS, OnGrid
 
 ALONE = "Under the rule min_cell, no site gives sums over time for itself alone."
 
@@ -63,11 +63,11 @@ class Gate:
 
     def adding(self, query: Query[Any]) -> set[str]:
         """The sites that may add rows to an answer."""
-        sample, sites = query.sample, self._reachable - set(query.sample.without)
-        if isinstance(query, Update) and not query.turnout.is_full:
+        row_filter, sites = query.row_filter, self._reachable - set(query.row_filter.without)
+        if isinstance(query, Update) and not query.client_sampling.is_full:
             names = sorted(sites)
-            sites = set(compress(names, query.turnout.surely_reports(keys_of(names))))
-        return sites if sample.only is None else sites & set(sample.only)
+            sites = set(compress(names, query.client_sampling.surely_reports(keys_of(names))))
+        return sites if row_filter.only is None else sites & set(row_filter.only)
 
     def singled_out(self, query: Query[Any]) -> dict[str, int]:
         """The sites that an answer describes alone, and with how many parameters."""
@@ -104,7 +104,7 @@ class Gate:
         # A total of one site's rows is its own in every column. So is one that names no cells by site.
         per_site = tuple((each.of, each.by) for each in cells if each.per_site)
         columns = columns_in(*expressions_in(per_site if per_site and not alone else query))
-        copies = query.sample.fold.count if query.sample.fold and query.sample.parts else 1
+        copies = query.row_filter.fold.count if query.row_filter.fold and query.row_filter.parts else 1
         for site, code in ((self._sites[code], code) for code in codes):
             if rule := broken_rule(
                 self._policy, self._selection.limits, code, copies * singled[site], columns
@@ -120,9 +120,9 @@ class Gate:
                 "Under the rule min_cell, no event's time may leave a site. Times go on a grid."
             )
         for each in (each for each in cells if each.kind == "intervals"):
-            if self._selection.alone or query.sample.only is not None or query.sample.without:
+            if self._selection.alone or query.row_filter.only is not None or query.row_filter.without:
                 raise PolicyError(ALONE)
-            if not isinstance(query, OnAxis) or np.bincount(query.axis.strata).max(initial=0) > MAX_INTERVALS:
+            if not isinstance(query, OnGrid) or np.bincount(query.grid.strata).max(initial=0) > MAX_INTERVALS:
                 raise PolicyError(f"Under the rule min_cell, a grid has at most {MAX_INTERVALS} intervals.")
             check_no_site_term(each.of)
 

@@ -16,16 +16,16 @@ from unpooled.formula.values import Codes, Floats, Labels, Mask
 
 def limits_of(policy: Policy, selection: Selection) -> Limits:
     """What each site may release about itpolicy."""
-    sample, count = selection.sample, len(selection.sizes)
+    row_filter, count = selection.row_filter, len(selection.sizes)
     groups, per_site = selection.site, 1
-    if sample.arm is not None:
-        arm = selection.values(sample.arm)
+    if row_filter.arm is not None:
+        arm = selection.values(row_filter.arm)
         arms, per_site = (arm.codes, len(arm.levels)) if isinstance(arm, Labels) else (arm == 1, 2)
         groups = per_site * groups + arms
-    if sample.parts is not None:
+    if row_filter.parts is not None:
         groups, per_site = (
-            groups * sample.parts.count + selection.folds(sample.parts),
-            per_site * sample.parts.count,
+            groups * row_filter.parts.count + selection.folds(row_filter.parts),
+            per_site * row_filter.parts.count,
         )
     codes: dict[Expression, Codes] = {}
     thin: dict[str, Mask] = defaultdict(lambda: np.zeros(count, bool))
@@ -40,7 +40,7 @@ def limits_of(policy: Policy, selection: Selection) -> Limits:
         in_thin_cell = small(np.bincount(cells), policy.min_cell)[cells]
         return np.bincount(selection.site[in_thin_cell], minlength=count) > 0
 
-    for cell in filter(is_fixed, sample.cells):
+    for cell in filter(is_fixed, row_filter.cells):
         if isinstance(values := selection.values(cell), Labels):
             codes[cell] = values.codes + 1
             continue
@@ -50,7 +50,7 @@ def limits_of(policy: Policy, selection: Selection) -> Limits:
         if (found := _discrete_codes(values, selection)).any():
             codes[cell] = found
         del values, found  # A streamed column makes way for the next.
-    for crossing in (*((cell,) for cell in codes), *sample.crossings):
+    for crossing in (*((cell,) for cell in codes), *row_filter.crossings):
         # An interaction that is thin because one of its columns is does not cost the others.
         names = columns_in(*crossing)
         newly = has_thin_cell(*crossing) & ~np.any([thin[name] for name in names], axis=0)

@@ -88,7 +88,7 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def check_scope(self, scope: Scope, analyst: str | None, sites: Sequence[str]) -> None:
         self._check_privacy(scope, sites)
         self.check_round(scope.planned_rounds and scope.planned_rounds + _USUAL_ROUNDS, sites)
-        allowed, spared = self.offered(analyst), () if scope.privacy else scope.sample.may_lack(sites)
+        allowed, spared = self.offered(analyst), () if scope.privacy else scope.row_filter.may_lack(sites)
         for name in scope.columns:
             if allowed is not None and name not in (SITE, *allowed, *spared):
                 near = "".join(f" Did you mean {each!r}?" for each in get_close_matches(name, allowed, n=1))

@@ -20,7 +20,7 @@ _FEW_VALUES = 3
 
 
 @dataclass(frozen=True)
-class Summed:
+class VariableSums:
     """One variable's sums, before anything is hidden. A number has its `first` histogram and its `last`."""
 
     factor: Categorical | Numeric
@@ -56,7 +56,7 @@ def site_lines(
     return [*sites, OTHER_SITES], np.concatenate([own, rest[None]]), np.vstack([powers, others])
 
 
-def category_figures(summed: Summed, rows: Floats, listed: list[str], min_cell: int) -> Figures:
+def category_figures(summed: VariableSums, rows: Floats, listed: list[str], min_cell: int) -> Figures:
     assert isinstance(summed.factor, Categorical)
     counts, names = summed.tallies.counts, summed.factor.levels
     hidden = hidden_levels(counts, min_cell) | (not counts.any())
@@ -96,7 +96,7 @@ def _moments(n: Floats, powers: Floats, centre: float) -> Floats:
     return np.asarray(np.c_[centre + means, np.sqrt(squares / np.where(n > 1, n - 1, np.nan))])
 
 
-def number_figures(summed: Summed, rows: Floats, listed: list[str], min_cell: int) -> Figures:
+def number_figures(summed: VariableSums, rows: Floats, listed: list[str], min_cell: int) -> Figures:
     tallies, centre = summed.tallies, summed.centre
     (n, missing), powers = tallies.counts.T, tallies.powers
     hidden = bool(small(tallies.counts, min_cell).any() or not tallies.counts.any())
@@ -151,7 +151,7 @@ def number_figures(summed: Summed, rows: Floats, listed: list[str], min_cell: in
     }
 
 
-def _few_values(summed: Summed, min_cell: int) -> tuple[bool, Any]:
+def _few_values(summed: VariableSums, min_cell: int) -> tuple[bool, Any]:
     """Whether a number has few values, and where its mean and spread would give a small count of one."""
     if summed.first is None or not min_cell:
         return False, np.zeros(1, bool)

@@ -4,7 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from unpooled.disclosure.cells import has_small, small
-from unpooled.engine.rounds import Analysis, Sample, ask
+from unpooled.engine.rounds import Analysis, RowFilter, ask
 from unpooled.errors import DataError, PolicyError, listing
 from unpooled.formula.factors import RARE, Categorical, Factor
 from unpooled.formula.matrices import Design
@@ -54,11 +54,11 @@ def _every_level(design: Design) -> Design:
     return Design(tuple(dict.fromkeys(for_every_level)))
 
 
-def check_outcomes(sample: Sample, design: Design, outcome: Factor, min_cell: int) -> Analysis[None]:
+def check_outcomes(row_filter: RowFilter, design: Design, outcome: Factor, min_cell: int) -> Analysis[None]:
     """A model of a discrete outcome on discrete columns alone can be solved for each level's outcomes."""
     terms = tuple(dict.fromkeys([(), *_every_level(design).terms]))
     edges = np.cumsum([Design((term,)).width for term in terms])
-    sums = yield from ask(ColumnSums(sample, Design((*terms, *((*term, outcome) for term in terms)))))
+    sums = yield from ask(ColumnSums(row_filter, Design((*terms, *((*term, outcome) for term in terms)))))
     sizes, levels = sums[: edges[-1]], len(outcome.names)
     each = np.hstack([part.reshape(levels, -1) for part in np.split(sums[edges[-1] :], levels * edges[:-1])])
     counts = np.vstack([each, sizes - each.sum(axis=0)])
@@ -70,12 +70,12 @@ def check_outcomes(sample: Sample, design: Design, outcome: Factor, min_cell: in
         )
 
 
-def check_cells(sample: Sample, design: Design, min_cell: int) -> Analysis[None]:
+def check_cells(row_filter: RowFilter, design: Design, min_cell: int) -> Analysis[None]:
     """A coefficient that rests on a few rows would give their outcomes away."""
     if not min_cell:
         return
     cells = _every_level(design)
-    counts = yield from ask(LevelCounts(sample, cells))
+    counts = yield from ask(LevelCounts(row_filter, cells))
     names, (sites, withholding) = np.array(cells.names), counts[2:]
     if (alone := names[(sites == 1) & (withholding == 1)].tolist()) and sites.max() > 1:
         raise PolicyError(

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from unpooled.engine.rounds import Sample
+from unpooled.engine.rounds import RowFilter
 from unpooled.errors import DataError, listing
-from unpooled.estimation.attrition import Flow
+from unpooled.estimation.attrition import Attrition
 from unpooled.formula.expressions import Expression, columns_in
 
 
-def heavy_loss(flow: Flow, sample: Sample, labels: Sequence[str]) -> str | None:
+def heavy_loss(attrition: Attrition, row_filter: RowFilter, labels: Sequence[str]) -> str | None:
     """A sentence on the rows left out for a missing value, if they are over a tenth of any arm.
 
     Rows that lack the treatment are in some arm, so a tenth of all rows counts too.
     """
-    counts = flow.counts
+    counts = attrition.counts
     arms = [*zip((f"{label} rows" for label in labels), counts.missing, counts.used, strict=False)]
     heavy = [(name, lost, used) for name, lost, used in arms if 9 * lost > used]
     if not heavy and 9 * counts.missing.sum() > counts.used.sum():
@@ -21,28 +21,28 @@ def heavy_loss(flow: Flow, sample: Sample, labels: Sequence[str]) -> str | None:
     if not heavy:
         return None
     # Beside the total that a result shows, one arm's count would give a small one in the other.
-    told = all(flow.shown(each) is not None for each in counts.missing)
+    told = all(attrition.shown(each) is not None for each in counts.missing)
     losses = (
         f"{lost:,.0f} of {lost + used:,.0f} {name} ({lost / (lost + used):.0%})"
         if told
         else f"over a tenth of the {name}"
         for name, lost, used in heavy
     )
-    columns = _lacking(flow, sample)
+    columns = _lacking(attrition, row_filter)
     causes = [f"of {listing(columns)}"] if columns else []
-    if flow.shown(counts.undecided):
+    if attrition.shown(counts.undecided):
         causes.append("that where needs")
     cause = ", or ".join(causes) or "that the analysis needs"
     return f"Complete cases leave out {' and '.join(losses)}, for lack of a value {cause}."
 
 
 def check_complete_cases(
-    flow: Flow, sample: Sample, labels: Sequence[str], weighable: Expression | None
+    attrition: Attrition, row_filter: RowFilter, labels: Sequence[str], weighable: Expression | None
 ) -> None:
     """Stop at a heavy loss. `weighable` is the outcome, if the analysis can weight for its missing values."""
-    if (loss := heavy_loss(flow, sample, labels)) is None:
+    if (loss := heavy_loss(attrition, row_filter, labels)) is None:
         return
-    lacking, outcome = _lacking(flow, sample), {*columns_in(weighable)} - {*sample.optional}
+    lacking, outcome = _lacking(attrition, row_filter), {*columns_in(weighable)} - {*row_filter.optional}
     weighting = ""
     if outcome and (not lacking or outcome & {*lacking}):
         weighting = " For rows that lack the outcome, give missing_outcomes='weight'."
@@ -53,6 +53,8 @@ def check_complete_cases(
     )
 
 
-def _lacking(flow: Flow, sample: Sample) -> list[str]:
-    marks = flow.counts.lacking
-    return [] if marks is None else [name for name, mark in zip(sample.columns, marks, strict=True) if mark]
+def _lacking(attrition: Attrition, row_filter: RowFilter) -> list[str]:
+    marks = attrition.counts.lacking
+    return (
+        [] if marks is None else [name for name, mark in zip(row_filter.columns, marks, strict=True) if mark]
+    )

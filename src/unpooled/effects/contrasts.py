@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from unpooled.disclosure.totals import check_events
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.engine.rounds import Analysis, ask
 from unpooled.errors import DataError
 from unpooled.estimation.estimates import Estimates, HasEstimates, combined
@@ -50,13 +50,17 @@ class Crude:
     means: Floats
 
 
-def crude_means(cohort: Cohort, outcome: Expression, factor: Categorical | None = None) -> Analysis[Crude]:
+def crude_means(
+    prepared: Prepared, outcome: Expression, factor: Categorical | None = None
+) -> Analysis[Crude]:
     """By arm, and with a `factor` by its levels too."""
-    counted = () if cohort.observed is None else (Numeric("observed", cohort.observed),)
+    counted = () if prepared.observed is None else (Numeric("observed", prepared.observed),)
     by = counted if factor is None else (factor, *counted)
-    plan, value = cohort.plan, Numeric("outcome", outcome)
-    groups = [by, *((*by, Numeric("treatment", plan.in_arm(arm))) for arm in range(1, len(cohort.arms)))]
-    sums = yield from ask(ColumnSums(cohort.sample, Design((*groups, *((*each, value) for each in groups)))))
+    plan, value = prepared.plan, Numeric("outcome", outcome)
+    groups = [by, *((*by, Numeric("treatment", plan.in_arm(arm))) for arm in range(1, len(prepared.arms)))]
+    sums = yield from ask(
+        ColumnSums(prepared.row_filter, Design((*groups, *((*each, value) for each in groups))))
+    )
     sums = sums.reshape(2, len(groups), -1)
     sums[:, 0] -= sums[:, 1:].sum(axis=1)  # The controls are all who are in no other arm.
     return Crude(sums[0], sums[1] / np.maximum(sums[0], 1))
@@ -84,12 +88,12 @@ def compare(measure: str, means: Estimates, arms: int) -> Estimates:
     return replace(found, df=np.array(df))
 
 
-def with_uniform_arms(cohort: Cohort, means: Estimates, crude: Crude) -> Estimates:
+def with_uniform_arms(prepared: Prepared, means: Estimates, crude: Crude) -> Estimates:
     """An arm with one outcome throughout has a sandwich of 0.
 
     Its interval ends at the exact binomial limit.
     """
-    uniform = np.isin(crude.means, (0, 1)).ravel() & cohort.binary
+    uniform = np.isin(crude.means, (0, 1)).ravel() & prepared.binary
     variances = ((1 - 0.025 ** (1 / np.maximum(crude.sizes.ravel(), 1))) / 1.96) ** 2
     return replace(
         means,
@@ -106,13 +110,13 @@ def in_range(measure: str, means: Estimates, crude: Crude) -> Mask:
     return np.asarray(((low < both) & (both < high)).all(axis=0))
 
 
-def effect_of(cohort: Cohort, means: Estimates, crude: Crude | None) -> Effect:
+def effect_of(prepared: Prepared, means: Estimates, crude: Crude | None) -> Effect:
     """The effect on a mean. A difference in a number needs no `crude` means."""
-    plan, means = cohort.plan, replace(means, names=cohort.plan.arm_names)
+    plan, means = prepared.plan, replace(means, names=prepared.plan.arm_names)
     if crude is not None:
-        if cohort.binary:
-            check_events(crude.sizes, crude.means, cohort.flow.counts.min_cell)
-        means = with_uniform_arms(cohort, means, crude)
+        if prepared.binary:
+            check_events(crude.sizes, crude.means, prepared.attrition.counts.min_cell)
+        means = with_uniform_arms(prepared, means, crude)
         for arm in np.flatnonzero(~in_range(plan.measure, means, crude)):
             raise UndefinedMeasure(
                 f"The {plan.arm_labels[arm]} arm's mean outcome is at or past the edge of what "
@@ -121,7 +125,7 @@ def effect_of(cohort: Cohort, means: Estimates, crude: Crude | None) -> Effect:
         notes = (
             f"The {plan.arm_labels[arm]} arm has the same outcome in every row, so the interval is only "
             "rough."
-            for arm in np.flatnonzero(np.isin(crude.means, (0, 1)) & cohort.binary)
+            for arm in np.flatnonzero(np.isin(crude.means, (0, 1)) & prepared.binary)
         )
         means = replace(means, notes=(*means.notes, *notes))
-    return Effect(compare(plan.measure, means, len(cohort.arms)), means)
+    return Effect(compare(plan.measure, means, len(prepared.arms)), means)

@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol, Self
 
 from unpooled.effects.contrasts import Effect
 from unpooled.effects.findings import Comparison, Findings, SiteEffects
-from unpooled.effects.fits import Crossed, Fits, Models, fit_folds
+from unpooled.effects.fits import CrossFitted, Fits, Models, fit_folds
 from unpooled.effects.groups import Roster, choose_groups
 from unpooled.effects.means import WeightedMeans
 from unpooled.effects.overlap import Support, check_overlap
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.effects.site_test import LEVEL, SiteTest, run_site_test
 from unpooled.engine.rounds import Analysis, attempt, done, together
 from unpooled.errors import ConvergenceError, DataError, OverlapError
@@ -32,25 +32,27 @@ _CLUSTERED = "Each site has one arm, so the interval treats sites as the units, 
 class Outcome(Protocol):
     """What an effect is on: a mean, or a time to an event."""
 
-    def fitted(self, cohort: Cohort) -> Analysis[Self]:
+    def fitted(self, prepared: Prepared) -> Analysis[Self]:
         """Whatever it needs besides the models of the treatment, in the same rounds as those."""
 
-    def comparison(self, cohort: Cohort, models: Crossed) -> Comparison: ...
+    def comparison(self, prepared: Prepared, models: CrossFitted) -> Comparison: ...
 
     def test_sites(
-        self, cohort: Cohort, roster: Roster, folds: Sequence[Fits]
+        self, prepared: Prepared, roster: Roster, folds: Sequence[Fits]
     ) -> Analysis[SiteTest | None]: ...
 
 
 class _MeanOutcome:
-    def fitted(self, cohort: Cohort) -> Analysis[Self]:
+    def fitted(self, prepared: Prepared) -> Analysis[Self]:
         return done(self)
 
-    def comparison(self, cohort: Cohort, models: Crossed) -> Comparison:
-        return WeightedMeans(cohort, models)
+    def comparison(self, prepared: Prepared, models: CrossFitted) -> Comparison:
+        return WeightedMeans(prepared, models)
 
-    def test_sites(self, cohort: Cohort, roster: Roster, folds: Sequence[Fits]) -> Analysis[SiteTest | None]:
-        return run_site_test(cohort, roster, folds) if folds[0].test else done(None)
+    def test_sites(
+        self, prepared: Prepared, roster: Roster, folds: Sequence[Fits]
+    ) -> Analysis[SiteTest | None]:
+        return run_site_test(prepared, roster, folds) if folds[0].test else done(None)
 
 
 _MEAN = _MeanOutcome()
@@ -64,20 +66,20 @@ class _Variant(NamedTuple):
     effect: Effect
 
 
-def analyse(cohort: Cohort, outcome: Outcome = _MEAN) -> Analysis[Findings]:
+def analyse(prepared: Prepared, outcome: Outcome = _MEAN) -> Analysis[Findings]:
     """Estimate the effect with and without adjustment for site, test for site effects, and choose."""
-    plan, roster = cohort.plan, choose_groups(cohort)
-    folds, outcome = yield from together(fit_folds(cohort, roster), outcome.fitted(cohort))
+    plan, roster = prepared.plan, choose_groups(prepared)
+    folds, outcome = yield from together(fit_folds(prepared, roster), outcome.fitted(prepared))
     main, local = [each.main for each in folds], [each.local for each in folds]
     within = (
         [each.adjusted for each in folds if each.adjusted] if all(each.adjusted for each in folds) else []
     )
 
-    def variant(models: Crossed, weighted: Crossed) -> Analysis[_Variant]:
+    def variant(models: CrossFitted, weighted: CrossFitted) -> Analysis[_Variant]:
         """Lack of overlap is the first thing to report, and its sums share the estimate's first round."""
-        comparison = outcome.comparison(cohort, models)
+        comparison = outcome.comparison(prepared, models)
         support, effect = yield from together(
-            check_overlap(cohort, weighted, roster, local) if weighted else done(None), comparison.effect()
+            check_overlap(prepared, weighted, roster, local) if weighted else done(None), comparison.effect()
         )
         return _Variant(comparison, support, effect)
 
@@ -88,28 +90,28 @@ def analyse(cohort: Cohort, outcome: Outcome = _MEAN) -> Analysis[Findings]:
             attempt(variant(within, weighted), OverlapError, DataError, ConvergenceError)
             if within
             else done(None),
-            outcome.test_sites(cohort, roster, folds),
+            outcome.test_sites(prepared, roster, folds),
         )
         if not isinstance(found, _Variant) and not plan.quick:
-            models = _extrapolating(cohort, roster, main, within, test)
+            models = _extrapolating(prepared, roster, main, within, test)
             found = yield from attempt(variant(models, []), DataError) if models else done(None)
         return found if isinstance(found, _Variant) else None, test
 
     unadjusted, (adjusted, test) = yield from together(variant(main, main), adjusting())
-    return _chosen(cohort, roster, folds[0].weights, unadjusted, adjusted, test)
+    return _chosen(prepared, roster, folds[0].weights, unadjusted, adjusted, test)
 
 
 def _chosen(
-    cohort: Cohort,
+    prepared: Prepared,
     roster: Roster,
     weights: str,
     unadjusted: _Variant,
     adjusted: _Variant | None,
     test: SiteTest | None,
 ) -> Findings:
-    plan, counts, (comparison, support, effect) = cohort.plan, cohort.flow.counts, unadjusted
+    plan, counts, (comparison, support, effect) = prepared.plan, prepared.attrition.counts, unadjusted
     within = adjusted is not None and adjusted.support is not None
-    verdict = _verdict(cohort, roster, test, adjusted, within)
+    verdict = _verdict(prepared, roster, test, adjusted, within)
     if effect.contrasts.clusters == counts.sites and not counts.within:
         verdict = SiteEffects("not tested", _CLUSTERED)
     verdict = replace(verdict, unadjusted=effect, adjusted=adjusted.effect if adjusted else None)
@@ -117,7 +119,7 @@ def _chosen(
     if verdict.use_adjusted and adjusted is not None:
         effect, support, comparisons = adjusted.effect, adjusted.support or support, [adjusted.comparison]
         lacking_an_arm = (~roster.arms[: len(roster.groups.own)].all(axis=1)).sum()
-        if plan.has_mean and (not within or lacking_an_arm > cohort.has_bystander):
+        if plan.has_mean and (not within or lacking_an_arm > prepared.has_bystander):
             notes.append(_UNSETTLED)
     elif verdict.status == "passed" and adjusted and within and plan.weights == "auto":
         # Site effects too small for the test still bias the estimate, and the adjusted one shows how far.
@@ -134,16 +136,16 @@ def _chosen(
         notes.append(_HASTY)
     if "neural" in (weights, plan.outcome_model):
         notes.append("With a network the interval may be too narrow. Compare with the default, or boosting.")
-    if weights in ("density", "mixture") and cohort.discrete:
+    if weights in ("density", "mixture") and prepared.discrete:
         notes.append("Gaussian densities describe discrete covariates poorly. Compare with weights='auto'.")
     assert support is not None
     return Findings(
-        cohort, effect, [*cohort.notes, *support.notes, *notes], comparisons, support, weights, verdict
+        prepared, effect, [*prepared.notes, *support.notes, *notes], comparisons, support, weights, verdict
     )
 
 
 def _extrapolating(
-    cohort: Cohort, roster: Roster, main: Crossed, within: Crossed, test: SiteTest | None
+    prepared: Prepared, roster: Roster, main: CrossFitted, within: CrossFitted, test: SiteTest | None
 ) -> list[Models]:
     """Models that adjust for site where sites lack overlap of their own."""
     if not within or test is None:
@@ -152,7 +154,7 @@ def _extrapolating(
     many = roster.sizes[-1] > roster.sizes.sum() / 10
     others_differ = roster.other_sites > 1 and (many or test.small_sites_differ)
     # A site's shift in a subgroup would describe its patients there.
-    designs = filter(None, (*cohort.subgroups, cohort.modifiers))
+    designs = filter(None, (*prepared.subgroups, prepared.modifiers))
     withheld = any(design.without(roster.withheld).terms != design.terms for design in designs)
     if within[0].outcomes and (others_differ or withheld):
         return [replace(each, outcomes=own.outcomes) for each, own in zip(main, within, strict=True)]
@@ -161,12 +163,12 @@ def _extrapolating(
 
 
 def _verdict(
-    cohort: Cohort, roster: Roster, test: SiteTest | None, adjusted: object, within: bool
+    prepared: Prepared, roster: Roster, test: SiteTest | None, adjusted: object, within: bool
 ) -> SiteEffects:
-    plan, counts = cohort.plan, cohort.flow.counts
-    if counts.sites - cohort.has_bystander == 1:
+    plan, counts = prepared.plan, prepared.attrition.counts
+    if counts.sites - prepared.has_bystander == 1:
         return SiteEffects(
-            "not tested", "One site has outcomes." if cohort.has_bystander else "There is one site."
+            "not tested", "One site has outcomes." if prepared.has_bystander else "There is one site."
         )
     if plan.site_effects == "none":
         return SiteEffects("not tested", "Site effects are assumed absent, as asked.")

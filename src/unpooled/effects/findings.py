@@ -5,9 +5,9 @@ from typing import Protocol
 
 from unpooled.effects.contrasts import Effect
 from unpooled.effects.overlap import Support
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.engine.rounds import Analysis
-from unpooled.estimation.attrition import Flow
+from unpooled.estimation.attrition import Attrition
 from unpooled.estimation.estimates import Estimates, HasEstimates
 from unpooled.estimation.pooling import Heterogeneity
 from unpooled.formula.matrices import Design
@@ -51,7 +51,7 @@ class Comparison(Protocol):
 
 
 @dataclass(frozen=True)
-class Fragility(HasEstimates):
+class SensitivityFindings(HasEstimates):
     """Sensitivity analyses. A text in place of an effect says why there is none.
 
     `recorded` is the effect on having an outcome, and `bounds` those with missing outcomes at their extremes.
@@ -73,7 +73,7 @@ class Findings(HasEstimates):
     the method of the federation weights. A meta-analysis has `local_effects`.
     """
 
-    cohort: Cohort
+    prepared: Prepared
     effect: Effect
     notes: list[str]
     comparisons: list[Comparison] = field(default_factory=list)
@@ -84,8 +84,8 @@ class Findings(HasEstimates):
     heterogeneity: Heterogeneity | None = None
     subgroups: dict[str, Subgroups] = field(default_factory=dict)
     projection: Estimates | None = None
-    fragility: Fragility | None = None
+    sensitivity: SensitivityFindings | None = None
 
     @property
-    def flow(self) -> Flow:
-        return self.cohort.flow
+    def attrition(self) -> Attrition:
+        return self.prepared.attrition

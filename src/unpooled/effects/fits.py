@@ -16,9 +16,9 @@ from unpooled.effects.nuisance import (
     fit_shared_slopes,
     local_models,
 )
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.effects.weights import Weights, fit_weights, uniform
-from unpooled.engine.rounds import Analysis, Fold, Sample, attempt, done, together
+from unpooled.engine.rounds import Analysis, Fold, RowFilter, attempt, done, together
 from unpooled.errors import ConvergenceError
 from unpooled.formula.values import Floats
 from unpooled.numerics.steps import gather
@@ -27,7 +27,7 @@ from unpooled.queries.effects.outcomes import Outcomes
 from unpooled.queries.effects.propensities import KnownPropensity, Propensity
 from unpooled.queries.effects.scores import Estimator
 from unpooled.queries.effects.site_effects import Shifts, SiteModels
-from unpooled.queries.effects.weighting import Slopes, Target, Weigher
+from unpooled.queries.effects.weighting import Jacobian, Target, WeightModel
 
 T = TypeVar("T")
 
@@ -57,12 +57,12 @@ class Models:
             return self.local
         return self.local.model.aggregated(_model(self.weights))
 
-    def scored(self, sample: Sample) -> Sample:
-        return sample if self.fold is None else structs.replace(sample, fold=self.fold)
+    def scored(self, row_filter: RowFilter) -> RowFilter:
+        return row_filter if self.fold is None else structs.replace(row_filter, fold=self.fold)
 
-    def weigher(self, cohort: Cohort) -> Weigher:
-        plan = cohort.plan
-        return Weigher(
+    def weight_model(self, prepared: Prepared) -> WeightModel:
+        plan = prepared.plan
+        return WeightModel(
             plan.arm,
             plan.estimand,
             plan.trim,
@@ -71,20 +71,20 @@ class Models:
             _model(self.recorded),
         )
 
-    def estimator(self, cohort: Cohort) -> Estimator:
-        outcomes = self.outcomes.model if self.outcomes and cohort.plan.estimator != "ipw" else None
-        return Estimator(self.weigher(cohort), cohort.outcome, outcomes, _model(self.shifts))
+    def estimator(self, prepared: Prepared) -> Estimator:
+        outcomes = self.outcomes.model if self.outcomes and prepared.plan.estimator != "ipw" else None
+        return Estimator(self.weight_model(prepared), prepared.outcome, outcomes, _model(self.shifts))
 
-    def toward(self, gradient: Floats, slopes: Slopes) -> Slopes:
+    def bread_gradient(self, gradient: Floats, slopes: Jacobian) -> Jacobian:
         """The directions in which rows' scores move some estimates, whose `gradient` in the sums is given."""
-        return Slopes(
+        return Jacobian(
             direction(self.local, gradient, slopes.local),
             direction(self.weights or self.target, gradient, slopes.weights),
             direction(self.recorded, gradient, slopes.recorded),
         )
 
 
-Crossed: TypeAlias = Sequence[Models]
+CrossFitted: TypeAlias = Sequence[Models]
 """The models for each fold, or one set for all rows."""
 
 
@@ -109,61 +109,61 @@ class Fits:
     aggregated: Propensity | None = None
 
 
-def fit_folds(cohort: Cohort, roster: Roster) -> Analysis[list[Fits]]:
+def fit_folds(prepared: Prepared, roster: Roster) -> Analysis[list[Fits]]:
     def without(fold: Fold | None) -> Analysis[Fits]:
-        fits = yield from fit_models(cohort.training(fold), roster.training(fold))
+        fits = yield from fit_models(prepared.training(fold), roster.training(fold))
         return replace(
             fits,
             main=replace(fits.main, fold=fold),
             adjusted=fits.adjusted and replace(fits.adjusted, fold=fold),
         )
 
-    plan = cohort.plan
+    plan = prepared.plan
     return gather(without(plan.fold(place) if plan.folds else None) for place in range(plan.folds or 1))
 
 
-def fit_models(cohort: Cohort, roster: Roster) -> Analysis[Fits]:
-    return (_fit_both if cohort.plan.propensity is None else _fit_outcomes_only)(cohort, roster)
+def fit_models(prepared: Prepared, roster: Roster) -> Analysis[Fits]:
+    return (_fit_both if prepared.plan.propensity is None else _fit_outcomes_only)(prepared, roster)
 
 
-def _can_adjust(cohort: Cohort) -> bool:
-    counts = cohort.flow.counts
-    return counts.sites - cohort.has_bystander > 1 and counts.within > 0
+def _can_adjust(prepared: Prepared) -> bool:
+    counts = prepared.attrition.counts
+    return counts.sites - prepared.has_bystander > 1 and counts.within > 0
 
 
-def _target(cohort: Cohort, roster: Roster, weights: Weights) -> Fitted[Target] | None:
-    if cohort.plan.target is None:
+def _target(prepared: Prepared, roster: Roster, weights: Weights) -> Fitted[Target] | None:
+    if prepared.plan.target is None:
         return None
-    place = roster.groups.own.index(cohort.plan.target)
-    return Fitted(Target(roster.groups, place, weights.model, cohort.has_bystander), weights.bread)
+    place = roster.groups.own.index(prepared.plan.target)
+    return Fitted(Target(roster.groups, place, weights.model, prepared.has_bystander), weights.bread)
 
 
-def _fit_outcomes_only(cohort: Cohort, roster: Roster) -> Analysis[Fits]:
+def _fit_outcomes_only(prepared: Prepared, roster: Roster) -> Analysis[Fits]:
     """With a known propensity the site can't confound, so site terms are fitted only on request."""
-    plan = cohort.plan
+    plan = prepared.plan
     assert plan.propensity is not None
-    adjusting = plan.site_effects == "adjust" and _can_adjust(cohort)
-    terms = [None, for_adjustment(cohort, roster)] if adjusting else [None]
+    adjusting = plan.site_effects == "adjust" and _can_adjust(prepared)
+    terms = [None, for_adjustment(prepared, roster)] if adjusting else [None]
     fits, recorded, weights = yield from together(
-        gather(fit_outcomes(cohort, each) if plan.models_outcomes else done(None) for each in terms),
-        gather(fit_recorded(cohort, each) for each in terms),
-        fit_weights(cohort, roster, plan.weights)
+        gather(fit_outcomes(prepared, each) if plan.models_outcomes else done(None) for each in terms),
+        gather(fit_recorded(prepared, each) for each in terms),
+        fit_weights(prepared, roster, plan.weights)
         if plan.target is not None and len(roster.groups) > 1
-        else done(uniform(cohort.propensity_design)),
+        else done(uniform(prepared.propensity_design)),
     )
     main, *adjusted = (
-        Models(KnownPropensity(plan.propensity), None, fit, None, chance, _target(cohort, roster, weights))
+        Models(KnownPropensity(plan.propensity), None, fit, None, chance, _target(prepared, roster, weights))
         for fit, chance in zip(fits, recorded, strict=True)
     )
     return Fits(main, "known", adjusted=adjusted[0] if adjusted else None)
 
 
-def _fit_both(cohort: Cohort, roster: Roster) -> Analysis[Fits]:
-    plan, count, everyone = cohort.plan, len(roster.groups), one_group(cohort)
+def _fit_both(prepared: Prepared, roster: Roster) -> Analysis[Fits]:
+    plan, count, everyone = prepared.plan, len(roster.groups), one_group(prepared)
     shared = plan.weights == "shared" and count > 1
-    minding = plan.site_effects != "none" and cohort.flow.counts.sites - cohort.has_bystander > 1
-    testing, adjusting = minding and not plan.is_blind, minding and _can_adjust(cohort)
-    sites, by_site = cohort.without_columns(roster.withheld), for_adjustment(cohort, roster)
+    minding = plan.site_effects != "none" and prepared.attrition.counts.sites - prepared.has_bystander > 1
+    testing, adjusting = minding and not plan.is_blind, minding and _can_adjust(prepared)
+    sites, by_site = prepared.without_columns(roster.withheld), for_adjustment(prepared, roster)
     last, rest_differs = len(by_site.groups) - 1, by_site.other_sites > 1
 
     def aggregating() -> Analysis[tuple[list[list[Local | None] | None], Weights, Models]]:
@@ -179,38 +179,38 @@ def _fit_both(cohort: Cohort, roster: Roster) -> Analysis[Fits]:
             else done(uniform(sites.propensity_design)),
         )
         models = Models(local_models(sites, roster, fits), weights)
-        if sites is not cohort and not shared and isinstance(base := models.propensity, Propensity):
-            models = Models((yield from fit_shared_slopes(cohort, base)))
+        if sites is not prepared and not shared and isinstance(base := models.propensity, Propensity):
+            models = Models((yield from fit_shared_slopes(prepared, base)))
         return fits, weights, models
 
     (fits, weights, main), pooled, outcomes, recorded, *adjusted_fits = yield from together(
         aggregating(),
-        fit_local(cohort, everyone, 0, plan.is_plain) if shared else done(None),
-        fit_outcomes(cohort) if (testing and plan.has_mean) or plan.models_outcomes else done(None),
-        fit_recorded(cohort),
+        fit_local(prepared, everyone, 0, plan.is_plain) if shared else done(None),
+        fit_outcomes(prepared) if (testing and plan.has_mean) or plan.models_outcomes else done(None),
+        fit_recorded(prepared),
         *(
             attempt(analysis, ConvergenceError) if adjusting and needed else done(None)
             for analysis, needed in (
-                (fit_local(cohort, by_site, last, False, by_site=True), rest_differs),
-                (fit_outcomes(cohort, by_site), plan.models_outcomes),
-                (fit_recorded(cohort, by_site), True),
+                (fit_local(prepared, by_site, last, False, by_site=True), rest_differs),
+                (fit_outcomes(prepared, by_site), plan.models_outcomes),
+                (fit_recorded(prepared, by_site), True),
             )
         ),
     )
-    local, target = local_models(sites, roster, fits), _target(cohort, roster, weights)
+    local, target = local_models(sites, roster, fits), _target(prepared, roster, weights)
     if shared:
-        main = Models(local_models(cohort, everyone, [pooled]))
+        main = Models(local_models(prepared, everyone, [pooled]))
     main = replace(main, outcomes=outcomes, recorded=recorded, target=target)
 
     adjusted = test = None
     if adjusting and not any(isinstance(fit, Exception) for fit in adjusted_fits):
         rest, site_outcomes, site_recorded = adjusted_fits
-        own = local_models(cohort, by_site, [*fits[:last], rest]) if rest_differs else local
+        own = local_models(prepared, by_site, [*fits[:last], rest]) if rest_differs else local
         adjusted = Models(own, None, site_outcomes, None, site_recorded, target)
     aggregated = local.model.aggregated(weights.model) if testing else None
     if aggregated and plan.has_mean:
-        bystander = target.model.place if target and cohort.has_bystander else None
-        test = SiteModels(aggregated, outcomes.model, bystander)
+        target_site = target.model.place if target and prepared.has_bystander else None
+        test = SiteModels(aggregated, outcomes.model, target_site)
     return Fits(
         main,
         "shared" if shared else weights.method,

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from unpooled.disclosure.cells import has_small, sites_apart
 from unpooled.effects.learning import HIDDEN
-from unpooled.effects.prepared import Cohort
-from unpooled.engine.rounds import Fold, Sample
+from unpooled.effects.prepared import Prepared
+from unpooled.engine.rounds import Fold, RowFilter
 from unpooled.errors import DataError
 from unpooled.formula.expressions import columns_in
 from unpooled.formula.matrices import SMALL_SITE, Groups, Products
@@ -35,7 +35,7 @@ class Roster:
     arms: Floats
     allowance: Floats
     other_sites: int
-    samples: list[Sample]
+    samples: list[RowFilter]
     small_others: int = 0
     withheld: frozenset[str] = frozenset()
     host: str | None = None
@@ -50,7 +50,7 @@ class Roster:
     def training(self, fold: Fold | None) -> "Roster":
         if fold is None:
             return self
-        samples = [replace(sample, fold=replace(fold, held=False)) for sample in self.samples]
+        samples = [replace(row_filter, fold=replace(fold, held=False)) for row_filter in self.samples]
         return dataclasses.replace(self, arms=self.arms * (1 - 1 / fold.count), samples=samples)
 
 
@@ -61,16 +61,16 @@ def _by_arm(counts: Floats) -> Floats:
     return arms
 
 
-def choose_groups(cohort: Cohort) -> Roster:
+def choose_groups(prepared: Prepared) -> Roster:
     """The largest sites keep their own label, if they have the rows for it and their policy allows it.
 
     A site may withhold covariates and keep its label, but not the outcome.
     """
-    plan, counts, width = cohort.plan, cohort.flow.counts, cohort.propensity_design.width
-    features = Products(cohort.propensity_design).width if plan.weights == "quadratic" else width
+    plan, counts, width = prepared.plan, prepared.attrition.counts, prepared.propensity_design.width
+    features = Products(prepared.propensity_design).width if plan.weights == "quadratic" else width
     features += HIDDEN * (plan.weights == "neural")
     released = (
-        Products(cohort.propensity_design).width if plan.weights in ("density", "mixture") else features
+        Products(prepared.propensity_design).width if plan.weights in ("density", "mixture") else features
     )
     if plan.weights in ("auto", "shared"):
         rows = ROWS_A_COLUMN * width * (1 if counts.sites <= _FEW_SITES else 2)
@@ -78,14 +78,14 @@ def choose_groups(cohort: Cohort) -> Roster:
     else:
         rows, most = _FEWEST_ROWS * width, MAX_PARAMETERS // features + 1
 
-    names, columns = counts.used_by_site.sites, np.array(cohort.sample.columns)
+    names, columns = counts.used_by_site.sites, np.array(prepared.row_filter.columns)
     withheld, allowance = counts.withheld_columns(len(columns))
     # A quick analysis, and one for a target site, sum every column by site.
     needed = columns if plan.quick or plan.target is not None else columns_in(*plan.outcome_parts)
     allowance = np.where(withheld[:, np.isin(columns, needed)].any(axis=1), 0, allowance) / max(plan.folds, 1)
     arms, everyone = _by_arm(counts.used_by_site.values), _by_arm(counts.used)
     sizes = arms.sum(axis=1)
-    able = (allowance >= max(released, cohort.outcome_design.width)) & (sizes >= _FEWEST_ROWS * width)
+    able = (allowance >= max(released, prepared.outcome_design.width)) & (sizes >= _FEWEST_ROWS * width)
     ranked = [site for site in np.argsort(-sizes, kind="stable").tolist() if able[site]]
     ranked.sort(key=lambda site: names[site] != plan.target)
     own = [site for site in ranked if sizes[site] >= rows or names[site] == plan.target][: most - 1]
@@ -106,29 +106,31 @@ def choose_groups(cohort: Cohort) -> Roster:
             "model of "
             "their own, or its policy allows no output about itself alone. Use fewer covariates."
         )
-    samples = [replace(cohort.sample, only=(name,)) for name in groups.own]
+    samples = [replace(prepared.row_filter, only=(name,)) for name in groups.own]
     return Roster(
         groups,
         np.vstack([arms[own], everyone - arms[own].sum(axis=0)])[: len(groups)],
         np.r_[allowance[own], np.inf][: len(groups)],
         counts.sites - len(own),
-        [*samples, replace(cohort.sample, without=(*cohort.sample.without, *groups.own))][: len(groups)],
+        [*samples, replace(prepared.row_filter, without=(*prepared.row_filter.without, *groups.own))][
+            : len(groups)
+        ],
         counts.small_sites - int((sizes[own] <= SMALL_SITE).sum()),
         frozenset(columns[withheld[own].any(axis=0)].tolist()),
         counts.host(groups.own),
     )
 
 
-def one_group(cohort: Cohort) -> Roster:
+def one_group(prepared: Prepared) -> Roster:
     """All of the cohort's rows under one label."""
-    return Roster(Groups((), True), cohort.arms[None], np.array([np.inf]), 1, [cohort.sample])
+    return Roster(Groups((), True), prepared.arms[None], np.array([np.inf]), 1, [prepared.row_filter])
 
 
-def for_adjustment(cohort: Cohort, roster: Roster) -> Roster:
+def for_adjustment(prepared: Prepared, roster: Roster) -> Roster:
     """A label's sums with the other columns would describe a withheld one, so then no site has a label."""
     if not roster.withheld:
         return roster
-    counts = cohort.flow.counts
+    counts = prepared.attrition.counts
     return dataclasses.replace(
-        one_group(cohort), other_sites=counts.sites, small_others=counts.small_sites, host=roster.host
+        one_group(prepared), other_sites=counts.sites, small_others=counts.small_sites, host=roster.host
     )

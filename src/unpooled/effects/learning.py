@@ -4,7 +4,7 @@ A network is trained, and then its hidden units become columns beside the covari
 the last layer.
 """
 
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.engine.rounds import Analysis
 from unpooled.formula.matrices import Design, Layer
 from unpooled.formula.values import Floats
@@ -17,23 +17,27 @@ from unpooled.queries.learning.learners import Membership
 HIDDEN = 16
 
 
-def learn(cohort: Cohort, target: Glm | Membership, shape: Architecture = Architecture()) -> Analysis[Floats]:
+def learn(
+    prepared: Prepared, target: Glm | Membership, shape: Architecture = Architecture()
+) -> Analysis[Floats]:
     """A linear model's coefficients, or a network's first layer, with a row for each output or unit."""
-    plan, moments = cohort.plan, cohort.moments
+    plan, moments = prepared.plan, prepared.moments
     mean = moments.mean if isinstance(target, Glm) else 0.0
-    setting = Setting(cohort.sample, cohort.roster, cohort.n, mean, plan.seed, cohort.flow.counts.min_cell)
+    setting = Setting(
+        prepared.row_filter, prepared.roster, prepared.n, mean, plan.seed, prepared.attrition.counts.min_cell
+    )
     learner, trained = yield from train_openly(plan.solver or FedAvg(), target, moments.sd, setting, shape)
-    cohort.notes.extend(note for note in trained.notes if note not in cohort.notes)
+    prepared.notes.extend(note for note in trained.notes if note not in prepared.notes)
     return first_layer(learner, trained.theta)
 
 
-def features(cohort: Cohort, target: Glm | Membership) -> Analysis[Layer]:
+def features(prepared: Prepared, target: Glm | Membership) -> Analysis[Layer]:
     assert isinstance(target.design, Design)
-    arm = cohort.plan.arm if isinstance(target, Glm) else None
-    weights = yield from learn(cohort, target, Architecture((HIDDEN,), arm=arm))
+    arm = prepared.plan.arm if isinstance(target, Glm) else None
+    weights = yield from learn(prepared, target, Architecture((HIDDEN,), arm=arm))
     return Layer.of(target.design, weights.T, hidden=True)
 
 
-def check_trained(cohort: Cohort, subject: str, fit: Solution) -> None:
+def check_trained(prepared: Prepared, subject: str, fit: Solution) -> None:
     notes = unconverged(abs(float(fit.step @ fit.point.score) / fit.point.unit) ** 0.5, subject)
-    cohort.notes.extend(note for note in notes if note not in cohort.notes)
+    prepared.notes.extend(note for note in notes if note not in prepared.notes)

@@ -12,10 +12,10 @@ from msgspec import structs
 from unpooled.disclosure.totals import check_cells
 from unpooled.effects.contrasts import Effect, compare, crude_means, effect_of
 from unpooled.effects.findings import Subgroups
-from unpooled.effects.fits import Crossed, Models, direction
+from unpooled.effects.fits import CrossFitted, Models, direction
 from unpooled.effects.nuisance import Fitted
 from unpooled.effects.overlap import weighted_rows
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.effects.subgroups import factor_of, from_means, large_enough
 from unpooled.engine.rounds import Analysis, ask, done, together
 from unpooled.engine.sums import add
@@ -30,7 +30,7 @@ from unpooled.numerics.linalg import independent, inverse
 from unpooled.numerics.steps import gather
 from unpooled.queries.effects.influence import Covariances, Influence, StackedScores
 from unpooled.queries.effects.scores import EffectScores, EffectSums, Totals
-from unpooled.queries.effects.weighting import Slopes
+from unpooled.queries.effects.weighting import Jacobian
 from unpooled.queries.meat import Meat
 from unpooled.queries.setup import CrossProducts
 
@@ -71,30 +71,31 @@ class Basis(NamedTuple):
 class WeightedMeans:
     """The comparison of mean outcomes under some fitted `models`."""
 
-    cohort: Cohort
-    models: Crossed
+    prepared: Prepared
+    models: CrossFitted
 
     def effect(self) -> Analysis[Effect]:
-        cohort = self.cohort
-        bounded = cohort.binary or cohort.plan.measure != "difference"
+        prepared = self.prepared
+        bounded = prepared.binary or prepared.plan.measure != "difference"
         (means, step), crude = yield from together(
-            self.arm_means(Basis.of_levels()), crude_means(cohort, cohort.outcome) if bounded else done(None)
+            self.arm_means(Basis.of_levels()),
+            crude_means(prepared, prepared.outcome) if bounded else done(None),
         )
-        effect = effect_of(cohort, means, crude)
-        if not cohort.plan.quick:
+        effect = effect_of(prepared, means, crude)
+        if not prepared.plan.quick:
             return effect
-        stepped = effect_of(cohort, replace(means, values=means.values + step), crude)
+        stepped = effect_of(prepared, replace(means, values=means.values + step), crude)
         moved = abs(stepped.contrasts.values[0] - effect.contrasts.values[0])
         return replace(stepped, last_step=float(moved / (stepped.contrasts.first.std_error or 1)))
 
     def by_subgroup(self, levels: Design) -> Analysis[Subgroups]:
-        cohort = self.cohort
+        prepared = self.prepared
         (means, _), crude, (weighted, kept) = yield from together(
             self.arm_means(Basis.of_levels(levels)),
-            crude_means(cohort, cohort.outcome, factor_of(levels)),
-            weighted_rows(cohort, self.models, levels),
+            crude_means(prepared, prepared.outcome, factor_of(levels)),
+            weighted_rows(prepared, self.models, levels),
         )
-        return from_means(cohort, means, crude, large_enough(cohort, weighted), kept)
+        return from_means(prepared, means, crude, large_enough(prepared, weighted), kept)
 
     def arm_means(self, basis: Basis) -> Analysis[tuple[Estimates, Floats]]:
         """Each arm's coefficients on a basis, with the stacked sandwich, and the total of the influences.
@@ -102,17 +103,20 @@ class WeightedMeans:
         It takes two rounds: the sums with their Jacobian, then each row's influence. A quick analysis has
         one. Its models have not converged, so the influences add up to one Newton step.
         """
-        cohort, plan = self.cohort, self.cohort.plan
+        prepared, plan = self.prepared, self.prepared.plan
         asked = [
-            (each.scored(cohort.sample), structs.replace(each.estimator(cohort), lens=basis.design))
+            (
+                each.scored(prepared.row_filter),
+                structs.replace(each.estimator(prepared), subgroup_basis=basis.design),
+            )
             for each in self.models
         ]
         found, stacked = yield from together(
             gather(ask(EffectScores(*each)) for each in asked),
             ask(StackedScores(*asked[0])) if plan.quick else done(None),
         )
-        totals = np.sum([each.totals for each in found], axis=0).reshape(1 + 3 * len(cohort.arms), -1)
-        values, gradient, shares = _projected(cohort, totals, basis)
+        totals = np.sum([each.totals for each in found], axis=0).reshape(1 + 3 * len(prepared.arms), -1)
+        values, gradient, shares = _projected(prepared, totals, basis)
         directions = [
             _directions(models, gradient, _over_folds(sums, found))
             for models, sums in zip(self.models, found, strict=True)
@@ -121,29 +125,29 @@ class WeightedMeans:
         if stacked is not None:
             parts = (gradient, *structs.astuple(directions[0].weighting), directions[0].outcomes)
             bread = np.hstack([each for each in parts if each is not None])
-            return sandwich(names, values, stacked, bread, rows=cohort.n), bread @ stacked.total
-        inverses = _inverses(cohort, self.models[0], found[0])
+            return sandwich(names, values, stacked, bread, rows=prepared.n), bread @ stacked.total
+        inverses = _inverses(prepared, self.models[0], found[0])
         queries = [
-            Influence(*each, toward, shares, basis.members, inverses, cohort.cluster)
-            for each, toward in zip(asked, directions, strict=True)
+            Influence(*each, bread_gradient, shares, basis.members, inverses, prepared.cluster)
+            for each, bread_gradient in zip(asked, directions, strict=True)
         ]
         meat: Meat = reduce(add, (yield queries))
-        check_clusters(cohort, meat)
-        if has_one_cluster(cohort, meat):  # Sites were taken for clusters, but one is nearly all of an arm.
+        check_clusters(prepared, meat)
+        if has_one_cluster(prepared, meat):  # Sites were taken for clusters, but one is nearly all of an arm.
             meat = reduce(add, (yield [structs.replace(each, cluster=None) for each in queries]))
-        return sandwich(names, values, meat, rows=cohort.n, cluster=plan.cluster), meat.total
+        return sandwich(names, values, meat, rows=prepared.n, cluster=plan.cluster), meat.total
 
 
-def has_one_cluster(cohort: Cohort, meat: Meat) -> bool:
+def has_one_cluster(prepared: Prepared, meat: Meat) -> bool:
     """Whether an arm's means all rest on next to one cluster."""
     if meat.left_out is None:
         return False
-    effective = effective_clusters(*meat.left_out.shares).reshape(len(cohort.arms), -1)
+    effective = effective_clusters(*meat.left_out.shares).reshape(len(prepared.arms), -1)
     return bool((effective.max(axis=1) < FEWEST_CLUSTERS).any())
 
 
-def check_clusters(cohort: Cohort, meat: Meat) -> None:
-    if (asked := cohort.plan.cluster) is not None and has_one_cluster(cohort, meat):
+def check_clusters(prepared: Prepared, meat: Meat) -> None:
+    if (asked := prepared.plan.cluster) is not None and has_one_cluster(prepared, meat):
         raise DataError(f"An arm has only one cluster of {str(asked)!r}, so its error can't be estimated.")
 
 
@@ -151,13 +155,15 @@ def projection(comparisons: Sequence[WeightedMeans], design: Design) -> Analysis
     """The best linear projection of patients' differences on some columns (Semenova and
     Chernozhukov, 2021).
     """
-    cohort = comparisons[0].cohort
+    prepared = comparisons[0].prepared
     if design.width > MAX_MODIFIERS:
         raise InputError(f"modifiers has {design.width:,} columns, more than the limit of {MAX_MODIFIERS}.")
     variants, products, _ = yield from together(
         gather(each.arm_means(Basis.of_columns(design)) for each in comparisons),
-        ask(CrossProducts(cohort.sample, design)),
-        check_cells(cohort.sample, structs.replace(design, centres=()), cohort.flow.counts.min_cell),
+        ask(CrossProducts(prepared.row_filter, design)),
+        check_cells(
+            prepared.row_filter, structs.replace(design, centres=()), prepared.attrition.counts.min_cell
+        ),
     )
     if aliased := [name for name, kept in zip(design.names, independent(products), strict=True) if not kept]:
         raise DataError(
@@ -175,9 +181,9 @@ def projection(comparisons: Sequence[WeightedMeans], design: Design) -> Analysis
     return replace(combined(found, widened) if found[1:] else found[0], names=tuple(design.names))
 
 
-def _projected(cohort: Cohort, totals: Floats, basis: Basis) -> tuple[Floats, Floats, Floats]:
+def _projected(prepared: Prepared, totals: Floats, basis: Basis) -> tuple[Floats, Floats, Floats]:
     """Each arm's coefficients, their gradient in the totals, and what turns a weight into a leverage."""
-    plan, arms, width = cohort.plan, len(cohort.arms), len(basis.first)
+    plan, arms, width = prepared.plan, len(prepared.arms), len(basis.first)
     at = Totals.of(arms)
     if not totals[at.target].any() or not totals[at.weight].any(axis=1).all():
         raise OverlapError("No rows of one arm carry any weight. Lower trim, or check the propensity.")
@@ -212,7 +218,7 @@ def _over_folds(own: EffectSums, folds: list[EffectSums]) -> EffectSums:
         alike = [each for each in theirs if each is not None and each.shape == ours.shape]
         return np.asarray(np.mean(alike, axis=0) * (len(folds) - 1))
 
-    slopes = Slopes(*map(mean, *(structs.astuple(each.weighting) for each in (own, *folds))))
+    slopes = Jacobian(*map(mean, *(structs.astuple(each.weighting) for each in (own, *folds))))
     shifts = None
     if own.shifts is not None:
         shifts = np.sum([each.shifts for each in folds if each.shifts is not None], axis=0)
@@ -223,15 +229,15 @@ def _directions(models: Models, gradient: Floats, sums: EffectSums) -> EffectSum
     """What turns a row's terms, and its score in each model, into its influence."""
     outcomes = direction(models.outcomes, gradient, sums.outcomes)
     shifts = direction(models.shifts, gradient, sums.shifts)
-    return EffectSums(gradient, models.toward(gradient, sums.weighting), outcomes, shifts)
+    return EffectSums(gradient, models.bread_gradient(gradient, sums.weighting), outcomes, shifts)
 
 
-def _inverses(cohort: Cohort, models: Models, sums: EffectSums) -> Covariances | None:
+def _inverses(prepared: Prepared, models: Models, sums: EffectSums) -> Covariances | None:
     """What a one-step jackknife needs. A plain or a known propensity asks for the textbook sandwich."""
-    plan, local = cohort.plan, models.local
+    plan, local = prepared.plan, models.local
     if plan.is_plain or not isinstance(local, Fitted) or plan.estimator == "gformula":
         return None
-    if cohort.arms.min() >= _JACKKNIFE_ROWS:
+    if prepared.arms.min() >= _JACKKNIFE_ROWS:
         return None
     if plan.folds or local.bread is None:
         return Covariances(normalized=plan.normalize)

@@ -14,7 +14,7 @@ from unpooled.effects.groups import one_group
 from unpooled.effects.means import WeightedMeans
 from unpooled.effects.nuisance import fit_local, fit_outcomes, local_models
 from unpooled.effects.overlap import Support, check_overlap
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.engine.rounds import Analysis, attempt, done, together
 from unpooled.engine.sums import add
 from unpooled.errors import ConvergenceError, DataError, OverlapError, PolicyError, listing
@@ -30,15 +30,15 @@ _FEWEST_IN_AN_ARM = 20
 _Local = dict[str, tuple[Effect, Support]]
 
 
-def analyse(cohort: Cohort) -> Analysis[Findings]:
-    found = yield from (_able_sites if cohort.plan.strategy == "meta-able" else _every_site)(cohort)
+def analyse(prepared: Prepared) -> Analysis[Findings]:
+    found = yield from (_able_sites if prepared.plan.strategy == "meta-able" else _every_site)(prepared)
     sites, (effects, supports) = list(found), zip(*found.values(), strict=True)
     if flat := [site for site, effect in zip(sites, effects, strict=True) if not has_variance(effect)]:
         raise DataError(f"The estimate at site {flat[0]!r} has no variance. {_CURE}")
     sizes = np.array([support.sums.target for support in supports])
-    by_size, random = cohort.plan.strategy in ("meta", "meta-able"), cohort.plan.strategy == "meta-random"
+    by_size, random = prepared.plan.strategy in ("meta", "meta-able"), prepared.plan.strategy == "meta-random"
     effect, heterogeneity = average(effects, sizes if by_size else None, random)
-    if cohort.plan.quick:
+    if prepared.plan.quick:
         effect = replace(effect, last_step=max(each.last_step or 0.0 for each in effects))
     support = Support(
         reduce(add, (each.sums for each in supports)),
@@ -56,7 +56,15 @@ def analyse(cohort: Cohort) -> Analysis[Findings]:
     )
     local = dict(zip(sites, effects, strict=True))
     return Findings(
-        cohort, effect, [*cohort.notes, *support.notes], [], support, "local", verdict, local, heterogeneity
+        prepared,
+        effect,
+        [*prepared.notes, *support.notes],
+        [],
+        support,
+        "local",
+        verdict,
+        local,
+        heterogeneity,
     )
 
 
@@ -74,15 +82,18 @@ def average(
     return combined(effects, partial(meta_analysis, weights=weights, random=random)), heterogeneity
 
 
-def _every_site(cohort: Cohort) -> Analysis[_Local]:
-    arms = _sites(cohort)
-    found = yield from gather(_at_site(cohort, *site) for site in arms.items())
+def _every_site(prepared: Prepared) -> Analysis[_Local]:
+    arms = _sites(prepared)
+    found = yield from gather(_at_site(prepared, *site) for site in arms.items())
     return dict(zip(arms, found, strict=True))
 
 
-def _able_sites(cohort: Cohort) -> Analysis[_Local]:
+def _able_sites(prepared: Prepared) -> Analysis[_Local]:
     """Only the sites that have the rows for models of their own, and whose policy and overlap allow them."""
-    counts, width = cohort.flow.counts, max(cohort.propensity_design.width, cohort.outcome_design.width)
+    counts, width = (
+        prepared.attrition.counts,
+        max(prepared.propensity_design.width, prepared.outcome_design.width),
+    )
     sizes = zip(counts.used_by_site.sites, counts.used_by_site.values, counts.allowance.values, strict=True)
     arms = {
         site: rows[:-1]
@@ -90,7 +101,7 @@ def _able_sites(cohort: Cohort) -> Analysis[_Local]:
         if rows[:-1].min() >= max(_ROWS_A_COLUMN * width, _FEWEST_IN_AN_ARM) and allowance >= 2 * width
     }
     failures = (OverlapError, ConvergenceError, DataError)
-    tried = yield from gather(attempt(_at_site(cohort, *site), *failures) for site in arms.items())
+    tried = yield from gather(attempt(_at_site(prepared, *site), *failures) for site in arms.items())
     found = {site: each for site, each in zip(arms, tried, strict=True) if isinstance(each, tuple)}
     if not (able := {site: each for site, each in found.items() if has_variance(each[0])}):
         raise OverlapError(
@@ -98,15 +109,15 @@ def _able_sites(cohort: Cohort) -> Analysis[_Local]:
             "a policy that forbids it."
         )
     if len(able) < counts.sites:
-        cohort.notes.append(
+        prepared.notes.append(
             f"Only {len(able):,} of the {counts.sites:,} sites can stand alone. The estimate is for their "
             "patients, though the counts of rows are for all."
         )
     return able
 
 
-def _sites(cohort: Cohort) -> dict[str, Floats]:
-    counts = cohort.flow.counts
+def _sites(prepared: Prepared) -> dict[str, Floats]:
+    counts = prepared.attrition.counts
     arms = {
         site: sizes[:-1]
         for site, sizes, allowance in zip(
@@ -114,32 +125,32 @@ def _sites(cohort: Cohort) -> dict[str, Floats]:
         )
         if sizes.any() and allowance
     }
-    for arm, name in enumerate(cohort.plan.arm_labels):
+    for arm, name in enumerate(prepared.plan.arm_labels):
         if lacking := [site for site, sizes in arms.items() if not sizes[arm]]:
             raise OverlapError(
                 f"Local overlap fails at site {listing(lacking)}, which has no {name} rows. {_CURE}"
             )
     if len(arms) < counts.sites:
         raise PolicyError(
-            f"Site {listing(site for site in cohort.roster if site not in arms)} releases no estimate of "
+            f"Site {listing(site for site in prepared.roster if site not in arms)} releases no estimate of "
             f"its own, under its rule min_cell or max_share, or has no rows. {_CURE}"
         )
     return arms
 
 
-def _at_site(whole: Cohort, site: str, arms: Floats) -> Analysis[tuple[Effect, Support]]:
-    plan, sample = whole.plan, structs.replace(whole.sample, only=(site,))
-    cohort = replace(whole, sample=sample, arms=arms)
-    roster = one_group(cohort)
+def _at_site(whole: Prepared, site: str, arms: Floats) -> Analysis[tuple[Effect, Support]]:
+    plan, row_filter = whole.plan, structs.replace(whole.row_filter, only=(site,))
+    prepared = replace(whole, row_filter=row_filter, arms=arms)
+    roster = one_group(prepared)
     try:
         fit, outcomes = yield from together(
-            done(None) if plan.propensity else fit_local(cohort, roster, 0, plan.is_plain),
-            done(None) if plan.estimator == "ipw" else fit_outcomes(cohort),
+            done(None) if plan.propensity else fit_local(prepared, roster, 0, plan.is_plain),
+            done(None) if plan.estimator == "ipw" else fit_outcomes(prepared),
         )
-        local = KnownPropensity(plan.propensity) if plan.propensity else local_models(cohort, roster, [fit])
+        local = KnownPropensity(plan.propensity) if plan.propensity else local_models(prepared, roster, [fit])
         models = [Models(local, None, outcomes)]
         support, effect = yield from together(
-            check_overlap(cohort, models, roster), WeightedMeans(cohort, models).effect()
+            check_overlap(prepared, models, roster), WeightedMeans(prepared, models).effect()
         )
     except (OverlapError, ConvergenceError, DataError) as error:
         failure = "Local overlap fails" if isinstance(error, OverlapError) else "The local analysis fails"

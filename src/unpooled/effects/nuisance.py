@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from unpooled.effects import learning
 from unpooled.effects.groups import Roster, one_group
 from unpooled.effects.plan import OUTCOME_MODELS, present
-from unpooled.effects.prepared import Cohort, indicators
+from unpooled.effects.prepared import Prepared, indicators
 from unpooled.effects.site_terms import WEAK_RIDGE, outcome_terms, propensity_terms
 from unpooled.engine.rounds import Analysis, ask
 from unpooled.errors import ConvergenceError, DataError
@@ -62,8 +62,8 @@ def stacked(breads: Sequence[Bread], widths: Sequence[int]) -> Bread:
     )
 
 
-def _link(cohort: Cohort) -> str:
-    return "probit" if cohort.plan.propensity_model == "probit" else "logit"
+def _link(prepared: Prepared) -> str:
+    return "probit" if prepared.plan.propensity_model == "probit" else "logit"
 
 
 @dataclass(frozen=True)
@@ -75,11 +75,11 @@ class Local:
     trees: Trees | None = None
 
 
-def _binary(cohort: Cohort, roster: Roster) -> list[tuple[Cohort, Roster]]:
+def _binary(prepared: Prepared, roster: Roster) -> list[tuple[Prepared, Roster]]:
     """The two-armed view behind each binary model of the treatment."""
-    if len(cohort.arms) == 2:
-        return [(cohort, roster)]
-    return [(cohort.against_rest(arm), roster.against_rest(arm)) for arm in range(len(cohort.arms))]
+    if len(prepared.arms) == 2:
+        return [(prepared, roster)]
+    return [(prepared.against_rest(arm), roster.against_rest(arm)) for arm in range(len(prepared.arms))]
 
 
 def _side_by_side(models: Sequence[Fitted[Propensity]]) -> Fitted[Propensity]:
@@ -92,62 +92,68 @@ def _side_by_side(models: Sequence[Fitted[Propensity]]) -> Fitted[Propensity]:
 
 
 def fit_local(
-    cohort: Cohort, roster: Roster, group: int, plain: bool, by_site: bool = False
+    prepared: Prepared, roster: Roster, group: int, plain: bool, by_site: bool = False
 ) -> Analysis[list[Local | None]]:
     """One group's binary models of the treatment. Its sites may differ `by_site`."""
-    return gather(_fit_binary(*each, group, plain, by_site) for each in _binary(cohort, roster))
+    return gather(_fit_binary(*each, group, plain, by_site) for each in _binary(prepared, roster))
 
 
 def _fit_binary(
-    cohort: Cohort, roster: Roster, group: int, plain: bool, by_site: bool
+    prepared: Prepared, roster: Roster, group: int, plain: bool, by_site: bool
 ) -> Analysis[Local | None]:
     """None if the group has one arm."""
     control, treated = roster.arms[group]
     if not control or not treated:
         return None
-    sites, own = propensity_terms(cohort, roster) if by_site else (None, None)
-    design = cohort.propensity_design if sites is None else Extended(cohort.propensity_design, None, sites)
-    model = Glm(design, cohort.plan.arm, "binomial", _link(cohort), own=own)
+    sites, own = propensity_terms(prepared, roster) if by_site else (None, None)
+    design = (
+        prepared.propensity_design if sites is None else Extended(prepared.propensity_design, None, sites)
+    )
+    model = Glm(design, prepared.plan.arm, "binomial", _link(prepared), own=own)
     ample = min(control, treated) >= _AMPLE_ROWS * design.width and not (sites and sites.width)
-    shrunk = indicators(cohort.propensity_design) if ample else np.arange(design.width) > 0
+    shrunk = indicators(prepared.propensity_design) if ample else np.arange(design.width) > 0
     ridge = None if plain else np.diag(np.where(shrunk, WEAK_RIDGE, 0.0))
-    if ridge is not None and cohort.plan.folds and not ample:
+    if ridge is not None and prepared.plan.folds and not ample:
         ridge = np.diag(np.where(shrunk, _FIRM_RIDGE, WEAK_RIDGE))
     n = round(control + treated)
     fit = yield from fit_glm(
-        roster.samples[group], model, n, treated / n, cohort.stopping(_PLAIN if plain else NUISANCE), ridge
+        roster.samples[group], model, n, treated / n, prepared.stopping(_PLAIN if plain else NUISANCE), ridge
     )
     place = f" at site {roster.groups.names[group]!r}" if len(roster.groups) > 1 else ""
     cure = "Use propensity_model='auto', which stays finite, or fewer terms." if plain else "Use fewer terms."
     if plain or fit.status == "stalled":
-        check_converged(fit, cohort.propensity_design.names, f"The propensity model{place}", cure)
-    if not cohort.plan.grows_local:
+        check_converged(fit, prepared.propensity_design.names, f"The propensity model{place}", cure)
+    if not prepared.plan.grows_local:
         return Local(model, fit)
-    sample, columns = roster.samples[group], cohort.propensity_design
-    if sample.only is None:
-        trees = yield from boost(sample, model, fit.coefficients, columns, cohort.flow.counts.min_cell)
+    row_filter, columns = roster.samples[group], prepared.propensity_design
+    if row_filter.only is None:
+        trees = yield from boost(
+            row_filter, model, fit.coefficients, columns, prepared.attrition.counts.min_cell
+        )
         return Local(model, fit, trees)
-    forest = cohort.plan.propensity_model == "forest"
-    query = LocalTrees(sample, model, fit.coefficients, columns, cohort.plan.seed % 2**32 if forest else None)
+    forest = prepared.plan.propensity_model == "forest"
+    query = LocalTrees(
+        row_filter, model, fit.coefficients, columns, prepared.plan.seed % 2**32 if forest else None
+    )
     return Local(model, fit, query.trees((yield from ask(query))))
 
 
 def local_models(
-    cohort: Cohort, roster: Roster, fits: Sequence[list[Local | None] | None]
+    prepared: Prepared, roster: Roster, fits: Sequence[list[Local | None] | None]
 ) -> Fitted[Propensity]:
     """The groups' fits as one model, in which each row takes its own group's propensity.
 
     Only the last group's can have terms for its sites.
     """
-    views = enumerate(_binary(cohort, roster))
+    views = enumerate(_binary(prepared, roster))
     return _side_by_side(
         [_across_groups(*view, [each[at] if each else None for each in fits]) for at, view in views]
     )
 
 
-def _across_groups(cohort: Cohort, roster: Roster, fits: Sequence[Local | None]) -> Fitted[Propensity]:
+def _across_groups(prepared: Prepared, roster: Roster, fits: Sequence[Local | None]) -> Fitted[Propensity]:
     design, own = (
-        (last.model.design, last.model.own) if (last := fits[-1]) else (cohort.propensity_design, None)
+        (last.model.design, last.model.own) if (last := fits[-1]) else (prepared.propensity_design, None)
     )
     assert isinstance(design, Design | Extended)
     coefficients = np.zeros((len(fits), design.width))
@@ -163,130 +169,142 @@ def _across_groups(cohort: Cohort, roster: Roster, fits: Sequence[Local | None])
         return solved
 
     one_arm = np.where(roster.arms.all(axis=1), np.nan, roster.arms[:, 1] > 0)
-    model = Propensity(roster.groups, design, _link(cohort), coefficients, one_arm, own=own)
-    if cohort.plan.grows_local:
-        trees = Trees.side_by_side(cohort.propensity_design, [fit.trees if fit else None for fit in fits])
+    model = Propensity(roster.groups, design, _link(prepared), coefficients, one_arm, own=own)
+    if prepared.plan.grows_local:
+        trees = Trees.side_by_side(prepared.propensity_design, [fit.trees if fit else None for fit in fits])
         return Fitted(replace(model, trees=trees), None)
     return Fitted(model, stacked([partial(bread, fit) for fit in fits], [design.width] * len(fits)))
 
 
-def fit_shared_slopes(cohort: Cohort, base: Propensity) -> Analysis[Fitted[Propensity]]:
+def fit_shared_slopes(prepared: Prepared, base: Propensity) -> Analysis[Fitted[Propensity]]:
     """One pooled model of the treatment on every covariate, with the aggregated propensity as its offset.
 
     It restores the covariates that the sites' own models lack. Errors take the offset as known.
     """
-    views = zip(_binary(cohort, one_group(cohort)), base.each.values(), strict=True)
+    views = zip(_binary(prepared, one_group(prepared)), base.each.values(), strict=True)
     return _side_by_side(
         (yield from gather(_shared_slopes(view, replace(own, others=())) for (view, _), own in views))
     )
 
 
-def _shared_slopes(cohort: Cohort, base: Propensity) -> Analysis[Fitted[Propensity]]:
-    design, link = cohort.propensity_design, _link(cohort)
-    model = SharedSlopes(design, cohort.plan.arm, "binomial", link, base=base)
+def _shared_slopes(prepared: Prepared, base: Propensity) -> Analysis[Fitted[Propensity]]:
+    design, link = prepared.propensity_design, _link(prepared)
+    model = SharedSlopes(design, prepared.plan.arm, "binomial", link, base=base)
     ridge, start = np.diag(np.where(np.arange(design.width) > 0, WEAK_RIDGE, 0.0)), np.zeros(design.width)
-    fit = yield from fit_glm(cohort.sample, model, cohort.n, 0.5, NUISANCE, ridge, start=start)
+    fit = yield from fit_glm(prepared.row_filter, model, prepared.n, 0.5, NUISANCE, ridge, start=start)
     if fit.status == "stalled":
         raise ConvergenceError("The propensity model did not converge. Use fewer terms.")
     fitted = Propensity(Groups((), True), design, link, fit.coefficients[None], np.full(1, np.nan), base=base)
     return Fitted(fitted, bread_of(fit))
 
 
-def outcome_model(cohort: Cohort) -> str:
-    chosen = cohort.plan.outcome_model
-    return chosen if chosen in OUTCOME_MODELS else "logistic" if cohort.binary else "linear"
+def outcome_model(prepared: Prepared) -> str:
+    chosen = prepared.plan.outcome_model
+    return chosen if chosen in OUTCOME_MODELS else "logistic" if prepared.binary else "linear"
 
 
-def _outcome_prior(cohort: Cohort, width: int) -> Floats:
+def _outcome_prior(prepared: Prepared, width: int) -> Floats:
     """The precision of each coefficient's normal prior, for each arm's model in turn.
 
     With few events a column, maximum likelihood separates or nearly does, and leaves no residuals for AIPW to
     correct it by. A rare level may separate in some folds alone, which would swamp the error. Hidden units
     nearly repeat each other. So those need a prior too.
     """
-    plan, columns = cohort.plan, cohort.outcome_design.width
-    precisions = np.zeros((len(cohort.arms), width))
+    plan, columns = prepared.plan, prepared.outcome_design.width
+    precisions = np.zeros((len(prepared.arms), width))
     precisions[:, columns:] = WEAK_RIDGE
-    if cohort.binary and not (plan.outcome_model in OUTCOME_MODELS or plan.is_plain or plan.solver):
-        events = cohort.arms * min(cohort.moments.mean, 1 - cohort.moments.mean)
+    if prepared.binary and not (plan.outcome_model in OUTCOME_MODELS or plan.is_plain or plan.solver):
+        events = prepared.arms * min(prepared.moments.mean, 1 - prepared.moments.mean)
         precisions[events < _FEW_EVENTS * columns, 1:columns] = WEAK_RIDGE
         if plan.folds:
-            precisions[:, np.flatnonzero(indicators(cohort.outcome_design))] = WEAK_RIDGE
+            precisions[:, np.flatnonzero(indicators(prepared.outcome_design))] = WEAK_RIDGE
     return precisions.ravel()
 
 
-def fit_outcomes(cohort: Cohort, adjusting: Roster | None = None) -> Analysis[Fitted[Outcomes]]:
+def fit_outcomes(prepared: Prepared, adjusting: Roster | None = None) -> Analysis[Fitted[Outcomes]]:
     """Each arm's outcome model. With the roster for `adjusting`, it has terms for the sites."""
-    sites, own = outcome_terms(cohort, adjusting) if adjusting else (None, None)
-    design: Design | Layer = cohort.outcome_design
-    for arm, size in zip(cohort.plan.arm_labels, cohort.arms, strict=True):
+    sites, own = outcome_terms(prepared, adjusting) if adjusting else (None, None)
+    design: Design | Layer = prepared.outcome_design
+    for arm, size in zip(prepared.plan.arm_labels, prepared.arms, strict=True):
         if size <= design.width:
             raise DataError(
                 f"The {arm} arm has too few rows for an outcome model of {design.width} columns. "
                 "Use fewer outcome_covariates."
             )
-    family, link = OUTCOME_MODELS[outcome_model(cohort)]
-    neural, start = cohort.plan.outcome_model == "neural", None
+    family, link = OUTCOME_MODELS[outcome_model(prepared)]
+    neural, start = prepared.plan.outcome_model == "neural", None
     # The G-formula's error rests on this model's information alone.
-    stopping = cohort.stopping(
-        PRECISE if cohort.plan.estimator == "gformula" or cohort.plan.is_plain else NUISANCE
+    stopping = prepared.stopping(
+        PRECISE if prepared.plan.estimator == "gformula" or prepared.plan.is_plain else NUISANCE
     )
     if neural:
         design = yield from learning.features(
-            cohort, Glm(design, cohort.outcome, family, link, None, cohort.observed)
+            prepared, Glm(design, prepared.outcome, family, link, None, prepared.observed)
         )
     model = Outcomes(
-        design, cohort.plan.arm, cohort.outcome, family, link, sites, np.empty(0), cohort.observed, own=own
+        design,
+        prepared.plan.arm,
+        prepared.outcome,
+        family,
+        link,
+        sites,
+        np.empty(0),
+        prepared.observed,
+        own=own,
     )
-    precisions = _outcome_prior(cohort, design.width)
+    precisions = _outcome_prior(prepared, design.width)
     ridge = np.diag(np.r_[precisions, np.zeros(sites.width if sites else 0)]) if precisions.any() else None
-    if cohort.plan.solver and not neural:
-        stopping, start = CHECKED, (yield from learning.learn(cohort, replace(model.glm, own=None)))[0]
+    if prepared.plan.solver and not neural:
+        stopping, start = CHECKED, (yield from learning.learn(prepared, replace(model.glm, own=None)))[0]
     fit = yield from fit_glm(
-        cohort.sample, model.glm, cohort.n, cohort.moments.mean, stopping, ridge, start=start
+        prepared.row_filter, model.glm, prepared.n, prepared.moments.mean, stopping, ridge, start=start
     )
     if start is not None:
-        learning.check_trained(cohort, "The outcome model", fit)
+        learning.check_trained(prepared, "The outcome model", fit)
     if fit.status == "stalled":
         raise ConvergenceError("The outcome model did not converge. Use fewer outcome_covariates.")
     if fit.status == "separated" and fit.point.loss < 0.1:
         check_converged(
             fit,
-            cohort.outcome_design.names * len(cohort.arms),
+            prepared.outcome_design.names * len(prepared.arms),
             "The outcome model",
             "Use fewer outcome_covariates.",
         )
     model = replace(model, coefficients=fit.coefficients)
-    if cohort.plan.outcome_model != "boosting":
+    if prepared.plan.outcome_model != "boosting":
         return Fitted(model, None if neural else bread_of(fit))
     trees = yield from boost(
-        cohort.sample, model.glm, fit.coefficients, cohort.outcome_design, cohort.flow.counts.min_cell
+        prepared.row_filter,
+        model.glm,
+        fit.coefficients,
+        prepared.outcome_design,
+        prepared.attrition.counts.min_cell,
     )
     return Fitted(replace(model, trees=trees), None)
 
 
-def fit_recorded(cohort: Cohort, adjusting: Roster | None = None) -> Analysis[Fitted[Outcomes] | None]:
+def fit_recorded(prepared: Prepared, adjusting: Roster | None = None) -> Analysis[Fitted[Outcomes] | None]:
     """In each arm, the chance that a row has its outcome. It is None if all have."""
-    plan, studied = cohort.plan, cohort.flow.counts.arms.sum()
-    if cohort.observed is None or cohort.moments.n >= studied:
+    plan, studied = prepared.plan, prepared.attrition.counts.arms.sum()
+    if prepared.observed is None or prepared.moments.n >= studied:
         return None
-    counted = present(plan.recorded_arm) if cohort.has_bystander else None
+    counted = present(plan.recorded_arm) if prepared.has_bystander else None
     design, (sites, own) = (
-        cohort.outcome_design,
-        outcome_terms(cohort, adjusting) if adjusting else (None, None),
+        prepared.outcome_design,
+        outcome_terms(prepared, adjusting) if adjusting else (None, None),
     )
     model = Outcomes(
-        design, plan.arm, cohort.observed, "binomial", "logit", sites, np.empty(0), counted, own=own
+        design, plan.arm, prepared.observed, "binomial", "logit", sites, np.empty(0), counted, own=own
     )
     slopes = np.r_[
-        np.tile(np.arange(cohort.outcome_design.width) > 0, len(cohort.arms)),
+        np.tile(np.arange(prepared.outcome_design.width) > 0, len(prepared.arms)),
         np.ones(sites.width if sites else 0),
     ]
     fit = yield from fit_glm(
-        cohort.sample,
+        prepared.row_filter,
         model.glm,
-        cohort.n,
-        cohort.moments.n / studied,
+        prepared.n,
+        prepared.moments.n / studied,
         PRECISE if plan.is_plain else NUISANCE,
         None if plan.is_plain else np.diag(WEAK_RIDGE * slopes),
     )

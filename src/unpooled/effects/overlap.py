@@ -6,9 +6,9 @@ from functools import reduce
 
 import numpy as np
 
-from unpooled.effects.fits import Crossed
+from unpooled.effects.fits import CrossFitted
 from unpooled.effects.groups import Roster
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.engine.rounds import Analysis, ask, done, together
 from unpooled.engine.sums import add
 from unpooled.errors import OverlapError
@@ -53,11 +53,11 @@ def needed_arms(estimand: str, arms: int) -> Sequence[int]:
     return {"ate": [*range(arms)], "att": [0], "atc": [1], "overlap": []}[estimand]
 
 
-def weighted_rows(cohort: Cohort, folds: Crossed, levels: Design) -> Analysis[tuple[Floats, Floats]]:
+def weighted_rows(prepared: Prepared, folds: CrossFitted, levels: Design) -> Analysis[tuple[Floats, Floats]]:
     """In each level: the rows that carry weight, in each arm and in the target, and those not trimmed."""
-    everyone, floors = Groups((), True), (0.0,) * len(cohort.arms)
+    everyone, floors = Groups((), True), (0.0,) * len(prepared.arms)
     found = yield [
-        Overlap(each.scored(cohort.sample), each.weigher(cohort), everyone, None, floors, levels)
+        Overlap(each.scored(prepared.row_filter), each.weight_model(prepared), everyone, None, floors, levels)
         for each in folds
     ]
     counted = np.sum([each.counted[:, 1:] for each in found], axis=0)
@@ -65,35 +65,35 @@ def weighted_rows(cohort: Cohort, folds: Crossed, levels: Design) -> Analysis[tu
 
 
 def check_overlap(
-    cohort: Cohort,
-    folds: Crossed,
+    prepared: Prepared,
+    folds: CrossFitted,
     roster: Roster,
     local: Sequence[Propensity | None] = (),
     refuse: bool = True,
 ) -> Analysis[Support]:
     """Refuse if much of the target population, or a whole category, lacks an arm that it needs."""
-    plan, shares = cohort.plan, cohort.arms / cohort.n
+    plan, shares = prepared.plan, prepared.arms / prepared.n
     # With a rare arm most chances are small, and that alone is no failure of overlap.
     floors = np.minimum(_FLOOR, shares / 10)
     queries = [
         Overlap(
-            models.scored(cohort.sample),
-            models.weigher(cohort),
+            models.scored(prepared.row_filter),
+            models.weight_model(prepared),
             roster.groups,
             own,
             tuple(floors),
-            cohort.balance,
+            prepared.balance,
         )
         for models, own in zip(folds, local or [None] * len(folds), strict=True)
     ]
-    histogram = Propensities(cohort.sample, folds[0].weigher(cohort), roster.groups)
+    histogram = Propensities(prepared.row_filter, folds[0].weight_model(prepared), roster.groups)
     found, counts = yield from together(
         gather(map(ask, queries)), ask(histogram) if len(shares) == 2 else done(None)
     )
     sums = reduce(add, found)
     if sums.target <= 0:
         raise OverlapError("No rows carry any weight. Lower trim, or check the propensity.")
-    if sums.counted[:-1, 0].min() < (min_cell := cohort.flow.counts.min_cell):
+    if sums.counted[:-1, 0].min() < (min_cell := prepared.attrition.counts.min_cell):
         raise OverlapError(
             f"Too few rows of an arm carry any weight for the sites' rule min_cell: {min_cell} rows. "
             "Lower trim, "
@@ -112,12 +112,12 @@ def check_overlap(
                 f"arm. {cure}"
             )
         for category, size in (
-            _categories_without(cohort, sums, arm)
+            _categories_without(prepared, sums, arm)
             if not (plan.trim or plan.propensity or plan.target)
             else ()
         ):
             lack = f"No row with {category} is in the {plan.arm_labels[arm]} arm"
-            if _is_structural(size, shares[arm], cohort.n):
+            if _is_structural(size, shares[arm], prepared.n):
                 failures.append(f"The data can't support the {plan.estimand.upper()}. {lack}. {cure}")
             else:
                 notes.append(f"{lack}. The category is small, and the models extrapolate to it.")
@@ -132,9 +132,9 @@ def check_overlap(
         notes,
         counts,
         tuple(failures),
-        tuple(sorted(roster.withheld & {*columns_in(*expressions_in(cohort.propensity_design))})),
+        tuple(sorted(roster.withheld & {*columns_in(*expressions_in(prepared.propensity_design))})),
     )
-    for name, size, effective in zip(plan.arm_labels, cohort.arms, support.effective_sizes, strict=True):
+    for name, size, effective in zip(plan.arm_labels, prepared.arms, support.effective_sizes, strict=True):
         if effective < min(_FEW_EFFECTIVE_ROWS, size / 2):
             notes.append(
                 f"The {name} arm's weights leave it an effective size of {effective:.0f}, so the interval "
@@ -153,27 +153,29 @@ def _is_structural(size: float, share: float, n: int) -> bool:
     return bool(size >= _FEW_ROWS and (1 + odds) ** -size < _FLOOR)
 
 
-def _categories_without(cohort: Cohort, sums: OverlapSums, arm: int) -> list[tuple[str, float]]:
+def _categories_without(prepared: Prepared, sums: OverlapSums, arm: int) -> list[tuple[str, float]]:
     """Levels, and values of binary columns, that only other arms have, with their sizes."""
     totals, _, squares = sums.moments
     found = []
-    for column, name in enumerate(cohort.balance.names):
+    for column, name in enumerate(prepared.balance.names):
         ones = totals[:, column]
         if (ones == squares[:, column]).all() and (ones % 1 == 0).all():
             level = name.endswith("]")
-            sides = [(name, ones)] if level else [(f"{name} = 1", ones), (f"{name} = 0", cohort.arms - ones)]
+            sides = (
+                [(name, ones)] if level else [(f"{name} = 1", ones), (f"{name} = 0", prepared.arms - ones)]
+            )
             found += [(label, sizes.sum()) for label, sizes in sides if sizes.any() and not sizes[arm]]
     return found
 
 
-def balance(cohort: Cohort, sums: OverlapSums) -> Floats:
+def balance(prepared: Prepared, sums: OverlapSums) -> Floats:
     """Standardised differences before and after weighting, both over the unweighted pooled deviation.
 
     A column that is constant in each arm has 0 if the arms share its value, and otherwise an infinity.
     Among three or more arms, it is the largest difference of one from the control.
     """
     totals, weighted, squares = sums.moments
-    sizes = cohort.arms[:, None]
+    sizes = prepared.arms[:, None]
     means = totals / sizes
     variances = np.maximum((squares - totals * means) / np.maximum(sizes - 1, 1), 0)
     deviation = np.sqrt((variances[1:] + variances[0]) / 2)

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from unpooled.effects import federated, meta, private
-from unpooled.effects import sensitivity as fragility
+from unpooled.effects import federated, meta, private, sensitivity
 from unpooled.effects.complete_cases import heavy_loss
 from unpooled.effects.findings import Findings
 from unpooled.effects.fits import fit_folds
@@ -17,11 +16,11 @@ from unpooled.effects.groups import choose_groups
 from unpooled.effects.means import WeightedMeans, projection
 from unpooled.effects.overlap import Support, check_overlap
 from unpooled.effects.plan import EffectPlan
-from unpooled.effects.prepared import Cohort, assemble, check_treatment, with_levels
+from unpooled.effects.prepared import Prepared, assemble, check_treatment, with_levels
 from unpooled.effects.subgroups import subgroups
 from unpooled.engine.look_ahead import scouted
 from unpooled.engine.rounds import Analysis, done, together
-from unpooled.estimation.attrition import Flow
+from unpooled.estimation.attrition import Attrition
 from unpooled.estimation.fitting import quick_note
 from unpooled.formula.formulas import written
 from unpooled.numerics.steps import gather
@@ -35,9 +34,9 @@ class Pipeline(EffectPlan):
         raise NotImplementedError
 
     def analyse(self, scope: Scope) -> Analysis[Any]:
-        plan = yield from with_levels(self, scope.sample)
+        plan = yield from with_levels(self, scope.row_filter)
         # Under a policy, a named treatment's levels may take a second round to confirm. Nothing waits for it.
-        _, findings = yield from together(check_treatment(plan, scope.sample), plan.compare(scope))
+        _, findings = yield from together(check_treatment(plan, scope.row_filter), plan.compare(scope))
         return findings
 
     def pool(self, found: Sequence[Any]) -> Any:
@@ -63,19 +62,19 @@ class Pipeline(EffectPlan):
 def looking_closer(headline: Analysis[Findings]) -> Analysis[Findings]:
     """Add the subgroups, the projection and the sensitivity analyses that the plan asks for."""
     findings: Findings = yield from headline
-    cohort, comparisons = replace(findings.cohort, notes=[]), findings.comparisons
-    plan, means = cohort.plan, [each for each in comparisons if isinstance(each, WeightedMeans)]
+    prepared, comparisons = replace(findings.prepared, notes=[]), findings.comparisons
+    plan, means = prepared.plan, [each for each in comparisons if isinstance(each, WeightedMeans)]
     groups, projected, fragile = yield from together(
-        gather(subgroups(cohort, comparisons, levels) for levels in cohort.subgroups),
-        projection(means, cohort.modifiers) if cohort.modifiers else done(None),
-        fragility.probe(findings, means, plan.sensitivity) if plan.sensitivity else done(None),
+        gather(subgroups(prepared, comparisons, levels) for levels in prepared.subgroups),
+        projection(means, prepared.modifiers) if prepared.modifiers else done(None),
+        sensitivity.probe(findings, means, plan.sensitivity) if plan.sensitivity else done(None),
     )
     return replace(
         findings,
         subgroups={variable.label: found for variable, found in zip(plan.subgroups, groups, strict=True)},
         projection=projected,
-        fragility=fragile,
-        notes=[*findings.notes, *cohort.notes],
+        sensitivity=fragile,
+        notes=[*findings.notes, *prepared.notes],
     )
 
 
@@ -94,33 +93,33 @@ class MeanPlan(Pipeline):
         return private.analyse(self, scope) if self.privacy else super().analyse(scope)
 
     def compare(self, scope: Scope) -> Analysis[Findings]:
-        cohort = yield from assemble(self, scope)
+        prepared = yield from assemble(self, scope)
         strategy = federated.analyse if self.strategy == "federated" else meta.analyse
         if self.quick:
             # Scouts skip the round that evaluates the models, and so fetch the effect's sums in that same
             # round.
-            scouts = [strategy(replace(cohort, candidate=each)) for each in ("membership", "density")]
-            findings: Findings = yield from scouted(strategy(cohort), scouts)
+            scouts = [strategy(replace(prepared, candidate=each)) for each in ("membership", "density")]
+            findings: Findings = yield from scouted(strategy(prepared), scouts)
             note = quick_note(findings.effect.last_step or 0.0, "the estimate")
             return replace(findings, notes=[*findings.notes, note])
         findings, without = yield from together(
-            looking_closer(strategy(cohort)),
-            fragility.leave_out(cohort, self.sensitivity) if self.sensitivity else done({}),
+            looking_closer(strategy(prepared)),
+            sensitivity.leave_out(prepared, self.sensitivity) if self.sensitivity else done({}),
         )
         found: Findings = findings
-        return replace(found, fragility=found.fragility and replace(found.fragility, without=without))
+        return replace(found, sensitivity=found.sensitivity and replace(found.sensitivity, without=without))
 
 
 @dataclass(frozen=True)
 class OverlapFindings:
-    cohort: Cohort
+    prepared: Prepared
     support: Support
     weights: str
     notes: list[str]
 
     @property
-    def flow(self) -> Flow:
-        return self.cohort.flow
+    def attrition(self) -> Attrition:
+        return self.prepared.attrition
 
 
 @dataclass(kw_only=True)
@@ -142,14 +141,14 @@ class OverlapPlan(Pipeline):
         )
 
     def compare(self, scope: Scope) -> Analysis[Any]:
-        cohort = yield from assemble(self, scope)
-        roster = choose_groups(cohort)
-        folds = yield from fit_folds(cohort, roster)
+        prepared = yield from assemble(self, scope)
+        roster = choose_groups(prepared)
+        folds = yield from fit_folds(prepared, roster)
         models, local = [each.main for each in folds], [each.local for each in folds]
-        support = yield from check_overlap(cohort, models, roster, local, refuse=False)
-        notes = [*cohort.notes, *support.failures, *support.notes]
-        if loss := heavy_loss(cohort.flow, cohort.sample, self.arm_labels):
+        support = yield from check_overlap(prepared, models, roster, local, refuse=False)
+        notes = [*prepared.notes, *support.failures, *support.notes]
+        if loss := heavy_loss(prepared.attrition, prepared.row_filter, self.arm_labels):
             notes.append(
                 f"{loss} These checks are of the rest, and an effect will need a choice of missing=."
             )
-        return OverlapFindings(cohort, support, folds[0].weights, notes)
+        return OverlapFindings(prepared, support, folds[0].weights, notes)

@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec.structs import replace
 
-from unpooled.effects.sensitivity_options import Probes, probes_of
-from unpooled.engine.rounds import Bystander, Fold, Query, Sample
+from unpooled.effects.sensitivity_options import SensitivityPlan, probes_of
+from unpooled.engine.rounds import Fold, Query, RowFilter, TargetSite
 from unpooled.errors import InputError, listing
 from unpooled.estimation import plans
 from unpooled.estimation.imputation.models import Imputing
@@ -18,8 +18,9 @@ from unpooled.formula.formulas import Terms, Variable, parse_covariates, variabl
 from unpooled.formula.parsing import parse_variable
 from unpooled.formula.values import treated_level
 from unpooled.learning.fedavg import FedAvg
+from unpooled.queries.closed_list import EFFECTS, TRAINING, TREES
 from unpooled.queries.learning.trees import BOOSTING_ROUNDS
-from unpooled.queries.scope import EFFECTS, TRAINING, TREES, Scope, cap, kinds
+from unpooled.queries.scope import Scope, cap, kinds
 
 OUTCOME_MODELS = {
     "linear": ("gaussian", "identity"),
@@ -105,7 +106,7 @@ class EffectPlan(plans.Plan):
     subgroups: Annotated[tuple[Variable, ...], _subgroups] = ()
     modifiers: plans.Covariates = ((),)
     target: Annotated[str | None, lambda site, _: str(site)] = None
-    sensitivity: Annotated[Probes | None, probes_of] = None
+    sensitivity: Annotated[SensitivityPlan | None, probes_of] = None
     quick: bool = False
     solver: Annotated[FedAvg | None, plans.record_of(FedAvg)] = None
 
@@ -322,9 +323,9 @@ class EffectPlan(plans.Plan):
         return BOOSTING_ROUNDS * max((self.outcome_model == "boosting") * (1 + again), self.grows_local)
 
     @property
-    def sample(self) -> Sample:
+    def row_filter(self) -> RowFilter:
         design = [self.recorded_arm, self.propensity, self.cluster]
-        sample = sample_of(
+        row_filter = sample_of(
             self.formulas, self.response, design, self.where, self.unnumbered_arm, self.imputes
         )
         covariates = columns_in(*(each.expression for each in variables_in(*self.formulas)))
@@ -339,13 +340,13 @@ class EffectPlan(plans.Plan):
         )
         spared = tuple(name for name in columns_in(*design) if name not in (SITE, *covariates, *own))
         return replace(
-            sample,
-            columns=tuple(dict.fromkeys([*sample.columns, *columns_in(*self.negative_controls)])),
-            cells=(*sample.cells, *self.negative_controls),
-            optional=(*sample.optional, *(name for name in columns_in(*outcomes) if name not in needed)),
+            row_filter,
+            columns=tuple(dict.fromkeys([*row_filter.columns, *columns_in(*self.negative_controls)])),
+            cells=(*row_filter.cells, *self.negative_controls),
+            optional=(*row_filter.optional, *(name for name in columns_in(*outcomes) if name not in needed)),
             as_recorded=self.is_plain,
             parts=self.fold() if self.folds else None,
-            bystander=None if self.target is None else Bystander(self.target, own, spared),
+            target_site=None if self.target is None else TargetSite(self.target, own, spared),
         )
 
     @property
@@ -354,15 +355,15 @@ class EffectPlan(plans.Plan):
 
     def weighted_scope(self, purpose: str) -> Scope:
         """All that weighting the arms may ask."""
-        sample, probes = self.sample, self.sensitivity
+        row_filter, options = self.row_filter, self.sensitivity
         others = [self.arm, call("C", self.treatment), self.propensity, self.cluster or WHOLE_SITE]
-        if sample.optional or sample.bystander:
+        if row_filter.optional or row_filter.target_site:
             lacking = (self.response, *self.negative_controls)
             others += [present(self.recorded_arm), *map(present, lacking), *map(filled, lacking)]
-            others += self.extremes if probes and self.missing_outcomes == "weight" else []
-        terms = tuple(dict.fromkeys([*sample.cells, *(each for each in others if each is not None)]))
+            others += self.extremes if options and self.missing_outcomes == "weight" else []
+        terms = tuple(dict.fromkeys([*row_filter.cells, *(each for each in others if each is not None)]))
         own_terms = (self.arm, *(each.expression for each in variables_in(self.propensity_terms)))
-        if self.strategy != "federated" or (probes and probes.sites):
+        if self.strategy != "federated" or (options and options.sites):
             own_terms = terms
         elif self.propensity and not self.target:
             own_terms = ()
@@ -370,11 +371,11 @@ class EffectPlan(plans.Plan):
         more_rounds = self._boosting_rounds
         if self.trains:
             queries += TRAINING
-            more_rounds += (self.solver or FedAvg()).most_rounds * (1 + bool(probes))
+            more_rounds += (self.solver or FedAvg()).most_rounds * (1 + bool(options))
         if self._boosting_rounds:
             queries += TREES
         return Scope(
-            sample,
+            row_filter,
             terms,
             kinds(queries),
             purpose,

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from unpooled.effects.complete_cases import check_complete_cases
 from unpooled.effects.plan import WHOLE_SITE, EffectPlan, filled, present
-from unpooled.engine.rounds import Analysis, Fold, Sample, ask, together
+from unpooled.engine.rounds import Analysis, Fold, RowFilter, ask, together
 from unpooled.errors import DataError, InputError, OverlapError, listing
-from unpooled.estimation.attrition import Flow, take_census
+from unpooled.estimation.attrition import Attrition, take_census
 from unpooled.estimation.binary_outcomes import check_coding
-from unpooled.estimation.setup import Agreed, agree, design_notes, design_of, fit_expression, moments_of
+from unpooled.estimation.setup import EncodedTerm, agree, design_notes, design_of, fit_expression, moments_of
 from unpooled.formula.expressions import Expression, call
 from unpooled.formula.factors import RARE, Categorical, Factor, Numeric, is_site
 from unpooled.formula.formulas import Variable, variables_in
@@ -36,7 +36,7 @@ _INDICATOR_SCALE = 0.5
 
 
 @dataclass(frozen=True)
-class Cohort:
+class Prepared:
     """An effect after set-up: its rows, its outcome, and its models' designs, standardised and of full rank.
 
     `moments` are the outcome's, and `arms` counts each arm's rows. `balance` has every level of each
@@ -45,7 +45,7 @@ class Cohort:
     """
 
     plan: EffectPlan
-    sample: Sample
+    row_filter: RowFilter
     roster: tuple[str, ...]
     outcome: Expression
     moments: Moments
@@ -54,7 +54,7 @@ class Cohort:
     outcome_design: Design
     balance: Design
     discrete: bool
-    flow: Flow
+    attrition: Attrition
     notes: list[str]
     candidate: str | None = None
     observed: Expression | None = None
@@ -71,30 +71,30 @@ class Cohort:
 
     @property
     def has_bystander(self) -> bool:
-        return bool(self.flow.counts.armless)
+        return bool(self.attrition.counts.armless)
 
     @property
     def cluster(self) -> Expression | None:
         """The plan's clusters, or else the sites if it seems that they were assigned to arms."""
-        plan, counts = self.plan, self.flow.counts
+        plan, counts = self.plan, self.attrition.counts
         assigned = not counts.within and counts.sites >= _CLUSTER_TRIAL_SITES
         return plan.cluster or (
             WHOLE_SITE if assigned and plan.site_effects == "test" and not plan.quick else None
         )
 
-    def against_rest(self, arm: int) -> "Cohort":
+    def against_rest(self, arm: int) -> "Prepared":
         """The same rows in two arms: this one as the treated, and all others as controls."""
         plan, size = dataclasses.replace(self.plan, against_rest=arm), self.arms[arm]
         return dataclasses.replace(self, plan=plan, arms=np.array([self.arms.sum() - size, size]))
 
-    def training(self, fold: Fold | None) -> "Cohort":
+    def training(self, fold: Fold | None) -> "Prepared":
         """The rows that fit the models which score a fold."""
         if fold is None:
             return self
-        sample = replace(self.sample, fold=replace(fold, held=False))
-        return dataclasses.replace(self, sample=sample, arms=self.arms * (1 - 1 / fold.count))
+        row_filter = replace(self.row_filter, fold=replace(fold, held=False))
+        return dataclasses.replace(self, row_filter=row_filter, arms=self.arms * (1 - 1 / fold.count))
 
-    def without_columns(self, names: frozenset[str]) -> "Cohort":
+    def without_columns(self, names: frozenset[str]) -> "Prepared":
         """The cohort as sites' own models see it, with no term of the propensity that reads these columns."""
         design = self.propensity_design.without(names)
         if design.terms == self.propensity_design.terms:
@@ -104,8 +104,8 @@ class Cohort:
             self, propensity_design=design, discrete=categories or bool(indicators(design).any())
         )
 
-    def with_outcome(self, outcome: Expression, moments: Moments) -> "Cohort":
-        observed = present(outcome) if moments.n < self.flow.n else None
+    def with_outcome(self, outcome: Expression, moments: Moments) -> "Prepared":
+        observed = present(outcome) if moments.n < self.attrition.n else None
         outcome = outcome if observed is None else filled(outcome)
         return dataclasses.replace(self, outcome=outcome, moments=moments, observed=observed)
 
@@ -113,11 +113,11 @@ class Cohort:
         return GUESSED if self.candidate else CHECKED if self.plan.quick else usual
 
 
-def with_levels(plan: P, sample: Sample) -> Analysis[P]:
+def with_levels(plan: P, row_filter: RowFilter) -> Analysis[P]:
     """A plan that names its control needs the treatment's other levels first, to number the arms."""
     if plan.control is None:
         return plan
-    levels = yield from _levels_of(plan, sample)
+    levels = yield from _levels_of(plan, row_filter)
     if RARE in levels or not 2 <= len(levels) <= MAX_ARMS or plan.control not in levels:
         raise DataError(
             f"The treatment {str(plan.treatment)!r} must have 2 to {MAX_ARMS} levels that are not rare, one "
@@ -130,11 +130,11 @@ def with_levels(plan: P, sample: Sample) -> Analysis[P]:
     )
 
 
-def check_treatment(plan: EffectPlan, sample: Sample) -> Analysis[None]:
+def check_treatment(plan: EffectPlan, row_filter: RowFilter) -> Analysis[None]:
     """A treatment with a named level must have one other. Each site checks a plain 0/1 one for itself."""
     if plan.treated is None:
         return
-    levels, name = (yield from _levels_of(plan, sample)), str(plan.treatment)
+    levels, name = (yield from _levels_of(plan, row_filter)), str(plan.treatment)
     if len({*levels} - {RARE} if plan.quick else levels) > 2:
         raise DataError(
             f"The treatment {name!r} must be binary, but has the levels {listing(levels)}. Keep two levels "
@@ -144,38 +144,39 @@ def check_treatment(plan: EffectPlan, sample: Sample) -> Analysis[None]:
         raise DataError(f"The treatment {name!r} has no level {plan.treated!r}, only {listing(levels)}.")
 
 
-def _levels_of(plan: EffectPlan, sample: Sample) -> Analysis[tuple[str, ...]]:
+def _levels_of(plan: EffectPlan, row_filter: RowFilter) -> Analysis[tuple[str, ...]]:
     variable = Variable(str(plan.treatment), call("C", plan.treatment))
-    factor = (yield from agree(sample, [variable], plan.quick))[variable].factor
+    factor = (yield from agree(row_filter, [variable], plan.quick))[variable].factor
     assert isinstance(factor, Categorical)
     return factor.levels
 
 
-def assemble(plan: EffectPlan, scope: Scope) -> Analysis[Cohort]:
+def assemble(plan: EffectPlan, scope: Scope) -> Analysis[Prepared]:
     """Trials fit by least squares, which drops an empty level as aliased and needs no scaled columns."""
-    sample, hasty = scope.sample, plan.quick or plan.randomised
+    row_filter, hasty = scope.row_filter, plan.quick or plan.randomised
     outcomes = yield from gather(
-        fit_expression(sample, each) for each in (plan.response, *plan.negative_controls)
+        fit_expression(row_filter, each) for each in (plan.response, *plan.negative_controls)
     )
     if plan.target is not None and plan.target not in scope.roster:
         raise InputError(f"There is no site {plan.target!r} to be the target, only {listing(scope.roster)}.")
-    flow, agreed, described, summaries = yield from together(
-        take_census(sample, plan.recorded_arm),
-        agree(sample, plan.variables, hasty),
-        agree(sample, dict.fromkeys([*plan.subgroup_categories, *variables_in(plan.modifiers)])),
-        gather(moments_of(sample, each) for each in outcomes),
+    attrition, agreed, described, summaries = yield from together(
+        take_census(row_filter, plan.recorded_arm),
+        agree(row_filter, plan.variables, hasty),
+        agree(row_filter, dict.fromkeys([*plan.subgroup_categories, *variables_in(plan.modifiers)])),
+        gather(moments_of(row_filter, each) for each in outcomes),
     )
-    _check_rows(plan, sample, flow, summaries[0])
+    _check_rows(plan, row_filter, attrition, summaries[0])
     yield from gather(
-        check_coding(sample, *each, flow.counts.min_cell) for each in zip(outcomes, summaries, strict=True)
+        check_coding(row_filter, *each, attrition.counts.min_cell)
+        for each in zip(outcomes, summaries, strict=True)
     )
-    notes = [*flow.notes]
+    notes = [*attrition.notes]
     designs = [
         design_of(terms, agreed) for terms in dict.fromkeys([plan.propensity_terms, plan.outcome_terms])
     ]
     if not plan.randomised:
         notes += design_notes(agreed)
-        if flow.counts.within and any(
+        if attrition.counts.within and any(
             each.merges_sites or _is_merged_site(each.factor) for each in agreed.values()
         ):
             # The covariate can't tell those sites apart, so terms that stay at the sites do it.
@@ -183,49 +184,51 @@ def assemble(plan: EffectPlan, scope: Scope) -> Analysis[Cohort]:
     if plan.quick:
         designs = [_roughly_standardised(design, agreed) for design in designs]
     elif not plan.randomised:
-        designs = yield from gather(_standardise(sample, design) for design in designs)
+        designs = yield from gather(_standardise(row_filter, design) for design in designs)
     if plan.joined:
         notes.append(
             f"{listing(plan.joined)} joined the covariates, for the headline too, which needs its values."
         )
-    return Cohort(
+    return Prepared(
         plan=plan,
-        sample=sample,
+        row_filter=row_filter,
         roster=scope.roster,
         outcome=outcomes[0],
         moments=summaries[0],
-        arms=flow.counts.arms,
+        arms=attrition.counts.arms,
         propensity_design=designs[0],
         outcome_design=designs[-1],
         balance=_balance(agreed),
         discrete=any(agreed[variable].is_discrete for term in plan.propensity_terms for variable in term),
-        flow=flow,
+        attrition=attrition,
         notes=notes,
         subgroups=tuple(design_of(((each,),), described) for each in plan.subgroup_categories),
         modifiers=design_of(plan.modifiers, described) if plan.modifiers[1:] else None,
     ).with_outcome(outcomes[0], summaries[0])
 
 
-def _check_rows(plan: EffectPlan, sample: Sample, flow: Flow, outcome: Moments) -> None:
-    for arm in np.flatnonzero(flow.counts.arms == 0):
+def _check_rows(plan: EffectPlan, row_filter: RowFilter, attrition: Attrition, outcome: Moments) -> None:
+    for arm in np.flatnonzero(attrition.counts.arms == 0):
         raise OverlapError(
             f"No {plan.arm_labels[arm]} rows are left, at any site. Check {str(plan.treatment)!r} and where."
         )
     if plan.has_mean and not outcome.sd:
         raise DataError(
-            " ".join([f"The outcome {str(plan.outcome)!r} is the same in every row used.", *flow.notes])
+            " ".join([f"The outcome {str(plan.outcome)!r} is the same in every row used.", *attrition.notes])
         )
     if plan.missing is None:
-        check_complete_cases(flow, sample, plan.arm_labels, None if plan.randomised else plan.outcome)
+        check_complete_cases(
+            attrition, row_filter, plan.arm_labels, None if plan.randomised else plan.outcome
+        )
 
 
 def _is_merged_site(factor: Factor) -> bool:
     return is_site(factor) and RARE in factor.levels
 
 
-def _standardise(sample: Sample, design: Design) -> Analysis[Design]:
+def _standardise(row_filter: RowFilter, design: Design) -> Analysis[Design]:
     """Centre and scale each column, so that one ridge suits them all, and drop the aliased ones."""
-    products = yield from ask(CrossProducts(sample, design))
+    products = yield from ask(CrossProducts(row_filter, design))
     means = products[0] / products[0, 0]
     variances = np.maximum(np.diag(products) / products[0, 0] - means**2, 0)
     centres = np.array(design.centres) + means
@@ -237,7 +240,7 @@ def _standardise(sample: Sample, design: Design) -> Analysis[Design]:
     return Design(design.terms, tuple(centres.tolist()), tuple(scales.tolist()), kept)
 
 
-def _roughly_standardised(design: Design, agreed: Mapping[Variable, Agreed]) -> Design:
+def _roughly_standardised(design: Design, agreed: Mapping[Variable, EncodedTerm]) -> Design:
     """Scales from the moments in hand, which saves a round."""
     spreads = {
         each.factor: each.moments.sd for each in agreed.values() if each.moments and each.moments.varied
@@ -255,7 +258,7 @@ def indicators(design: Design) -> Mask:
     return np.asarray(np.array(design.scales)[list(design.kept or ())] == _INDICATOR_SCALE)
 
 
-def _balance(agreed: Mapping[Variable, Agreed]) -> Design:
+def _balance(agreed: Mapping[Variable, EncodedTerm]) -> Design:
     """Each covariate once: a curve as the number behind it, and a category with all its levels."""
     factors: dict[str, Categorical | Numeric] = {}
     for variable, each in agreed.items():

@@ -10,7 +10,7 @@ from unpooled.effects.overlap import needed_arms
 from unpooled.effects.plan import OUTCOME_MODELS, EffectPlan
 from unpooled.engine.rounds import Analysis, done, together
 from unpooled.errors import OverlapError
-from unpooled.estimation.attrition import Flow
+from unpooled.estimation.attrition import Attrition
 from unpooled.estimation.budget import Budget
 from unpooled.estimation.estimates import Estimates
 from unpooled.estimation.private_setup import Outcome, Whitened, noisy_mean, whiten
@@ -23,7 +23,7 @@ from unpooled.numerics.steps import gather
 from unpooled.queries.effects.outcomes import Outcomes
 from unpooled.queries.effects.propensities import KnownPropensity, Propensity
 from unpooled.queries.effects.scores import Estimator
-from unpooled.queries.effects.weighting import Weigher
+from unpooled.queries.effects.weighting import WeightModel
 from unpooled.queries.private_statistics import ArmScores, Outer
 from unpooled.queries.scope import Scope
 from unpooled.regression.noisy_newton import PrivateFit, fit_private
@@ -38,7 +38,7 @@ _SIMPLER = (
 class PrivateFindings:
     effect: Effect
     outcome_model: str
-    flow: Flow
+    attrition: Attrition
     notes: list[str]
 
 
@@ -54,8 +54,8 @@ def analyse(plan: EffectPlan, scope: Scope) -> Analysis[PrivateFindings]:
     ]
     designs = {terms: public_design(budget.guarantee, terms) for terms in wanted}
 
-    flow = yield from budget.census(0.02)
-    n = flow.n
+    attrition = yield from budget.census(0.02)
+    n = attrition.n
     treatment, outcome, found = yield from together(
         noisy_mean(budget.part(0.01), plan.arm, (0, 1), n),
         noisy_mean(budget.part(0.01), plan.response, bounds, n),
@@ -67,7 +67,9 @@ def analyse(plan: EffectPlan, scope: Scope) -> Analysis[PrivateFindings]:
         else _propensity(budget.part(0.15), plan, found[0], n, treatment),
         _outcomes(budget.part(0.15), plan, name, found[-1], n, outcome),
     )
-    estimator = Estimator(Weigher(plan.arm, plan.estimand, plan.trim, propensity), plan.response, outcomes)
+    estimator = Estimator(
+        WeightModel(plan.arm, plan.estimand, plan.trim, propensity), plan.response, outcomes
+    )
     # Rare events are too few to see through the noise, and must not be cut for that.
     least = 2 / max(min(treatment.mean, 1 - treatment.mean), 0.1) if name == "logistic" else 0.0
     means, covariance = yield from _means(
@@ -87,8 +89,8 @@ def analyse(plan: EffectPlan, scope: Scope) -> Analysis[PrivateFindings]:
         edge = np.minimum(np.sqrt(np.diag(covariance)) / 2, 0.25)
         means = np.clip(means, edge, 1 - edge if plan.measure == "odds-ratio" else np.inf)
     arms = Estimates.of(plan.arm_names, means, covariance)
-    notes = flow.notes if plan.propensity else [*flow.notes, _SIMPLER]
-    return PrivateFindings(Effect(compare(plan.measure, arms, 2), arms), name, flow, notes)
+    notes = attrition.notes if plan.propensity else [*attrition.notes, _SIMPLER]
+    return PrivateFindings(Effect(compare(plan.measure, arms, 2), arms), name, attrition, notes)
 
 
 def _left_confounded(
@@ -136,10 +138,10 @@ def _means(
         budget.release(ArmScores(estimator, centres, "unsupported"), 0.02),
     )
     target = max(target, budget.sigma(0.05))
-    for arm in needed_arms(estimator.weigher.estimand, 2):
+    for arm in needed_arms(estimator.weight_model.estimand, 2):
         if unsupported[arm] > 0.1 * target + 4.5 * budget.sigma(0.02):
             raise OverlapError(
-                f"The data can't support the {estimator.weigher.estimand.upper()}: much of its target "
+                f"The data can't support the {estimator.weight_model.estimand.upper()}: much of its target "
                 "population "
                 f"has next to no chance of being in the {('control', 'treated')[arm]} arm. Change the "
                 "estimand, where or trim."

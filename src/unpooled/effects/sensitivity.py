@@ -10,15 +10,15 @@ from msgspec import structs
 from unpooled.disclosure.cells import has_small, small
 from unpooled.effects import federated
 from unpooled.effects.contrasts import Effect, crude_means
-from unpooled.effects.findings import Findings, Fragility
-from unpooled.effects.fits import Crossed, Models
+from unpooled.effects.findings import Findings, SensitivityFindings
+from unpooled.effects.fits import CrossFitted, Models
 from unpooled.effects.groups import Roster, choose_groups, for_adjustment
 from unpooled.effects.means import WeightedMeans
 from unpooled.effects.nuisance import fit_outcomes, fit_recorded
 from unpooled.effects.overlap import check_overlap
 from unpooled.effects.plan import present
-from unpooled.effects.prepared import Cohort
-from unpooled.effects.sensitivity_options import Probes
+from unpooled.effects.prepared import Prepared
+from unpooled.effects.sensitivity_options import SensitivityPlan
 from unpooled.engine.rounds import Analysis, attempt, done, together
 from unpooled.engine.sums import PerSite
 from unpooled.errors import ConvergenceError, DataError, InputError, OverlapError, listing
@@ -38,36 +38,38 @@ def _or_reason(analysis: Analysis[T]) -> Analysis[T | str]:
     return str(found) if isinstance(found, Exception) else found
 
 
-def leave_out(cohort: Cohort, probes: Probes) -> Analysis[dict[str, Effect | str]]:
+def leave_out(prepared: Prepared, options: SensitivityPlan) -> Analysis[dict[str, Effect | str]]:
     """The whole analysis again without each site.
 
     The difference describes that site, so it must allow that.
     """
-    counts = cohort.flow.counts
+    counts = prepared.attrition.counts
     sizes = dict(zip(counts.used_by_site.sites, counts.used_by_site.values.sum(axis=1), strict=True))
-    width = 2 * max(cohort.propensity_design.width, cohort.outcome_design.width)
+    width = 2 * max(prepared.propensity_design.width, prepared.outcome_design.width)
     able = [
         site
         for site, most in zip(counts.allowance.sites, counts.allowance.values, strict=True)
         if most >= width and sizes[site]
     ]
-    able = [site for site in able if site != cohort.plan.target and counts.sites - cohort.has_bystander > 1]
-    if isinstance(probes.sites, tuple):
-        if unknown := [site for site in probes.sites if site not in cohort.roster]:
+    able = [
+        site for site in able if site != prepared.plan.target and counts.sites - prepared.has_bystander > 1
+    ]
+    if isinstance(options.sites, tuple):
+        if unknown := [site for site in options.sites if site not in prepared.roster]:
             raise InputError(f"There is no site {listing(unknown)} to leave out.")
-        sites = list(probes.sites)
+        sites = list(options.sites)
     else:
-        largest = sorted(able, key=lambda site: -sizes[site])[: _MOST_LEFT_OUT * probes.sites]
+        largest = sorted(able, key=lambda site: -sizes[site])[: _MOST_LEFT_OUT * options.sites]
         sites = [site for site in able if site in largest]
 
     def effect(site: str) -> Analysis[Effect]:
         if site not in able:
             raise DataError("It is the target, has no rows, or allows no output about itself alone.")
-        rest = _without(cohort, site)
+        rest = _without(prepared, site)
         if not rest.arms.all():
             raise OverlapError("Without it, one arm has no rows.")
         if counts.min_cell and (
-            rest.arms.min() < counts.min_cell or (rest.flow.counts.sites == 1 and len(able) < 2)
+            rest.arms.min() < counts.min_cell or (rest.attrition.counts.sites == 1 and len(able) < 2)
         ):
             raise DataError(
                 "Without it, the estimate would describe a few patients, or one site that allows none."
@@ -77,8 +79,8 @@ def leave_out(cohort: Cohort, probes: Probes) -> Analysis[dict[str, Effect | str
     return dict(zip(sites, (yield from gather(_or_reason(effect(site)) for site in sites)), strict=True))
 
 
-def _without(cohort: Cohort, site: str) -> Cohort:
-    counts = cohort.flow.counts
+def _without(prepared: Prepared, site: str) -> Prepared:
+    counts = prepared.attrition.counts
     others = np.array(counts.used_by_site.sites) != site
     own = counts.used_by_site.values[~others][0]
     names = tuple(name for name in counts.used_by_site.sites if name != site)
@@ -92,18 +94,18 @@ def _without(cohort: Cohort, site: str) -> Cohort:
         small_sites=counts.small_sites - int(own.sum() <= SMALL_SITE),
         **{name: PerSite(names, each.values[others]) for name in by_site if (each := getattr(counts, name))},
     )
-    share = counts.arms.sum() / cohort.n
+    share = counts.arms.sum() / prepared.n
     return replace(
-        cohort,
-        sample=structs.replace(cohort.sample, without=(site,)),
+        prepared,
+        row_filter=structs.replace(prepared.row_filter, without=(site,)),
         arms=counts.arms,
         moments=structs.replace(
-            cohort.moments,
-            n=int(cohort.moments.n * share + 1e-6),
-            total=cohort.moments.total * share,
-            squares=cohort.moments.squares * share,
+            prepared.moments,
+            n=int(prepared.moments.n * share + 1e-6),
+            total=prepared.moments.total * share,
+            squares=prepared.moments.squares * share,
         ),
-        flow=replace(cohort.flow, counts=counts),
+        attrition=replace(prepared.attrition, counts=counts),
         notes=[],
     )
 
@@ -114,52 +116,55 @@ class _Chosen:
 
     roster: Roster
     adjusted: bool
-    models: Crossed
-    rival: Crossed = ()
+    models: CrossFitted
+    rival: CrossFitted = ()
 
 
-def probe(findings: Findings, comparisons: Sequence[WeightedMeans], probes: Probes) -> Analysis[Fragility]:
+def probe(
+    findings: Findings, comparisons: Sequence[WeightedMeans], options: SensitivityPlan
+) -> Analysis[SensitivityFindings]:
     """The analyses that keep the headline's propensity models."""
     assert findings.site_effects and findings.effect.means
-    cohort, means = findings.cohort, findings.effect.means.values
+    prepared, means = findings.prepared, findings.effect.means.values
     chosen = _Chosen(
-        choose_groups(cohort), findings.site_effects.use_adjusted, *(each.models for each in comparisons)
+        choose_groups(prepared), findings.site_effects.use_adjusted, *(each.models for each in comparisons)
     )
-    plan = cohort.plan
+    plan = prepared.plan
     lacking = chosen.models[0].recorded is not None
-    bounded = lacking and (cohort.binary or probes.outcome_range is not None)
+    bounded = lacking and (prepared.binary or options.outcome_range is not None)
     crude, trimmed, controls, recorded, bounds = yield from together(
-        crude_means(cohort, cohort.outcome),
-        gather(_or_reason(_trimmed(cohort, chosen, trim)) for trim in probes.trims),
+        crude_means(prepared, prepared.outcome),
+        gather(_or_reason(_trimmed(prepared, chosen, trim)) for trim in options.trims),
         gather(
-            _or_reason(_on_outcome(cohort, chosen, each, plan.measure)) for each in probes.negative_controls
+            _or_reason(_on_outcome(prepared, chosen, each, plan.measure))
+            for each in options.negative_controls
         ),
-        _or_reason(_on_outcome(cohort, chosen, present(plan.response), "difference", True))
+        _or_reason(_on_outcome(prepared, chosen, present(plan.response), "difference", True))
         if lacking
         else done(None),
         gather(
-            _or_reason(_on_outcome(cohort, chosen, each, plan.measure, True))
+            _or_reason(_on_outcome(prepared, chosen, each, plan.measure, True))
             for each in plan.extremes * bounded
         ),
     )
-    if small(cohort.arms - crude.sizes[:, 0], cohort.flow.counts.min_cell).any():
+    if small(prepared.arms - crude.sizes[:, 0], prepared.attrition.counts.min_cell).any():
         recorded, bounds = "Too few outcomes are missing in an arm for the sites' rule min_cell.", []
-    low, high = probes.outcome_range or (-np.inf, np.inf)
+    low, high = options.outcome_range or (-np.inf, np.inf)
     if bounds and not (low <= means.min() and means.max() <= high):
         bounds = ["outcome_range leaves out an arm's mean outcome. Give it in the outcome's units."] * 2
-    return Fragility(
-        trimmed=_apart(findings, dict(zip(probes.trims, trimmed, strict=True))),
-        controls=dict(zip(map(str, probes.negative_controls), controls, strict=True)),
+    return SensitivityFindings(
+        trimmed=_apart(findings, dict(zip(options.trims, trimmed, strict=True))),
+        controls=dict(zip(map(str, options.negative_controls), controls, strict=True)),
         recorded=recorded,
         bounds=tuple(bounds),
         external_share=_external_share(findings, chosen),
     )
 
 
-def _estimate(cohort: Cohort, chosen: _Chosen) -> Analysis[Effect]:
+def _estimate(prepared: Prepared, chosen: _Chosen) -> Analysis[Effect]:
     effect, rival = yield from together(
-        WeightedMeans(cohort, chosen.models).effect(),
-        attempt(WeightedMeans(cohort, chosen.rival).effect(), OverlapError, DataError)
+        WeightedMeans(prepared, chosen.models).effect(),
+        attempt(WeightedMeans(prepared, chosen.rival).effect(), OverlapError, DataError)
         if chosen.rival
         else done(None),
     )
@@ -167,10 +172,10 @@ def _estimate(cohort: Cohort, chosen: _Chosen) -> Analysis[Effect]:
     return effect.widened(rival) if isinstance(rival, Effect) else effect
 
 
-def _trimmed(whole: Cohort, chosen: _Chosen, trim: float) -> Analysis[tuple[Effect, int]]:
-    cohort = replace(whole, plan=replace(whole.plan, trim=trim))
+def _trimmed(whole: Prepared, chosen: _Chosen, trim: float) -> Analysis[tuple[Effect, int]]:
+    prepared = replace(whole, plan=replace(whole.plan, trim=trim))
     support, effect = yield from together(
-        check_overlap(cohort, chosen.models, chosen.roster), _estimate(cohort, chosen)
+        check_overlap(prepared, chosen.models, chosen.roster), _estimate(prepared, chosen)
     )
     return effect, support.sums.kept
 
@@ -180,7 +185,7 @@ def _apart(
 ) -> dict[float, tuple[Effect, int] | str]:
     """Two estimates that differ by a few rows would give those rows away."""
     assert findings.support is not None
-    shown, min_cell = [findings.support.sums.kept], findings.cohort.flow.counts.min_cell
+    shown, min_cell = [findings.support.sums.kept], findings.prepared.attrition.counts.min_cell
     for trim, found in trimmed.items():
         if isinstance(found, tuple) and has_small([abs(found[1] - kept) for kept in shown], min_cell):
             trimmed[trim] = "It differs from another threshold by too few rows to be shown."
@@ -190,23 +195,23 @@ def _apart(
 
 
 def _on_outcome(
-    whole: Cohort, chosen: _Chosen, outcome: Expression, measure: str, complete: bool = False
+    whole: Prepared, chosen: _Chosen, outcome: Expression, measure: str, complete: bool = False
 ) -> Analysis[Effect]:
     """The effect on another outcome. If that is `complete`, every row of an arm has it."""
-    outcome = yield from fit_expression(whole.sample, outcome)
-    moments = yield from moments_of(whole.sample, outcome)
+    outcome = yield from fit_expression(whole.row_filter, outcome)
+    moments = yield from moments_of(whole.row_filter, outcome)
     if not moments.sd:
         raise DataError(f"{str(outcome)!r} is the same in every row that has it.")
     kind = whole.plan.outcome_model if whole.plan.outcome_model in ("neural", "boosting") else "auto"
     plan = replace(whole.plan, measure=measure, outcome_model=kind)
-    cohort = replace(whole, plan=plan, notes=[]).with_outcome(outcome, moments)
+    prepared = replace(whole, plan=plan, notes=[]).with_outcome(outcome, moments)
     if complete and whole.has_bystander:
-        cohort = replace(cohort, observed=present(plan.recorded_arm))
+        prepared = replace(prepared, observed=present(plan.recorded_arm))
 
     def refit(models: Models, adjusted: bool) -> Analysis[Models]:
         rows, sites = (
-            cohort.training(models.fold),
-            for_adjustment(cohort, chosen.roster) if adjusted else None,
+            prepared.training(models.fold),
+            for_adjustment(prepared, chosen.roster) if adjusted else None,
         )
         outcomes, recorded = yield from together(
             done(None) if plan.estimator == "ipw" else fit_outcomes(rows, sites), fit_recorded(rows, sites)
@@ -217,7 +222,7 @@ def _on_outcome(
         gather(refit(each, chosen.adjusted) for each in chosen.models),
         gather(refit(each, True) for each in chosen.rival),
     )
-    return (yield from _estimate(cohort, replace(chosen, models=models, rival=rival)))
+    return (yield from _estimate(prepared, replace(chosen, models=models, rival=rival)))
 
 
 def _external_share(findings: Findings, chosen: _Chosen) -> float | None:

@@ -46,7 +46,7 @@ def _numbers(name: str, given: Any, low: float, high: float, wording: str) -> tu
 
 
 @dataclass(frozen=True)
-class Probes:
+class SensitivityPlan:
     """A `Sensitivity`, checked and parsed. `sites` names those to leave out, or is True for the largest."""
 
     sites: bool | tuple[str, ...]
@@ -56,7 +56,7 @@ class Probes:
     external_bias: float | None
 
 
-def probes_of(asked: Sensitivity | Mapping[str, Any] | bool | None, name: str) -> Probes | None:
+def probes_of(asked: Sensitivity | Mapping[str, Any] | bool | None, name: str) -> SensitivityPlan | None:
     if asked is None or asked is False:
         return None
     if not isinstance(asked, Sensitivity | Mapping) and asked is not True:
@@ -70,7 +70,7 @@ def probes_of(asked: Sensitivity | Mapping[str, Any] | bool | None, name: str) -
     if span is not None and not (len(span) == 2 and span[0] < span[1]):
         raise InputError(f"Sensitivity's outcome_range must be (low, high), not {asked.outcome_range!r}.")
     bias = asked.external_bias
-    return Probes(
+    return SensitivityPlan(
         asked.sites if isinstance(asked.sites, bool) else tuple(map(str, _listed("sites", asked.sites))),
         tuple(sorted({*_numbers("trims", asked.trims, 0, 0.5, "propensities from 0 up to 0.5")})),
         tuple(

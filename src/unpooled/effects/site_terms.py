@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from unpooled.effects.groups import ROWS_A_COLUMN, Roster
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.formula.factors import Numeric
 from unpooled.formula.matrices import SMALL_SITE, Design, SiteTerms
 from unpooled.models.site_coefficients import FEWEST_IN_AN_ARM, SiteCoefficients
@@ -21,13 +21,13 @@ WEAK_RIDGE = 1 / 2.5**2
 _MANY_SMALL_SITES = 5
 
 
-def propensity_terms(cohort: Cohort, roster: Roster) -> tuple[SiteTerms, SiteCoefficients | None]:
+def propensity_terms(prepared: Prepared, roster: Roster) -> tuple[SiteTerms, SiteCoefficients | None]:
     """For the sites without a label. Their slopes' departures from the shared ones add up to a prior variance
     of about 1 in the log-odds.
     """
-    design = cohort.propensity_design
-    terms = SiteTerms(roster.groups, _means(cohort, roster, design), indicators=False)
-    if (intercepts := _intercepts(cohort, roster)) is None:
+    design = prepared.propensity_design
+    terms = SiteTerms(roster.groups, _means(prepared, roster, design), indicators=False)
+    if (intercepts := _intercepts(prepared, roster)) is None:
         return terms, None
     slopes, fewest = design.width - 1, max(ROWS_A_COLUMN * design.width, SMALL_SITE + 1)
     if roster.sizes[-1] < fewest:
@@ -40,20 +40,20 @@ def propensity_terms(cohort: Cohort, roster: Roster) -> tuple[SiteTerms, SiteCoe
     )
 
 
-def outcome_terms(cohort: Cohort, roster: Roster) -> tuple[SiteTerms, SiteCoefficients | None]:
+def outcome_terms(prepared: Prepared, roster: Roster) -> tuple[SiteTerms, SiteCoefficients | None]:
     """The G-formula has no weights to correct its model, so there the effect too may differ by site."""
-    terms = SiteTerms(roster.groups, _means(cohort, roster, cohort.outcome_design))
-    own = _intercepts(cohort, roster)
-    if cohort.plan.estimator != "gformula":
+    terms = SiteTerms(roster.groups, _means(prepared, roster, prepared.outcome_design))
+    own = _intercepts(prepared, roster)
+    if prepared.plan.estimator != "gformula":
         return terms, own
     both_arms = np.flatnonzero(roster.arms.min(axis=1) >= FEWEST_IN_AN_ARM).tolist()
     return (
-        replace(terms, arm=cohort.plan.arm, own_effects=tuple(both_arms[1:])),
+        replace(terms, arm=prepared.plan.arm, own_effects=tuple(both_arms[1:])),
         own and replace(own, precisions=(WEAK_RIDGE, WEAK_RIDGE), by_arm=True),
     )
 
 
-def _intercepts(cohort: Cohort, roster: Roster) -> SiteCoefficients | None:
+def _intercepts(prepared: Prepared, roster: Roster) -> SiteCoefficients | None:
     many_small = roster.small_others >= _MANY_SMALL_SITES
     if roster.other_sites < 2 or (many_small and roster.small_others == roster.other_sites):
         return None
@@ -63,19 +63,19 @@ def _intercepts(cohort: Cohort, roster: Roster) -> SiteCoefficients | None:
         Design(((),)),
         (WEAK_RIDGE,),
         (fewest,),
-        cohort.plan.arm,
-        fold=cohort.sample.fold,
+        prepared.plan.arm,
+        fold=prepared.row_filter.fold,
         host=roster.host,
     )
 
 
-def _means(cohort: Cohort, roster: Roster, design: Design) -> Design:
+def _means(prepared: Prepared, roster: Roster, design: Design) -> Design:
     if roster.small_others < _MANY_SMALL_SITES:
         return Design(())
-    others = range(1, len(cohort.arms))
+    others = range(1, len(prepared.arms))
     shares = (roster.arms[-1, 1:] / roster.sizes[-1]).tolist()
     return Design(
-        (*design.terms, *((Numeric("treated share", cohort.plan.in_arm(arm)),) for arm in others)),
+        (*design.terms, *((Numeric("treated share", prepared.plan.in_arm(arm)),) for arm in others)),
         (*design.centres, *shares),
         (*design.scales, *[0.1] * len(shares)),
         (*(len(design.centres) + arm - 1 for arm in others), *(design.kept or ())[1:]),

@@ -10,7 +10,7 @@ from scipy.special import chdtrc
 from unpooled.effects.fits import Fits
 from unpooled.effects.groups import Roster
 from unpooled.effects.nuisance import Fitted
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.engine.rounds import Analysis, ask, together
 from unpooled.engine.sums import add
 from unpooled.formula.values import Floats
@@ -37,12 +37,12 @@ class SiteTest:
     small_sites_differ: bool
 
 
-def run_site_test(cohort: Cohort, roster: Roster, folds: Sequence[Fits]) -> Analysis[SiteTest | None]:
+def run_site_test(prepared: Prepared, roster: Roster, folds: Sequence[Fits]) -> Analysis[SiteTest | None]:
     tested = [(each.main, each.test) for each in folds if each.test]
     by_fold, paired = yield from together(
-        gather(ask(SiteResiduals(main.scored(cohort.sample), test)) for main, test in tested),
+        gather(ask(SiteResiduals(main.scored(prepared.row_filter), test)) for main, test in tested),
         gather(
-            ask(ResidualPairs(main.scored(roster.samples[-1]), test.outcomes, cohort.moments.sd))
+            ask(ResidualPairs(main.scored(roster.samples[-1]), test.outcomes, prepared.moments.sd))
             for main, test in tested
             if roster.other_sites > 1
         ),
@@ -107,7 +107,7 @@ def _external(roster: Roster, sums: SiteSums) -> tuple[float, float] | None:
 def _shifts(folds: list[SiteModels], sums: SiteSums) -> list[Fitted[Shifts]]:
     """The shifts that zero the test's scores, if every group has patients like some other's."""
     response = sums.response.sum(axis=0)
-    free = len(response) - 1 - (folds[0].bystander is not None)
+    free = len(response) - 1 - (folds[0].target_site is not None)
     if free < 1 or np.linalg.matrix_rank(response, tol=1.0) < free:
         return []
     solver = np.linalg.pinv(response, rcond=1e-9)

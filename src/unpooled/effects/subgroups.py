@@ -8,7 +8,7 @@ import numpy as np
 from unpooled.disclosure.totals import few_events
 from unpooled.effects.contrasts import Crude, compare, in_range, with_uniform_arms
 from unpooled.effects.findings import Comparison, Subgroups
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.engine.rounds import Analysis
 from unpooled.errors import InputError, listing
 from unpooled.estimation.estimates import Estimates, combined
@@ -31,7 +31,7 @@ def factor_of(levels: Design) -> Categorical:
     return factor
 
 
-def subgroups(cohort: Cohort, comparisons: Sequence[Comparison], levels: Design) -> Analysis[Subgroups]:
+def subgroups(prepared: Prepared, comparisons: Sequence[Comparison], levels: Design) -> Analysis[Subgroups]:
     """The headline's models serve every level. A second comparison is a rival, as it was for the headline."""
     factor = factor_of(levels)
     if not 2 <= len(factor.levels) <= MAX_SUBGROUPS:
@@ -44,27 +44,29 @@ def subgroups(cohort: Cohort, comparisons: Sequence[Comparison], levels: Design)
     kept = {level for _, level in contrasts.names}
     sizes = {level: size for level, size in found.sizes.items() if level in kept}
     if absent := [level for level in factor.levels if level not in kept]:
-        cohort.notes.append(
+        prepared.notes.append(
             f"Level {listing(absent)} of {factor.label!r} has too few rows or events in an arm for an effect."
         )
-        sizes = {} if cohort.flow.counts.min_cell else sizes  # The total less these would count the rest.
+        sizes = (
+            {} if prepared.attrition.counts.min_cell else sizes
+        )  # The total less these would count the rest.
     return Subgroups(contrasts, found.contrasts.take(contrasts.names), sizes)
 
 
-def large_enough(cohort: Cohort, counts: Floats) -> Mask:
+def large_enough(prepared: Prepared, counts: Floats) -> Mask:
     """Which levels have the rows for an effect, from their `counts` by arm."""
-    return np.asarray(counts.min(axis=0) >= max(_FEWEST_ROWS, cohort.flow.counts.min_cell))
+    return np.asarray(counts.min(axis=0) >= max(_FEWEST_ROWS, prepared.attrition.counts.min_cell))
 
 
-def from_means(cohort: Cohort, means: Estimates, crude: Crude, usable: Mask, sizes: Floats) -> Subgroups:
+def from_means(prepared: Prepared, means: Estimates, crude: Crude, usable: Mask, sizes: Floats) -> Subgroups:
     """Subgroups' effects on a mean. The `means` are named by arm and level."""
-    measure, arms = cohort.plan.measure, len(cohort.arms)
+    measure, arms = prepared.plan.measure, len(prepared.arms)
     levels = [level for _, level in means.names[: len(usable)]]
-    means = with_uniform_arms(cohort, means, crude)
+    means = with_uniform_arms(prepared, means, crude)
     usable = usable & in_range(measure, means, crude).all(axis=0)
     usable &= means.variances.reshape(arms, -1).any(axis=0)
-    if cohort.binary:
-        usable &= ~few_events(crude.sizes, crude.means, cohort.flow.counts.min_cell).any(axis=0)
+    if prepared.binary:
+        usable &= ~few_events(crude.sizes, crude.means, prepared.attrition.counts.min_cell).any(axis=0)
     kept = {
         level: round(size) for level, size, use in zip(levels, sizes.tolist(), usable, strict=True) if use
     }

@@ -14,11 +14,11 @@ from unpooled.effects.findings import Findings, Subgroups
 from unpooled.effects.means import check_clusters
 from unpooled.effects.meta import average, has_variance
 from unpooled.effects.pipeline import Pipeline, looking_closer
-from unpooled.effects.prepared import Cohort, assemble
+from unpooled.effects.prepared import Prepared, assemble
 from unpooled.effects.subgroups import factor_of, from_means, large_enough
 from unpooled.engine.rounds import Analysis, Query, ask, done, together
 from unpooled.errors import ConvergenceError, DataError, InputError, OverlapError, PolicyError, listing
-from unpooled.estimation.attrition import Flow
+from unpooled.estimation.attrition import Attrition
 from unpooled.estimation.estimates import Estimates
 from unpooled.estimation.pooling import meta_analysis
 from unpooled.estimation.sandwich import sandwich
@@ -28,7 +28,7 @@ from unpooled.formula.formulas import Terms, written
 from unpooled.formula.matrices import Design
 from unpooled.formula.values import Floats
 from unpooled.numerics.student import wald_p
-from unpooled.queries import setup as schema
+from unpooled.queries import setup
 from unpooled.queries.effects import trials
 from unpooled.queries.effects.trials import Allocation, ArmModels, ArmSums, Fit
 from unpooled.queries.scope import Scope, kinds
@@ -43,7 +43,7 @@ _EXTRAPOLATED = (
 
 MAX_STEPS = 500
 _SETUP_ROUNDS = 20
-_SETUP = (schema.Describe, schema.Powers, schema.Histogram, schema.Census, trials.TrialArms)
+_SETUP = (setup.Describe, setup.Powers, setup.Histogram, setup.CountRows, trials.TrialArms)
 _POOLED = (trials.TrialProducts, trials.TrialMeat)
 METHODS: dict[str, tuple[type[Query[Any]], ...]] = {
     "auto": _POOLED,
@@ -96,12 +96,12 @@ class TrialPlan(Pipeline):
     @property
     def scope(self) -> Scope:
         # Named methods keep their published form, far values and all.
-        sample = structs.replace(self.sample, as_recorded=self.method != "auto")
-        terms = (*sample.cells, self.arm, call("C", self.treatment), *filter(None, [self.cluster]))
+        row_filter = structs.replace(self.row_filter, as_recorded=self.method != "auto")
+        terms = (*row_filter.cells, self.arm, call("C", self.treatment), *filter(None, [self.cluster]))
         return Scope(
-            sample,
+            row_filter,
             terms,
-            kinds((*_SETUP, *METHODS[self.method], *([schema.ColumnSums] if self.subgroups else []))),
+            kinds((*_SETUP, *METHODS[self.method], *([setup.ColumnSums] if self.subgroups else []))),
             f"The effect of the randomised {self.treatment} on {self.outcome}, adjusted for "
             f"{written(self.outcome_terms)}, by the method {self.method}",
             max_rounds=_SETUP_ROUNDS + (MAX_STEPS if self.method == "gd" else 0),
@@ -109,24 +109,24 @@ class TrialPlan(Pipeline):
         )
 
     def compare(self, scope: Scope) -> Analysis[Findings]:
-        cohort, allocation = yield from together(
-            assemble(self, scope), ask(trials.TrialArms(scope.sample, self.arm))
+        prepared, allocation = yield from together(
+            assemble(self, scope), ask(trials.TrialArms(scope.row_filter, self.arm))
         )
-        _check_arms(self, cohort.flow, allocation)
-        covariates, outcome = cohort.outcome_design, Numeric("outcome", cohort.outcome)
-        design = Design((*covariates.terms, (outcome,)), (*covariates.centres, cohort.moments.mean))
+        _check_arms(self, prepared.attrition, allocation)
+        covariates, outcome = prepared.outcome_design, Numeric("outcome", prepared.outcome)
+        design = Design((*covariates.terms, (outcome,)), (*covariates.centres, prepared.moments.mean))
         model = ArmModels(design, self.arm, "none")
         if self.adjusts and not self.is_meta:
             model = structs.replace(model, intercepts="site and arm" if "one-shot" in self.method else "site")
         found = yield from (
-            _meta(self, cohort, model) if self.is_meta else looking_closer(_shared(self, cohort, model))
+            _meta(self, prepared, model) if self.is_meta else looking_closer(_shared(self, prepared, model))
         )
-        notes = [*cohort.notes, *found.notes, *found.effect.contrasts.notes, *_confounding(self, cohort)]
+        notes = [*prepared.notes, *found.notes, *found.effect.contrasts.notes, *_confounding(self, prepared)]
         return replace(found, notes=notes)
 
 
-def _check_arms(plan: TrialPlan, flow: Flow, allocation: Allocation) -> None:
-    counts = flow.counts
+def _check_arms(plan: TrialPlan, attrition: Attrition, allocation: Allocation) -> None:
+    counts = attrition.counts
     if allocation.thin and (
         plan.method == "one-shot-sw" or (plan.adjusts and plan.method not in ("auto", "gd"))
     ):
@@ -146,15 +146,15 @@ def _check_arms(plan: TrialPlan, flow: Flow, allocation: Allocation) -> None:
         )
 
 
-def _confounding(plan: TrialPlan, cohort: Cohort) -> Iterator[str]:
+def _confounding(plan: TrialPlan, prepared: Prepared) -> Iterator[str]:
     """A test of equal allocation, since sites can confound the effect only if it differs.
 
     It is Light and Margolin's (1971), which for two arms is Pearson's chi-square.
     """
-    counts, n, others = cohort.flow.counts, cohort.n, len(cohort.arms) - 1
+    counts, n, others = prepared.attrition.counts, prepared.n, len(prepared.arms) - 1
     if plan.adjusts or not 1 < counts.sites < n:
         return
-    between = 1 - n * counts.within / float(pairs_of_arms(cohort.arms))
+    between = 1 - n * counts.within / float(pairs_of_arms(prepared.arms))
     if wald_p(others * n * between, others * (counts.sites - 1)) < 0.001:
         yield (
             "Sites treat different shares of their patients, so any difference between their outcomes "
@@ -169,35 +169,37 @@ class Standardisation:
     Without a `bread`, the `coefficients` were averaged from the sites' own.
     """
 
-    cohort: Cohort
+    prepared: Prepared
     model: ArmModels
     sums: ArmSums
     coefficients: Floats
     bread: Floats | None
 
     def effect(self) -> Analysis[Effect]:
-        sizes = self.cohort.arms[:, None]
+        sizes = self.prepared.arms[:, None]
         means = yield from self._means(self.sums.targets, sizes, None, [""])
-        return _effect(self.cohort, means, sizes[:, 0], self.sums.totals[self.model.outcomes] / sizes[:, 0])
+        return _effect(self.prepared, means, sizes[:, 0], self.sums.totals[self.model.outcomes] / sizes[:, 0])
 
     def by_subgroup(self, levels: Design) -> Analysis[Subgroups]:
-        cohort, factor = self.cohort, factor_of(levels)
+        prepared, factor = self.prepared, factor_of(levels)
         crude, sums = yield from together(
-            crude_means(cohort, cohort.outcome, factor),
-            ask(trials.TrialProducts(cohort.sample, self.model, levels)),
+            crude_means(prepared, prepared.outcome, factor),
+            ask(trials.TrialProducts(prepared.row_filter, self.model, levels)),
         )
         means = yield from self._means(sums.targets, np.maximum(crude.sizes, 1), levels, factor.levels)
-        return from_means(cohort, means, crude, large_enough(cohort, crude.sizes), crude.sizes.sum(axis=0))
+        return from_means(
+            prepared, means, crude, large_enough(prepared, crude.sizes), crude.sizes.sum(axis=0)
+        )
 
     def _means(
         self, targets: Floats, sizes: Floats, levels: Design | None, names: Sequence[str]
     ) -> Analysis[Estimates]:
         """`sizes` are the rows by arm and level. The outcome is centred at the sites."""
-        cohort, members = self.cohort, np.tile(sizes.sum(axis=0), len(sizes))
-        means, cluster = targets @ self.coefficients / members, cohort.plan.cluster
+        prepared, members = self.prepared, np.tile(sizes.sum(axis=0), len(sizes))
+        means, cluster = targets @ self.coefficients / members, prepared.plan.cluster
         meat = yield from ask(
             trials.TrialMeat(
-                cohort.sample,
+                prepared.row_filter,
                 self.model,
                 self.coefficients,
                 targets,
@@ -208,53 +210,57 @@ class Standardisation:
                 cluster,
             )
         )
-        check_clusters(cohort, meat)
-        named = product(cohort.plan.arm_names, names)
-        return sandwich(named, means + cohort.moments.mean, meat, np.diag(1 / members), cluster=cluster)
+        check_clusters(prepared, meat)
+        named = product(prepared.plan.arm_names, names)
+        return sandwich(named, means + prepared.moments.mean, meat, np.diag(1 / members), cluster=cluster)
 
 
-def _shared(plan: TrialPlan, cohort: Cohort, model: ArmModels) -> Analysis[Findings]:
+def _shared(plan: TrialPlan, prepared: Prepared, model: ArmModels) -> Analysis[Findings]:
     """One set of coefficients for all sites: a round for those, and one for the error."""
     sums, local = yield from together(
-        ask(trials.TrialProducts(cohort.sample, model)),
-        ask(trials.TrialCoefficients(cohort.sample, model)) if plan.method == "one-shot-sw" else done(None),
+        ask(trials.TrialProducts(prepared.row_filter, model)),
+        ask(trials.TrialCoefficients(prepared.row_filter, model))
+        if plan.method == "one-shot-sw"
+        else done(None),
     )
     fit = trials.least_squares(model, sums)
-    _check_room(cohort, model, fit)
+    _check_room(prepared, model, fit)
     coefficients = fit.coefficients
     if local is not None:
-        if local.saturated or (local.fitted.round() != fit.active * cohort.flow.counts.sites).any():
+        if local.saturated or (local.fitted.round() != fit.active * prepared.attrition.counts.sites).any():
             raise DataError(
                 "Some site can't fit every coefficient in both arms, as method='one-shot-sw' needs: it has "
                 f"too few rows, or lacks a level. {_CURE}"
             )
         coefficients = local.weighted / trials.arm_sizes(model, sums)
     elif plan.method == "gd":
-        coefficients = yield from _descend(cohort, model, sums, fit)
-    comparison = Standardisation(cohort, model, sums, coefficients, fit.bread if local is None else None)
+        coefficients = yield from _descend(prepared, model, sums, fit)
+    comparison = Standardisation(prepared, model, sums, coefficients, fit.bread if local is None else None)
     notes = [_EXTRAPOLATED.format("")] if trials.extrapolates(sums, fit, model) else []
-    return Findings(cohort, (yield from comparison.effect()), notes, [comparison])
+    return Findings(prepared, (yield from comparison.effect()), notes, [comparison])
 
 
-def _check_room(cohort: Cohort, model: ArmModels, fit: Fit) -> None:
-    own = cohort.flow.counts.sites * {"none": 0, "site": 1, "site and arm": model.arms}[model.intercepts]
+def _check_room(prepared: Prepared, model: ArmModels, fit: Fit) -> None:
+    own = (
+        prepared.attrition.counts.sites * {"none": 0, "site": 1, "site and arm": model.arms}[model.intercepts]
+    )
     ranks = fit.active.reshape(model.arms, -1).sum(axis=1)
-    if (cohort.arms <= ranks).any() or cohort.n <= ranks.sum() + own:
+    if (prepared.arms <= ranks).any() or prepared.n <= ranks.sum() + own:
         raise DataError("The models have as many coefficients as rows. Use fewer covariates.")
 
 
-def _descend(cohort: Cohort, model: ArmModels, sums: ArmSums, fit: Fit) -> Analysis[Floats]:
+def _descend(prepared: Prepared, model: ArmModels, sums: ArmSums, fit: Fit) -> Analysis[Floats]:
     """FedAvg with one local step, which sums gradients. The server keeps its steps conjugate."""
 
     def gradient(at: Floats) -> Analysis[Floats]:
-        return fit.active * (yield from ask(trials.TrialGradient(cohort.sample, model, at)))  # type: ignore[no-any-return]
+        return fit.active * (yield from ask(trials.TrialGradient(prepared.row_filter, model, at)))  # type: ignore[no-any-return]
 
     rates = fit.active / np.where(fit.active, np.diag(sums.products), 1)
     theta = np.zeros(model.width)
     theta[model.outcomes] = -1
     slope = fit.active * (sums.products @ theta)
     direction, size = -rates * slope, slope @ (rates * slope)
-    tolerance = 1e-13 * cohort.moments.sd**2 * cohort.n
+    tolerance = 1e-13 * prepared.moments.sd**2 * prepared.n
     for _ in range(MAX_STEPS):
         if size <= tolerance:
             return theta
@@ -266,28 +272,28 @@ def _descend(cohort: Cohort, model: ArmModels, sums: ArmSums, fit: Fit) -> Analy
     raise ConvergenceError(f"method='gd' did not settle in {MAX_STEPS} steps. method='auto' needs none.")
 
 
-def _meta(plan: TrialPlan, cohort: Cohort, model: ArmModels) -> Analysis[Findings]:
+def _meta(plan: TrialPlan, prepared: Prepared, model: ArmModels) -> Analysis[Findings]:
     """Each site's own estimate. One whose ratio is undefined still counts in an average by size."""
-    answer = yield from ask(trials.TrialEffects(cohort.sample, model))
+    answer = yield from ask(trials.TrialEffects(prepared.row_filter, model))
     if answer.saturated:
         raise DataError(
             f"Site {listing(answer.saturated)} has too few rows in an arm for a model of its own. {_CURE}"
         )
     released = answer.rows_means_and_covariance
-    if len(released.sites) < cohort.flow.counts.sites:
-        silent = [site for site in cohort.roster if site not in released.sites]
+    if len(released.sites) < prepared.attrition.counts.sites:
+        silent = [site for site in prepared.roster if site not in released.sites]
         raise PolicyError(
             f"Site {listing(silent)} has no rows, or its policy withholds its estimate. {_CURE}"
         )
     arms, crude, centred, covariances = np.split(released.values, [2, 4, 6], axis=1)
     means = [
-        Estimates.of(plan.arm_names, values + cohort.moments.mean, covariance.reshape(2, 2))
+        Estimates.of(plan.arm_names, values + prepared.moments.mean, covariance.reshape(2, 2))
         for values, covariance in zip(centred, covariances, strict=True)
     ]
     local = {}
     for site, own, sizes, raw in zip(released.sites, means, arms, crude, strict=True):
         with suppress(UndefinedMeasure):
-            local[site] = _effect(cohort, own, sizes, raw)
+            local[site] = _effect(prepared, own, sizes, raw)
     lacking = [site for site in released.sites if site not in local or not has_variance(local[site])]
     if lacking and plan.method == "meta-ivw":
         raise DataError(f"The estimate at site {listing(lacking)} has no variance to weight it by. {_CURE}")
@@ -298,18 +304,18 @@ def _meta(plan: TrialPlan, cohort: Cohort, model: ArmModels) -> Analysis[Finding
         # As in the pooled estimators, the sites' shares of the patients are a sample too.
         gaps = np.array([each.values for each in means]) - overall.values
         overall = replace(overall, covariance=overall.covariance + (gaps.T * sizes) @ gaps / sizes.sum() ** 2)
-        effect = _effect(cohort, overall, cohort.arms, (arms * crude).sum(axis=0) / cohort.arms)
+        effect = _effect(prepared, overall, prepared.arms, (arms * crude).sum(axis=0) / prepared.arms)
     notes = [_EXTRAPOLATED.format(" of some site")] if answer.extrapolating else []
     if plan.method == "meta-ivw" and spread is not None and spread.p_value < 0.01:
         notes.append(
             "The sites' effects differ, so their average by precision is not the effect in all patients. "
             "Use method='auto' or 'meta-sw'."
         )
-    return Findings(cohort, effect, notes, local_effects=local, heterogeneity=spread)
+    return Findings(prepared, effect, notes, local_effects=local, heterogeneity=spread)
 
 
-def _effect(cohort: Cohort, means: Estimates, sizes: Floats, centred: Floats) -> Effect:
+def _effect(prepared: Prepared, means: Estimates, sizes: Floats, centred: Floats) -> Effect:
     """`centred` are the arms' crude means, as the sites sum them. A risk is rounded back to its count."""
-    crude = centred + cohort.moments.mean
-    crude = np.round(crude * sizes) / sizes if cohort.binary else crude
-    return effect_of(cohort, means, Crude(sizes[:, None], crude[:, None]))
+    crude = centred + prepared.moments.mean
+    crude = np.round(crude * sizes) / sizes if prepared.binary else crude
+    return effect_of(prepared, means, Crude(sizes[:, None], crude[:, None]))

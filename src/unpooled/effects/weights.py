@@ -8,7 +8,7 @@ import numpy as np
 from unpooled.effects import learning
 from unpooled.effects.groups import AUTO_PARAMETERS, Roster
 from unpooled.effects.nuisance import Bread, Fitted, bread_of, stacked
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.effects.site_terms import WEAK_RIDGE
 from unpooled.engine.rounds import Analysis, ask, attempt, done
 from unpooled.errors import ConvergenceError, DataError, InputError
@@ -55,34 +55,34 @@ class Weights(Fitted[FederationWeights]):
     left: float = 0.0
 
 
-def fit_weights(cohort: Cohort, roster: Roster, method: str) -> Analysis[Weights]:
-    design = cohort.propensity_design
+def fit_weights(prepared: Prepared, roster: Roster, method: str) -> Analysis[Weights]:
+    design = prepared.propensity_design
     if method == "auto":
-        return (yield from _best(cohort, roster))
+        return (yield from _best(prepared, roster))
     if method == "membership":
-        return (yield from _membership(cohort, roster, design, False, PRECISE))
+        return (yield from _membership(prepared, roster, design, False, PRECISE))
     if method == "neural":
-        hidden = yield from learning.features(cohort, Membership(design, roster.groups))
-        return (yield from _membership(cohort, roster, hidden, True, NUISANCE))
+        hidden = yield from learning.features(prepared, Membership(design, roster.groups))
+        return (yield from _membership(prepared, roster, hidden, True, NUISANCE))
     if Products(design).width > _MAX_PRODUCTS:
         raise InputError(f"weights={method!r} has a limit of 43 covariate columns. Use weights='auto'.")
     if method == "quadratic":
-        return (yield from _membership(cohort, roster, Products(design), True, NUISANCE))
-    return (yield from _densities(cohort, roster, mixture=method == "mixture"))
+        return (yield from _membership(prepared, roster, Products(design), True, NUISANCE))
+    return (yield from _densities(prepared, roster, mixture=method == "mixture"))
 
 
-def _best(cohort: Cohort, roster: Roster) -> Analysis[Weights]:
+def _best(prepared: Prepared, roster: Roster) -> Analysis[Weights]:
     """The candidates race until their losses are known well enough, and only the winner is finished."""
-    design, products = cohort.propensity_design, Products(cohort.propensity_design)
-    candidates = {"membership": _membership(cohort, roster, design, True, _RACING)}
+    design, products = prepared.propensity_design, Products(prepared.propensity_design)
+    candidates = {"membership": _membership(prepared, roster, design, True, _RACING)}
     if design.width > 1 and products.width <= min(roster.allowance.min(), _MAX_PRODUCTS):
-        if (len(roster.groups) - 1) * products.width <= AUTO_PARAMETERS and not cohort.plan.quick:
-            candidates["quadratic"] = _membership(cohort, roster, products, True, _RACING)
-        if not cohort.discrete and len(roster.groups) <= _AUTO_DENSITY_SITES:
-            candidates["density"] = _densities(cohort, roster, mixture=False)
+        if (len(roster.groups) - 1) * products.width <= AUTO_PARAMETERS and not prepared.plan.quick:
+            candidates["quadratic"] = _membership(prepared, roster, products, True, _RACING)
+        if not prepared.discrete and len(roster.groups) <= _AUTO_DENSITY_SITES:
+            candidates["density"] = _densities(prepared, roster, mixture=False)
     linear, *rivals = candidates.values()
-    if cohort.candidate:
-        return (yield from candidates.get(cohort.candidate, linear))
+    if prepared.candidate:
+        return (yield from candidates.get(prepared.candidate, linear))
     fits = yield from gather([linear, *(attempt(each, ConvergenceError, DataError) for each in rivals)])
     running = [fit for fit in fits if isinstance(fit, Weights)]
     for stopping in (_CLOSE, NUISANCE):
@@ -91,19 +91,19 @@ def _best(cohort: Cohort, roster: Roster) -> Analysis[Weights]:
             fit for fit in running if fit is best or (stopping == _CLOSE and fit.loss - fit.left < best.loss)
         ]
         running = yield from gather(
-            _further(cohort, roster, fit, stopping if running[1:] else NUISANCE) for fit in running
+            _further(prepared, roster, fit, stopping if running[1:] else NUISANCE) for fit in running
         )
     return running[0]
 
 
-def _further(cohort: Cohort, roster: Roster, fit: Weights, stopping: Stopping) -> Analysis[Weights]:
+def _further(prepared: Prepared, roster: Roster, fit: Weights, stopping: Stopping) -> Analysis[Weights]:
     if fit.left <= stopping.converged:
         return done(fit)
-    return _membership(cohort, roster, fit.model.design, True, stopping, fit.model.coefficients[1:])
+    return _membership(prepared, roster, fit.model.design, True, stopping, fit.model.coefficients[1:])
 
 
 def _membership(
-    cohort: Cohort,
+    prepared: Prepared,
     roster: Roster,
     design: Design | Layer | Products,
     ridge: bool,
@@ -121,29 +121,29 @@ def _membership(
         )
 
     def evaluate(theta: Floats, likely_last: bool) -> Analysis[Point]:
-        exact = likely_last or cohort.flow.counts.min_cell
-        stride = 1 if exact else stride_for(cohort.n, _HESSIAN_ROWS * len(theta))
-        sums = yield from ask(MembershipScore(cohort.sample, roster.groups, model(theta), stride))
+        exact = likely_last or prepared.attrition.counts.min_cell
+        stride = 1 if exact else stride_for(prepared.n, _HESSIAN_ROWS * len(theta))
+        sums = yield from ask(MembershipScore(prepared.row_filter, roster.groups, model(theta), stride))
         # Discriminants that do worse than knowing nothing are no start at all.
         astray = guessed and sums.loss > ceiling and np.array_equal(theta, first)
         return Point(np.inf if astray else sums.loss, sums.score, sums.information, rough=stride > 1)
 
-    averaging = cohort.plan.solver is not None and not isinstance(design, Layer)
-    guessed = start is None and not averaging and not cohort.plan.quick
+    averaging = prepared.plan.solver is not None and not isinstance(design, Layer)
+    guessed = start is None and not averaging and not prepared.plan.quick
     if averaging:
-        logits = yield from learning.learn(cohort, Membership(design, roster.groups))
+        logits = yield from learning.learn(prepared, Membership(design, roster.groups))
         start = logits[1:] - logits[0]
     elif start is None:
-        start = yield from _discriminants(cohort, roster, design)
+        start = yield from _discriminants(prepared, roster, design)
     first = start.ravel()
     extra = _PRODUCT_RIDGE if isinstance(design, Products) else WEAK_RIDGE
-    precisions = np.where(np.arange(width) < cohort.propensity_design.width, WEAK_RIDGE, extra)
+    precisions = np.where(np.arange(width) < prepared.propensity_design.width, WEAK_RIDGE, extra)
     # Shrinking toward the groups' mean, not the first group, makes the fit the same in any order of sites.
     penalty = np.kron(np.eye(count - 1) - 1 / count, np.diag(np.r_[0, precisions[1:]])) * ridge
-    stopping = CHECKED if averaging else cohort.stopping(stopping)
+    stopping = CHECKED if averaging else prepared.stopping(stopping)
     fit = yield from newton(evaluate, first, stopping, penalty, null.ravel())
-    if averaging and cohort.plan.weights != "auto":
-        learning.check_trained(cohort, "The membership model", fit)
+    if averaging and prepared.plan.weights != "auto":
+        learning.check_trained(prepared, "The membership model", fit)
     if fit.status == "stalled":
         raise ConvergenceError("The membership model did not converge. Use weights='auto', or fewer terms.")
     bread, point, theta, left = bread_of(fit), fit.point, fit.coefficients, float(fit.step @ fit.point.score)
@@ -154,7 +154,7 @@ def _membership(
     method = {Products: "quadratic", Layer: "neural"}.get(type(design), "membership")
     whole = (
         None
-        if method == "neural" and cohort.plan.folds
+        if method == "neural" and prepared.plan.folds
         else stacked([np.zeros_like, bread], [width, start.size])
     )
     if point.rough:  # It has yet to be finished, however little is left.
@@ -162,11 +162,15 @@ def _membership(
     return Weights(model(theta), whole, method, loss, left if stopping in (_RACING, _CLOSE) else 0.0)
 
 
-def _discriminants(cohort: Cohort, roster: Roster, model: Design | Layer | Products) -> Analysis[Floats]:
+def _discriminants(prepared: Prepared, roster: Roster, model: Design | Layer | Products) -> Analysis[Floats]:
     """Discriminant analysis, which comes near the membership model in one round."""
-    design = cohort.propensity_design
-    moments = np.array((yield [CrossProducts(sample, design) for sample in roster.samples]))
-    if isinstance(model, Products) and not cohort.discrete and not any(map(gaussians.is_degenerate, moments)):
+    design = prepared.propensity_design
+    moments = np.array((yield [CrossProducts(row_filter, design) for row_filter in roster.samples]))
+    if (
+        isinstance(model, Products)
+        and not prepared.discrete
+        and not any(map(gaussians.is_degenerate, moments))
+    ):
         logits = np.array([*map(gaussians.coefficients, moments)])
         return np.asarray(logits[1:] - logits[0])
     sizes = np.maximum(moments[:, 0, 0], 1)
@@ -182,13 +186,14 @@ def _discriminants(cohort: Cohort, roster: Roster, model: Design | Layer | Produ
     return np.asarray(logits[1:] - logits[0])
 
 
-def _densities(cohort: Cohort, roster: Roster, mixture: bool) -> Analysis[Weights]:
-    design, products, groups = cohort.propensity_design, Products(cohort.propensity_design), roster.groups
+def _densities(prepared: Prepared, roster: Roster, mixture: bool) -> Analysis[Weights]:
+    design, products, groups = prepared.propensity_design, Products(prepared.propensity_design), roster.groups
     most = np.minimum(roster.allowance, roster.sizes // 3) // products.width
     components = np.clip(most, 1, MAX_COMPONENTS if mixture else 1).astype(int)
     components[len(groups.own) :] = 1
     queries = [
-        Density(sample, design, int(count)) for sample, count in zip(roster.samples, components, strict=True)
+        Density(row_filter, design, int(count))
+        for row_filter, count in zip(roster.samples, components, strict=True)
     ]
     fits: list[DensitySums] = yield queries
     for name, fit in zip(groups.names, fits, strict=True):
@@ -206,10 +211,10 @@ def _densities(cohort: Cohort, roster: Roster, mixture: bool) -> Analysis[Weight
     )
     bread = stacked([*map(_density_bread, fits)], [count * products.width for count in counts])
     loss = np.nan
-    if cohort.plan.weights in ("auto", "shared") and not cohort.candidate:
+    if prepared.plan.weights in ("auto", "shared") and not prepared.candidate:
         peaks = np.array([gaussians.peak(each) for each in moments])
         loss = yield from ask(
-            DensityLoss(cohort.sample, groups, model, peaks, moments[:, 0, 0], design.width - 1)
+            DensityLoss(prepared.row_filter, groups, model, peaks, moments[:, 0, 0], design.width - 1)
         )
     return Weights(model, bread, "mixture" if mixture else "density", loss)
 

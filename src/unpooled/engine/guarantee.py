@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta, structs
 
-from unpooled.engine.rounds import Sample
+from unpooled.engine.rounds import RowFilter
 from unpooled.engine.selection import Selection, Table, Workspace
 from unpooled.errors import InputError
 from unpooled.formula.expressions import (
@@ -118,15 +118,15 @@ class GuardedSelection(Selection):
     def __init__(
         self,
         table: Table,
-        sample: Sample,
+        row_filter: RowFilter,
         workspace: Workspace,
         guarantee: Guarantee,
         terms: Sequence[Expression],
     ) -> None:
         table = table.by_cell
-        self._start(table, sample, workspace, 0)
+        self._start(table, row_filter, workspace, 0)
         names, domains = (
-            (*sample.columns, *columns_in(sample.where)),
+            (*row_filter.columns, *columns_in(row_filter.where)),
             {each.name: each for each in guarantee.domains},
         )
         raw = dict(zip(names, table.columns(names), strict=True))
@@ -140,10 +140,10 @@ class GuardedSelection(Selection):
 
         everyone = slice(None)
         eligible, absent, unusable = np.ones(len(table.site), bool), *np.zeros((2, len(table.site)), bool)
-        if sample.where is not None:
-            verdict = np.asarray(self.evaluate(call("condition", sample.where), everyone))
+        if row_filter.where is not None:
+            verdict = np.asarray(self.evaluate(call("condition", row_filter.where), everyone))
             eligible, absent = verdict != 0, np.isnan(verdict)
-        for name in sample.columns:
+        for name in row_filter.columns:
             absent |= missing(raw[name])
         for term in (term for term in terms if not any(map(is_standardiser, walk(term)))):
             values = self.evaluate(term, everyone)

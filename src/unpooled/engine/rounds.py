@@ -25,7 +25,7 @@ class Fold(Record, frozen=True):
     cluster: Expression | None = None
 
 
-class Bystander(Record, frozen=True):
+class TargetSite(Record, frozen=True, tag="Bystander"):
     """A site that takes part with its other columns alone, if it has no value of one of these.
 
     Then it may lack the `spared` ones too.
@@ -36,7 +36,7 @@ class Bystander(Record, frozen=True):
     spared: tuple[str, ...] = ()
 
 
-class Sample(Record, frozen=True):
+class RowFilter(Record, frozen=True, tag="Sample"):
     """The rows that meet `where` and have all of `columns`, at some or all sites.
 
     Before a site releases anything about itself, it counts its rows by `arm` in each level of the `cells`,
@@ -56,7 +56,7 @@ class Sample(Record, frozen=True):
     without: tuple[str, ...] = ()
     parts: Fold | None = None
     optional: tuple[str, ...] = ()
-    bystander: Bystander | None = None
+    target_site: TargetSite | None = None
     imputation: int | None = None
     as_recorded: bool = False
 
@@ -76,8 +76,8 @@ class Sample(Record, frozen=True):
     def may_lack(self, sites: Sequence[str]) -> tuple[str, ...]:
         """The columns that one of these sites need not have."""
         return self.optional + (
-            self.bystander.columns + self.bystander.spared
-            if self.bystander and self.bystander.site in sites
+            self.target_site.columns + self.target_site.spared
+            if self.target_site and self.target_site.site in sites
             else ()
         )
 
@@ -94,7 +94,7 @@ class Query(Record, Generic[Answer], frozen=True):
 
     releases: ClassVar[Releases]
     tentative: ClassVar[bool] = False
-    sample: Sample
+    row_filter: RowFilter
 
     def answer(self, rows: "Rows") -> Answer:
         return self.released(rows.sum(self.on_block), rows)  # type: ignore[no-any-return]

@@ -137,7 +137,7 @@ class Rows:
 
     def recorded(self, expression: Expression) -> "Rows":
         """Those of these rows that have a value."""
-        if not self.selection.sample.may_lack(self.selection.table.sites):
+        if not self.selection.row_filter.may_lack(self.selection.table.sites):
             return self
         return self.subset(~missing(self.values(expression)), passing=True)
 

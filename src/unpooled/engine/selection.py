@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.engine.rounds import Fold, Sample
+from unpooled.engine.rounds import Fold, RowFilter
 from unpooled.errors import DataError, listing
 from unpooled.formula.expressions import (
     SITE,
@@ -119,18 +119,20 @@ class Selection:
     _pulled: frozenset[Expression] = frozenset()
     _summaries: dict[str, Summary]
 
-    def __init__(self, table: Table, sample: Sample, workspace: Workspace, min_cell: int = 0) -> None:
-        self._start(table, sample, workspace, min_cell)
-        names = (*sample.columns, *columns_in(sample.where))
+    def __init__(self, table: Table, row_filter: RowFilter, workspace: Workspace, min_cell: int = 0) -> None:
+        self._start(table, row_filter, workspace, min_cell)
+        names = (*row_filter.columns, *columns_in(row_filter.where))
         self._columns = self._load(names)
 
         eligible = complete = np.ones(len(table.site), bool)
-        if sample.where is not None:
-            verdict = as_numbers(self.evaluate(call("condition", sample.where), slice(None)), "where")
+        if row_filter.where is not None:
+            verdict = as_numbers(self.evaluate(call("condition", row_filter.where), slice(None)), "where")
             eligible, complete = verdict != 0, verdict == 1
         excused = self._excuse_bystander(eligible)
         self._summaries = self._summarise()
-        for name in (name for name in sample.columns if name not in (*sample.optional, *self._summaries)):
+        for name in (
+            name for name in row_filter.columns if name not in (*row_filter.optional, *self._summaries)
+        ):
             absent = missing(self._columns[name])
             if name in excused:
                 absent &= ~excused[name]
@@ -144,7 +146,7 @@ class Selection:
 
     def _load(self, names: tuple[str, ...]) -> dict[str, Values]:
         return dict(
-            zip(names, self.table.columns(names, self.sample.may_lack(self.table.sites)), strict=True)
+            zip(names, self.table.columns(names, self.row_filter.may_lack(self.table.sites)), strict=True)
         )
 
     def window(self, index: Codes | slice) -> "Selection | None":
@@ -162,7 +164,7 @@ class Selection:
 
         Each site judges by its own rows alone, so that no total ever holds such a value.
         """
-        return self._copied(type(self), _pulled=self.sample.covariates, _summaries={})
+        return self._copied(type(self), _pulled=self.row_filter.covariates, _summaries={})
 
     def has_far_values(self, expression: Expression) -> bool:
         parts = [each for each in walk(expression) if each in self._pulled and is_fixed(each)]
@@ -194,7 +196,7 @@ class Selection:
             values = self._columns[name]
             return None if isinstance(values, Labels) else summary_of(values)
 
-        names, threads = self.sample.columns, self.workspace.threads
+        names, threads = self.row_filter.columns, self.workspace.threads
         found = (
             threads.map(one, names)
             if threads and len(self.table.site) > 50_000 and not self.streams
@@ -210,31 +212,31 @@ class Selection:
 
     def _excuse_bystander(self, eligible: Mask) -> dict[str, Mask]:
         """Blank the columns of a site that lacks one of them, and give the rows that then need none."""
-        bystander, sites = self.sample.bystander, self.table.sites
-        if bystander is None or bystander.site not in sites:
+        target_site, sites = self.row_filter.target_site, self.table.sites
+        if target_site is None or target_site.site not in sites:
             return {}
-        there = self.table.site == sites.index(bystander.site)
-        if not any(missing(self._columns[name])[there & eligible].all() for name in bystander.columns):
+        there = self.table.site == sites.index(target_site.site)
+        if not any(missing(self._columns[name])[there & eligible].all() for name in target_site.columns):
             return {}
-        for name in bystander.columns:
+        for name in target_site.columns:
             values = self._columns[name]
             self._columns[name] = (
                 replace(values, codes=np.where(there, -1, values.codes))
                 if isinstance(values, Labels)
                 else np.where(there, np.nan, values)
             )
-        return dict.fromkeys(bystander.columns + bystander.spared, there)
+        return dict.fromkeys(target_site.columns + target_site.spared, there)
 
-    def _start(self, table: Table, sample: Sample, workspace: Workspace, min_cell: int) -> None:
-        self.table, self.sample, self.workspace, self.min_cell = table, sample, workspace, min_cell
+    def _start(self, table: Table, row_filter: RowFilter, workspace: Workspace, min_cell: int) -> None:
+        self.table, self.row_filter, self.workspace, self.min_cell = table, row_filter, workspace, min_cell
         self.limits = Limits(np.full(len(table.sites), np.inf if table.named else 0.0))
         self._cache: dict[Any, Any] = {}
-        self._texts = dict(zip(sample.texts, table.columns(sample.texts), strict=True))
+        self._texts = dict(zip(row_filter.texts, table.columns(row_filter.texts), strict=True))
         self._summaries = {}
         self.lacking: dict[str, int] = {}
         self.alone = False
         self.imputed: dict[int, Selection] = {}
-        self.parts: dict[Sample, Any] = {}
+        self.parts: dict[RowFilter, Any] = {}
         self.judge: Callable[[Selection], Limits] = lambda part: part.limits
 
     @property
@@ -291,7 +293,7 @@ class Selection:
     def gaps(self, expression: Expression) -> Mask:
         """The selected rows that lack a column which the expression reads, and which they may lack."""
         gaps = np.zeros(len(self.site), bool)
-        for name in {*columns_in(expression)} & {*self.sample.may_lack(self.table.sites)}:
+        for name in {*columns_in(expression)} & {*self.row_filter.may_lack(self.table.sites)}:
             gaps |= missing(self._columns[name])[self.index]
         return gaps
 

@@ -9,7 +9,7 @@ from typing import Protocol, cast
 
 import numpy as np
 
-from unpooled.engine.rounds import Sample
+from unpooled.engine.rounds import RowFilter
 from unpooled.engine.selection import Selection, Table
 from unpooled.formula.expressions import Expression
 from unpooled.formula.values import Codes, Labels, Values
@@ -23,11 +23,11 @@ class Streaming(Table, Protocol):
     def window(self, rows: Codes | None) -> Table: ...
 
 
-def should_stream(table: Table, sample: Sample) -> bool:
+def should_stream(table: Table, row_filter: RowFilter) -> bool:
     """Folds are scattered over the file, so each would read all of it."""
-    if 8 * len(table.site) * len(sample.columns) <= MOST_HELD or sample.parts or not table.named:
+    if 8 * len(table.site) * len(row_filter.columns) <= MOST_HELD or row_filter.parts or not table.named:
         return False
-    return 8 * len(table.site) * sum(map(cast(Streaming, table).can_stream, sample.columns)) > MOST_HELD
+    return 8 * len(table.site) * sum(map(cast(Streaming, table).can_stream, row_filter.columns)) > MOST_HELD
 
 
 class _Columns(dict[str, Values]):
@@ -51,7 +51,7 @@ class Streamed(Selection):
     streams = True
 
     def _load(self, names: tuple[str, ...]) -> dict[str, Values]:
-        may_lack = self.sample.may_lack(self.table.sites)
+        may_lack = self.row_filter.may_lack(self.table.sites)
         return _Columns(cast(Streaming, self.table), lambda table, name: table.columns((name,), may_lack)[0])
 
     def values(self, expression: Expression) -> Values:
@@ -63,7 +63,7 @@ class Streamed(Selection):
         rows = np.arange(*index.indices(len(self.site))) if isinstance(index, slice) else index
         rows = rows if isinstance(self.index, slice) else self.index[rows]
         table = cast(Streaming, self.table).window(rows)
-        names = tuple(name for name in self.sample.columns if name not in self._columns)
+        names = tuple(name for name in self.row_filter.columns if name not in self._columns)
         columns = {name: values[rows] for name, values in self._columns.items()}
         columns |= zip(names, table.columns(names), strict=True)
         return self._copied(Selection, table=table, index=slice(None), site=table.site, _columns=columns)

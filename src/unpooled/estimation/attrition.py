@@ -9,16 +9,16 @@ import numpy as np
 from unpooled.disclosure.cells import small
 from unpooled.disclosure.suppression import site_table
 from unpooled.disclosure.totals import check_sample
-from unpooled.engine.rounds import Analysis, Sample, ask
+from unpooled.engine.rounds import Analysis, RowFilter, ask
 from unpooled.engine.sums import PerSite
 from unpooled.errors import DataError, listing
 from unpooled.formula.expressions import Expression
 from unpooled.formula.values import Floats, meanings
-from unpooled.queries.setup import Census, Counts
+from unpooled.queries.setup import CountRows, Counts
 
 
 @dataclass(frozen=True)
-class Flow:
+class Attrition:
     """`table` has a row for each of `sites`: used, then missing, each by arm and then arm unknown.
 
     A count that a policy hides is NaN.
@@ -38,8 +38,8 @@ class Flow:
         return None if small(count, self.counts.min_cell) else round(count)
 
 
-def take_census(sample: Sample, treatment: Expression | None = None) -> Analysis[Flow]:
-    census = Census(sample, treatment)
+def take_census(row_filter: RowFilter, treatment: Expression | None = None) -> Analysis[Attrition]:
+    census = CountRows(row_filter, treatment)
     counts = yield from ask(census)
     _check_codes(counts)
     notes = [
@@ -59,12 +59,12 @@ def take_census(sample: Sample, treatment: Expression | None = None) -> Analysis
         notes.append(
             f"There is no value of {', '.join(sorted(counts.unrecorded)[:20])}. Other sites' rows stand in."
         )
-    if far := [] if counts.far is None else [*map(str, compress(sample.cells, counts.far))]:
+    if far := [] if counts.far is None else [*map(str, compress(row_filter.cells, counts.far))]:
         notes.append(
             f"A few values of {listing(far)} lie far from the rest, and the models count them as merely "
             "high or low. If they mean unknown, declare them with missing_codes."
         )
-    return Flow(counts, *site_table(counts), notes)
+    return Attrition(counts, *site_table(counts), notes)
 
 
 def _check_codes(counts: Counts) -> None:
@@ -80,8 +80,8 @@ def _check_codes(counts: Counts) -> None:
             )
 
 
-def noisy_flow(used: float, missing: float, sites: int, notes: list[str]) -> Flow:
+def noisy_flow(used: float, missing: float, sites: int, notes: list[str]) -> Attrition:
     """A private analysis knows only its totals, and those roughly."""
     table, nobody = np.round([[max(used, 0), 0, 0, missing, 0, 0]]), PerSite((), np.empty((0, 3)))
     counts = Counts(table[0, :3], table[0, 3:], sites, 0.0, np.empty(0), (0,), (), nobody, nobody, nobody)
-    return Flow(counts, ["all sites"], table, notes)
+    return Attrition(counts, ["all sites"], table, notes)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from unpooled.engine.rounds import Analysis, Sample, ask
+from unpooled.engine.rounds import Analysis, RowFilter, ask
 from unpooled.errors import DataError
 from unpooled.formula.expressions import Expression
 from unpooled.formula.values import Floats
@@ -14,7 +14,7 @@ _ROUNDING = 1e-11
 
 
 def check_coding(
-    sample: Sample, outcome: Expression, moments: Moments, min_cell: int, linear: bool = False
+    row_filter: RowFilter, outcome: Expression, moments: Moments, min_cell: int, linear: bool = False
 ) -> Analysis[None]:
     """Refuse an outcome with two values other than 0 and 1, or with two at each site that differ by site.
 
@@ -25,7 +25,7 @@ def check_coding(
     if coding is None or coding.graded or not (moments.varied and moments.sd) or moments.n <= 2:
         return
     if not coding.several:
-        powers = yield from ask(Powers(sample, outcome, moments.mean, moments.sd, 4))
+        powers = yield from ask(Powers(row_filter, outcome, moments.mean, moments.sd, 4))
         if (found := _two_points(powers)) is not None:
             if linear:
                 return

@@ -8,9 +8,9 @@ import numpy as np
 from unpooled.engine.guarantee import Guarantee
 from unpooled.engine.rounds import Analysis, ask
 from unpooled.errors import DataError
-from unpooled.estimation.attrition import Flow, noisy_flow
+from unpooled.estimation.attrition import Attrition, noisy_flow
 from unpooled.formula.values import Floats
-from unpooled.queries.learning.training import Turnout
+from unpooled.queries.learning.training import ClientSampling
 from unpooled.queries.private import Private
 from unpooled.queries.private_statistics import ArmScores, Lengths, Mallows, Statistic
 from unpooled.queries.scope import Scope
@@ -41,13 +41,17 @@ class Budget:
         return math.sqrt(surplus / (self.portion * share)) / self.guarantee.mu
 
     def release(
-        self, statistic: Statistic | None, share: float, clip: float = 1.0, turnout: Turnout = Turnout()
+        self,
+        statistic: Statistic | None,
+        share: float,
+        clip: float = 1.0,
+        client_sampling: ClientSampling = ClientSampling(),
     ) -> Analysis[Floats]:
         mu, shares = (
             self.guarantee.mu * math.sqrt(self.portion * share),
             self.guarantee.shares(len(self.scope.roster)),
         )
-        return ask(Private(self.scope.sample, statistic, clip, mu, shares, turnout))
+        return ask(Private(self.scope.row_filter, statistic, clip, mu, shares, client_sampling))
 
     def release_square(self, statistic: Statistic, share: float, clip: float = 1.0) -> Analysis[Floats]:
         """A symmetric matrix. Averaging its halves halves the noise's variance off the diagonal."""
@@ -61,7 +65,7 @@ class Budget:
         filled = np.flatnonzero(counts > 3 * self.sigma(share))
         return float(edges[min(filled[-1], len(edges) - 1)]) if len(filled) else 0.0
 
-    def census(self, share: float) -> Analysis[Flow]:
+    def census(self, share: float) -> Analysis[Attrition]:
         used, absent, unusable = yield from self.release(None, share)
         sigma, notes = self.sigma(share), []
         if unusable > 5 * sigma + 0.02 * used:

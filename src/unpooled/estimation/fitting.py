@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.engine.rounds import Analysis, Sample, ask
+from unpooled.engine.rounds import Analysis, RowFilter, ask
 from unpooled.errors import ConvergenceError, DataError, SeparationError, check_choice, listing
-from unpooled.estimation.attrition import Flow
+from unpooled.estimation.attrition import Attrition
 from unpooled.estimation.estimates import Estimates, HasEstimates
 from unpooled.formula.expressions import Expression
 from unpooled.formula.matrices import Design
@@ -32,7 +32,7 @@ class Regression(HasEstimates):
     coefficients: Estimates
     design: Design
     aliased: list[str]
-    flow: Flow
+    attrition: Attrition
     notes: list[str]
 
 
@@ -68,14 +68,16 @@ def stride_for(n: int, enough: int) -> int:
     return max(n // enough, 1)
 
 
-def approximate(sample: Sample, model: Glm, n: int, mean: float, stopping: Stopping) -> Analysis[Quadratic]:
+def approximate(
+    row_filter: RowFilter, model: Glm, n: int, mean: float, stopping: Stopping
+) -> Analysis[Quadratic]:
     """A quadratic approximation to the loss, in one round, from which Newton's method starts."""
     stride = stride_for(n, _START_ROWS * model.design.width) if stopping.converged else 1
-    return ask(GlmStart(sample, replace(model, own=None), mean, n // _MAX_LOCAL_FITS, stride))
+    return ask(GlmStart(row_filter, replace(model, own=None), mean, n // _MAX_LOCAL_FITS, stride))
 
 
 def fit_glm(
-    sample: Sample,
+    row_filter: RowFilter,
     model: Glm,
     n: int,
     mean: float,
@@ -86,10 +88,10 @@ def fit_glm(
     rough: Quadratic | None = None,
 ) -> Analysis[Solution]:
     """`n` and `mean` are the sample's size and its outcome's mean, which only shape the `rough` fit."""
-    evaluate = evaluate or (lambda theta, _: score_point(sample, model, theta))
+    evaluate = evaluate or (lambda theta, _: score_point(row_filter, model, theta))
     if start is not None:
         return (yield from newton(evaluate, start, stopping, penalty))
-    rough = rough or (yield from approximate(sample, model, n, mean, stopping))
+    rough = rough or (yield from approximate(row_filter, model, n, mean, stopping))
     # A linear model's start is its fit, and a prediction needs no deviance.
     if model.is_linear and model.own is None and stopping in (NUISANCE, PRECISE):
         information = rough.information + (0 if penalty is None else penalty)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from unpooled.errors import PolicyError
-from unpooled.estimation.setup import Agreed, check_sites_apart
+from unpooled.estimation.setup import EncodedTerm, check_sites_apart
 from unpooled.formula.expressions import SITE
 from unpooled.formula.factors import RARE, Categorical, is_site
 from unpooled.formula.formulas import Terms, Variable
@@ -25,7 +25,9 @@ _RIDGE = 1e-6
 _MOST_SHARING = 0.05
 
 
-def unnamed_sites(terms: Terms, agreed: Mapping[Variable, Agreed]) -> tuple[Variable, Categorical] | None:
+def unnamed_sites(
+    terms: Terms, agreed: Mapping[Variable, EncodedTerm]
+) -> tuple[Variable, Categorical] | None:
     """The formula's term for the site, if some sites share a level of it."""
     for term in terms:
         if len(term) == 1 and is_site(factor := agreed[term[0]].factor) and RARE in factor.levels:
@@ -33,7 +35,9 @@ def unnamed_sites(terms: Terms, agreed: Mapping[Variable, Agreed]) -> tuple[Vari
     return None
 
 
-def never_alone(terms: Terms, agreed: Mapping[Variable, Agreed], counts: Counts) -> dict[Variable, Agreed]:
+def never_alone(
+    terms: Terms, agreed: Mapping[Variable, EncodedTerm], counts: Counts
+) -> dict[Variable, EncodedTerm]:
     """A level with one unnamed site would describe it, so the smallest named site joins that level."""
     check_sites_apart(agreed, f"Put {SITE} in its place.")
     if (found := unnamed_sites(terms, agreed)) is None:

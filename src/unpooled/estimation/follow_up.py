@@ -10,12 +10,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from unpooled.disclosure.gate import ALONE
-from unpooled.engine.rounds import Analysis, Sample, ask, done, together
+from unpooled.engine.rounds import Analysis, RowFilter, ask, done, together
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.estimation import plans
-from unpooled.estimation.attrition import Flow, take_census
-from unpooled.estimation.setup import Agreed, agree, design_notes, moments_of, sample_of
-from unpooled.estimation.time_grids import Histogram, Slots, candidates, cuts, grid_of, latest, summed
+from unpooled.estimation.attrition import Attrition, take_census
+from unpooled.estimation.setup import EncodedTerm, agree, design_notes, moments_of, sample_of
+from unpooled.estimation.time_grids import Histogram, Intervals, candidates, cuts, grid_of, latest, summed
 from unpooled.formula.expressions import SITE, Expression, call, columns_in
 from unpooled.formula.factors import Categorical
 from unpooled.formula.formulas import Terms, Variable
@@ -23,7 +23,7 @@ from unpooled.formula.matrices import Design
 from unpooled.formula.parsing import parse_variable
 from unpooled.formula.values import Floats
 from unpooled.queries.setup import Moments
-from unpooled.queries.survival.follow_up import MAX_INTERVALS, Axis, FollowUp
+from unpooled.queries.survival.follow_up import MAX_INTERVALS, FollowUp, TimeGrid
 from unpooled.queries.survival.life_tables import (
     EVENTS,
     UNITS,
@@ -78,9 +78,9 @@ class Timing:
         model = self.follow_up
         return [model.time, model.event, *([model.entry] if model.entry else [])]
 
-    def sample(
+    def row_filter(
         self, formula: Terms, others: Iterable[Expression], where: Expression | None, impute: bool = False
-    ) -> Sample:
+    ) -> RowFilter:
         return sample_of([formula], self.follow_up.event, [*self.terms, *others], where, impute=impute)
 
 
@@ -138,11 +138,11 @@ class TimePlan(plans.Plan):
 
 
 @dataclass(frozen=True)
-class Survey:
+class FollowUpSummary:
     """What the first round finds. `unit` is the longest of which all events' times are multiples, or 0."""
 
-    sample: Sample
-    flow: Flow
+    row_filter: RowFilter
+    attrition: Attrition
     times: Moments
     events: int
     unit: float
@@ -150,11 +150,13 @@ class Survey:
 
     @property
     def min_cell(self) -> int:
-        return self.flow.counts.min_cell
+        return self.attrition.counts.min_cell
 
-    def checked(self, timing: Timing) -> "Survey":
+    def checked(self, timing: Timing) -> "FollowUpSummary":
         if not self.events:
-            raise DataError(" ".join([f"No row used has the event {str(timing.event)!r}.", *self.flow.notes]))
+            raise DataError(
+                " ".join([f"No row used has the event {str(timing.event)!r}.", *self.attrition.notes])
+            )
         if not self.times.mean:
             raise DataError(f"The time {str(timing.time)!r} is 0 in every row used.")
         if self.events < self.min_cell:
@@ -162,35 +164,39 @@ class Survey:
         return self
 
 
-def unit_of(sample: Sample, follow_up: FollowUp, competing: Expression | None = None) -> Analysis[float]:
-    near, exact = np.less((yield from ask(EventUnits(sample, follow_up, competing))), 0.5).T
+def unit_of(
+    row_filter: RowFilter, follow_up: FollowUp, competing: Expression | None = None
+) -> Analysis[float]:
+    near, exact = np.less((yield from ask(EventUnits(row_filter, follow_up, competing))), 0.5).T
     units = np.array(UNITS, float)
     longest = units[near].max(initial=0)
     # Over a short follow-up, years of 360 and of 365 days are both near.
     return float(max(units[exact & (units > 0.9 * longest)], default=longest))
 
 
-def take_survey(
-    sample: Sample,
+def summarise_follow_up(
+    row_filter: RowFilter,
     timing: Timing,
     variables: Iterable[Variable],
     by_site: bool,
     competing: Expression | None = None,
-) -> Analysis[tuple[Survey, dict[Variable, Agreed], list[str]]]:
+) -> Analysis[tuple[FollowUpSummary, dict[Variable, EncodedTerm], list[str]]]:
     model = timing.follow_up
-    flow, times, events, entries, unit, agreed = yield from together(
-        take_census(sample),
-        moments_of(sample, model.time),
-        moments_of(sample, model.event),
-        moments_of(sample, model.entry) if model.entry else done(None),
-        done(0.0) if by_site else unit_of(sample, model, competing),
-        agree(sample, variables),
+    attrition, times, events, entries, unit, agreed = yield from together(
+        take_census(row_filter),
+        moments_of(row_filter, model.time),
+        moments_of(row_filter, model.event),
+        moments_of(row_filter, model.entry) if model.entry else done(None),
+        done(0.0) if by_site else unit_of(row_filter, model, competing),
+        agree(row_filter, variables),
     )
-    survey = Survey(sample, flow, times, round(events.total), unit, entries).checked(timing)
-    return survey, agreed, [*flow.notes, *design_notes(agreed)]
+    summary = FollowUpSummary(row_filter, attrition, times, round(events.total), unit, entries).checked(
+        timing
+    )
+    return summary, agreed, [*attrition.notes, *design_notes(agreed)]
 
 
-def categories(variables: Sequence[Variable], agreed: dict[Variable, Agreed]) -> Design:
+def categories(variables: Sequence[Variable], agreed: dict[Variable, EncodedTerm]) -> Design:
     return Design(tuple((agreed[variable].factor,) for variable in variables))
 
 
@@ -199,12 +205,12 @@ def local_categories(variables: Sequence[Variable]) -> Design:
     return Design(tuple((Categorical(each.label, each.expression, ()),) for each in variables))
 
 
-def is_exact(survey: Survey, timing: Timing) -> bool:
-    return timing.grid is None and not survey.min_cell
+def is_exact(summary: FollowUpSummary, timing: Timing) -> bool:
+    return timing.grid is None and not summary.min_cell
 
 
 def shared_grid(
-    survey: Survey,
+    summary: FollowUpSummary,
     follow_up: FollowUp,
     fixed: Sequence[float] = (),
     groups: int = 1,
@@ -212,7 +218,7 @@ def shared_grid(
     to_close: bool = False,
     efron: bool = True,
     covariates: bool = False,
-) -> Analysis[Slots]:
+) -> Analysis[Intervals]:
     """Intervals in which enough rows come or go, with their events, from histograms of all groups and sites.
 
     The `fixed` times are among the cuts. The last interval runs past all follow-up, and may be empty. While
@@ -221,19 +227,19 @@ def shared_grid(
 
     A stray event would share the last interval, where its `covariates` would count though it has no risk set.
     """
-    least, finest = survey.min_cell, most == MAX_INTERVALS
-    if least and survey.flow.counts.sites == 1:
+    least, finest = summary.min_cell, most == MAX_INTERVALS
+    if least and summary.attrition.counts.sites == 1:
         raise PolicyError(f"{ALONE} All the rows are at one site. Analyse it together with others.")
-    always = [*fixed, max(latest(survey.times), 2 * max(fixed, default=0))]
+    always = [*fixed, max(latest(summary.times), 2 * max(fixed, default=0))]
 
     def histogram(ends: Floats) -> Analysis[Histogram]:
-        axis = grid_of([*ends, *always], survey.unit)
-        asked = survey.sample, replace(follow_up, strata=Design(())), axis
+        grid = grid_of([*ends, *always], summary.unit)
+        asked = summary.row_filter, replace(follow_up, strata=Design(())), grid
         table, spread = yield [TimeCounts(*asked), EventSpread(*asked)]
-        return Histogram(axis, table.counts[:, 0, :-1], table.exposure[0], spread, least)
+        return Histogram(grid, table.counts[:, 0, :-1], table.person_time[0], spread, least)
 
     fine = yield from histogram(
-        candidates(survey.times, survey.entries, survey.unit, MAX_INTERVALS - len(always))
+        candidates(summary.times, summary.entries, summary.unit, MAX_INTERVALS - len(always))
     )
     for _ in range(_MOST_LOOKS):
         if fine.crowding:
@@ -246,49 +252,51 @@ def shared_grid(
     if finest and len(cells := fine.blurred(to_close)):
         fine = yield from histogram(fine.split(cells, always))
     closing = cuts(fine.moves, least, max(0 if finest else fine.moves.sum() / most, least * groups), finest)
-    ends = np.union1d(fine.axis.ends[fine.lead + closing + (fine.edges(groups) if to_close else [])], always)
-    return fine.grid(ends, finest * (MAX_INTERVALS - len(ends)) // 2, efron)
+    ends = np.union1d(fine.grid.ends[fine.lead + closing + (fine.edges(groups) if to_close else [])], always)
+    return fine.coarsened(ends, finest * (MAX_INTERVALS - len(ends)) // 2, efron)
 
 
-def event_axis(survey: Survey, follow_up: FollowUp, competing: Expression | None = None) -> Analysis[Slots]:
-    times, strata, sizes = (yield from ask(EventTimes(survey.sample, follow_up, competing))).values.T
-    axis, events = Axis.of_events(times, strata.astype(np.intp), sizes)
-    return Slots(axis, events, np.ones(len(axis)))
+def event_axis(
+    summary: FollowUpSummary, follow_up: FollowUp, competing: Expression | None = None
+) -> Analysis[Intervals]:
+    times, strata, sizes = (yield from ask(EventTimes(summary.row_filter, follow_up, competing))).values.T
+    grid, events = TimeGrid.of_events(times, strata.astype(np.intp), sizes)
+    return Intervals(grid, events, np.ones(len(grid)))
 
 
-def risk_axis(
-    survey: Survey,
+def risk_grid(
+    summary: FollowUpSummary,
     timing: Timing,
     follow_up: FollowUp,
     groups: int = 1,
     efron: bool = True,
     covariates: bool = False,
-) -> Analysis[Slots]:
+) -> Analysis[Intervals]:
     """An axis that covers the events of each stratum, with the events in each slot."""
-    if is_exact(survey, timing):
-        return (yield from event_axis(survey, follow_up))
+    if is_exact(summary, timing):
+        return (yield from event_axis(summary, follow_up))
     if (count := group_count(follow_up.strata)) > _MAX_STRATA:
         raise InputError(
             f"On a grid, the limit is {_MAX_STRATA:,} strata. Add SITE to them, which needs none."
         )
     grid, overall, factors = yield from shared_grid(
-        survey, follow_up, timing.asked, groups, timing.most, efron=efron, covariates=covariates
+        summary, follow_up, timing.asked, groups, timing.most, efron=efron, covariates=covariates
     )
     apart, ends, sums = overall[None], [], []
     if count > 1:
-        query = TimeCounts(survey.sample, replace(follow_up, strata=Design(())), grid, follow_up.strata)
+        query = TimeCounts(summary.row_filter, replace(follow_up, strata=Design(())), grid, follow_up.strata)
         apart = (yield from ask(query)).counts[EVENTS, :, :-1]
         # A small stratum has few, long intervals. That biases the fit, the more so if its rows enter late.
         bias = (apart.any(axis=1).sum() - 1) * (3 if follow_up.entry else 1)
-        if survey.min_cell and bias**2 > survey.events:
+        if summary.min_cell and bias**2 > summary.events:
             raise PolicyError(
                 "The strata have too few events each for a grid under the rule min_cell. Merge them, or add "
                 "SITE to them, which keeps exact times."
             )
     for events in apart:
         # Time after the last events is left off, so no risk set rests on a few late rows.
-        closing = cuts(np.r_[events, 0], survey.min_cell, 1) or [len(grid) - 1]
+        closing = cuts(np.r_[events, 0], summary.min_cell, 1) or [len(grid) - 1]
         ends.append(grid.ends[closing])
         sums.append(summed(np.searchsorted(closing, np.arange(len(grid))), events, factors, len(closing)))
     strata = np.repeat(np.arange(count), [len(each) for each in ends])
-    return Slots(replace(grid, ends=np.concatenate(ends), strata=strata), *np.hstack(sums))
+    return Intervals(replace(grid, ends=np.concatenate(ends), strata=strata), *np.hstack(sums))

@@ -78,7 +78,7 @@ class Privacy:
 
     def guarantee(self, scope: Scope, known: Mapping[str, Sequence[str]] | None) -> Guarantee:
         """`known` has the levels of a model that is fitted already, and so has its scales too."""
-        roots = [*scope.terms, *([scope.sample.where] if scope.sample.where else [])]
+        roots = [*scope.terms, *([scope.row_filter.where] if scope.row_filter.where else [])]
         parts = [part for root in roots for part in walk(root)]
         if fitted := [str(part) for part in parts if is_standardiser(part) and known is None]:
             raise InputError(

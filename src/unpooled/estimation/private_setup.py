@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from unpooled.engine.rounds import Analysis, done, together
-from unpooled.estimation.attrition import Flow
+from unpooled.estimation.attrition import Attrition
 from unpooled.estimation.budget import Budget
 from unpooled.estimation.public_design import PublicDesign, public_range
 from unpooled.formula.expressions import Expression
@@ -70,16 +70,16 @@ def reach_of(columns: float) -> float:
 
 def prepare(
     budget: Budget, public: PublicDesign, response: Expression, family: str
-) -> Analysis[tuple[Flow, Outcome, Whitened, Budget]]:
+) -> Analysis[tuple[Attrition, Outcome, Whitened, Budget]]:
     """The count, the outcome, the columns, and the budget that is left for the fit."""
     bounds = (0.0, 1.0) if family == "binomial" else public_range(budget.guarantee, response)
-    flow = yield from budget.census(0.015)
-    share = 0.16 * overhead(budget, flow.n, public.design.width)
+    attrition = yield from budget.census(0.015)
+    share = 0.16 * overhead(budget, attrition.n, public.design.width)
     outcome, white = yield from together(
-        noisy_mean(budget.part(share / 10), response, bounds, flow.n),
-        whiten(budget.part(share), public, flow.n),
+        noisy_mean(budget.part(share / 10), response, bounds, attrition.n),
+        whiten(budget.part(share), public, attrition.n),
     )
-    return flow, outcome, white, budget.part(0.985 - 1.1 * share)
+    return attrition, outcome, white, budget.part(0.985 - 1.1 * share)
 
 
 def whiten(budget: Budget, public: PublicDesign, n: float) -> Analysis[Whitened]:

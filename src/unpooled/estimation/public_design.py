@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unpooled.engine.guarantee import Domain, Guarantee, GuardedSelection
-from unpooled.engine.rounds import Sample, drive
+from unpooled.engine.rounds import RowFilter, drive
 from unpooled.engine.rows import Rows
 from unpooled.engine.selection import Workspace
 from unpooled.errors import InputError
@@ -57,9 +57,9 @@ class _Imagined:
         )
 
 
-def _imagine(guarantee: Guarantee, sample: Sample, terms: Sequence[Expression]) -> Rows:
+def _imagine(guarantee: Guarantee, row_filter: RowFilter, terms: Sequence[Expression]) -> Rows:
     domains = {each.name: each for each in guarantee.domains}
-    for name in sample.columns:
+    for name in row_filter.columns:
         if name not in domains:
             raise InputError(
                 f"Under privacy, {name!r} needs public values that don't come from the rows: "
@@ -75,10 +75,10 @@ def _imagine(guarantee: Guarantee, sample: Sample, terms: Sequence[Expression]) 
                 )
     marks = [part.value for part in parts if isinstance(part, Constant) and isinstance(part.value, float)]
     public = Guarantee(1.0, 0.5, "central", None, 1, None, guarantee.domains)
-    rows = Rows(GuardedSelection(_Imagined(domains, marks), sample, Workspace(), public, list(terms)))
+    rows = Rows(GuardedSelection(_Imagined(domains, marks), row_filter, Workspace(), public, list(terms)))
     if not len(rows):
         raise InputError(
-            f"No values within the bounds and levels of {', '.join(sample.columns)} suit the model."
+            f"No values within the bounds and levels of {', '.join(row_filter.columns)} suit the model."
         )
     return rows
 
@@ -91,7 +91,7 @@ class PublicDesign(NamedTuple):
 
 
 def public_range(guarantee: Guarantee, expression: Expression) -> tuple[float, float]:
-    values = _imagine(guarantee, Sample(columns_in(expression)), [expression]).numbers(expression)
+    values = _imagine(guarantee, RowFilter(columns_in(expression)), [expression]).numbers(expression)
     return (0.0, 1.0) if np.isin(values, (0, 1)).all() else (float(values.min()), float(values.max()))
 
 
@@ -99,10 +99,10 @@ def public_design(guarantee: Guarantee, terms: Terms) -> PublicDesign:
     """A design whose columns run from about -1 to 1. Knots are spread evenly between the bounds."""
     if () not in terms:
         raise InputError("Under privacy, a model needs its intercept.")
-    sample = sample_of([terms], Constant(0.0), [], None)
-    rows = _imagine(guarantee, sample, sample.cells)
+    row_filter = sample_of([terms], Constant(0.0), [], None)
+    rows = _imagine(guarantee, row_filter, row_filter.cells)
     agreed = drive(
-        agree(sample, variables_in(terms)), lambda queries: [query.answer(rows) for query in queries]
+        agree(row_filter, variables_in(terms)), lambda queries: [query.answer(rows) for query in queries]
     )
     design = Design(design_of(terms, agreed).terms)
     x = design.fill(rows)

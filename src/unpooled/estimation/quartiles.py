@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unpooled.engine.rounds import Analysis, Sample, ask
+from unpooled.engine.rounds import Analysis, RowFilter, ask
 from unpooled.formula.expressions import Expression
 from unpooled.formula.factors import Categorical
 from unpooled.formula.values import Floats
@@ -51,20 +51,26 @@ class Grid:
 
 
 def histogram(
-    sample: Sample, expression: Expression, arms: Categorical | None, low: float, high: float
+    row_filter: RowFilter, expression: Expression, arms: Categorical | None, low: float, high: float
 ) -> Analysis[Grid]:
     """Points are a power of ten apart, so values with few decimals fall on them exactly."""
     span = max(high - low, 1e-9 * max(abs(low), abs(high))) or 1.0
     digits = -math.floor(math.log10(span / _FEWEST_BINS))
     width = 10.0**-digits
     steps = np.arange(math.floor(low / width) - 1, math.ceil(high / width) + 2)
-    sums = yield from ask(ArmHistogram(sample, expression, float(steps[0] * width), width, len(steps), arms))
+    sums = yield from ask(
+        ArmHistogram(row_filter, expression, float(steps[0] * width), width, len(steps), arms)
+    )
     counts = np.vstack([sums.sum(axis=0), *(sums if arms else ())])
     return Grid(np.round(steps * width, digits), counts[:, :-1], bool(counts[0, -1]))
 
 
 def sharpened(
-    sample: Sample, expression: Expression, arms: Categorical | None, grid: Grid, bounds: tuple[float, float]
+    row_filter: RowFilter,
+    expression: Expression,
+    arms: Categorical | None,
+    grid: Grid,
+    bounds: tuple[float, float],
 ) -> Analysis[Grid]:
     """Look again if an arm lies off the grid, or a long tail crowds the quartiles. `bounds` hold them all."""
     for _ in range(_MOST_LOOKS):
@@ -76,5 +82,5 @@ def sharpened(
             low, high = low - grid.width, high + grid.width
         else:
             break
-        grid = yield from histogram(sample, expression, arms, low, high)
+        grid = yield from histogram(row_filter, expression, arms, low, high)
     return grid

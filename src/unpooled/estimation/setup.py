@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.engine.rounds import Analysis, Sample, ask
+from unpooled.engine.rounds import Analysis, RowFilter, ask
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.formula.expressions import SITE, Call, Column, Expression, columns_in, is_standardiser, walk
 from unpooled.formula.factors import RARE, Categorical, Factor, Numeric, Polynomial, Spline, is_site
@@ -22,7 +22,7 @@ _CLOSER_LOOKS = 4
 
 
 @dataclass(frozen=True)
-class Agreed:
+class EncodedTerm:
     """A variable as every site will code it. `moments` are those of a plain number.
 
     A category `merges_sites` if several large sites, each of one level, share the level for rare ones. It
@@ -46,7 +46,7 @@ def sample_of(
     where: Expression | None,
     arm: Expression | None = None,
     impute: bool = False,
-) -> Sample:
+) -> RowFilter:
     """The complete cases of a model. Its variables and its outcome may be discrete, and so count as cells.
 
     With `impute`, rows that lack a covariate stay in.
@@ -56,20 +56,20 @@ def sample_of(
     products = (tuple(each.expression for each in term) for terms in formulas for term in terms if term[1:])
     needed = columns_in(outcome, *others, arm)
     optional = tuple(name for name in columns_in(*cells) if impute and name not in (SITE, *needed))
-    return Sample(
+    return RowFilter(
         columns_in(*cells, *others, arm), where, arm, cells, tuple(dict.fromkeys(products)), optional=optional
     )
 
 
 def agree(
-    sample: Sample, variables: Iterable[Variable], quick: bool = False
-) -> Analysis[dict[Variable, Agreed]]:
+    row_filter: RowFilter, variables: Iterable[Variable], quick: bool = False
+) -> Analysis[dict[Variable, EncodedTerm]]:
     variables = list(variables)
-    agreed = yield from gather(_agree(sample, variable, quick) for variable in variables)
+    agreed = yield from gather(_agree(row_filter, variable, quick) for variable in variables)
     return dict(zip(variables, agreed, strict=True))
 
 
-def design_of(terms: Terms, agreed: Mapping[Variable, Agreed]) -> Design:
+def design_of(terms: Terms, agreed: Mapping[Variable, EncodedTerm]) -> Design:
     """A formula's design. Beside an intercept, a number that stands alone is centred."""
     if len(terms) > MAX_COLUMNS:
         raise InputError(f"The formula has more than the limit of {MAX_COLUMNS:,} columns.")
@@ -85,7 +85,7 @@ def design_of(terms: Terms, agreed: Mapping[Variable, Agreed]) -> Design:
     return replace(design, centres=tuple(centres))
 
 
-def design_notes(agreed: Mapping[Variable, Agreed]) -> Iterator[str]:
+def design_notes(agreed: Mapping[Variable, EncodedTerm]) -> Iterator[str]:
     for variable, each in agreed.items():
         if isinstance(each.factor, Categorical) and RARE in each.factor.levels:
             yield f"Levels of {variable.label!r} too rare for any site to name share one level, {RARE!r}."
@@ -93,7 +93,7 @@ def design_notes(agreed: Mapping[Variable, Agreed]) -> Iterator[str]:
             yield f"{variable.label!r} has fewer columns than its df, since tied values merge its knots."
 
 
-def check_sites_apart(agreed: Mapping[Variable, Agreed], cure: str) -> None:
+def check_sites_apart(agreed: Mapping[Variable, EncodedTerm], cure: str) -> None:
     """A model would not be adjusted for a category, such as the country, that merges large sites."""
     for variable, each in agreed.items():
         if each.merges_sites and not is_site(each.factor):
@@ -103,30 +103,30 @@ def check_sites_apart(agreed: Mapping[Variable, Agreed], cure: str) -> None:
             )
 
 
-def fit_expression(sample: Sample, expression: Expression) -> Analysis[Expression]:
+def fit_expression(row_filter: RowFilter, expression: Expression) -> Analysis[Expression]:
     """Give center() and scale() the federation's mean and standard deviation."""
     if not isinstance(expression, Call):
         return expression
-    arguments = tuple((yield from gather(fit_expression(sample, each) for each in expression.arguments)))
+    arguments = tuple((yield from gather(fit_expression(row_filter, each) for each in expression.arguments)))
     if not is_standardiser(expression):
         return Call(expression.operation, arguments)
-    moments = yield from moments_of(sample, arguments[0])
+    moments = yield from moments_of(row_filter, arguments[0])
     scale = _spread(moments, str(expression)) if expression.operation == "scale" else 1.0
     return Call(expression.operation, arguments, (moments.mean, scale))
 
 
-def moments_of(sample: Sample, expression: Expression) -> Analysis[Moments]:
-    moments = yield from _describe(sample, expression)
+def moments_of(row_filter: RowFilter, expression: Expression) -> Analysis[Moments]:
+    moments = yield from _describe(row_filter, expression)
     if not isinstance(moments, Moments):
         raise DataError(f"{str(expression)!r} must be a number here, but is a category.")
     return moments
 
 
 def _describe(
-    sample: Sample, expression: Expression, known: tuple[str, ...] = ()
+    row_filter: RowFilter, expression: Expression, known: tuple[str, ...] = ()
 ) -> Analysis[Moments | Levels]:
     """Each site checks its own rows. What differs between sites shows only here."""
-    found = yield from ask(Describe(sample, expression, known))
+    found = yield from ask(Describe(row_filter, expression, known))
     name, levels = str(expression), found.levels
     if not (levels.listed or levels.unlisted or known):
         return found.moments
@@ -167,28 +167,28 @@ def _is_settled(curve: Variable) -> bool:
     return curve.raw or (curve.knots is not None and None not in curve.bounds)
 
 
-def _agree(sample: Sample, variable: Variable, quick: bool) -> Analysis[Agreed]:
-    label, expression = variable.label, (yield from fit_expression(sample, variable.expression))
+def _agree(row_filter: RowFilter, variable: Variable, quick: bool) -> Analysis[EncodedTerm]:
+    label, expression = variable.label, (yield from fit_expression(row_filter, variable.expression))
     if variable.levels is not None:
-        return Agreed(_categorical(variable, expression, variable.levels), ordered=True)
+        return EncodedTerm(_categorical(variable, expression, variable.levels), ordered=True)
     if is_standardiser(expression):
-        return Agreed(Numeric(label, expression))
-    found = yield from _describe(sample, expression)
+        return EncodedTerm(Numeric(label, expression))
+    found = yield from _describe(row_filter, expression)
     if isinstance(found, Levels):
         declared = [*dict.fromkeys(level for _, level in sorted(found.order))]
         levels = tuple(declared if sorted(declared) == sorted(found.listed) else in_order(found.listed))
         ordered = [*levels] == declared or not np.isnan([*map(read_number, levels)]).any()
         if found.unlisted and levels and not quick:
             # A level that one site withholds may be one that another names.
-            found = yield from _describe(sample, expression, levels)
+            found = yield from _describe(row_filter, expression, levels)
         assert isinstance(found, Levels)
         levels += (RARE,) if found.unlisted else ()
-        return Agreed(_categorical(variable, expression, levels), None, found.unnamed_sites > 1, ordered)
+        return EncodedTerm(_categorical(variable, expression, levels), None, found.unnamed_sites > 1, ordered)
     if variable.basis == "poly":
-        return Agreed((yield from _polynomial(sample, variable, expression, found)))
+        return EncodedTerm((yield from _polynomial(row_filter, variable, expression, found)))
     if variable.basis:
-        return Agreed((yield from _spline(sample, variable, expression, found)))
-    return Agreed(Numeric(label, expression), found)
+        return EncodedTerm((yield from _spline(row_filter, variable, expression, found)))
+    return EncodedTerm(Numeric(label, expression), found)
 
 
 def _categorical(variable: Variable, expression: Expression, levels: tuple[str, ...]) -> Categorical:
@@ -206,14 +206,14 @@ def _spread(moments: Moments, label: str) -> float:
 
 
 def _polynomial(
-    sample: Sample, variable: Variable, expression: Expression, moments: Moments
+    row_filter: RowFilter, variable: Variable, expression: Expression, moments: Moments
 ) -> Analysis[Factor]:
     """Orthonormal polynomials, as in R. Their coefficients invert the Cholesky factor of the moments."""
     label, degree = variable.label, variable.degree
     centre, scale, basis = 0.0, 1.0, np.eye(degree + 1)
     if not variable.raw:
         centre, scale = moments.mean, _spread(moments, label)
-        powers = yield from ask(Powers(sample, expression, centre, scale, 2 * degree))
+        powers = yield from ask(Powers(row_filter, expression, centre, scale, 2 * degree))
         products = powers[np.add.outer(np.arange(degree + 1), np.arange(degree + 1))]
         if np.linalg.cond(products / np.sqrt(np.outer(np.diag(products), np.diag(products)))) > 1e13:
             raise DataError(f"{label!r} has too few distinct values for its degree. Lower the degree.")
@@ -221,10 +221,12 @@ def _polynomial(
     return Polynomial(label, expression, centre, scale, tuple(map(tuple, basis[1:].tolist())))
 
 
-def _spline(sample: Sample, variable: Variable, expression: Expression, moments: Moments) -> Analysis[Factor]:
+def _spline(
+    row_filter: RowFilter, variable: Variable, expression: Expression, moments: Moments
+) -> Analysis[Factor]:
     low, high = variable.bounds
     if variable.knots is None or low is None or high is None:
-        knots = yield from _knots(sample, variable, expression, moments)
+        knots = yield from _knots(row_filter, variable, expression, moments)
     else:
         knots = (low, *variable.knots, high)
     if not (np.diff(knots) > 0).all():
@@ -237,11 +239,11 @@ def _spline(sample: Sample, variable: Variable, expression: Expression, moments:
 
 
 def _knots(
-    sample: Sample, variable: Variable, expression: Expression, moments: Moments
+    row_filter: RowFilter, variable: Variable, expression: Expression, moments: Moments
 ) -> Analysis[tuple[float, ...]]:
     """Knots sit at quantiles of a histogram, whose bins are round and whose range hides the extremes."""
     sd = _spread(moments, variable.label)
-    points, counts, digits = yield from _histogram(sample, expression, moments.mean, 4 * sd)
+    points, counts, digits = yield from _histogram(row_filter, expression, moments.mean, 4 * sd)
     coarse = 10 * (width := round(points[1] - points[0], digits))
     low, high = variable.bounds
     low = round(math.floor(points[counts > 0][0] / coarse + 1e-9) * coarse, digits) if low is None else low
@@ -255,7 +257,7 @@ def _knots(
         for _ in range(_CLOSER_LOOKS if crowded else 0):
             # A long tail crowds the quantiles into a few bins, so look closer at those.
             middle, reach = (knots[0] + knots[-1]) / 2, (knots[-1] - knots[0] + points[1] - points[0]) / 2
-            points, counts, _digits = yield from _histogram(sample, expression, middle, reach)
+            points, counts, _digits = yield from _histogram(row_filter, expression, middle, reach)
             before, knots = knots, points[np.searchsorted(np.cumsum(counts), ranks)]
             # Beside one far value, a few bins may still hold most rows. Ties do too, but their knots stay.
             if np.sort(counts[1:-1])[-5:].sum() < moments.n / 2 or (
@@ -269,11 +271,11 @@ def _knots(
 
 
 def _histogram(
-    sample: Sample, expression: Expression, middle: float, reach: float
+    row_filter: RowFilter, expression: Expression, middle: float, reach: float
 ) -> Analysis[tuple[Floats, Floats, int]]:
     """Counts at 160 to 400 round points, and the decimals that those have."""
     digits = -math.floor(math.log10(reach / 80))
     width = max(step * 10.0**-digits for step in (1, 2, 5) if step == 1 or step * 10.0**-digits <= reach / 80)
     first, last = (round((middle + side * reach) / width) for side in (-1, 1))
-    counts = yield from ask(Histogram(sample, expression, first * width, width, last - first + 1))
+    counts = yield from ask(Histogram(row_filter, expression, first * width, width, last - first + 1))
     return np.round(np.arange(first, last + 1) * width, digits), counts, digits

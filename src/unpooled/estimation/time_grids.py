@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from unpooled.disclosure.cells import has_small
 from unpooled.formula.values import Codes, Floats, Mask
 from unpooled.queries.setup import Moments
-from unpooled.queries.survival.follow_up import INSTANT, MAX_INTERVALS, Axis, slack
+from unpooled.queries.survival.follow_up import INSTANT, MAX_INTERVALS, TimeGrid, slack
 from unpooled.queries.survival.life_tables import COMPETING, ENTERED, EVENTS, tie_factors
 
 # Round numbers about a tenth apart, since events often crowd the start of follow-up.
@@ -29,17 +29,17 @@ _GAP = 0.5
 _STRAY, _STRAY_GAP = 500, 3
 
 
-class Slots(NamedTuple):
+class Intervals(NamedTuple):
     """An axis with the `events` in each slot, and the factor by which ties there shrink their variance."""
 
-    axis: Axis
+    grid: TimeGrid
     events: Floats
     factors: Floats
 
 
-def grid_of(ends: Iterable[float], unit: float = 0.0) -> Axis:
+def grid_of(ends: Iterable[float], unit: float = 0.0) -> TimeGrid:
     times = np.unique(np.fromiter(ends, float))
-    return Axis(times, np.zeros(len(times), np.intp), False, unit)
+    return TimeGrid(times, np.zeros(len(times), np.intp), False, unit)
 
 
 def summed(places: Codes, events: Floats, factors: Floats, size: int) -> tuple[Floats, Floats]:
@@ -113,22 +113,26 @@ def cuts(counts: Floats, least: int, enough: float, lulls: bool = True) -> list[
     With `lulls`, a slot that has enough by itself takes in no quieter time, which would blur its ties.
     """
     closed, pending, left, enough = [], 0.0, float(counts.sum()), max(enough, least, 1)
-    for slot, (count, following) in enumerate(zip(counts[:-1].tolist(), counts[1:].tolist(), strict=True)):
+    for interval, (count, following) in enumerate(
+        zip(counts[:-1].tolist(), counts[1:].tolist(), strict=True)
+    ):
         pending, left = pending + count, left - count
         due = pending >= enough or (lulls and following >= enough)
         if due and not has_small([pending, left], least):
-            closed.append(slot)
+            closed.append(interval)
             pending = 0.0
     return closed
 
 
 @dataclass(frozen=True)
 class Histogram:
-    """All rows' `counts` of each kind in fine cells, their `exposure`, and the events' `spread` in each."""
+    """All rows' `counts` of each kind in fine cells, their `person_time`, and the events' `spread`
+    in each.
+    """
 
-    axis: Axis
+    grid: TimeGrid
     counts: Floats
-    exposure: Floats
+    person_time: Floats
     spread: Floats
     least: int
 
@@ -138,7 +142,7 @@ class Histogram:
 
     @property
     def _wide(self) -> Mask:
-        return self.axis.occasions > 1
+        return self.grid.occasions > 1
 
     @property
     def _bounding(self) -> Mask:
@@ -157,7 +161,7 @@ class Histogram:
 
     def _event_times(self) -> tuple[Floats, Mask]:
         """The mean tick of each cell's events, and whether they differ."""
-        starts, ends = self.axis.spans
+        starts, ends = self.grid.spans
         mean, square = self.spread / np.maximum(self.counts[EVENTS], 1)
         ticks, widths = starts + mean * (ends - starts), ends - starts
         return ticks, square - mean**2 > 1e-12 * np.minimum(ticks / widths, 1) ** 2
@@ -167,10 +171,10 @@ class Histogram:
 
         Many must leave at that time: the events alone, or all who leave in the cell, as at a scheduled visit.
         """
-        events, unit, (starts, ends) = self.counts[EVENTS], self.axis.unit, self.axis.spans
+        events, unit, (starts, ends) = self.counts[EVENTS], self.grid.unit, self.grid.spans
         (ticks, differ), leaving = self._event_times(), self._leaving
         shares = (ticks - starts) / (ends - starts)
-        at_once = np.isclose(self.exposure - self._staying, leaving * shares, 1e-8, 0)
+        at_once = np.isclose(self.person_time - self._staying, leaving * shares, 1e-8, 0)
         sharing = np.where(at_once & (events > 0), leaving, events)
         tied = (sharing >= max(self.least, _TIED)) & ~differ & self._wide
         cells = np.flatnonzero(tied)[np.argsort(-events[tied], kind="stable")]
@@ -182,10 +186,10 @@ class Histogram:
 
     def blurred(self, censorings: bool) -> Codes:
         """The cells to look closer at: spikes, as at the end of a study, and wide ones at its start."""
-        counts, (starts, ends), (tied, _) = self.counts, self.axis.spans, self._ties()
+        counts, (starts, ends), (tied, _) = self.counts, self.grid.spans, self._ties()
         leaving = counts[: ENTERED if censorings else COMPETING].sum(axis=0)
         leaving[tied] -= counts[EVENTS, tied]
-        density, widths = leaving / (ends - starts), self.axis.ends - self.axis.starts
+        density, widths = leaving / (ends - starts), self.grid.ends - self.grid.starts
         tall = density > _SPIKE_HEIGHT * np.maximum(np.r_[density[1:], 0], np.r_[0, density[:-1]])
         tall &= leaving >= max(_SPIKE_SHARE * counts[:ENTERED].sum(), 4 * self.least)
         middle = np.searchsorted(self.moves.cumsum(), self.moves.sum() / 2)
@@ -204,13 +208,13 @@ class Histogram:
     def crowding(self) -> float:
         """The share of the events in cells too full to tell their order, as when a far time stretches all."""
         shares, (_, differ) = self.counts[EVENTS] / self.counts[EVENTS].sum(), self._event_times()
-        full = (shares > _CROWDED) & (self.moves > _CROWDED * self.exposure)
+        full = (shares > _CROWDED) & (self.moves > _CROWDED * self.person_time)
         return float(shares[full & differ & self._divisible].sum())
 
     @property
     def stray_events(self) -> bool:
         """Whether a few events lie far beyond all other rows, too few for an interval of their own."""
-        held, starts, ends = np.flatnonzero(self._leaving), self.axis.starts, self.axis.ends
+        held, starts, ends = np.flatnonzero(self._leaving), self.grid.starts, self.grid.ends
         median = ends[np.searchsorted(self._leaving.cumsum(), self._leaving.sum() / 2)]
         far = held[1:][starts[held[1:]] > np.maximum(_STRAY * median, _STRAY_GAP * ends[held[:-1]])]
         return has_small([self.counts[EVENTS, cell:].sum() for cell in far], self.least)
@@ -220,24 +224,24 @@ class Histogram:
         kept = thinned(np.flatnonzero(self._bounding), (MAX_INTERVALS - len(always)) // 2)
         cells, events = np.flatnonzero(self._divisible), self.counts[EVENTS]
         weights = self.moves / self.moves.sum() + events / events.sum()
-        return self._divided(np.union1d(self.axis.ends[kept], always), cells, weights[cells])
+        return self._divided(np.union1d(self.grid.ends[kept], always), cells, weights[cells])
 
     def split(self, cells: Codes, always: list[float]) -> Floats:
         """The cuts of the cells that hold any rows, and as many more as fit inside some cells."""
-        return self._divided(np.union1d(self.axis.ends[self._bounding], always), cells, np.ones(len(cells)))
+        return self._divided(np.union1d(self.grid.ends[self._bounding], always), cells, np.ones(len(cells)))
 
     def _divided(self, kept: Floats, cells: Codes, weights: Floats) -> Floats:
         """Some cuts, and those that there is room for besides, shared among some cells by their weights."""
-        axis, found = self.axis, [kept]
+        grid, found = self.grid, [kept]
         shares = ((MAX_INTERVALS - len(kept)) * weights / weights.sum()).astype(int).tolist()
-        bounds = np.array([axis.starts, axis.ends, *axis.spans]).T[cells]
+        bounds = np.array([grid.starts, grid.ends, *grid.spans]).T[cells]
         for (start, end, first, last), most in zip(bounds, shares, strict=True):
-            if axis.unit and last - first <= most:
-                found.append(np.round(np.arange(first + 1, last + 1) * axis.unit, 12))
+            if grid.unit and last - first <= most:
+                found.append(np.round(np.arange(first + 1, last + 1) * grid.unit, 12))
             elif most:
-                low = max(start, _DEPTH * end, axis.unit)
+                low = max(start, _DEPTH * end, grid.unit)
                 inner = _geometric(low, end, most) if end > 10 * low else _even(start, end, most)
-                found.append(_clear_of(axis.unit, inner))
+                found.append(_clear_of(grid.unit, inner))
         return np.concatenate(found)
 
     @property
@@ -253,27 +257,27 @@ class Histogram:
         followed = moves.sum() - moves.cumsum() >= max(self.least * groups, 1)
         return [*np.flatnonzero(thin).tolist(), *np.flatnonzero(followed)[-1:].tolist()]
 
-    def grid(self, ends: Floats, ties: int, efron: bool) -> Slots:
+    def coarsened(self, ends: Floats, ties: int, efron: bool) -> Intervals:
         """An axis with some of these cuts, and a slot each for up to so many tied times."""
-        (cells, around), when = self._ties(), self.axis.ends.copy()
+        (cells, around), when = self._ties(), self.grid.ends.copy()
         cells, around = cells[:ties], around[:ties]
-        when[cells], grid = around[:, 1], grid_of([*ends, *around[around >= 0]], self.axis.unit)
+        when[cells], grid = around[:, 1], grid_of([*ends, *around[around >= 0]], self.grid.unit)
         when, events, (_, differ) = grid.ticks(when), self.counts[EVENTS], self._event_times()
-        present, occasions = self._staying + self._leaving, self.axis.occasions
+        present, occasions = self._staying + self._leaving, self.grid.occasions
         factors = tie_factors(events, present, np.where(differ, occasions, 1))
         # A tied time's risk set is not its cell's average. Under Efron's rule, half of its events have gone.
-        at_risk = self.exposure.copy()
+        at_risk = self.person_time.copy()
         at_risk[cells], occasions[cells] = present[cells], 1
         clock = self._clock(grid, when, at_risk - efron * events / occasions / 2)
-        sums = summed(grid.passed(when, self.axis.strata), events, factors, len(grid))
-        return Slots(replace(grid, efron=efron, clock=clock), *sums)
+        sums = summed(grid.passed(when, self.grid.strata), events, factors, len(grid))
+        return Intervals(replace(grid, efron=efron, clock=clock), *sums)
 
-    def _clock(self, grid: Axis, when: Floats, at_risk: Floats) -> Floats:
+    def _clock(self, grid: TimeGrid, when: Floats, at_risk: Floats) -> Floats:
         """The pooled cumulative hazard, from each cell's events, their tick, and its rows at risk.
 
         It is straight between the grid's cuts, so it tells the sites of no finer cell, except across a gap.
         """
-        (starts, ends), held = self.axis.spans, self.moves > 0
+        (starts, ends), held = self.grid.spans, self.moves > 0
         origin = min(starts[0], grid.spans[0][0])
         bounds, marks = np.union1d(origin, grid.spans[1]), np.union1d(starts[held], ends[held])
         marks = np.union1d(marks, bounds[bounds < marks[-1]])
@@ -282,8 +286,8 @@ class Histogram:
         # Cells narrower than the unit may repeat a tick, which counts once.
         edges, first = np.unique(ends, return_index=True)
         lengths = np.diff(np.clip(np.r_[origin, edges], knots[:-1, None], knots[1:, None]))
-        exposure = lengths @ at_risk[first] / np.diff(knots)
-        events = np.bincount(np.searchsorted(knots[1:], when), self.counts[EVENTS], len(exposure))
+        person_time = lengths @ at_risk[first] / np.diff(knots)
+        events = np.bincount(np.searchsorted(knots[1:], when), self.counts[EVENTS], len(person_time))
         # The clock never quite stops, so rows still have shares of a slot without events.
-        hazards = events / np.maximum(exposure, 1e-3) + 1e-9
+        hazards = events / np.maximum(person_time, 1e-3) + 1e-9
         return np.array([knots, np.r_[0.0, hazards.cumsum()]])

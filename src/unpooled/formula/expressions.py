@@ -33,10 +33,27 @@ from unpooled.formula.values import (
 )
 
 SITE = "SITE"
+# Fields that Python knows by another name than messages, hashes and stored files do.
+_ON_THE_WIRE = {
+    "row_filter": "sample",
+    "target_site": "bystander",
+    "weight_model": "weigher",
+    "incomplete": "unknowns",
+    "client_sampling": "turnout",
+    "subgroup_basis": "lens",
+    "bread_gradient": "toward",
+    "grid": "axis",
+}
 
 
 class Record(
-    msgspec.Struct, frozen=True, cache_hash=True, tag=True, omit_defaults=True, forbid_unknown_fields=True
+    msgspec.Struct,
+    rename=_ON_THE_WIRE,
+    frozen=True,
+    cache_hash=True,
+    tag=True,
+    omit_defaults=True,
+    forbid_unknown_fields=True,
 ):
     """Immutable data that may cross to a site.
 

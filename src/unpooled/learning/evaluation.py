@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unpooled.engine.rounds import Analysis, Sample, ask
+from unpooled.engine.rounds import Analysis, RowFilter, ask
 from unpooled.errors import DataError
 from unpooled.estimation.budget import Budget
 from unpooled.formula.values import Floats
@@ -27,8 +27,8 @@ class Metrics:
     calibration: Floats
 
 
-def score(sample: Sample, learner: Learner, theta: Floats) -> Analysis[ScoreSums]:
-    return ask(Scoring(sample, learner, theta, _BINS))
+def score(row_filter: RowFilter, learner: Learner, theta: Floats) -> Analysis[ScoreSums]:
+    return ask(Scoring(row_filter, learner, theta, _BINS))
 
 
 def score_privately(budget: Budget, learner: Learner, theta: Floats) -> Analysis[tuple[ScoreSums, float]]:

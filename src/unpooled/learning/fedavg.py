@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from unpooled.engine.rounds import Analysis, Sample, ask, done, together
+from unpooled.engine.rounds import Analysis, RowFilter, ask, done, together
 from unpooled.errors import ConvergenceError, InputError, PolicyError, TransportError, check_choice
 from unpooled.estimation.budget import Budget
 from unpooled.formula.matrices import Layer, Matrix, WithOnes
@@ -15,7 +15,7 @@ from unpooled.numerics import draws
 from unpooled.numerics.linalg import independent
 from unpooled.numerics.optimisers import OPTIMISERS, Optimiser
 from unpooled.queries.learning.learners import Learner
-from unpooled.queries.learning.training import MAX_LOCAL_STEPS, Turnout, Update
+from unpooled.queries.learning.training import MAX_LOCAL_STEPS, ClientSampling, Update
 from unpooled.queries.private_statistics import Gradient, Lengths
 from unpooled.queries.setup import CrossProducts
 
@@ -92,7 +92,7 @@ class Setting:
     `mean` is the outcome's. With a `budget`, every sum is private.
     """
 
-    sample: Sample
+    row_filter: RowFilter
     roster: tuple[str, ...]
     n: float
     mean: float
@@ -110,9 +110,9 @@ class Trained(NamedTuple):
     notes: list[str]
 
 
-def whitened(sample: Sample, design: Matrix, n: float) -> Analysis[tuple[Layer, Floats]]:
+def whitened(row_filter: RowFilter, design: Matrix, n: float) -> Analysis[tuple[Layer, Floats]]:
     """Uncorrelated columns of unit spread, and the coefficients on them that come nearest to a constant 1."""
-    products = yield from ask(CrossProducts(sample, WithOnes(design)))
+    products = yield from ask(CrossProducts(row_filter, WithOnes(design)))
     active = independent(products[1:, 1:])
     transform = np.zeros((design.width, active.sum()))
     transform[active] = np.linalg.inv(np.linalg.cholesky(products[1:, 1:][np.ix_(active, active)] / n)).T
@@ -124,7 +124,7 @@ def average(
 ) -> Analysis[Trained]:
     """Train from `theta`. The penalty spares the direction `free`, which is the output's constant."""
     budget, network = setting.budget, not learner.is_linear
-    partial = not Turnout(solver.participation, solver.dropouts).is_full
+    partial = not ClientSampling(solver.participation, solver.dropouts).is_full
     noisy = partial or solver.batch_size is not None or budget is not None
     rounds = solver.rounds or (60 if budget else 600 if noisy else 300)
     sgd = solver.server_optimizer == "sgd"
@@ -144,16 +144,18 @@ def average(
 
     optimiser, history, mean, settled = Optimiser(solver.server_optimizer, len(theta), floor), [], theta, None
     for number in range(rounds):
-        turnout = Turnout(solver.participation, solver.dropouts, setting.seed, number)
+        client_sampling = ClientSampling(solver.participation, solver.dropouts, setting.seed, number)
         if budget is not None:
-            _check_survivors(budget, turnout, keys)
+            _check_survivors(budget, client_sampling, keys)
             gradient, record = yield from _private(
-                solver, learner, theta, turnout, clip or 1.0, setting, 1 / rounds
+                solver, learner, theta, client_sampling, clip or 1.0, setting, 1 / rounds
             )
-        elif len(keys) and turnout.surely_reports(keys).sum() < _FEWEST_SITES:
+        elif len(keys) and client_sampling.surely_reports(keys).sum() < _FEWEST_SITES:
             continue
         else:
-            gradient, record = yield from _open(solver, learner, theta, turnout, clip, setting.sample)
+            gradient, record = yield from _open(
+                solver, learner, theta, client_sampling, clip, setting.row_filter
+            )
         if not np.isfinite(gradient).all():
             raise ConvergenceError("FedAvg diverged. Lower server_lr or client_lr, or set clip.")
         history.append({"round": number + 1, **record} | ({} if clip is None else {"clip": clip}))
@@ -176,10 +178,15 @@ def average(
 
 
 def _open(
-    solver: FedAvg, learner: Learner, theta: Floats, turnout: Turnout, clip: float | None, sample: Sample
+    solver: FedAvg,
+    learner: Learner,
+    theta: Floats,
+    client_sampling: ClientSampling,
+    clip: float | None,
+    row_filter: RowFilter,
 ) -> Analysis[tuple[Floats, dict[str, float]]]:
     options = (solver.local_steps, solver.batch_size, float(solver.client_lr), clip, solver.masked)
-    sums = yield from ask(Update(sample, learner, theta, turnout, *options))
+    sums = yield from ask(Update(row_filter, learner, theta, client_sampling, *options))
     record = (
         {"rows": sums.n, "loss": sums.loss / sums.n, "outcome": sums.outcomes / sums.n}
         if sums.n
@@ -192,17 +199,17 @@ def _private(
     solver: FedAvg,
     learner: Learner,
     theta: Floats,
-    turnout: Turnout,
+    client_sampling: ClientSampling,
     clip: float,
     setting: Setting,
     share: float,
 ) -> Analysis[tuple[Floats, dict[str, float]]]:
     assert setting.budget is not None
     gradient, adaptive, release = Gradient(learner, theta), solver.clip == "adaptive", setting.budget.release
-    expected = setting.n * turnout.participation * (1 - turnout.dropout[0])
+    expected = setting.n * client_sampling.participation * (1 - client_sampling.dropout[0])
     total, counts = yield from together(
-        release(gradient, share * (1 - 0.1 * adaptive), clip, turnout),
-        release(Lengths(gradient, (clip,)), share * 0.1, 1.0, turnout) if adaptive else done(None),
+        release(gradient, share * (1 - 0.1 * adaptive), clip, client_sampling),
+        release(Lengths(gradient, (clip,)), share * 0.1, 1.0, client_sampling) if adaptive else done(None),
     )
     return total / expected, {} if counts is None else {
         "within": float(np.clip(0.5 + (counts[0] - counts[1]) / expected / 2, -1, 2))
@@ -218,9 +225,9 @@ def _check_turnout(solver: FedAvg, setting: Setting) -> None:
         )
 
 
-def _check_survivors(budget: Budget, turnout: Turnout, keys: draws.Keys) -> None:
+def _check_survivors(budget: Budget, client_sampling: ClientSampling, keys: draws.Keys) -> None:
     needed = budget.guarantee.shares(len(budget.scope.roster))
-    if len(keys) and (left := int(turnout.stays(keys).sum())) < needed:
+    if len(keys) and (left := int(client_sampling.stays(keys).sum())) < needed:
         raise TransportError(
             f"Only {left:,} sites remain, and the guarantee needs the noise of {needed:,}. Nothing more was "
             "released. To allow for more drop-outs, lower Privacy's honest."

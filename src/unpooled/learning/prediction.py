@@ -9,10 +9,10 @@ from msgspec import structs
 
 from unpooled.disclosure.totals import check_cells
 from unpooled.engine.guarantee import OTHER
-from unpooled.engine.rounds import Analysis, Fold, Sample, together
+from unpooled.engine.rounds import Analysis, Fold, RowFilter, together
 from unpooled.engine.sums import add
 from unpooled.errors import DataError, InputError
-from unpooled.estimation.attrition import Flow, take_census
+from unpooled.estimation.attrition import Attrition, take_census
 from unpooled.estimation.binary_outcomes import check_coding
 from unpooled.estimation.budget import Budget
 from unpooled.estimation.plans import Plan, record_of
@@ -31,9 +31,10 @@ from unpooled.learning.training import Architecture, train_on, train_openly
 from unpooled.models.glm import Glm
 from unpooled.numerics.families import FAMILIES
 from unpooled.numerics.steps import gather
+from unpooled.queries.closed_list import EVALUATION, TRAINING
 from unpooled.queries.learning.learners import Learner
 from unpooled.queries.learning.training import ScoreSums
-from unpooled.queries.scope import EVALUATION, TRAINING, Scope, cap, expressions_in, kinds
+from unpooled.queries.scope import Scope, cap, expressions_in, kinds
 from unpooled.queries.setup import Moments
 
 
@@ -75,7 +76,7 @@ class TrainPlan(Plan):
 
     @property
     def scope(self) -> Scope:
-        sample = sample_of([self.terms], self.response, [], self.where)
+        row_filter = sample_of([self.terms], self.response, [], self.where)
         kind = (
             "A recurrent network"
             if self.shape.events
@@ -84,8 +85,8 @@ class TrainPlan(Plan):
             else "A linear model"
         )
         return Scope(
-            _with_events(sample, self.shape),
-            sample.cells,
+            _with_events(row_filter, self.shape),
+            row_filter.cells,
             kinds((*TRAINING, *(EVALUATION if self.folds else ()))),
             f"{kind}, to predict {self.outcome} ~ {written(self.terms)}",
             max_rounds=cap(False, (self.solver or FedAvg()).most_rounds),
@@ -100,59 +101,63 @@ class CrossValidationPlan(TrainPlan):
         return cross_validate(self, scope)
 
 
-def _with_events(sample: Sample, shape: Architecture | Learner) -> Sample:
-    return structs.replace(sample, texts=(shape.events.column,)) if shape.events else sample
+def _with_events(row_filter: RowFilter, shape: Architecture | Learner) -> RowFilter:
+    return structs.replace(row_filter, texts=(shape.events.column,)) if shape.events else row_filter
 
 
 @dataclass(frozen=True)
 class Fit:
     learner: Learner
     trained: Trained
-    flow: Flow
+    attrition: Attrition
     notes: list[str] = field(default_factory=list)
 
 
 def train(plan: TrainPlan, scope: Scope) -> Analysis[Fit]:
     if scope.privacy is not None:
         return (yield from _train_privately(plan, Budget(scope)))
-    model, moments, setting, flow = yield from _prepare(plan, scope)
+    model, moments, setting, attrition = yield from _prepare(plan, scope)
     learner, trained = yield from train_openly(
         plan.solver or FedAvg(), model, moments.sd, setting, plan.shape
     )
-    notes = [*flow.notes, *trained.notes]
+    notes = [*attrition.notes, *trained.notes]
     if trained.settled is False and learner.is_linear:
         notes.append(
             "The loss had not settled by the last round. Raise FedAvg's rounds, or look for separation."
         )
-    return Fit(learner, trained, flow, notes)
+    return Fit(learner, trained, attrition, notes)
 
 
-def _prepare(plan: TrainPlan, scope: Scope) -> Analysis[tuple[Glm, Moments, Setting, Flow]]:
-    sample = scope.sample
-    response = yield from fit_expression(sample, plan.response)
-    flow, agreed, moments = yield from together(
-        take_census(sample), agree(sample, variables_in(plan.terms)), moments_of(sample, response)
+def _prepare(plan: TrainPlan, scope: Scope) -> Analysis[tuple[Glm, Moments, Setting, Attrition]]:
+    row_filter = scope.row_filter
+    response = yield from fit_expression(row_filter, plan.response)
+    attrition, agreed, moments = yield from together(
+        take_census(row_filter), agree(row_filter, variables_in(plan.terms)), moments_of(row_filter, response)
     )
     if not moments.sd:
         raise DataError(f"The outcome {str(plan.outcome)!r} is the same in every row used.")
-    yield from check_coding(sample, response, moments, flow.counts.min_cell)
+    yield from check_coding(row_filter, response, moments, attrition.counts.min_cell)
     design = design_of(plan.terms, agreed)
-    yield from check_cells(sample, design, flow.counts.min_cell)
+    yield from check_cells(row_filter, design, attrition.counts.min_cell)
     model = Glm(design, response, plan.family, FAMILIES[plan.family].links[0])
-    setting = Setting(sample, scope.roster, flow.n, moments.mean, plan.seed, flow.counts.min_cell)
-    return model, moments, setting, replace(flow, notes=[*flow.notes, *design_notes(agreed)])
+    setting = Setting(
+        row_filter, scope.roster, attrition.n, moments.mean, plan.seed, attrition.counts.min_cell
+    )
+    return model, moments, setting, replace(attrition, notes=[*attrition.notes, *design_notes(agreed)])
 
 
 def _train_privately(plan: TrainPlan, budget: Budget) -> Analysis[Fit]:
     design, link = public_design(budget.guarantee, plan.terms), FAMILIES[plan.family].links[0]
-    flow, outcome, white, rest = yield from prepare(budget, design, plan.response, plan.family)
+    attrition, outcome, white, rest = yield from prepare(budget, design, plan.response, plan.family)
     model = Glm(white.layer, plan.response, plan.family, link)
-    setting = Setting(budget.scope.sample, budget.scope.roster, flow.n, outcome.mean, plan.seed, budget=rest)
+    setting = Setting(
+        budget.scope.row_filter, budget.scope.roster, attrition.n, outcome.mean, plan.seed, budget=rest
+    )
     spread = (outcome.high - outcome.low) / 6
     learner, trained = yield from train_on(
         plan.solver or FedAvg(), model, white.constant, spread, setting, plan.shape
     )
-    return Fit(learner, trained, flow, flow.notes)
+    return Fit(learner, trained, attrition, attrition.notes)
 
 
 def _predictor(model: Any, _: str) -> tuple[Learner, Floats]:
@@ -194,8 +199,10 @@ class EvaluatePlan(Plan):
     def scope(self) -> Scope:
         model = self.glm
         terms = tuple(sorted({*expressions_in(model)}, key=repr))
-        sample = _with_events(Sample(columns_in(*terms), self.where, cells=(model.outcome,)), self.learner)
-        return Scope(sample, terms, kinds(EVALUATION), f"How well a model predicts {model.outcome}")
+        row_filter = _with_events(
+            RowFilter(columns_in(*terms), self.where, cells=(model.outcome,)), self.learner
+        )
+        return Scope(row_filter, terms, kinds(EVALUATION), f"How well a model predicts {model.outcome}")
 
 
 @dataclass(frozen=True)
@@ -203,41 +210,41 @@ class Judged:
     """`folds` has each fold's AUC, after cross-validation."""
 
     metrics: evaluation.Metrics
-    flow: Flow
+    attrition: Attrition
     folds: list[float] = field(default_factory=list)
     auc_noise: float = 0.0
 
     @property
     def notes(self) -> list[str]:
-        return self.flow.notes
+        return self.attrition.notes
 
 
 def evaluate(plan: EvaluatePlan, scope: Scope) -> Analysis[Judged]:
     theta = plan.theta
     if scope.privacy is not None:
         budget = Budget(scope)
-        flow, (sums, noise) = yield from together(
+        attrition, (sums, noise) = yield from together(
             budget.census(0.05), evaluation.score_privately(budget.part(0.95), plan.learner, theta)
         )
-        return Judged(evaluation.metrics(sums, 10 * budget.sigma()), flow, auc_noise=noise)
-    flow, sums = yield from together(
-        take_census(scope.sample), evaluation.score(scope.sample, plan.learner, theta)
+        return Judged(evaluation.metrics(sums, 10 * budget.sigma()), attrition, auc_noise=noise)
+    attrition, sums = yield from together(
+        take_census(scope.row_filter), evaluation.score(scope.row_filter, plan.learner, theta)
     )
-    return Judged(evaluation.metrics(sums, 4 * flow.counts.min_cell), flow)
+    return Judged(evaluation.metrics(sums, 4 * attrition.counts.min_cell), attrition)
 
 
 def cross_validate(plan: CrossValidationPlan, scope: Scope) -> Analysis[Judged]:
     """All folds train in the same rounds. Figures are for the held-out predictions."""
-    model, moments, setting, flow = yield from _prepare(plan, scope)
-    if flow.n < plan.folds * max(2 * flow.counts.min_cell, 1):
+    model, moments, setting, attrition = yield from _prepare(plan, scope)
+    if attrition.n < plan.folds * max(2 * attrition.counts.min_cell, 1):
         raise DataError(f"There are too few rows for {plan.folds} folds.")
 
     def fold(place: int) -> Analysis[ScoreSums]:
         kept, held = (
-            structs.replace(scope.sample, fold=Fold(plan.folds, place, plan.seed, plan.by_site, each))
+            structs.replace(scope.row_filter, fold=Fold(plan.folds, place, plan.seed, plan.by_site, each))
             for each in (False, True)
         )
-        own = replace(setting, sample=kept, n=flow.n * (1 - 1 / plan.folds))
+        own = replace(setting, row_filter=kept, n=attrition.n * (1 - 1 / plan.folds))
         learner, trained = yield from train_openly(
             plan.solver or FedAvg(), model, moments.sd, own, plan.shape
         )
@@ -245,8 +252,8 @@ def cross_validate(plan: CrossValidationPlan, scope: Scope) -> Analysis[Judged]:
 
     folds = yield from gather(map(fold, range(plan.folds)))
     judged = [evaluation.metrics(each).auc for each in folds if each.counts.sum(axis=1).all()]
-    found = evaluation.metrics(reduce(add, folds), 4 * flow.counts.min_cell)
+    found = evaluation.metrics(reduce(add, folds), 4 * attrition.counts.min_cell)
     # Ranking one fold's scores against another's would understate a weak model's AUC.
     return Judged(
-        replace(found, auc=float(np.mean(judged))) if len(judged) == plan.folds else found, flow, judged
+        replace(found, auc=float(np.mean(judged))) if len(judged) == plan.folds else found, attrition, judged
     )

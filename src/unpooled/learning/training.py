@@ -76,7 +76,7 @@ def train_openly(
     shape: Architecture = Architecture(),
 ) -> Analysis[tuple[Learner, Trained]]:
     """Whiten the design from its summed products, which is what lets one rate of learning suit any data."""
-    layer, constant = yield from whitened(setting.sample, target.design, setting.n)
+    layer, constant = yield from whitened(setting.row_filter, target.design, setting.n)
     return (yield from train_on(solver, replace(target, design=layer), constant, spread, setting, shape))
 
 

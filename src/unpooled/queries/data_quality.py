@@ -47,14 +47,14 @@ class Catalogue(Protocol):
     def fault(self, name: str) -> str: ...
 
 
-class Offers(Sums, frozen=True):
+class OfferedColumns(Sums, frozen=True, tag="Offers"):
     """In JSON: sites with the columns that they offer, and columns with why they can't be read."""
 
     columns_offered: tuple[str, ...]
     columns_unreadable: tuple[str, ...]
 
 
-class Inventory(Query[Offers], frozen=True):
+class ListColumns(Query[OfferedColumns], frozen=True, tag="Inventory"):
     releases: ClassVar[Releases] = Releases(
         "the names of the columns on offer, and whether each can be read",
         "the names of the columns on offer, and whether each can be read",
@@ -66,12 +66,12 @@ class Inventory(Query[Offers], frozen=True):
         """It reads no row."""
         return []
 
-    def answer(self, rows: Rows) -> Offers:
+    def answer(self, rows: Rows) -> OfferedColumns:
         table = cast(Catalogue, rows.selection.table)
         offers = [*table.offers(self.wanted)]
         common = [name for name in offers[0][1] if all(name in names for _, names in offers)]
         faults = [(name, fault) for name in common if (fault := table.fault(name))]
-        return Offers(tuple(map(_packed, offers)), tuple(map(_packed, faults)))
+        return OfferedColumns(tuple(map(_packed, offers)), tuple(map(_packed, faults)))
 
 
 class Form(IntEnum):
@@ -102,7 +102,7 @@ class Sketch(NamedTuple):
     code: float
 
 
-class Outline(Sums, frozen=True):
+class ColumnProfile(Sums, frozen=True, tag="Outline"):
     """`forms`, `fractional`, `many_valued` and `far` count sites.
 
     `ties` are the equal `pairs` of a site's rows.
@@ -134,7 +134,7 @@ class Outline(Sums, frozen=True):
         return dict(map(json.loads, self.levels_by_site))
 
 
-class Profile(Query[Outline], frozen=True):
+class Profile(Query[ColumnProfile], frozen=True):
     releases: ClassVar[Releases] = Releases(
         "for each column, its type and common levels here, its share missing and its scale (both rounded), "
         "its value if it never varies, and (masked) whether any number is far from the rest",
@@ -151,7 +151,7 @@ class Profile(Query[Outline], frozen=True):
     def parameters(self) -> int:
         return 3
 
-    def answer(self, rows: Rows) -> Outline:
+    def answer(self, rows: Rows) -> ColumnProfile:
         selection = rows.selection
         values = selection.table.columns((self.column.name,))[0][selection.index]
         values = values[rows.of(np.arange(len(selection.site)))]
@@ -179,7 +179,7 @@ class Profile(Query[Outline], frozen=True):
         by_site: dict[str, list[str]] = {}
         for cell in np.flatnonzero(named & allowed[cells.site]):
             by_site.setdefault(sites[cells.site[cell]], []).append(cells.name(cells.codes[cell]))
-        return Outline(
+        return ColumnProfile(
             len(rows),
             int(recorded.sum()),
             np.bincount(cells.forms(), minlength=len(Form)).astype(float),
@@ -301,4 +301,4 @@ def _packed(parts: Sequence[Any]) -> str:
     return json.dumps(parts, ensure_ascii=False)
 
 
-QUERIES: tuple[type[Query[Any]], ...] = (Inventory, Profile)
+QUERIES: tuple[type[Query[Any]], ...] = (ListColumns, Profile)

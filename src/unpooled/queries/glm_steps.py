@@ -84,7 +84,7 @@ class GlmStart(GlmQuery[Quadratic], frozen=True):
             ridge = np.diag(np.diag(rough.information)) * 0.01 / len(rows)
             start = solve(rough.information, rough.target)
             fitting = newton(
-                lambda theta, _: score_point(self.sample, self.model, theta), start, _ROUGH, ridge
+                lambda theta, _: score_point(self.row_filter, self.model, theta), start, _ROUGH, ridge
             )
             fit = drive(fitting, lambda queries: [query.answer(rows) for query in queries])
             if fit.status == "converged":

@@ -31,7 +31,7 @@ class ModelSums(NamedTuple):
     information: Floats
 
 
-class Unknown(Record, frozen=True):
+class IncompleteVariable(Record, frozen=True, tag="Unknown"):
     """A variable with gaps. A number that is `binary` is modelled as a category, and any other as normal.
 
     Each of its model's columns is the product of a pair of the chain's.
@@ -103,7 +103,7 @@ def _chances(eta: Floats, allowed: Mask | bool = True) -> Floats:
     return softmax(np.where(allowed, np.vstack([np.zeros(eta.shape[1]), eta]), -np.inf))
 
 
-class Chain(Record, frozen=True):
+class MiceModel(Record, frozen=True, tag="Chain"):
     """Its columns are the `known` ones, which start with an intercept, the groups', and the unknowns'.
 
     Each row of `relations` is a combination of them that is 0 in recorded values, and is kept so in draws.
@@ -111,12 +111,12 @@ class Chain(Record, frozen=True):
 
     known: Design
     groups: Groups
-    unknowns: tuple[Unknown, ...]
+    incomplete: tuple[IncompleteVariable, ...]
     relations: Floats | None = None
 
     @property
     def starts(self) -> list[int]:
-        widths = [self.known.width + len(self.groups), *(each.width for each in self.unknowns)]
+        widths = [self.known.width + len(self.groups), *(each.width for each in self.incomplete)]
         return np.cumsum(widths).tolist()  # type: ignore[no-any-return]
 
     def span(self, place: int) -> slice:
@@ -138,8 +138,8 @@ class Chain(Record, frozen=True):
             return
         # A 0/1 column leaves its two values only where nothing else can meet a relation.
         for movable in (
-            [each.is_normal for each in self.unknowns],
-            [isinstance(each.factor, Numeric) for each in self.unknowns],
+            [each.is_normal for each in self.incomplete],
+            [isinstance(each.factor, Numeric) for each in self.incomplete],
         ):
             broken = np.abs(self.relations @ x).max(axis=0) > 1e-9
             free = self._by_column(gaps[:, broken] & np.array(movable)[:, None])
@@ -149,15 +149,15 @@ class Chain(Record, frozen=True):
 
     def _by_column(self, marks: Mask) -> Mask:
         """Marks for each unknown, as marks for each column."""
-        own = np.repeat(marks, [each.width for each in self.unknowns], axis=0)
+        own = np.repeat(marks, [each.width for each in self.incomplete], axis=0)
         return np.vstack([np.zeros((self.starts[0], marks.shape[1]), bool), own])
 
     def _allowed(self, place: int, x: Floats, gaps: Mask) -> Mask | bool:
         """A category's levels that can meet the relations, given the values that are recorded or drawn."""
-        unknown, span = self.unknowns[place], self.span(place)
+        unknown, span = self.incomplete[place], self.span(place)
         if self.relations is None or unknown.is_normal or not self.relations[:, span].any():
             return True
-        unsettled = [each.is_normal or at > place for at, each in enumerate(self.unknowns)]
+        unsettled = [each.is_normal or at > place for at, each in enumerate(self.incomplete)]
         free, trial, distances = self._by_column(gaps & np.array(unsettled)[:, None]), x.copy(), []
         for level in unknown.columns(np.arange(unknown.width + 1.0)).T:
             trial[span] = level[:, None]
@@ -167,15 +167,15 @@ class Chain(Record, frozen=True):
     def matrix(self, rows: Rows, values: list[Floats]) -> Floats:
         known = rows.selection.remember(("known", self.known), lambda: self.known.fill(rows).T)
         labels = np.arange(len(self.groups))[:, None] == rows.group(self.groups)
-        return np.vstack([known, labels, *map(Unknown.columns, self.unknowns, values)])
+        return np.vstack([known, labels, *map(IncompleteVariable.columns, self.incomplete, values)])
 
-    def split(self, flat: Floats, extra: int = 0) -> Iterator[tuple[Unknown, Floats]]:
-        edges = np.cumsum([each.size + extra for each in self.unknowns])[:-1]
-        return zip(self.unknowns, np.split(flat, edges), strict=True)
+    def split(self, flat: Floats, extra: int = 0) -> Iterator[tuple[IncompleteVariable, Floats]]:
+        edges = np.cumsum([each.size + extra for each in self.incomplete])[:-1]
+        return zip(self.incomplete, np.split(flat, edges), strict=True)
 
     def unpacked(self, answer: Floats) -> list[ModelSums]:
-        edges, found = np.cumsum([2 + each.size * (each.size + 3) // 2 for each in self.unknowns])[:-1], []
-        for unknown, sums in zip(self.unknowns, np.split(answer, edges), strict=True):
+        edges, found = np.cumsum([2 + each.size * (each.size + 3) // 2 for each in self.incomplete])[:-1], []
+        for unknown, sums in zip(self.incomplete, np.split(answer, edges), strict=True):
             half = np.zeros((unknown.size,) * 2)
             half[np.triu_indices(unknown.size)] = sums[2 + unknown.size :]
             found.append(ModelSums(sums[0], sums[1], sums[2 : 2 + unknown.size], half + np.triu(half, 1).T))
@@ -192,11 +192,11 @@ class Imputed(Selection):
 
     @classmethod
     def of(
-        cls, source: Selection, chain: Chain, completed: list[Floats], history: tuple[object, ...]
+        cls, source: Selection, chain: MiceModel, completed: list[Floats], history: tuple[object, ...]
     ) -> "Imputed":
         new = source._copied(cls, _columns=dict(source._columns))
         new._source, new.completed, new.history, new._filled = source, completed, history, {}
-        for place, (unknown, values) in enumerate(zip(chain.unknowns, completed, strict=True)):
+        for place, (unknown, values) in enumerate(zip(chain.incomplete, completed, strict=True)):
             new._filled[unknown.factor.expression] = Column(f"\0{place}")
             new._columns[f"\0{place}"] = unknown.values(values, source)
         return new
@@ -227,7 +227,7 @@ class Impute(Query[Floats], frozen=True):
     )
     number: Annotated[int, Meta(ge=0, lt=MAX_IMPUTATIONS)]
     seed: Annotated[int, Meta(ge=0)]
-    chain: Chain
+    chain: MiceModel
     sweeps: Floats
     modes: Floats | None = None
 
@@ -240,7 +240,7 @@ class Impute(Query[Floats], frozen=True):
 
     def answer(self, rows: Rows) -> Floats:
         source, chain = rows.selection, self.chain
-        layout = [(each.factor, each.centre, each.scale, each.pairs.tobytes()) for each in chain.unknowns]
+        layout = [(each.factor, each.centre, each.scale, each.pairs.tobytes()) for each in chain.incomplete]
         relations = None if chain.relations is None else chain.relations.tobytes()
         history = (
             self.seed,
@@ -255,7 +255,7 @@ class Impute(Query[Floats], frozen=True):
             before = None
         if before is not None and before.history == history and self.modes is None:
             return np.empty(0)
-        recorded = [each.recorded(source) for each in chain.unknowns]
+        recorded = [each.recorded(source) for each in chain.incomplete]
         values = [each.copy() for each in (before.completed if before else recorded)]
         x, swept = (
             chain.matrix(Rows(source), values),

@@ -15,7 +15,7 @@ from unpooled.errors import PolicyError
 from unpooled.formula.values import Floats
 from unpooled.numerics import networks
 from unpooled.privacy import noise
-from unpooled.queries.learning.training import Turnout
+from unpooled.queries.learning.training import ClientSampling
 from unpooled.queries.private_statistics import Statistic
 
 
@@ -36,7 +36,7 @@ class Private(Query[Floats], frozen=True):
     clip: Positive
     mu: Positive
     shares: Annotated[int, Meta(ge=0)]
-    turnout: Turnout = Turnout()
+    client_sampling: ClientSampling = ClientSampling()
 
     def cells(self) -> list[Cells]:
         """Noise does the job of the rule on cells."""
@@ -50,11 +50,11 @@ class Private(Query[Floats], frozen=True):
         selection, spacing = rows.selection, noise.grid(self._sigma)
         assert isinstance(selection, GuardedSelection)
         adding = len(selection.sizes)
-        if not self.turnout.is_full:
+        if not self.client_sampling.is_full:
             # A site that was not invited still adds its share, so who was invited changes no guarantee.
-            stays = self.turnout.stays(selection.keys)
+            stays = self.client_sampling.stays(selection.keys)
             rows, adding = (
-                rows.subset((stays & self.turnout.invited(selection.keys))[rows.site], passing=True),
+                rows.subset((stays & self.client_sampling.invited(selection.keys))[rows.site], passing=True),
                 int(stays.sum()),
             )
         total = self.clip * selection.tally if self.statistic is None else rows.sum(self.on_block)

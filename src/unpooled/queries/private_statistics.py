@@ -121,16 +121,21 @@ class ArmScores(Record, frozen=True):
     part: Literal["robust", "predicted", "target", "unsupported"]
 
     def __post_init__(self) -> None:
-        model, propensity = self.estimator, self.estimator.weigher.propensity
+        model, propensity = self.estimator, self.estimator.weight_model.propensity
         plain = not isinstance(propensity, Propensity) or (
             propensity.weights is None and (propensity.coefficients.ndim, propensity.one_arm.ndim) == (2, 1)
         )
-        extras = model.shifts or model.lens or model.weigher.target or model.weigher.recorded
+        extras = (
+            model.shifts or model.subgroup_basis or model.weight_model.target or model.weight_model.recorded
+        )
         if not plain or extras or model.outcomes is None or model.outcomes.coefficients.ndim != 1:
             raise ValueError("a private effect takes one plain propensity model and one outcome model")
 
     def factors(self, rows: Rows) -> Factors:
-        weighting, (predicted, _) = self.estimator.weigher.weighting(rows), self.estimator.predictions(rows)
+        weighting, (predicted, _) = (
+            self.estimator.weight_model.weighting(rows),
+            self.estimator.predictions(rows),
+        )
         if self.part == "target":
             return _plain(weighting.target[:, None])
         if self.part == "unsupported":

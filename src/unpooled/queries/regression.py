@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar, Union
 from msgspec.structs import replace
 
 from unpooled.engine.releases import Cells, Releases
-from unpooled.engine.rounds import Analysis, Answer, Query, Sample, ask
+from unpooled.engine.rounds import Analysis, Answer, Query, RowFilter, ask
 from unpooled.engine.rows import Rows
 from unpooled.engine.sums import Sums
 from unpooled.formula.expressions import Expression
@@ -65,10 +65,10 @@ class Score(ModelQuery[Scores], frozen=True, tag="GlmScore"):
 
 
 def score_point(
-    sample: Sample, model: Equations, coefficients: Floats, cubes: bool = False
+    row_filter: RowFilter, model: Equations, coefficients: Floats, cubes: bool = False
 ) -> Analysis[Point]:
     """A model's loss at some coefficients, as Newton's method takes it."""
-    sums = yield from ask(Score(sample, model, coefficients, cubes))
+    sums = yield from ask(Score(row_filter, model, coefficients, cubes))
     unit = sums.weight / sums.n if sums.n else 1.0
     if model.has_dispersion:
         # The floor lets a perfect fit, whose residuals are rounding error, count as converged.

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from unpooled.engine.encoding import canonical, tag_of
 from unpooled.engine.guarantee import Guarantee
-from unpooled.engine.rounds import Query, Sample
+from unpooled.engine.rounds import Query, RowFilter
 from unpooled.errors import PolicyError
 from unpooled.formula.expressions import (
     SITE,
@@ -31,60 +31,10 @@ from unpooled.formula.matrices import MAX_COLUMNS, Design, Groups
 from unpooled.formula.values import Labels, Values, as_numbers
 from unpooled.models.site_coefficients import SiteCoefficients
 from unpooled.numerics.draws import keys_of
-from unpooled.queries import data_quality as inspection
-from unpooled.queries import glm_steps, imputation, private, regression
-from unpooled.queries import setup as schema
-from unpooled.queries import table_one as summaries
-from unpooled.queries.effects import diagnostics, influence, membership, site_effects, trials
-from unpooled.queries.effects import scores as effects
-from unpooled.queries.learning import training, trees
-from unpooled.queries.survival import kinds as survival
+from unpooled.queries import private
+from unpooled.queries.closed_list import QUERIES
 
 MAX_ROUNDS = 100
-
-_SETUP = (schema.Describe, schema.Powers, schema.Histogram, schema.Census, schema.LevelCounts)
-REGRESSION = (
-    *_SETUP,
-    schema.ColumnSums,
-    *(
-        glm_steps.GlmStart,
-        regression.Score,
-        regression.Information,
-        regression.ClusterMeat,
-        glm_steps.FirthTerms,
-    ),
-)
-TRAINING = (*_SETUP, schema.CrossProducts, training.Update)
-EVALUATION = (schema.Census, training.Scoring)
-EFFECTS = (
-    *REGRESSION,
-    *(
-        schema.CrossProducts,
-        membership.MembershipScore,
-        membership.Density,
-        membership.DensityLoss,
-    ),
-    *(
-        effects.EffectScores,
-        influence.Influence,
-        influence.StackedScores,
-        diagnostics.Overlap,
-        diagnostics.Propensities,
-    ),
-    *(site_effects.SiteResiduals, site_effects.ResidualPairs),
-)
-TREES = (trees.LocalTrees, trees.TreeHistograms)
-QUERIES: tuple[type[Query[Any]], ...] = (
-    *EFFECTS,
-    *TREES,
-    imputation.Impute,
-    *(training.Update, training.Scoring, private.Private),
-    *survival.QUERIES,
-    *trials.QUERIES,
-    *summaries.QUERIES,
-    *inspection.QUERIES,
-)
-"""The closed list. A site answers nothing else."""
 
 
 class SiteLabels(Groups, frozen=True):
@@ -101,7 +51,7 @@ class Scope(Record, frozen=True):
     will take many rounds says so in `planned_rounds`, so that a site can refuse before the first.
     """
 
-    sample: Sample
+    row_filter: RowFilter
     terms: tuple[Expression, ...]
     kinds: tuple[str, ...]
     purpose: str = ""
@@ -114,7 +64,7 @@ class Scope(Record, frozen=True):
     @property
     def columns(self) -> tuple[str, ...]:
         unit = self.privacy and self.privacy.unit
-        return tuple(dict.fromkeys([*self.sample.every_column, *([unit] if unit else [])]))
+        return tuple(dict.fromkeys([*self.row_filter.every_column, *([unit] if unit else [])]))
 
     @property
     def digest(self) -> str:
@@ -124,27 +74,32 @@ class Scope(Record, frozen=True):
         kind = tag_of(type(query))
         if type(query) not in QUERIES or kind not in self.kinds:
             raise PolicyError(f"The scope does not allow {kind} queries.")
-        if query.sample is not self.sample and whole(query.sample) != self.sample:
+        if query.row_filter is not self.row_filter and whole(query.row_filter) != self.row_filter:
             raise PolicyError("The query's columns or its where differ from the scope's.")
-        if (fold := query.sample.fold) and (self.sample.parts or fold.cluster or query.sample.only):
-            agreed = self.sample.parts
+        if (fold := query.row_filter.fold) and (
+            self.row_filter.parts or fold.cluster or query.row_filter.only
+        ):
+            agreed = self.row_filter.parts
             if agreed is None or agreed != replace(fold, place=agreed.place, held=agreed.held):
                 raise PolicyError("The query's folds differ from the scope's.")
         if isinstance(query, private.Private) != (self.privacy is not None):
             raise PolicyError("A private scope allows private queries alone, and no other scope allows them.")
         if isinstance(query, private.Private) and self.privacy is not None:
-            whole_roster = query.sample == self.sample == whole(self.sample)
+            whole_roster = query.row_filter == self.row_filter == whole(self.row_filter)
             shares = self.privacy.shares(len(self.roster))
             if not whole_roster or query.shares != shares or not self._has_enough_noise(query):
                 raise PolicyError("The query's noise would fall short of the scope's guarantee.")
         used = set(expressions_in(query))
-        if outside := used - _allowed(self.terms if query.sample.only is None else self.own_terms):
+        if outside := used - _allowed(self.terms if query.row_filter.only is None else self.own_terms):
             raise PolicyError(f"The scope does not allow the term {str(outside.pop())!r}.")
 
     def _has_enough_noise(self, query: private.Private) -> bool:
         """A site that drops out adds no share of the noise. Every party can work out who does."""
-        turnout = query.turnout
-        return not any(turnout.dropout) or turnout.stays(_keys_of(self.roster)).sum() >= query.shares
+        client_sampling = query.client_sampling
+        return (
+            not any(client_sampling.dropout)
+            or client_sampling.stays(_keys_of(self.roster)).sum() >= query.shares
+        )
 
 
 def cap(quick: bool, training: int = 0) -> int:
@@ -155,8 +110,8 @@ def kinds(queries: Iterable[type[Query[Any]]]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(tag_of, queries)))
 
 
-def whole(sample: Sample) -> Sample:
-    return replace(sample, only=None, without=(), fold=None, imputation=None, as_recorded=False)
+def whole(row_filter: RowFilter) -> RowFilter:
+    return replace(row_filter, only=None, without=(), fold=None, imputation=None, as_recorded=False)
 
 
 def by_name(expression: Expression, sites: Sequence[str], alias: str | None = None) -> dict[str, float]:
@@ -190,7 +145,7 @@ def by_name(expression: Expression, sites: Sequence[str], alias: str | None = No
 
 def reachable(scope: Scope, alias: str | None = None) -> set[str]:
     """The sites that the scope's where does not rule out."""
-    where = scope.sample.where
+    where = scope.row_filter.where
     return (
         set(scope.roster)
         if where is None
@@ -226,7 +181,7 @@ def contents(record: object) -> set[Expression | Groups]:
     return found
 
 
-_INERT = frozenset([np.ndarray, type(None), str, float, int, bool, Sample])
+_INERT = frozenset([np.ndarray, type(None), str, float, int, bool, RowFilter])
 _keys_of = lru_cache(maxsize=1)(keys_of)
 _as_written = lru_cache(maxsize=1024)(as_written)
 

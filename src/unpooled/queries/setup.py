@@ -133,7 +133,7 @@ class Describe(Query[Description], frozen=True):
         cells, sizes = np.unique(rows.site * count + labels.codes, return_counts=True)
         allowed = sizes >= selection.min_cell
         whole_site = sizes == selection.sizes[cells // count]
-        allowed &= ~whole_site | (selection.allowance[cells // count] >= len(self.sample.columns))
+        allowed &= ~whole_site | (selection.allowance[cells // count] >= len(self.row_filter.columns))
         known = np.isin(labels.levels, self.known)[cells % count]
         listed = [labels.levels[code] for code in np.unique(cells[allowed] % count)]
         unnamed = sizes[~allowed & ~known]
@@ -309,7 +309,7 @@ def pairs_of_arms(sizes: Floats) -> Floats:
     return np.asarray((sizes.sum(axis=-1) ** 2 - (sizes**2).sum(axis=-1)) / 2)
 
 
-class Census(Query[Counts], frozen=True):
+class CountRows(Query[Counts], frozen=True, tag="Census"):
     releases: ClassVar[Releases] = Releases(
         "counts of rows, used and left out; value labels whose codes are used",
         "its counts of rows, its value labels, and which columns it withholds",
@@ -328,19 +328,19 @@ class Census(Query[Counts], frozen=True):
     treatment: Expression | None = None
 
     def cells(self) -> list[Cells]:
-        return [Cells(self.treatment), Cells(self.sample.columns, (self.treatment,), "gaps")]
+        return [Cells(self.treatment), Cells(self.row_filter.columns, (self.treatment,), "gaps")]
 
     @property
     def comparisons(self) -> list[Call]:
         """Comparisons with a text, which match nothing if the text is misspelt."""
-        return [*text_comparisons(self.sample.where, *self.sample.cells)]
+        return [*text_comparisons(self.row_filter.where, *self.row_filter.cells)]
 
     def _codes_of_labels(self, selection: Selection) -> Iterator[str]:
         """Sites in one table were compared as it was read. A real site names labels as it would levels."""
         if selection.table.sites[1:]:
             return
-        where = self.sample.where and call("condition", self.sample.where)
-        used = (each for each in (where, self.treatment, *self.sample.cells) if each is not None)
+        where = self.row_filter.where and call("condition", self.row_filter.where)
+        used = (each for each in (where, self.treatment, *self.row_filter.cells) if each is not None)
         found = (coded_in(each, lambda name: selection.evaluate(Column(name), slice(None))) for each in used)
         for name, labels in dict(chain.from_iterable(found)).items():
             sizes = np.bincount(labels.codes + 1, minlength=len(labels.levels) + 1)[1:]
@@ -372,7 +372,7 @@ class Census(Query[Counts], frozen=True):
             missing = tally(
                 table.site[left_out], as_numbers(selection.evaluate(self.treatment, left_out), "")
             )
-        where, undecided = self.sample.where, 0
+        where, undecided = self.row_filter.where, 0
         if where is not None:
             undecided = int(
                 np.isnan(as_numbers(selection.evaluate(call("condition", where), left_out), "")).sum()
@@ -385,7 +385,7 @@ class Census(Query[Counts], frozen=True):
         matches = [
             "1" in as_labels(selection.evaluate(each, slice(None))).present() for each in self.comparisons
         ]
-        withheld = np.array([limits.withholds([name]) for name in self.sample.columns], float)
+        withheld = np.array([limits.withholds([name]) for name in self.row_filter.columns], float)
         return Counts(
             used=used.sum(axis=0),
             missing=missing.sum(axis=0),
@@ -397,9 +397,9 @@ class Census(Query[Counts], frozen=True):
             used_by_site=released(used, allowed),
             missing_by_site=released(missing, allowed & ~few_missing),
             allowance=released(selection.allowance, allowed),
-            gaps=np.array([selection.gaps(Column(name)).sum() for name in self.sample.optional], float),
+            gaps=np.array([selection.gaps(Column(name)).sum() for name in self.row_filter.optional], float),
             undecided=undecided,
-            far=np.array([*map(selection.has_far_values, self.sample.cells)], float),
+            far=np.array([*map(selection.has_far_values, self.row_filter.cells)], float),
             small_sites=int((present & (selection.sizes <= SMALL_SITE)).sum()),
             withheld=released(withheld.reshape(-1, len(allowed)).T, allowed),
             allowance_without=released(limits.parameters, allowed),
@@ -407,13 +407,13 @@ class Census(Query[Counts], frozen=True):
             lacking=np.array(
                 [
                     selection.lacking.get(name, 0) >= max(selection.min_cell, 1)
-                    for name in self.sample.columns
+                    for name in self.row_filter.columns
                 ],
                 float,
             ),
             unrecorded=tuple(
                 f"{name!r} at site {table.sites[code]!r}"
-                for name in self.sample.optional
+                for name in self.row_filter.optional
                 for code in np.flatnonzero(
                     (np.bincount(rows.site, ~selection.gaps(Column(name)), len(table.sites)) == 0)
                     & (selection.sizes >= max(selection.min_cell, _UNLUCKY))

@@ -24,16 +24,16 @@ MAX_BINS = 2_100
 def _recorded(rows: Rows, expression: Expression) -> Rows:
     """The rows that have an expression's columns. Each site's policy has judged them afresh."""
     whole, names = rows.selection, columns_in(expression)
-    sample = whole.sample
-    if not {*names} <= {*sample.every_column}:
+    row_filter = whole.row_filter
+    if not {*names} <= {*row_filter.every_column}:
         raise PolicyError("The query's columns differ from the scope's.")
 
     def select() -> Selection:
         # A value equals itself unless it is missing. Unlike `columns`, this lets a site lack all values.
         tests = [call("==", Column(name), Column(name)) for name in names]
-        where = call("and", sample.where or Constant(1.0), *tests)
-        cells = (*sample.cells, expression)
-        narrow = replace(sample, where=where, cells=cells, crossings=(cells,))
+        where = call("and", row_filter.where or Constant(1.0), *tests)
+        cells = (*row_filter.cells, expression)
+        narrow = replace(row_filter, where=where, cells=cells, crossings=(cells,))
         part = Selection(whole.table, narrow, whole.workspace, whole.min_cell)
         part.limits = Limits(np.minimum(whole.judge(part).allowance, whole.allowance))
         return part
@@ -60,8 +60,8 @@ def _table(places: tuple[Codes, ...], shape: tuple[int, ...], weights: Any = Non
 
 class DescribeRecorded(Describe, frozen=True):
     def answer(self, rows: Rows) -> Description:
-        sample = replace(self.sample, columns=self.sample.every_column)
-        return Describe(sample, self.expression, self.known).answer(_recorded(rows, self.expression))
+        row_filter = replace(self.row_filter, columns=self.row_filter.every_column)
+        return Describe(row_filter, self.expression, self.known).answer(_recorded(rows, self.expression))
 
 
 class Tallies(Sums, frozen=True):
@@ -99,7 +99,7 @@ class Tally(Query[Tallies], frozen=True):
 
     @property
     def parameters(self) -> int:
-        return max(2 * len(self.sample.texts), _size(self.variable))
+        return max(2 * len(self.row_filter.texts), _size(self.variable))
 
     def answer(self, rows: Rows) -> Tallies:
         selection, variable = rows.selection, self.variable

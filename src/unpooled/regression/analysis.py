@@ -7,15 +7,15 @@ import numpy as np
 from msgspec import structs
 
 from unpooled.disclosure.totals import check_cells, check_outcomes, may_be_sparse
-from unpooled.engine.rounds import Analysis, Sample, ask, done, together
+from unpooled.engine.rounds import Analysis, RowFilter, ask, done, together
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.estimation import fixed_effects
-from unpooled.estimation.attrition import Flow, take_census
+from unpooled.estimation.attrition import Attrition, take_census
 from unpooled.estimation.binary_outcomes import check_coding
 from unpooled.estimation.estimates import Estimates
 from unpooled.estimation.fitting import RegressionFit, check_converged, null_start, quick_note
 from unpooled.estimation.sandwich import sandwich
-from unpooled.estimation.setup import Agreed, agree, design_notes, design_of, fit_expression, moments_of
+from unpooled.estimation.setup import EncodedTerm, agree, design_notes, design_of, fit_expression, moments_of
 from unpooled.formula.expressions import Expression
 from unpooled.formula.factors import RARE, Categorical, Numeric
 from unpooled.formula.formulas import Variable, variables_in
@@ -34,7 +34,7 @@ from unpooled.queries.meat import Meat
 from unpooled.queries.regression import SandwichSums, Score
 from unpooled.queries.scope import Scope
 from unpooled.queries.setup import ColumnSums, Moments
-from unpooled.regression import private as private_regression
+from unpooled.regression import private
 from unpooled.regression.options import RegressionOptions
 from unpooled.regression.steps import ErrorSums, Steps, stopping_for
 
@@ -45,7 +45,7 @@ MAX_OUTCOME_LEVELS = 50
 @dataclass(kw_only=True)
 class RegressionPlan(RegressionOptions):
     def analyse(self, scope: Scope) -> Analysis[RegressionFit]:
-        return private_regression.analyse(self, scope) if self.privacy else _analyse(self, scope)
+        return private.analyse(self, scope) if self.privacy else _analyse(self, scope)
 
 
 @dataclass(frozen=True)
@@ -61,59 +61,68 @@ class _SetUp:
     outcome: Marginal
     continuous: bool
     weight: float
-    flow: Flow
+    attrition: Attrition
     notes: list[str]
     checks: list[Analysis[None]]
 
 
-def _set_up(plan: RegressionOptions, sample: Sample) -> Analysis[_SetUp]:
+def _set_up(plan: RegressionOptions, row_filter: RowFilter) -> Analysis[_SetUp]:
     category = [replace(plan.formula[0], expression=plan.response)] if plan.has_levels else []
-    flow, agreed, (response, moments), levelled, offset, (weights, mass) = yield from together(
-        take_census(sample),
-        agree(sample, variables_in(plan.terms), plan.quick),
-        _with_moments(sample, None if category else plan.response),
-        agree(sample, category),
-        done(None) if plan.offset is None else fit_expression(sample, plan.offset),
-        _with_moments(sample, plan.weights),
+    attrition, agreed, (response, moments), levelled, offset, (weights, mass) = yield from together(
+        take_census(row_filter),
+        agree(row_filter, variables_in(plan.terms), plan.quick),
+        _with_moments(row_filter, None if category else plan.response),
+        agree(row_filter, category),
+        done(None) if plan.offset is None else fit_expression(row_filter, plan.offset),
+        _with_moments(row_filter, plan.weights),
     )
-    min_cell = flow.counts.min_cell
+    min_cell = attrition.counts.min_cell
     model = plan.equations(Design(()), response or plan.response, plan.family, plan.link, offset, weights)
     if category:
-        model, outcome = yield from _with_levels(model, sample, levelled[category[0]])
+        model, outcome = yield from _with_levels(model, row_filter, levelled[category[0]])
     else:
-        yield from check_coding(sample, response, moments, min_cell, model.is_linear)
+        yield from check_coding(row_filter, response, moments, min_cell, model.is_linear)
         outcome = Marginal(moments.mean, moments.sd, np.empty(0))
         if not moments.sd and (plan.family == "binomial" or not moments.mean):
             raise DataError(f"The outcome {str(plan.outcome)!r} is the same in every row used.")
-    agreed = fixed_effects.never_alone(plan.terms, agreed, flow.counts)
+    agreed = fixed_effects.never_alone(plan.terms, agreed, attrition.counts)
     design, weight = design_of(plan.terms, agreed), 1 if mass is None else mass.mean
     _check_size(plan, design)
     model = structs.replace(model, design=design)
     continuous = bool(moments and moments.varied)
-    checks = yield from _check_cells(plan, model, sample, agreed, continuous, min_cell)
+    checks = yield from _check_cells(plan, model, row_filter, agreed, continuous, min_cell)
     if (unnamed := fixed_effects.unnamed_sites(plan.terms, agreed)) is not None:
         if plan.firth or plan.solver:
             raise PolicyError(
                 "Some sites' policies allow no coefficient of their own, and firth or a solver can't fit one "
                 "that stays at its site. Leave that option out, or leave those sites out with where."
             )
-        row = yield from _typical_information(model, sample, outcome, weight)
-        model = structs.replace(model, own=fixed_effects.departures(unnamed[1], flow.counts, row))
+        row = yield from _typical_information(model, row_filter, outcome, weight)
+        model = structs.replace(model, own=fixed_effects.departures(unnamed[1], attrition.counts, row))
     return _SetUp(
-        model, design, outcome, continuous, weight, flow, [*flow.notes, *design_notes(agreed)], checks
+        model,
+        design,
+        outcome,
+        continuous,
+        weight,
+        attrition,
+        [*attrition.notes, *design_notes(agreed)],
+        checks,
     )
 
 
 def _with_moments(
-    sample: Sample, expression: Expression | None
+    row_filter: RowFilter, expression: Expression | None
 ) -> Analysis[tuple[Expression | None, Moments | None]]:
     if expression is None:
         return None, None
-    fitted = yield from fit_expression(sample, expression)
-    return fitted, (yield from moments_of(sample, fitted))
+    fitted = yield from fit_expression(row_filter, expression)
+    return fitted, (yield from moments_of(row_filter, fitted))
 
 
-def _with_levels(model: Equations, sample: Sample, agreed: Agreed) -> Analysis[tuple[Equations, Marginal]]:
+def _with_levels(
+    model: Equations, row_filter: RowFilter, agreed: EncodedTerm
+) -> Analysis[tuple[Equations, Marginal]]:
     """The model with its outcome's levels that some row has, in their order."""
     factor = agreed.factor
     assert isinstance(factor, Categorical)
@@ -132,7 +141,7 @@ def _with_levels(model: Equations, sample: Sample, agreed: Agreed) -> Analysis[t
         raise DataError(
             f"The order of the outcome's levels, {listing(factor.levels)}, is not plain. {listed}"
         )
-    counts = yield from ask(ColumnSums(sample, Design(((structs.replace(factor, reference=None),),))))
+    counts = yield from ask(ColumnSums(row_filter, Design(((structs.replace(factor, reference=None),),))))
     if np.count_nonzero(counts) < 2:
         raise DataError(f"The outcome {name!r} is the same in every row used.")
     levels = tuple(level for level, count in zip(factor.levels, counts, strict=True) if count)
@@ -152,8 +161,8 @@ def _check_size(plan: RegressionOptions, design: Design) -> None:
 def _check_cells(
     plan: RegressionOptions,
     model: Equations,
-    sample: Sample,
-    agreed: Mapping[Variable, Agreed],
+    row_filter: RowFilter,
+    agreed: Mapping[Variable, EncodedTerm],
     continuous: bool,
     min_cell: int,
 ) -> Analysis[list[Analysis[None]]]:
@@ -162,42 +171,44 @@ def _check_cells(
     for design, by, *_ in model.cells() if min_cell else ():
         assert isinstance(design, Design)
         if plan.solver or (may_be_sparse(design) and not plan.quick):
-            yield from check_cells(sample, design, min_cell)
+            yield from check_cells(row_filter, design, min_cell)
         else:
-            later.append(check_cells(sample, design, min_cell))
+            later.append(check_cells(row_filter, design, min_cell))
         if model.outcome in by and not continuous:
             outcome = model.category if model.levels else Numeric("outcome", model.outcome)
             cells = design.width * len(outcome.names)
             discrete = all(each.is_discrete for each in agreed.values()) and cells < MAX_COLUMNS // 4
-            later.append(check_outcomes(sample, design if discrete else Design(()), outcome, min_cell))
+            later.append(check_outcomes(row_filter, design if discrete else Design(()), outcome, min_cell))
     return later
 
 
 def _typical_information(
-    model: Equations, sample: Sample, outcome: Marginal, weight: float
+    model: Equations, row_filter: RowFilter, outcome: Marginal, weight: float
 ) -> Analysis[float]:
     """A row's information on the intercept, with no covariate. A GLM's takes no round."""
     if isinstance(model, Glm):
         fit = residuals(model.family, model.link, model.start(outcome), np.array([outcome.mean]))
         return weight * float(fit.expected[0])
-    sums = yield from ask(Score(sample, model, null_start(model, outcome)))
+    sums = yield from ask(Score(row_filter, model, null_start(model, outcome)))
     return abs(float(sums.information[0, 0])) / sums.n
 
 
 def _analyse(plan: RegressionOptions, scope: Scope) -> Analysis[RegressionFit]:
-    sample = scope.sample
-    given = yield from _set_up(plan, sample)
-    model, design, flow = given.model, given.design, given.flow
+    row_filter = scope.row_filter
+    given = yield from _set_up(plan, row_filter)
+    model, design, attrition = given.model, given.design, given.attrition
     names = [*design.names, *[model.ancillary_title] * (model.size - design.width)]
     penalised = [name != "Intercept" for name in design.names] + [False] * (model.size - design.width)
-    ridge = np.diag(np.array(penalised) * plan.penalty * flow.n * given.weight)
-    steps, start, trained = Steps(plan, sample, model, design), None, None
+    ridge = np.diag(np.array(penalised) * plan.penalty * attrition.n * given.weight)
+    steps, start, trained = Steps(plan, row_filter, model, design), None, None
     if plan.solver:
         assert isinstance(model, Glm)
-        setting = Setting(sample, scope.roster, flow.n, given.outcome.mean, plan.seed, flow.counts.min_cell)
+        setting = Setting(
+            row_filter, scope.roster, attrition.n, given.outcome.mean, plan.seed, attrition.counts.min_cell
+        )
         learner, trained = yield from train_openly(plan.solver, model, given.outcome.sd, setting)
         start = first_layer(learner, trained.theta)[0]
-    fit, _ = yield from together(steps.fit(flow.n, given.outcome, ridge, start), gather(given.checks))
+    fit, _ = yield from together(steps.fit(attrition.n, given.outcome, ridge, start), gather(given.checks))
     check_converged(fit, names, "The model", _cure(plan, fit))
     sums, meat = fit.point.details
     if plan.quick:
@@ -230,7 +241,7 @@ def _analyse(plan: RegressionOptions, scope: Scope) -> Analysis[RegressionFit]:
         coefficients=coefficients,
         design=plain,
         aliased=aliased,
-        flow=flow,
+        attrition=attrition,
         notes=[*notes, *everything.notes],
         model=structs.replace(model, design=plain, weights=None, own=None),
         parameters=parameters,
@@ -273,7 +284,7 @@ def _with_errors(
 ) -> tuple[Estimates, float]:
     """The estimates that are `reported` times the fit's, named by their places, and the dispersion."""
     model, names, values = given.model, range(len(reported)), reported @ fit.coefficients
-    absorbed = fixed_effects.absorbed(model.own, given.flow.counts)
+    absorbed = fixed_effects.absorbed(model.own, given.attrition.counts)
     residual_df = sums.n - fit.active.sum() - absorbed
     if residual_df <= 0 and (plan.cov != "model" or model.has_dispersion):
         cure = "" if model.has_dispersion else " For a table of counts, give cov='model'."

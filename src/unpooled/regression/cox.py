@@ -10,23 +10,23 @@ from msgspec import structs
 
 from unpooled.disclosure.cells import has_small
 from unpooled.disclosure.totals import check_cells
-from unpooled.engine.rounds import Analysis, Sample, ask, together
+from unpooled.engine.rounds import Analysis, RowFilter, ask, together
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.estimation import plans
 from unpooled.estimation.estimates import Estimates
 from unpooled.estimation.fitting import Regression, check_converged, check_same_columns, covariance_kind
 from unpooled.estimation.follow_up import (
-    Survey,
+    FollowUpSummary,
     TimePlan,
     Timing,
     categories,
     local_categories,
-    risk_axis,
-    take_survey,
+    risk_grid,
+    summarise_follow_up,
 )
 from unpooled.estimation.imputation.models import Imputing
 from unpooled.estimation.sandwich import sandwich
-from unpooled.estimation.setup import Agreed, check_sites_apart, design_of
+from unpooled.estimation.setup import EncodedTerm, check_sites_apart, design_of
 from unpooled.formula.expressions import Expression, columns_in
 from unpooled.formula.factors import Categorical, Numeric
 from unpooled.formula.formulas import Variable, variables_in, written
@@ -38,8 +38,8 @@ from unpooled.queries.meat import Meat
 from unpooled.queries.scope import Scope, kinds
 from unpooled.queries.setup import LevelCounts, Powers
 from unpooled.queries.survival.cox import CoxScores, CoxSums, SiteCox
-from unpooled.queries.survival.far_rows import DEVIATIONS, FarSurvey, GridDoubts, Spread
-from unpooled.queries.survival.follow_up import Axis, FollowUp
+from unpooled.queries.survival.far_rows import DEVIATIONS, ColumnScale, FarColumns, GridDoubts
+from unpooled.queries.survival.follow_up import FollowUp, TimeGrid
 from unpooled.queries.survival.kinds import COX, COX_BY_SITE
 from unpooled.queries.survival.partial_likelihood import Partial, RiskSums, Steps
 
@@ -70,10 +70,10 @@ class CoxPlan(TimePlan):
             *filter(None, (self.weights, self.cluster)),
             *(each.expression for each in self.other_strata),
         ]
-        sample = self.timing.sample(self.imputing.terms, others, self.where, self.imputes)
+        row_filter = self.timing.row_filter(self.imputing.terms, others, self.where, self.imputes)
         purpose = f"A Cox model of {self.event} by {self.time}: {written(self.covariates)}"
-        terms = (*sample.cells, *self.timing.terms, *others)
-        return Scope(sample, terms, kinds(COX_BY_SITE if self.by_site else COX), purpose)
+        terms = (*row_filter.cells, *self.timing.terms, *others)
+        return Scope(row_filter, terms, kinds(COX_BY_SITE if self.by_site else COX), purpose)
 
     @property
     def imputing(self) -> Imputing:
@@ -119,17 +119,17 @@ class AcrossSites:
     """The likelihood over risk sets that span sites. Each round's hazard is forecast from the best so far.
 
     If it is `levelled`, its sums and hazards may be in units that differ from slot to slot. Its
-    first round takes the `survey` of far values, if it has one.
+    first round takes the `summary` of far values, if it has one.
     """
 
-    sample: Sample
+    row_filter: RowFilter
     follow_up: FollowUp
     design: Design
-    axis: Axis
+    grid: TimeGrid
     steps: Steps
     levelled: bool = False
-    survey: FarSurvey | None = None
-    surveyed: Floats | None = None
+    far_columns: FarColumns | None = None
+    far_sums: Floats | None = None
     best: tuple[float, Floats, RiskSums] | None = None
 
     def evaluate(
@@ -139,9 +139,9 @@ class AcrossSites:
         levels = steps.levels(best[2], theta - best[1]) if best and self.levelled else None
         jumps = steps.guess if best is None else steps.forecast(best[2], theta - best[1], levels)
         hazard = steps.hazard(jumps, last, levels)
-        asked = self.sample, self.follow_up, self.axis, self.design, theta, hazard
-        sums = yield from ask(CoxSums(*asked, self.survey if self.surveyed is None else far))
-        self.surveyed = sums.far if self.surveyed is None else self.surveyed
+        asked = self.row_filter, self.follow_up, self.grid, self.design, theta, hazard
+        sums = yield from ask(CoxSums(*asked, self.far_columns if self.far_sums is None else far))
+        self.far_sums = sums.far if self.far_sums is None else self.far_sums
         sums = structs.replace(sums, levels=levels)
         with np.errstate(all="ignore"):
             partial = steps.likelihood(sums, theta, jumps, hazard)
@@ -154,7 +154,7 @@ class AcrossSites:
         if self.best is not None:
             _, theta, sums = self.best
             at_risk, tied = (each - np.outer(np.r_[0, shift], each[0]) for each in (sums.at_risk, sums.tied))
-            levels = (np.zeros(len(self.axis)) if sums.levels is None else sums.levels) - shift @ theta
+            levels = (np.zeros(len(self.grid)) if sums.levels is None else sums.levels) - shift @ theta
             self.best = np.inf, theta, structs.replace(sums, at_risk=at_risk, tied=tied, levels=levels)
 
     def meat(
@@ -164,7 +164,7 @@ class AcrossSites:
             self.steps.hazard(self.steps.forecast(sums, 0 * theta, sums.levels), True, sums.levels),
             self.steps.centres(sums),
         )
-        asked = self.sample, self.follow_up, self.axis, self.design, theta, hazard
+        asked = self.row_filter, self.follow_up, self.grid, self.design, theta, hazard
         return ask(CoxScores(*asked, (event, risk, spared), cluster, inverted))
 
 
@@ -172,28 +172,30 @@ class AcrossSites:
 class _Far:
     """The covariates that are numbers, and so might hold a value far from the rest."""
 
-    sample: Sample
-    columns: tuple[Spread, ...]
+    row_filter: RowFilter
+    columns: tuple[ColumnScale, ...]
 
     @classmethod
-    def of(cls, sample: Sample, design: Design, agreed: dict[Variable, Agreed]) -> "_Far":
+    def of(cls, row_filter: RowFilter, design: Design, agreed: dict[Variable, EncodedTerm]) -> "_Far":
         used = {factor for term in design.terms for factor in term}
         columns = (
-            Spread(each.factor.expression, *((each.moments.mean, each.moments.sd) if each.moments else ()))
+            ColumnScale(
+                each.factor.expression, *((each.moments.mean, each.moments.sd) if each.moments else ())
+            )
             for each in agreed.values()
             if each.factor in used and not each.is_discrete
         )
-        return cls(sample, tuple(columns))
+        return cls(row_filter, tuple(columns))
 
-    def found(self) -> Analysis[list[Spread]]:
+    def found(self) -> Analysis[list[ColumnScale]]:
         """Those whose kurtosis proves a value many deviations from their mean. No far rows are counted."""
         known = [each for each in self.columns if each.sd]
-        asked = [Powers(self.sample, each.expression, each.mean, each.sd, 4) for each in known]
+        asked = [Powers(self.row_filter, each.expression, each.mean, each.sd, 4) for each in known]
         powers = (yield [*asked]) if asked else []
         return [each for each, sums in zip(known, powers, strict=True) if sums[4] > DEVIATIONS**2 * sums[2]]
 
 
-def _too_far(columns: Iterable[Spread], purpose: str, cure: str = "") -> DataError:
+def _too_far(columns: Iterable[ColumnScale], purpose: str, cure: str = "") -> DataError:
     return DataError(
         f"Some values of {listing(columns_in(*(each.expression for each in columns)))} are too far from the "
         f"rest for {purpose}. If they mean unknown, declare them with missing_codes. If not, transform the "
@@ -201,18 +203,18 @@ def _too_far(columns: Iterable[Spread], purpose: str, cure: str = "") -> DataErr
     )
 
 
-def _check_grid(grid: AcrossSites, counts: Floats, point: Point, inverted: Floats) -> Analysis[None]:
+def _check_grid(likelihood: AcrossSites, counts: Floats, point: Point, inverted: Floats) -> Analysis[None]:
     """A grid can't tell which of an interval's events a row was at risk for. A far row may need that."""
-    assert grid.survey is not None and grid.surveyed is not None
-    found, staying = np.split(grid.surveyed, [len(grid.survey.columns)])
-    if not (far := tuple(compress(grid.survey.columns, found > 0.5))):
+    assert likelihood.far_columns is not None and likelihood.far_sums is not None
+    found, staying = np.split(likelihood.far_sums, [len(likelihood.far_columns.columns)])
+    if not (far := tuple(compress(likelihood.far_columns.columns, found > 0.5))):
         return
     theta, partial, sums, _ = point.details
     risk = np.where(sums.at_risk[0] > 0, sums.at_risk[0], np.inf)
     rates = np.log(np.maximum(sums.events / risk, 1e-300)) - (0 if sums.levels is None else sums.levels)
     emptied, means = np.asarray(staying < 0.5, float), partial.totals / partial.weight
     asked = GridDoubts(far, rates, counts, emptied, means, inverted, point.unit)
-    doubts = (yield from grid.evaluate(theta, far=asked))[1].far
+    doubts = (yield from likelihood.evaluate(theta, far=asked))[1].far
     assert doubts is not None
     if unsure := [each for each, doubt in zip(far, doubts, strict=True) if not doubt < 0.999]:
         raise _too_far(
@@ -337,10 +339,10 @@ def _decrement(point: Point) -> float:
 
 
 def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
-    sample, timing = scope.sample, plan.timing
+    row_filter, timing = scope.row_filter, plan.timing
     shared = () if plan.by_site else plan.other_strata
-    survey, agreed, notes = yield from take_survey(
-        sample, timing, [*variables_in(plan.covariates), *shared], plan.by_site
+    summary, agreed, notes = yield from summarise_follow_up(
+        row_filter, timing, [*variables_in(plan.covariates), *shared], plan.by_site
     )
     check_sites_apart(agreed, "Give SITE among the strata in its place.")
     whole = design_of(plan.covariates, agreed)
@@ -353,17 +355,17 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
         raise InputError("The model has no columns: each of its categories has one level.")
     levels = _levels(design, agreed)
     cells = together(
-        check_cells(sample, Design((*whole.terms, *strata.terms)), survey.min_cell),
-        _check_events(survey, timing, levels),
+        check_cells(row_filter, Design((*whole.terms, *strata.terms)), summary.min_cell),
+        _check_events(summary, timing, levels),
     )
-    follow_up, grid = structs.replace(timing.follow_up, weights=plan.weights, strata=strata), None
+    follow_up, cuts = structs.replace(timing.follow_up, weights=plan.weights, strata=strata), None
     likelihood: AcrossSites | _WithinSites
-    if plan.by_site or (survey.flow.counts.sites == 1 and timing.grid is None):
+    if plan.by_site or (summary.attrition.counts.sites == 1 and timing.grid is None):
         yield from cells
         follow_up = structs.replace(follow_up, strata=local_categories(plan.other_strata))
         likelihood = _WithinSites(
             SiteCox(
-                sample,
+                row_filter,
                 follow_up,
                 design,
                 np.empty(0),
@@ -374,22 +376,24 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
             )
         )
     else:
-        _, (axis, counts, _) = yield from together(
-            cells, risk_axis(survey, timing, follow_up, efron=efron, covariates=True)
+        _, (grid, counts, _) = yield from together(
+            cells, risk_grid(summary, timing, follow_up, efron=efron, covariates=True)
         )
-        likelihood = AcrossSites(sample, follow_up, design, axis, Steps(axis, counts, efron), levelled=True)
-        grid = None if axis.exact else np.unique(axis.ends)[:-1].tolist()
-    numbers = _Far.of(sample, design, agreed)
-    if isinstance(likelihood, AcrossSites) and grid is not None and numbers.columns:
-        likelihood.survey = FarSurvey(numbers.columns)
-    fit = yield from _converge(likelihood, design, survey.events, levels, numbers)
+        likelihood = AcrossSites(
+            row_filter, follow_up, design, grid, Steps(grid, counts, efron), levelled=True
+        )
+        cuts = None if grid.exact else np.unique(grid.ends)[:-1].tolist()
+    numbers = _Far.of(row_filter, design, agreed)
+    if isinstance(likelihood, AcrossSites) and cuts is not None and numbers.columns:
+        likelihood.far_columns = FarColumns(numbers.columns)
+    fit = yield from _converge(likelihood, design, summary.events, levels, numbers)
     point, (start, partial, meat, _) = fit.point, fit.point.details
     active = fit.active & independent(point.information)
     if not active.any():
         raise DataError("No column varies among those at risk at the same time in the same stratum.")
     covariance = inverse(point.information, active)
     theta = start + covariance @ point.score
-    if isinstance(likelihood, AcrossSites) and likelihood.survey:
+    if isinstance(likelihood, AcrossSites) and likelihood.far_columns:
         yield from _check_grid(likelihood, counts, point, covariance)
     inverted = None
     if plan.cluster is not None:
@@ -417,16 +421,16 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
         design=Design(design.terms, kept=tuple(np.flatnonzero(active).tolist())),
         coefficients=found.take(compress(design.names, active)),
         aliased=aliased,
-        events=survey.events,
+        events=summary.events,
         log_likelihood=float(point.score @ (theta - start)) / 2 - partial.loss,
         trends=_trends(design, active, partial, meat),
-        grid=grid,
-        flow=survey.flow,
+        grid=cuts,
+        attrition=summary.attrition,
         notes=notes,
     )
 
 
-def _levels(design: Design, agreed: dict[Variable, Agreed]) -> tuple[Term, ...]:
+def _levels(design: Design, agreed: dict[Variable, EncodedTerm]) -> tuple[Term, ...]:
     """The terms that are made of categories and binary columns alone."""
     binary = {each.factor for each in agreed.values() if each.moments and not each.moments.varied}
     return tuple(
@@ -434,7 +438,7 @@ def _levels(design: Design, agreed: dict[Variable, Agreed]) -> tuple[Term, ...]:
     )
 
 
-def _check_events(survey: Survey, timing: Timing, levels: tuple[Term, ...]) -> Analysis[None]:
+def _check_events(summary: FollowUpSummary, timing: Timing, levels: tuple[Term, ...]) -> Analysis[None]:
     """The hazard ratio of a level with a few events would tell when they happened."""
     terms = tuple(
         tuple(
@@ -442,14 +446,16 @@ def _check_events(survey: Survey, timing: Timing, levels: tuple[Term, ...]) -> A
         )
         for term in levels
     )
-    if not (survey.min_cell and terms):
+    if not (summary.min_cell and terms):
         return
     event = Numeric("event", timing.follow_up.event)
-    within = (yield from ask(LevelCounts(survey.sample, Design(tuple((*term, event) for term in terms)))))[0]
-    sides = zip(Design(terms).names, np.c_[within, survey.events - within], strict=True)
-    if few := [name for name, counts in sides if has_small(counts, survey.min_cell)]:
+    within = (
+        yield from ask(LevelCounts(summary.row_filter, Design(tuple((*term, event) for term in terms))))
+    )[0]
+    sides = zip(Design(terms).names, np.c_[within, summary.events - within], strict=True)
+    if few := [name for name, counts in sides if has_small(counts, summary.min_cell)]:
         raise PolicyError(
-            f"The hazard ratios would rest on fewer than {survey.min_cell} events, in or outside "
+            f"The hazard ratios would rest on fewer than {summary.min_cell} events, in or outside "
             f"{listing(few)}, "
             "which the sites' rule min_cell forbids. Merge levels, drop the term, or make it one of the "
             "strata."

@@ -16,7 +16,8 @@ from unpooled.learning.fedavg import FedAvg
 from unpooled.models.closed_list import MODELS
 from unpooled.models.equations import Equations
 from unpooled.models.glm import Glm
-from unpooled.queries.scope import REGRESSION, TRAINING, Scope, cap, kinds
+from unpooled.queries.closed_list import REGRESSION, TRAINING
+from unpooled.queries.scope import Scope, cap, kinds
 
 
 def _penalty(penalty: Any, _: str) -> float:
@@ -107,11 +108,11 @@ class RegressionOptions(plans.Plan):
     @property
     def scope(self) -> Scope:
         others = [*filter(None, (self.offset, self.weights, self.cluster))]
-        sample = sample_of([self.terms], self.response, others, self.where, impute=self.imputes)
+        row_filter = sample_of([self.terms], self.response, others, self.where, impute=self.imputes)
         article = "An" if self.family[0] in "aeiou" else "A"
         return Scope(
-            sample,
-            (*sample.cells, *others),
+            row_filter,
+            (*row_filter.cells, *others),
             kinds((*REGRESSION, *(TRAINING if self.solver else ()))),
             f"{article} {self.family} regression: {self.outcome} ~ {written(self.terms)}",
             max_rounds=cap(self.quick, self.solver.most_rounds if self.solver else 0),

@@ -28,7 +28,7 @@ def analyse(plan: RegressionOptions, scope: Scope) -> Analysis[RegressionFit]:
     budget = Budget(scope)
     public = public_design(budget.guarantee, plan.terms)
     design = public.design
-    flow, outcome, white, rest = yield from prepare(budget, public, plan.response, plan.family)
+    attrition, outcome, white, rest = yield from prepare(budget, public, plan.response, plan.family)
     model = Glm(white.layer, plan.response, plan.family, plan.link, plan.offset)
     start, history = white.constant * LINKS[plan.link].predictor(np.array(outcome.mean)), []
     if plan.offset is not None:
@@ -37,7 +37,9 @@ def analyse(plan: RegressionOptions, scope: Scope) -> Analysis[RegressionFit]:
         )
         rest = rest.part(0.97)
     if plan.solver:
-        setting = Setting(scope.sample, scope.roster, flow.n, outcome.mean, plan.seed, budget=rest.part(0.25))
+        setting = Setting(
+            scope.row_filter, scope.roster, attrition.n, outcome.mean, plan.seed, budget=rest.part(0.25)
+        )
         learner, trained = yield from train_on(
             plan.solver, model, white.constant, (outcome.high - outcome.low) / 6, setting
         )
@@ -47,10 +49,12 @@ def analyse(plan: RegressionOptions, scope: Scope) -> Analysis[RegressionFit]:
     back = np.eye(len(kept)) / np.array(design.scales)[kept]
     back[0] -= (np.array(design.centres) / design.scales)[kept]
     back = back @ np.array(white.layer.weights)
-    ridge = plan.penalty * flow.n * back[1:].T @ back[1:]
-    fit = yield from fit_private(rest, model, start, flow.n, outcome, ridge=ridge, robust=plan.cov != "model")
+    ridge = plan.penalty * attrition.n * back[1:].T @ back[1:]
+    fit = yield from fit_private(
+        rest, model, start, attrition.n, outcome, ridge=ridge, robust=plan.cov != "model"
+    )
     aliased = [name for name in Design(design.terms).names if name not in design.names]
-    plain, clusters = Design(design.terms, kept=design.kept), flow.n if plan.cluster else None
+    plain, clusters = Design(design.terms, kept=design.kept), attrition.n if plan.cluster else None
     found = Estimates.of(
         plain.names, back @ fit.coefficients, back @ fit.covariance @ back.T, clusters=clusters
     )
@@ -59,8 +63,8 @@ def analyse(plan: RegressionOptions, scope: Scope) -> Analysis[RegressionFit]:
         coefficients=found,
         design=plain,
         aliased=aliased,
-        flow=flow,
-        notes=[*flow.notes, *dropped],
+        attrition=attrition,
+        notes=[*attrition.notes, *dropped],
         model=structs.replace(model, design=plain),
         parameters=found,
         ancillary=None,

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from msgspec import structs
 
-from unpooled.engine.rounds import Analysis, Sample, ask, done, together
+from unpooled.engine.rounds import Analysis, RowFilter, ask, done, together
 from unpooled.estimation.fitting import approximate, fit_glm, null_start
 from unpooled.formula.matrices import Design
 from unpooled.formula.values import Floats
@@ -36,8 +36,10 @@ def stopping_for(plan: RegressionOptions) -> Stopping:
 class Steps:
     """`reported` turns the fit's parameters into those of the plain columns, and then the model's own."""
 
-    def __init__(self, plan: RegressionOptions, sample: Sample, model: Equations, design: Design) -> None:
-        self._plan, self._sample, self._model = plan, sample, model
+    def __init__(
+        self, plan: RegressionOptions, row_filter: RowFilter, model: Equations, design: Design
+    ) -> None:
+        self._plan, self._sample, self._model = plan, row_filter, model
         plain = np.eye(model.size)
         plain[: design.width, : design.width] = design.uncentring
         self.reported = np.vstack([plain, model.reported @ plain[[0, *range(design.width, model.size)]]])
@@ -49,31 +51,33 @@ class Steps:
 
     def fit(self, n: int, outcome: Marginal, ridge: Floats, start: Floats | None) -> Analysis[Solution]:
         """A GLM has a start that saves rounds. Any other model starts from its fit with no covariate."""
-        sample, model, stopping = self._sample, self._model, stopping_for(self._plan)
+        row_filter, model, stopping = self._sample, self._model, stopping_for(self._plan)
         self._ridge = ridge
         if start is not None or not isinstance(model, Glm):
             start = null_start(model, outcome) if start is None else start
             return (yield from newton(self._evaluate, start, stopping, ridge))
-        rough = yield from approximate(sample, model, n, outcome.mean, stopping)
+        rough = yield from approximate(row_filter, model, n, outcome.mean, stopping)
         self._first = self._best = rough.information + ridge
         return (
-            yield from fit_glm(sample, model, n, outcome.mean, stopping, ridge, self._evaluate, rough=rough)
+            yield from fit_glm(
+                row_filter, model, n, outcome.mean, stopping, ridge, self._evaluate, rough=rough
+            )
         )
 
     def meat(self, theta: Floats, inverted: Floats | None = None) -> Analysis[ErrorSums]:
         """Leaving clusters out needs the information `inverted`, and so a round after the last step."""
-        plan, sample, model = self._plan, self._sample, self._model
+        plan, row_filter, model = self._plan, self._sample, self._model
         if plan.cluster is not None and inverted is not None:
-            return ask(ClusterMeat(sample, model, theta, plan.cluster, inverted, self.reported))
+            return ask(ClusterMeat(row_filter, model, theta, plan.cluster, inverted, self.reported))
         if plan.shrunk and inverted is not None:
-            return ask(Information(sample, model, theta, True, inverted))
+            return ask(Information(row_filter, model, theta, True, inverted))
         if (
             plan.cluster is not None
             or plan.shrunk
             or (plan.cov == "model" and model.is_canonical and model.own is None)
         ):
             return done(None)
-        return ask(Information(sample, model, theta, plan.cov == "robust"))
+        return ask(Information(row_filter, model, theta, plan.cov == "robust"))
 
     def _early_meat(self, theta: Floats) -> Analysis[ErrorSums]:
         """A quick fit has no later round. It leaves clusters out under the start's information, and turns
@@ -99,11 +103,11 @@ class Steps:
             return bool(step @ information @ step < 0.02 * information[0, 0])
 
     def _evaluate(self, theta: Floats, likely_last: bool) -> Analysis[Point]:
-        sample, model, tails = self._sample, self._model, self._reach is None and self._is_near(theta)
+        row_filter, model, tails = self._sample, self._model, self._reach is None and self._is_near(theta)
         point, meat, extra = yield from together(
-            score_point(sample, model, theta, tails),
+            score_point(row_filter, model, theta, tails),
             self._early_meat(theta) if likely_last else done(None),
-            ask(FirthTerms(sample, model, theta, self._recent))
+            ask(FirthTerms(row_filter, model, theta, self._recent))
             if self._plan.firth and isinstance(model, Glm)
             else done(None),
         )

@@ -12,7 +12,8 @@ from unpooled.estimation.privacy import statement
 from unpooled.formula.expressions import SITE, Call, Constant, Expression, columns_in
 from unpooled.privacy.accounting import epsilon_of
 from unpooled.privacy.masks import few_sites_note
-from unpooled.queries.scope import QUERIES, Scope, reachable
+from unpooled.queries.closed_list import QUERIES
+from unpooled.queries.scope import Scope, reachable
 from unpooled.report.layout import paragraph, table
 from unpooled.site.approvals import Bundle
 from unpooled.site.log import Entry
@@ -80,11 +81,11 @@ def describe_plan(title: str, digest: str, scopes: Mapping[str, Scope]) -> str:
 
 
 def _contents(scope: Scope) -> str:
-    sample = scope.sample
+    row_filter = scope.row_filter
     rows = [
         ("Purpose", f"{scope.purpose} (as the analyst states it; the site enforces the lines below)"),
         ("Columns", ", ".join(scope.columns)),
-        ("Rows", "all" if sample.where is None else f"those with {sample.where}"),
+        ("Rows", "all" if row_filter.where is None else f"those with {row_filter.where}"),
         ("Terms", _terms(scope.terms)),
         ("Outputs", "; ".join(dict.fromkeys(KINDS.get(kind, kind) for kind in scope.kinds))),
         ("Sites", ", ".join(scope.roster)),
@@ -109,7 +110,7 @@ def _site_alone(scope: Scope) -> str:
     ]
     if len(reachable(scope)) == 1:
         parts.append("every output above, since the rows are one site's")
-    elif SITE in columns_in(*scope.sample.cells):
+    elif SITE in columns_in(*scope.row_filter.cells):
         parts.append(f"its own sums of every term, since {SITE} is among them")
     if own := _terms(scope.own_terms):
         parts.append(f"its own sums and models of {own}")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from unpooled.data.reading import Reading
 from unpooled.errors import InputError, UnpooledWarning
-from unpooled.estimation.attrition import Flow
+from unpooled.estimation.attrition import Attrition
 from unpooled.estimation.imputation.chains import Imputations
 from unpooled.estimation.plans import Plan
 from unpooled.estimation.privacy import Spent
@@ -136,14 +136,17 @@ class Result(Shown):
     last_step: float | None = None
 
     def __init__(self, plan: Plan, found: Any, run: Run, arms: Sequence[str] = ()) -> None:
-        """`found` has the `flow` of rows, and `notes`. Rows are counted by the `arms`, if any are named."""
-        flow: Flow = found.flow
-        counts, traffic = flow.counts, run.traffic
-        self._kind, self._run, self._flow, self._arms = run.kind, run, flow, arms
-        self.n, self.n_sites, self.min_cell = flow.n, counts.sites, counts.min_cell
-        self.n_missing = flow.shown(counts.missing.sum())
-        told = not plan.privacy and flow.shown(counts.missing.sum() - counts.undecided) is not None
-        self.n_undecided = flow.shown(counts.undecided) if told else None
+        """`found` has the `attrition` of rows, and `notes`.
+
+        Rows are counted by the `arms`, if any are named.
+        """
+        attrition: Attrition = found.attrition
+        counts, traffic = attrition.counts, run.traffic
+        self._kind, self._run, self._attrition, self._arms = run.kind, run, attrition, arms
+        self.n, self.n_sites, self.min_cell = attrition.n, counts.sites, counts.min_cell
+        self.n_missing = attrition.shown(counts.missing.sum())
+        told = not plan.privacy and attrition.shown(counts.missing.sum() - counts.undecided) is not None
+        self.n_undecided = attrition.shown(counts.undecided) if told else None
         self.rounds, self.bytes_sent, self.largest_reply = (
             traffic.rounds,
             traffic.bytes_sent,
@@ -160,19 +163,19 @@ class Result(Shown):
             warnings.warn(note, UnpooledWarning, stacklevel=_users_depth())
 
     def _site_records(self) -> list[dict[str, Any]]:
-        flow, unknown = self._flow, len(self._flow.counts.arms)
+        attrition, unknown = self._attrition, len(self._attrition.counts.arms)
         columns = {"n": 0, "missing": unknown + 1}
         if self._arms:
             columns = {arm: place for place, arm in enumerate(self._arms)}
             columns |= {
                 f"missing_{arm}": unknown + 1 + place for place, arm in enumerate([*self._arms, "arm"])
             }
-            if flow.counts.armless:
+            if attrition.counts.armless:
                 columns["covariates_only"] = unknown
         return [
             {"site": site}
             | {name: None if math.isnan(row[at]) else int(row[at]) for name, at in columns.items()}
-            for site, row in zip(flow.sites, flow.table.tolist(), strict=True)
+            for site, row in zip(attrition.sites, attrition.table.tolist(), strict=True)
         ]
 
     @property

@@ -4,7 +4,7 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from unpooled.description.table_one import figures
-from unpooled.description.table_one_rounds import DescriptionPlan, Gathered
+from unpooled.description.table_one_rounds import DescriptionPlan, TableOneSums
 from unpooled.report.table_one import Grid, footnotes, main_table, site_table
 from unpooled.results.base import Result, Run
 
@@ -22,7 +22,7 @@ def _frame(table: Grid) -> "pd.DataFrame":
 class TableOne(Result):
     """Figures as text in `table` and `by_site`, and as numbers in `to_dict()`, where a hidden one is None."""
 
-    def __init__(self, plan: DescriptionPlan, found: Gathered, run: Run) -> None:
+    def __init__(self, plan: DescriptionPlan, found: TableOneSums, run: Run) -> None:
         super().__init__(plan, found, run)
         by = found.arms and found.arms.label
         self._figures: dict[str, Any] = {"by": by, "where": run.arguments["where"], "min_cell": self.min_cell}

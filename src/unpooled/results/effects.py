@@ -61,7 +61,7 @@ class EffectResult(Result):
 
     def __init__(self, plan: EffectPlan, found: Findings | PrivateFindings, run: Run) -> None:
         self._found = found if isinstance(found, Findings) else None
-        self._plan = plan = self._found.cohort.plan if self._found else plan
+        self._plan = plan = self._found.prepared.plan if self._found else plan
         super().__init__(plan, found, run, plan.arm_names if self._found else ())
         self._effect, headline = found.effect, found.effect.contrasts.first
         self.estimate, self.std_error, self.p_value = headline.estimate, headline.std_error, headline.p_value
@@ -182,7 +182,7 @@ class AteResult(_OnAMean, Weighted):
 
     def __init__(self, plan: EffectPlan, found: Findings, run: Run) -> None:
         super().__init__(plan, found, run)
-        self._set_support(found.cohort, found.support, found.weights)
+        self._set_support(found.prepared, found.support, found.weights)
         self._findings, self.site_effects, self.e_value = (
             found,
             _site_effects(found.site_effects),
@@ -199,15 +199,15 @@ class AteResult(_OnAMean, Weighted):
         return frame(self._projection_records(), "name")
 
     def to_dict(self) -> dict[str, Any]:
-        cohort, plan = self._findings.cohort, self._plan
-        model = outcome_model(cohort) if plan.outcome_model == "auto" else plan.outcome_model
+        prepared, plan = self._findings.prepared, self._plan
+        model = outcome_model(prepared) if plan.outcome_model == "auto" else plan.outcome_model
         return super().to_dict() | {
             **self._options(*_METHOD),
-            "binary": cohort.binary,
+            "binary": prepared.binary,
             "outcome_model": None if plan.estimator == "ipw" else model,
             "site_effects": self.site_effects,
             "folds": plan.folds or None,
-            "weighted_for_missing": cohort.flow.shown(cohort.n - cohort.moments.n),
+            "weighted_for_missing": prepared.attrition.shown(prepared.n - prepared.moments.n),
             "projection": self._projection_records(),
             "sensitivity": self.sensitivity,
         }
@@ -236,7 +236,7 @@ class TrialResult(_OnAMean):
             "covariates": written(plan.outcome_terms),
             "method": plan.method,
             "site_effects": "adjust" if plan.adjusts else "none",
-            "binary": found.cohort.binary,
+            "binary": found.prepared.binary,
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -252,7 +252,7 @@ class SurvivalEffectResult(EffectResult, Weighted):
 
     def __init__(self, plan: SurvivalPlan, found: Findings, run: Run) -> None:
         super().__init__(plan, found, run)
-        self._set_support(found.cohort, found.support, found.weights)
+        self._set_support(found.prepared, found.support, found.weights)
         effect = found.effect
         assert isinstance(effect, SurvivalEffect)
         self.horizon, self.events, self.exact = plan.horizon, effect.events, effect.exact

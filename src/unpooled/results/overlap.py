@@ -10,7 +10,7 @@ from unpooled.disclosure.balance import hidden_columns
 from unpooled.effects.overlap import Support, balance
 from unpooled.effects.pipeline import OverlapFindings
 from unpooled.effects.plan import EffectPlan
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.results.base import Result, Run, frame
 
 if TYPE_CHECKING:
@@ -27,25 +27,25 @@ def _without_infinity(record: dict[str, Any]) -> dict[str, Any]:
 class Weighted(Result):
     """`overlap` is the mean of 1 / (e (1 - e)): 4 in a balanced trial, and larger as overlap worsens."""
 
-    def _set_support(self, cohort: Cohort, support: Support | None, weights: str) -> None:
+    def _set_support(self, prepared: Prepared, support: Support | None, weights: str) -> None:
         assert support is not None
-        if cohort.plan.strategy == "meta-able":  # Its sums are over the sites that stand alone.
-            own = cohort.flow.counts.used_by_site
-            cohort = replace(cohort, arms=own.values[np.isin(own.sites, support.groups), :-1].sum(axis=0))
-        self._cohort, self._support, self.weights = cohort, support, weights
-        n = cohort.n + cohort.flow.counts.armless
+        if prepared.plan.strategy == "meta-able":  # Its sums are over the sites that stand alone.
+            own = prepared.attrition.counts.used_by_site
+            prepared = replace(prepared, arms=own.values[np.isin(own.sites, support.groups), :-1].sum(axis=0))
+        self._cohort, self._support, self.weights = prepared, support, weights
+        n = prepared.n + prepared.attrition.counts.armless
         self.shared_slopes = list(support.shared_slopes)
         self.overlap = support.sums.inverse_variance / n
         sizes = support.effective_sizes
-        if cohort.plan.trim and self.min_cell:  # Under equal weights, these count the rows that were kept.
+        if prepared.plan.trim and self.min_cell:  # Under equal weights, these count the rows that were kept.
             sizes = sizes.round(6) // self.min_cell * self.min_cell
         self.effective_n = dict(zip(self._arms, sizes.tolist(), strict=True))
-        self.n_trimmed = cohort.flow.shown(n - support.sums.kept)
+        self.n_trimmed = prepared.attrition.shown(n - support.sums.kept)
 
     def _overlap_records(self) -> list[dict[str, Any]]:
-        support, flow = self._support, self._flow
+        support, attrition = self._support, self._attrition
         # Sizes that the table of rows hides could be recovered from these by subtraction.
-        shown = set(flow.sites) - {"other sites"} if flow.counts.min_cell else set(support.groups)
+        shown = set(attrition.sites) - {"other sites"} if attrition.counts.min_cell else set(support.groups)
         rows = zip(support.groups, support.sizes.tolist(), support.local.tolist(), strict=True)
         return [
             {"site": site, "n": round(n) if site in shown else None, "overlap": overlap}
@@ -53,12 +53,16 @@ class Weighted(Result):
         ]
 
     def _balance_records(self) -> list[dict[str, Any]]:
-        cohort, sums = self._cohort, self._support.sums
+        prepared, sums = self._cohort, self._support.sums
         hidden = hidden_columns(
-            cohort.balance, sums.moments, cohort.arms, self._flow.counts, cohort.sample.optional
+            prepared.balance,
+            sums.moments,
+            prepared.arms,
+            self._attrition.counts,
+            prepared.row_filter.optional,
         )
-        differences = np.where(hidden[:, None], np.array(None), balance(cohort, sums))
-        rows = zip(cohort.balance.names, differences.tolist(), strict=True)
+        differences = np.where(hidden[:, None], np.array(None), balance(prepared, sums))
+        rows = zip(prepared.balance.names, differences.tolist(), strict=True)
         return [{"covariate": name, "before": before, "after": after} for name, (before, after) in rows]
 
     @property
@@ -76,7 +80,7 @@ class Weighted(Result):
         """Rows by arm between the `edges`, overall and by site, rounded down to multiples of `rounded_to`."""
         if (found := self._support.propensities) is None:
             return None
-        step, own = max(self._flow.counts.min_cell, 1), found.propensities_by_site
+        step, own = max(self._attrition.counts.min_cell, 1), found.propensities_by_site
         overall = np.round(found.overall) // step * step
         sites = dict(
             sorted(
@@ -118,7 +122,7 @@ class OverlapResult(Weighted):
 
     def __init__(self, plan: EffectPlan, found: OverlapFindings, run: Run) -> None:
         super().__init__(plan, found, run, plan.arm_names)
-        self._set_support(found.cohort, found.support, found.weights)
+        self._set_support(found.prepared, found.support, found.weights)
         self.supported = not found.support.failures
 
     def to_dict(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from unpooled.data import sources
 from unpooled.data.parts import Part
 from unpooled.data.reading import EVERY_COLUMN, Reading
 from unpooled.data.table import SegmentedTable, Unit
-from unpooled.engine.rounds import Sample
+from unpooled.engine.rounds import RowFilter
 from unpooled.engine.rows import Rows
 from unpooled.engine.selection import Selection, Workspace
 from unpooled.errors import InputError
@@ -43,7 +43,7 @@ def predict(
             raise InputError("The model has site effects. Name the column of sites: predict(df, site=...).")
         site = SITE
     table = SegmentedTable([("all", source)], site or Unit.EACH_ROW, _for_new_rows(reading, source))
-    selection = Selection(table, Sample(used, texts=texts), Workspace(memory=0))
+    selection = Selection(table, RowFilter(used, texts=texts), Workspace(memory=0))
     found, index = Rows(selection).stack(means), getattr(frame, "index", None)
     everyone = np.full((source.size, *found.shape[1:]), np.nan)
     everyone[selection.index] = found

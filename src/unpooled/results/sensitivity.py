@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from unpooled.effects.contrasts import Effect, on_scale
-from unpooled.effects.findings import Findings, Fragility
+from unpooled.effects.findings import Findings, SensitivityFindings
 from unpooled.formula.values import Floats
 
 
@@ -31,13 +31,13 @@ def e_value(findings: Findings) -> dict[str, float] | None:
 
     A difference in a number is first turned into a rough risk ratio, as they advise.
     """
-    cohort, means, (value, ends) = findings.cohort, _means(findings.effect), _scaled(findings.effect)
+    prepared, means, (value, ends) = findings.prepared, _means(findings.effect), _scaled(findings.effect)
     if len(means) > 2:
         return None
-    if cohort.plan.measure == "ratio":
+    if prepared.plan.measure == "ratio":
         log_ratio = value
-    elif not cohort.binary and cohort.plan.measure == "difference":
-        log_ratio = 0.91 * value / cohort.moments.sd
+    elif not prepared.binary and prepared.plan.measure == "difference":
+        log_ratio = 0.91 * value / prepared.moments.sd
     elif (means > 0).all():
         log_ratio = math.log(means[1] / means[0])
     else:
@@ -52,7 +52,7 @@ def e_value(findings: Findings) -> dict[str, float] | None:
 def _tipping(findings: Findings, arm: int, share: float) -> dict[str, float | None]:
     """How much higher a share of one arm's outcomes must be, to erase the estimate or its nearer limit."""
     measure, means, (value, ends) = (
-        findings.cohort.plan.measure,
+        findings.prepared.plan.measure,
         _means(findings.effect),
         _scaled(findings.effect),
     )
@@ -66,10 +66,10 @@ def _tipping(findings: Findings, arm: int, share: float) -> dict[str, float | No
     return {"share": share, "to_null": shift(value), "to_limit": shift(min(ends, key=abs))}
 
 
-def _missing_outcomes(findings: Findings, found: Fragility) -> dict[str, Any] | None:
-    cohort = findings.cohort
+def _missing_outcomes(findings: Findings, found: SensitivityFindings) -> dict[str, Any] | None:
+    prepared = findings.prepared
     if found.recorded is None:
-        if not cohort.flow.counts.missing.any() or cohort.plan.missing_outcomes != "drop":
+        if not prepared.attrition.counts.missing.any() or prepared.plan.missing_outcomes != "drop":
             return None
         reason = (
             "Rows that lack a value were left out. If some lack the outcome, give missing_outcomes='weight'."
@@ -80,7 +80,7 @@ def _missing_outcomes(findings: Findings, found: Fragility) -> dict[str, Any] | 
     shares = np.clip(1 - _means(found.recorded), 0, 1).tolist()
     return {
         "tipping": {
-            name: _tipping(findings, arm, shares[arm]) for arm, name in enumerate(cohort.plan.arm_names)
+            name: _tipping(findings, arm, shares[arm]) for arm, name in enumerate(prepared.plan.arm_names)
         },
         "bounds": dict(zip(("lowest", "highest"), map(_shown, found.bounds), strict=False)) or None,
     }
@@ -88,7 +88,7 @@ def _missing_outcomes(findings: Findings, found: Fragility) -> dict[str, Any] | 
 
 def _external_bias(findings: Findings, share: float) -> dict[str, Any]:
     """A bias is how much higher external controls' outcomes are than they would have been in the study."""
-    contrast, plan, control = findings.effect.contrasts, findings.cohort.plan, _means(findings.effect)[0]
+    contrast, plan, control = findings.effect.contrasts, findings.prepared.plan, _means(findings.effect)[0]
     tipping = {name: value and -value for name, value in _tipping(findings, 0, share).items()} | {
         "share": share
     }
@@ -105,11 +105,11 @@ def _external_bias(findings: Findings, share: float) -> dict[str, Any]:
 
 
 def sensitivity_records(findings: Findings) -> dict[str, Any] | None:
-    if (found := findings.fragility) is None:
+    if (found := findings.sensitivity) is None:
         return None
-    flow, trimming = findings.flow, []
+    attrition, trimming = findings.attrition, []
     for trim, each in found.trimmed.items():
-        told = not isinstance(each, str) and flow.shown(flow.n - each[1]) is not None
+        told = not isinstance(each, str) and attrition.shown(attrition.n - each[1]) is not None
         kept = {"n": each[1]} if told else {}
         trimming.append({"trim": trim} | kept | _shown(each if isinstance(each, str) else each[0]))
     return {

@@ -53,10 +53,10 @@ def gappy(seed: int, n: int = 1500, unrecorded: bool = False) -> Simulated:
     return _study(site, treated, y, x, 1.0)
 
 
-def varied(seed: int, n: int = 2400, lost: bool = False, bystander: bool = False) -> Simulated:
+def varied(seed: int, n: int = 2400, lost: bool = False, target_site: bool = False) -> Simulated:
     """The effect is 1 + x1 + x3, with x3 binary: 1.5 in all, and 1.9 at the first site. `placebo` has none.
 
-    With `lost`, outcomes are missing at random. With `bystander`, the first site has covariates only.
+    With `lost`, outcomes are missing at random. With `target_site`, the first site has covariates only.
     """
     rng = np.random.default_rng(seed)
     site, x = _patients(rng, n, 3)
@@ -66,7 +66,7 @@ def varied(seed: int, n: int = 2400, lost: bool = False, bystander: bool = False
     y, placebo = base + rng.standard_normal((2, n))
     y += treated * (1 + x[0] + x[2])
     y[lost & (rng.random(n) < expit(-1.5 + 0.8 * x[0] + 0.5 * treated))] = np.nan
-    absent = np.where(bystander & (site == 0), np.nan, 0)
+    absent = np.where(target_site & (site == 0), np.nan, 0)
     return _study(site, treated + absent, y + absent, x, 1.5, placebo=placebo)
 
 

@@ -9,17 +9,14 @@ from msgspec.structs import replace
 from unpooled.disclosure.gate import Gate
 from unpooled.disclosure.policy import Policy
 from unpooled.engine.guarantee import GuardedSelection
-from unpooled.engine.rounds import Round, Sample
+from unpooled.engine.rounds import Round, RowFilter
 from unpooled.engine.rows import BLOCK, Rows
 from unpooled.engine.selection import Selection, Table, Workspace
 from unpooled.engine.streaming import Streamed, should_stream
 from unpooled.errors import PolicyError
 from unpooled.formula.expressions import SITE
-from unpooled.queries.scope import (
-    EFFECTS,
-    Scope,
-    kinds,
-)
+from unpooled.queries.closed_list import EFFECTS
+from unpooled.queries.scope import Scope, kinds
 from unpooled.site.threads import threads
 from unpooled.site.withholding import Without
 
@@ -36,12 +33,12 @@ class Answerer:
         offered = policy.offered(analyst) if policy else None
         if offered is not None and (withheld := {*scope.columns} - {SITE, *offered}):
             table = cast(Table, Without(table, withheld))
-        streams = {*scope.kinds} <= {*kinds(EFFECTS)} and should_stream(table, scope.sample)
+        streams = {*scope.kinds} <= {*kinds(EFFECTS)} and should_stream(table, scope.row_filter)
         self._selection = (
-            GuardedSelection(table, scope.sample, space, scope.privacy, scope.terms)
+            GuardedSelection(table, scope.row_filter, space, scope.privacy, scope.terms)
             if scope.privacy
             else (Streamed if streams else Selection)(
-                table, scope.sample, space, policy.min_cell if policy else 0
+                table, scope.row_filter, space, policy.min_cell if policy else 0
             )
         )
         self.gate = Gate(None if scope.privacy else policy, scope, self._selection)
@@ -60,9 +57,9 @@ class Answerer:
                 self._scope.check(query)
                 self.gate.check_request(query)
                 if query.is_blockwise:
-                    passes.setdefault(self._rows(query.sample), []).append(place)
+                    passes.setdefault(self._rows(query.row_filter), []).append(place)
                 else:
-                    answers[place] = query.answer(self._rows(query.sample))
+                    answers[place] = query.answer(self._rows(query.row_filter))
             for rows, places in passes.items():
                 totals = rows.sum_each([queries[place].on_block for place in places])
                 for place, total in zip(places, totals, strict=True):
@@ -71,27 +68,29 @@ class Answerer:
             self.gate.check_answer(query, answer)
         return answers
 
-    def _rows(self, sample: Sample) -> Rows:
-        recorded = sample.as_recorded or sample.arm is None or self._scope.privacy
+    def _rows(self, row_filter: RowFilter) -> Rows:
+        recorded = row_filter.as_recorded or row_filter.arm is None or self._scope.privacy
         source = self._selection if recorded else self._pulled_in
-        selection = source if sample.imputation is None else source.imputed.get(sample.imputation)
+        selection = source if row_filter.imputation is None else source.imputed.get(row_filter.imputation)
         if selection is None:
             raise PolicyError("The query asks for an imputation that its round does not define.")
-        if sample not in selection.parts:
-            whole = replace(self._scope.sample, imputation=sample.imputation, as_recorded=sample.as_recorded)
-            selection.parts[sample] = (
-                Rows(selection) if sample == whole else self._part(self._rows(whole), sample)
+        if row_filter not in selection.parts:
+            whole = replace(
+                self._scope.row_filter, imputation=row_filter.imputation, as_recorded=row_filter.as_recorded
             )
-        rows: Rows = selection.parts[sample]
+            selection.parts[row_filter] = (
+                Rows(selection) if row_filter == whole else self._part(self._rows(whole), row_filter)
+            )
+        rows: Rows = selection.parts[row_filter]
         return rows
 
-    def _part(self, whole: Rows, sample: Sample) -> Rows:
-        if (fold := sample.fold) is not None and not fold.held and len(whole) > fold.count * BLOCK:
+    def _part(self, whole: Rows, row_filter: RowFilter) -> Rows:
+        if (fold := row_filter.fold) is not None and not fold.held and len(whole) > fold.count * BLOCK:
             others = (
                 replace(fold, place=place, held=True) for place in range(fold.count) if place != fold.place
             )
-            return Rows.joined([self._rows(replace(sample, fold=each)) for each in others])
+            return Rows.joined([self._rows(replace(row_filter, fold=each)) for each in others])
         keep = np.ones(len(whole), bool) if fold is None else whole.in_fold(fold)
-        if sample.only is not None or sample.without:
-            keep &= np.array([*map(sample.covers, self._sites)])[whole.site]
+        if row_filter.only is not None or row_filter.without:
+            keep &= np.array([*map(row_filter.covers, self._sites)])[whole.site]
         return whole if keep.all() else whole.subset(keep)

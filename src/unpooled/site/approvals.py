@@ -9,7 +9,7 @@ from unpooled.engine.encoding import decode
 from unpooled.errors import InputError
 from unpooled.queries.scope import Scope
 from unpooled.site.log import Entry, Log
-from unpooled.site.settings import Home
+from unpooled.site.settings import SiteFolder
 from unpooled.storage import read_settings
 from unpooled.transports.flare import kits
 from unpooled.transports.messages import Heading, PlanLabel
@@ -17,14 +17,14 @@ from unpooled.transports.network import ROSTER
 from unpooled.transports.roster import Roster
 
 
-def offered_roster(home: Home) -> Roster:
+def offered_roster(site_folder: SiteFolder) -> Roster:
     """The roster in the site's kit, which must hold the site's own key."""
-    roster, name = read_settings(home.kit() / ROSTER, Roster), home.settings().name
-    if roster.sites.get(name) != home.key().public:
+    roster, name = read_settings(site_folder.kit() / ROSTER, Roster), site_folder.settings().name
+    if roster.sites.get(name) != site_folder.key().public:
         raise InputError(
             f"The kit's roster does not hold this site's key under the name {name!r}. Don't trust it."
         )
-    if (flare := home.kit() / "flare").exists() and (owner := kits.read(flare, "site").name) != name:
+    if (flare := site_folder.kit() / "flare").exists() and (owner := kits.read(flare, "site").name) != name:
         raise InputError(
             f"This is the kit of {owner!r}, not of {name!r}. Ask the coordinator for the right one."
         )

@@ -13,8 +13,8 @@ from unpooled.queries.scope import Scope
 from unpooled.site import approvals
 from unpooled.site.answering import Answerer
 from unpooled.site.log import Entry
-from unpooled.site.settings import Home, SiteSettings
-from unpooled.site.site_data import Holdings, Unreadable
+from unpooled.site.settings import SiteFolder, SiteSettings
+from unpooled.site.site_data import SiteData, Unreadable
 from unpooled.site.threads import one_blas_thread
 from unpooled.transports import secure_sum
 from unpooled.transports.messages import Heading, Message, Refusal, Reply, Request
@@ -39,13 +39,13 @@ class _Refused(Exception):
         self.refusal = refusal
 
 
-class Station:
+class SiteServer:
     """Edits to the settings, the roster and the approvals hold from the next request."""
 
     def __init__(self, config: Path) -> None:
-        self._home, self._lock = Home(config), threading.Lock()
+        self._home, self._lock = SiteFolder(config), threading.Lock()
         self.name, self._key, self._log = self._home.settings().name, self._home.key(), self._home.log()
-        self._holdings: Holdings | None = None
+        self._holdings: SiteData | None = None
         self._answerer: tuple[str, Answerer] | None = None
 
     def handle(self, request: bytes) -> bytes:
@@ -135,7 +135,7 @@ class Station:
         self._check_approved(entry, settings)
         if self._holdings is None or not self._holdings.are_current(settings, starting=entry.round == 1):
             self._holdings = self._answerer = None
-            self._holdings = Holdings(self._home.config.parent, settings)
+            self._holdings = SiteData(self._home.config.parent, settings)
         entry = entry._replace(kind="answered", data=self._holdings.fingerprint)
         self._check_run(entry, request.scope)
         if request.scope.privacy is not None:
@@ -147,7 +147,7 @@ class Station:
                 Answerer(self._holdings, settings.policy, request.scope, entry.analyst),
             )
         answerer = self._answerer[1]
-        queries = [query for query in request.queries if query.sample.covers(self.name)]
+        queries = [query for query in request.queries if query.row_filter.covers(self.name)]
         with one_blas_thread():
             answers = [*map(split, answerer.answer_round(request.number, queries))]
         released = [

@@ -60,23 +60,23 @@ class SiteSettings(Settings, frozen=True):
 
 
 @dataclass(frozen=True)
-class Home:
+class SiteFolder:
     """`config` is the site.toml."""
 
     config: Path
 
     @classmethod
-    def create(cls, folder: Path, name: str, data: Path, columns: list[str]) -> "Home":
-        home = cls(folder / "site.toml")
+    def create(cls, folder: Path, name: str, data: Path, columns: list[str]) -> "SiteFolder":
+        site_folder = cls(folder / "site.toml")
         text = _TEMPLATE.format(name=check_name(name), data=toml(str(data.resolve())), columns=toml(columns))
-        if home.config.exists() or home._private.exists():
+        if site_folder.config.exists() or site_folder._private.exists():
             raise InputError(f"{str(folder)!r} already holds a site. Choose a new folder.")
-        home._private.mkdir(0o700, parents=True)
-        key = PrivateKey.create(home._private / "site.key")
-        with Log(home._private / "log.sqlite") as log:
+        site_folder._private.mkdir(0o700, parents=True)
+        key = PrivateKey.create(site_folder._private / "site.key")
+        with Log(site_folder._private / "log.sqlite") as log:
             log.append(Entry("created", text=key.public))
-        home.config.write_text(text, "utf-8")
-        return home
+        site_folder.config.write_text(text, "utf-8")
+        return site_folder
 
     @property
     def _private(self) -> Path:

@@ -20,7 +20,7 @@ class Unreadable(Exception):
     """A fault in the site's file. Its cause may quote the file, so only the operator sees that."""
 
 
-class Holdings(SegmentedTable):
+class SiteData(SegmentedTable):
     """`fingerprint` covers all that an answer depends on. It never leaves the site."""
 
     def __init__(self, folder: Path, settings: SiteSettings) -> None:
@@ -89,21 +89,21 @@ class Holdings(SegmentedTable):
             )
 
 
-def survey(folder: Path, settings: SiteSettings) -> Iterator[tuple[str, int, str]]:
+def column_report(folder: Path, settings: SiteSettings) -> Iterator[tuple[str, int, str]]:
     """For the operator: each column on offer, its missing rows, and what it holds."""
     names = tuple(dict.fromkeys(settings.policy.offered(None) or ()))
     try:
-        holdings = Holdings(folder, settings)
-        columns = holdings.columns(names)
+        site_data = SiteData(folder, settings)
+        columns = site_data.columns(names)
     except Unreadable as error:
         raise DataError(str(error.__cause__)) from None
     return (
-        (name, int(missing(values).sum()), _contents(holdings, values))
+        (name, int(missing(values).sum()), _contents(site_data, values))
         for name, values in zip(names, columns, strict=True)
     )
 
 
-def _contents(holdings: Holdings, values: Values) -> str:
+def _contents(site_data: SiteData, values: Values) -> str:
     if not isinstance(values, Labels) or values.origin == "date":
         return "dates" if isinstance(values, Labels) else "numbers"
     numeric = ~np.isnan(values.map(read_number))
@@ -113,4 +113,6 @@ def _contents(holdings: Holdings, values: Values) -> str:
     if not text.any():
         return "numbers"
     row = int(text.argmax())
-    return f"numbers, but {values.levels[values.codes[row]][:40]!r} in {SegmentedTable.locate(holdings, row)}"
+    return (
+        f"numbers, but {values.levels[values.codes[row]][:40]!r} in {SegmentedTable.locate(site_data, row)}"
+    )

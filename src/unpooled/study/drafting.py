@@ -24,9 +24,9 @@ def relative(path: Path, plan: Path) -> str:
     return Path(os.path.relpath(path.resolve(), plan.resolve().parent)).as_posix()
 
 
-def draft(data: Mapping[str, Any], survey: Data, roles: Mapping[str, str | None]) -> str:
-    """`data` is the plan's [data], and `survey` is from `check`. `roles` are the treatment and outcome."""
-    columns = {each["name"]: each for each in survey["columns"]}
+def draft(data: Mapping[str, Any], checked: Data, roles: Mapping[str, str | None]) -> str:
+    """`data` is the plan's [data], and `checked` is from `check`. `roles` are the treatment and outcome."""
+    columns = {each["name"]: each for each in checked["columns"]}
     if unknown := [name for name in roles.values() if name and name not in columns]:
         raise InputError(
             f"Not every site has a column {listing(unknown)}. They share {listing(columns, 30)}."
@@ -40,7 +40,7 @@ def draft(data: Mapping[str, Any], survey: Data, roles: Mapping[str, str | None]
         *(f"{_key(key)} = {_value(each)}" for key, each in data.items()),
         *(
             _comment(f"Check {each['column']!r}: {each['text']} {each['cure']}")
-            for each in survey["findings"]
+            for each in checked["findings"]
         ),
         "",
         "[protocol]  # In your own words. The report marks what is left out.",

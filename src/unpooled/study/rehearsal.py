@@ -11,7 +11,7 @@ from typing import Self
 import polars as pl
 
 from unpooled.site import approvals
-from unpooled.site.settings import Home
+from unpooled.site.settings import SiteFolder
 from unpooled.transports import network
 
 # The command, but it stops when its standard input closes, as it does if the rehearsal is killed.
@@ -39,7 +39,7 @@ class Rehearsal:
         self._transport, self._study = transport, folder / "study"
         self._running: dict[str, subprocess.Popen[bytes]] = {}
         self.federation, self.exchange = self._study / "federation.toml", self._study / "exchange"
-        self.homes: dict[str, Home] = {}
+        self.homes: dict[str, SiteFolder] = {}
         network.create(
             self._study, "rehearsal", "analyst", f"{host}:{free_port()}" if transport == "nvflare" else None
         )
@@ -47,14 +47,14 @@ class Rehearsal:
         _append(self.federation, "wait = 120")
         for name, frame in rows.items():
             frame.write_parquet(data := folder / f"{name}.parquet")
-            home = self.homes[name] = Home.create(folder / name, name, data, frame.columns)
-            _append(home.config, policy)
-            _append(self._study / "network.toml", f'{name} = "{home.key().public}"')
+            site_folder = self.homes[name] = SiteFolder.create(folder / name, name, data, frame.columns)
+            _append(site_folder.config, policy)
+            _append(self._study / "network.toml", f'{name} = "{site_folder.key().public}"')
         network.provision(self._study / "network.toml")
-        for name, home in self.homes.items():
-            shutil.move(self._study / "kits" / name, home.kit())
-            with home.log() as log:
-                approvals.trust(log, approvals.offered_roster(home))
+        for name, site_folder in self.homes.items():
+            shutil.move(self._study / "kits" / name, site_folder.kit())
+            with site_folder.log() as log:
+                approvals.trust(log, approvals.offered_roster(site_folder))
 
     def __enter__(self) -> Self:
         for name in ["server"] * (self._transport == "nvflare") + list(self.homes):

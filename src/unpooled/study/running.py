@@ -168,8 +168,8 @@ def _check_blind(plan: Plan, scope: Scope) -> None:
     outcomes = columns_in(*(parse_variable(each, "outcome") for each in plan.outcomes))
     if read := [
         name
-        for name in columns_in(scope.sample.where)
-        if name in outcomes and name not in scope.sample.columns
+        for name in columns_in(scope.row_filter.where)
+        if name in outcomes and name not in scope.row_filter.columns
     ]:
         raise InputError(
             f"A design-only run reads no outcome, but where uses {listing(read)}. Eligibility should be "

@@ -44,8 +44,8 @@ def _sizes(queries: Round, answers: list[Any], sites: int) -> tuple[int, int]:
     """The bytes of numbers and names that would leave all sites, and the most that would leave one."""
     total, from_all, from_one = 0, 0, {"": 0}
     for query, answer in zip(queries, answers, strict=True):
-        only, sizes = query.sample.only, list(parts(answer))
-        asked = sites - len(query.sample.without) if only is None else len(only)
+        only, sizes = query.row_filter.only, list(parts(answer))
+        asked = sites - len(query.row_filter.without) if only is None else len(only)
         total += sum(size * (asked if senders is None else senders) for size, senders in sizes)
         reply = sum(size for size, _ in sizes)
         from_all += reply if only is None else 0

@@ -16,7 +16,8 @@ from unpooled.engine.rounds import Query
 from unpooled.engine.shapes import Shape
 from unpooled.errors import TransportError
 from unpooled.privacy.keys import PrivateKey, is_signed
-from unpooled.queries.scope import QUERIES, Scope
+from unpooled.queries.closed_list import QUERIES
+from unpooled.queries.scope import Scope
 from unpooled.transports.carrier import MAX_MESSAGE
 
 # A site of format 1 would ignore a field that it does not know. Its messages still read.

@@ -116,7 +116,7 @@ class Remote:
             if _replays(analysis(), run, rounds, scope):
                 journal.claim(run, key)
                 return
-            if (older.sample, older.privacy) == (scope.sample, scope.privacy) and rounds[1:]:
+            if (older.row_filter, older.privacy) == (scope.row_filter, scope.privacy) and rounds[1:]:
                 alike_began = run.started
         if not alike_began:
             return

@@ -22,7 +22,7 @@ def contribute(
     keys: Mapping[str, str],
 ) -> Reply:
     """Each answer ends in one more number, which counts the sites whose sums did not fit the ring."""
-    samples = [query.sample for query in request.queries if query.sample.covers(site)]
+    samples = [query.row_filter for query in request.queries if query.row_filter.covers(site)]
     parts = []
     for _, numbers in answers:
         fits = np.abs(numbers) < ring.LIMIT
@@ -33,7 +33,7 @@ def contribute(
             f"The reply would be over the limit of {MAX_MESSAGE >> 20} MiB. Use fewer terms."
         )
     peers = {
-        keys[peer]: np.repeat(np.array([sample.covers(peer) for sample in samples], bool), lengths)
+        keys[peer]: np.repeat(np.array([row_filter.covers(peer) for row_filter in samples], bool), lengths)
         for peer in request.scope.roster
         if peer != site
     }
@@ -44,7 +44,7 @@ def contribute(
 def totals(request: Request, replies: Mapping[str, Reply]) -> list[Split]:
     """All of the sites or no total: one missing reply leaves its masks in every number."""
     try:
-        covered = {site: [query.sample.covers(site) for query in request.queries] for site in replies}
+        covered = {site: [query.row_filter.covers(site) for query in request.queries] for site in replies}
         own = {site: iter(reply.shapes) for site, reply in replies.items()}
         shapes = [
             unite([next(own[site]) for site in request.scope.roster if covered[site][place]])

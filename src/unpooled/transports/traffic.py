@@ -66,7 +66,7 @@ class Traffic:
             self.outputs[query.releases.words] += 1
             named, chosen = (
                 self.named.setdefault(query.releases.words, set()),
-                query.sample.only or query.sample.without,
+                query.row_filter.only or query.row_filter.without,
             )
             named.update(_own_rows(answer), chosen if len(chosen) == 1 else ())
             named.update(*(part.own for part in contents(query) if isinstance(part, Groups)))

@@ -7,14 +7,14 @@ import numpy as np
 from unpooled.disclosure.cells import has_small, small
 from unpooled.disclosure.curves import Group
 from unpooled.disclosure.totals import FewEvents
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.effects.survival.hazards import CensoringFit
 from unpooled.errors import DataError
 from unpooled.estimation.estimates import Estimates, HasEstimates
 from unpooled.estimation.follow_up import Timing
 from unpooled.estimation.time_grids import thinned
 from unpooled.formula.values import Codes
-from unpooled.queries.survival.follow_up import Axis
+from unpooled.queries.survival.follow_up import TimeGrid
 from unpooled.queries.survival.life_tables import ENTERED, EVENTS, LifeTable
 
 # Each point of a curve has its own stacked sandwich, so there can't be one for every event.
@@ -30,7 +30,7 @@ class Timeline:
 
     timing: Timing
     horizon: float | None
-    axis: Axis
+    grid: TimeGrid
     table: LifeTable
     stops: Codes
     censoring: CensoringFit | None = None
@@ -47,43 +47,47 @@ class AdjustedCurve(HasEstimates):
     times: list[float]
 
 
-def shown_slots(cohort: Cohort, line: Timeline, table: LifeTable, arm: int) -> Codes:
+def shown_slots(prepared: Prepared, line: Timeline, table: LifeTable, arm: int) -> Codes:
     """The slots at which an arm's curve may be shown. The horizon must be one."""
-    axis, timing, least = line.axis, line.timing, cohort.flow.counts.min_cell
-    group, label = Group.of(table, arm, least), cohort.plan.arm_labels[arm]
-    followed = table.exposure[arm] > 0.5 if axis.exact else group.followed
-    horizon = np.searchsorted(axis.ends, [line.horizon] if line.horizon else [])
+    grid, timing, least = line.grid, line.timing, prepared.attrition.counts.min_cell
+    group, label = Group.of(table, arm, least), prepared.plan.arm_labels[arm]
+    followed = table.person_time[arm] > 0.5 if grid.exact else group.followed
+    horizon = np.searchsorted(grid.ends, [line.horizon] if line.horizon else [])
     if not followed[horizon].all():
         raise DataError(
             f"Too few {label} rows are followed to the horizon, {line.horizon:g}. Choose an earlier one."
         )
     if has_small(group.counts[EVENTS].cumsum()[[*horizon, -1]], least):
-        when, cure = " by the horizon" if line.horizon else "", " Lower trim." if cohort.plan.trim else ""
+        when, cure = " by the horizon" if line.horizon else "", " Lower trim." if prepared.plan.trim else ""
         raise FewEvents(
             f"The {label} arm has too few events{when} for the sites' rule min_cell: {least} rows.{cure}"
         )
-    if axis.exact:
+    if grid.exact:
         return np.union1d(thinned(np.flatnonzero(followed), _POINTS), horizon)
     if timing.asked:
-        return group.granted([*horizon, *np.searchsorted(axis.ends, timing.asked)])
+        return group.granted([*horizon, *np.searchsorted(grid.ends, timing.asked)])
     return group.points(min(timing.most, _POINTS), horizon)
 
 
 def curve_of(
-    cohort: Cohort, line: Timeline, kept: LifeTable | None, arm: int, survival: Estimates
+    prepared: Prepared, line: Timeline, kept: LifeTable | None, arm: int, survival: Estimates
 ) -> AdjustedCurve:
     """`survival` is named by the stops after the first. `kept` counts the rows that trimming leaves."""
-    axis, table, least = line.axis, kept or line.table, cohort.flow.counts.min_cell
-    group, slots = Group.of(table, arm, least), shown_slots(cohort, line, table, arm)
+    grid, table, least = line.grid, kept or line.table, prepared.attrition.counts.min_cell
+    group, intervals = Group.of(table, arm, least), shown_slots(prepared, line, table, arm)
     if kept:
         # The stops were chosen before the weights were known, so the rows that are kept may allow fewer.
         stops = line.stops if line.horizon else line.stops[1:]
-        slots = np.unique(stops[table.exposure[arm, stops] > 0.5]) if axis.exact else group.granted(stops)
+        intervals = (
+            np.unique(stops[table.person_time[arm, stops] > 0.5]) if grid.exact else group.granted(stops)
+        )
     size = group.counts[:ENTERED].sum()
-    at_risk = np.r_[size, table.exposure[arm, slots]].round() if axis.exact else group.counted(slots)
+    at_risk = (
+        np.r_[size, table.person_time[arm, intervals]].round() if grid.exact else group.counted(intervals)
+    )
     if small(
-        round(cohort.arms[arm] - size), least
+        round(prepared.arms[arm] - size), least
     ):  # Beside the arm's size, these would count a few trimmed rows.
         at_risk = np.full(len(at_risk), np.nan)
-    times = axis.ends[slots].tolist()
+    times = grid.ends[intervals].tolist()
     return AdjustedCurve(survival.take(times), at_risk.tolist(), times)

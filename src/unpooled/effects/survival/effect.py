@@ -10,10 +10,10 @@ from msgspec import structs
 
 from unpooled.effects import federated
 from unpooled.effects.findings import Findings
-from unpooled.effects.fits import Crossed, Fits
+from unpooled.effects.fits import CrossFitted, Fits
 from unpooled.effects.groups import Roster
 from unpooled.effects.pipeline import Pipeline, looking_closer
-from unpooled.effects.prepared import Cohort, assemble
+from unpooled.effects.prepared import Prepared, assemble
 from unpooled.effects.site_test import SiteTest, judge
 from unpooled.effects.survival.curves import Timeline, shown_slots
 from unpooled.effects.survival.estimates import WeightedTimes
@@ -21,7 +21,7 @@ from unpooled.effects.survival.hazards import by_arm, fit_censoring, fit_events
 from unpooled.engine.rounds import Analysis, ask, attempt, done, together
 from unpooled.errors import ConvergenceError, InputError
 from unpooled.estimation.follow_up import (
-    Survey,
+    FollowUpSummary,
     TimePlan,
     checked_time,
     event_axis,
@@ -77,9 +77,9 @@ class SurvivalPlan(Pipeline, TimePlan):
             f"The effect of {self.treatment} on {self.event} by {self.time}, with the model "
             f"{self.propensity_formula}"
         )
-        weighted, own = scope.sample, timing.sample(self.censoring_terms, [], None, self.imputes)
+        weighted, own = scope.row_filter, timing.row_filter(self.censoring_terms, [], None, self.imputes)
         needed = {name for each in (weighted, own) for name in each.columns if name not in each.optional}
-        sample = structs.replace(
+        row_filter = structs.replace(
             weighted,
             columns=tuple(dict.fromkeys(weighted.columns + own.columns)),
             cells=tuple(dict.fromkeys(weighted.cells + own.cells)),
@@ -89,7 +89,7 @@ class SurvivalPlan(Pipeline, TimePlan):
         )
         terms = (*scope.terms, *own.cells, *timing.terms, call("not", timing.follow_up.event))
         allowed = tuple(dict.fromkeys(scope.kinds + kinds(WEIGHTED)))
-        return structs.replace(scope, sample=sample, terms=terms, kinds=allowed)
+        return structs.replace(scope, row_filter=row_filter, terms=terms, kinds=allowed)
 
     @property
     def imputing(self) -> Imputing:
@@ -98,19 +98,23 @@ class SurvivalPlan(Pipeline, TimePlan):
         return replace(super().imputing, terms=terms, outcomes=(follow_up.event,), time=follow_up.time)
 
     def compare(self, scope: Scope) -> Analysis[Findings]:
-        sample, timing = scope.sample, self.timing
-        cohort, agreed, (times, events), unit = yield from together(
+        row_filter, timing = scope.row_filter, self.timing
+        prepared, agreed, (times, events), unit = yield from together(
             assemble(self, scope),
-            agree(sample, variables_in(self.censoring_terms)),
-            gather(moments_of(sample, each) for each in timing.terms),
-            unit_of(sample, timing.follow_up),
+            agree(row_filter, variables_in(self.censoring_terms)),
+            gather(moments_of(row_filter, each) for each in timing.terms),
+            unit_of(row_filter, timing.follow_up),
         )
-        survey = Survey(sample, cohort.flow, times, round(events.total), unit).checked(timing)
+        summary = FollowUpSummary(row_filter, prepared.attrition, times, round(events.total), unit).checked(
+            timing
+        )
         censoring = None
         if self.censoring:
             whole = design_of(self.censoring_terms, agreed)
             censoring = Design(whole.terms[1:], whole.centres[1:])
-        return (yield from looking_closer(federated.analyse(cohort, _TimeOutcome(self, survey, censoring))))
+        return (
+            yield from looking_closer(federated.analyse(prepared, _TimeOutcome(self, summary, censoring)))
+        )
 
 
 @dataclass(frozen=True)
@@ -118,64 +122,66 @@ class _TimeOutcome:
     """Once `fitted`, it has its `timeline`, and the `hazards` of the test of sites if one can be made."""
 
     plan: SurvivalPlan
-    survey: Survey
+    summary: FollowUpSummary
     censoring: Design | None
     timeline: Timeline | None = None
     hazards: HazardModel | None = None
 
-    def fitted(self, cohort: Cohort) -> Analysis["_TimeOutcome"]:
+    def fitted(self, prepared: Prepared) -> Analysis["_TimeOutcome"]:
         timeline, hazards = yield from together(
-            self._timeline(cohort),
-            attempt(fit_events(cohort, self.survey, self.plan.timing), ConvergenceError)
-            if _can_test(cohort)
+            self._timeline(prepared),
+            attempt(fit_events(prepared, self.summary, self.plan.timing), ConvergenceError)
+            if _can_test(prepared)
             else done(None),
         )
         return replace(self, timeline=timeline, hazards=hazards if isinstance(hazards, HazardModel) else None)
 
-    def comparison(self, cohort: Cohort, models: Crossed) -> WeightedTimes:
+    def comparison(self, prepared: Prepared, models: CrossFitted) -> WeightedTimes:
         assert self.timeline is not None
-        return WeightedTimes(cohort, models[0], self.timeline)
+        return WeightedTimes(prepared, models[0], self.timeline)
 
-    def test_sites(self, cohort: Cohort, roster: Roster, folds: Sequence[Fits]) -> Analysis[SiteTest | None]:
+    def test_sites(
+        self, prepared: Prepared, roster: Roster, folds: Sequence[Fits]
+    ) -> Analysis[SiteTest | None]:
         """The test on martingale residuals. A difference in those is on no scale that a reader could use."""
         if self.hazards is None or (propensity := folds[0].aggregated) is None:
             return None
         sums, pairs = yield from together(
-            ask(SiteHazards(cohort.sample, propensity, cohort.plan.arm, self.hazards)),
+            ask(SiteHazards(prepared.row_filter, propensity, prepared.plan.arm, self.hazards)),
             ask(HazardPairs(roster.samples[-1], self.hazards)) if roster.other_sites > 1 else done(None),
         )
         test = judge(roster, sums, pairs)
         return test and replace(test, external=None)
 
-    def _timeline(self, cohort: Cohort) -> Analysis[Timeline]:
-        timing, horizon, survey = self.plan.timing, self.plan.horizon, self.survey
+    def _timeline(self, prepared: Prepared) -> Analysis[Timeline]:
+        timing, horizon, summary = self.plan.timing, self.plan.horizon, self.summary
         follow_up = timing.follow_up
-        if is_exact(survey, timing) and self.censoring is None:
-            axis, *_ = yield from event_axis(survey, follow_up)
-            axis = axis if horizon is None else axis.through(horizon)
+        if is_exact(summary, timing) and self.censoring is None:
+            grid, *_ = yield from event_axis(summary, follow_up)
+            grid = grid if horizon is None else grid.through(horizon)
         else:
             fixed = [*timing.asked, *filter(None, [horizon])]
-            axis, *_ = yield from shared_grid(survey, follow_up, fixed, len(cohort.arms))
-        table = yield from ask(TimeCounts(cohort.sample, follow_up, axis, by_arm(cohort.plan.arm)))
-        line = Timeline(timing, horizon, axis, table, np.empty(0, np.intp))
+            grid, *_ = yield from shared_grid(summary, follow_up, fixed, len(prepared.arms))
+        table = yield from ask(TimeCounts(prepared.row_filter, follow_up, grid, by_arm(prepared.plan.arm)))
+        line = Timeline(timing, horizon, grid, table, np.empty(0, np.intp))
         shown = np.unique(
-            np.concatenate([shown_slots(cohort, line, table, arm) for arm in range(len(cohort.arms))])
+            np.concatenate([shown_slots(prepared, line, table, arm) for arm in range(len(prepared.arms))])
         )
-        line = replace(line, stops=np.r_[np.searchsorted(axis.ends, horizon or 0), shown].astype(np.intp))
+        line = replace(line, stops=np.r_[np.searchsorted(grid.ends, horizon or 0), shown].astype(np.intp))
         if self.censoring is None:
             return line
-        fit = yield from fit_censoring(cohort, follow_up, self.censoring, axis, table)
+        fit = yield from fit_censoring(prepared, follow_up, self.censoring, grid, table)
         if fit is None:
-            cohort.notes.append(
+            prepared.notes.append(
                 "No row is censored before the last events, so none needs a weight for censoring."
             )
         return replace(line, censoring=fit)
 
 
-def _can_test(cohort: Cohort) -> bool:
-    plan, counts = cohort.plan, cohort.flow.counts
+def _can_test(prepared: Prepared) -> bool:
+    plan, counts = prepared.plan, prepared.attrition.counts
     # A term for each site leaves nothing to test. Sites that a policy leaves unnamed share one.
-    factors = [factor for term in cohort.propensity_design.terms for factor in term]
+    factors = [factor for term in prepared.propensity_design.terms for factor in term]
     named = any(is_site(each) and RARE not in each.levels for each in factors)
     comparable = counts.sites > (1 if counts.within else 2)
     return comparable and plan.site_effects != "none" and plan.propensity is None and not named

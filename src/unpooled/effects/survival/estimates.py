@@ -13,7 +13,7 @@ from unpooled.effects.findings import Subgroups
 from unpooled.effects.fits import Models
 from unpooled.effects.nuisance import Fitted
 from unpooled.effects.overlap import weighted_rows
-from unpooled.effects.prepared import Cohort
+from unpooled.effects.prepared import Prepared
 from unpooled.effects.subgroups import factor_of, large_enough
 from unpooled.effects.survival.curves import AdjustedCurve, Timeline, curve_of
 from unpooled.engine.rounds import Analysis, ask, done, drive, together
@@ -27,13 +27,13 @@ from unpooled.numerics.clusters import FEWEST_CLUSTERS, effective_clusters, satt
 from unpooled.numerics.linalg import inverse
 from unpooled.numerics.newton import EXACT, Point, newton
 from unpooled.queries.survival import weighted_times
-from unpooled.queries.survival.follow_up import Axis
+from unpooled.queries.survival.follow_up import TimeGrid
 from unpooled.queries.survival.life_tables import EVENTS
 from unpooled.queries.survival.partial_likelihood import RiskSums, Steps
 from unpooled.queries.survival.weighted_times import (
     Readout,
+    WeightedJacobian,
     WeightedMeat,
-    WeightedSlopes,
     WeightedTable,
     kept_home,
 )
@@ -75,15 +75,15 @@ class WeightedTimes:
     influence.
     """
 
-    cohort: Cohort
+    prepared: Prepared
     models: Models
     line: Timeline
 
     def effect(self) -> Analysis[Effect]:
-        cohort, line, arms = self.cohort, self.line, self.cohort.plan.arm_names
+        prepared, line, arms = self.prepared, self.line, self.prepared.plan.arm_names
         sums = yield from ask(weighted_times.WeightedTimes(**self._asked(None)))
         population = self._read(sums, 0, line.stops)
-        times = ["horizon", *line.axis.ends[line.stops[1:]].tolist()]
+        times = ["horizon", *line.grid.ends[line.stops[1:]].tolist()]
         names = [*product(["ratio"], arms[1:]), *product(["rmst", *times], arms)]
         found = yield from self._sandwich(names, [population], sums, None)
         # A curve's influence is that of its cumulative hazard, times minus the curve.
@@ -95,7 +95,7 @@ class WeightedTimes:
 
         curves = {
             name: curve_of(
-                cohort,
+                prepared,
                 line,
                 sums.kept,
                 arm,
@@ -105,7 +105,7 @@ class WeightedTimes:
         }
         events = round((sums.kept or line.table).counts[EVENTS].sum())
         ratios = replace(part("ratio", arms[1:]), ratio=True)
-        effect = SurvivalEffect(ratios, None, curves=curves, events=events, exact=line.axis.exact)
+        effect = SurvivalEffect(ratios, None, curves=curves, events=events, exact=line.grid.exact)
         if line.horizon is None:
             return effect
         risks, rmst = replace(part("horizon"), values=1 - part("horizon").values), part("rmst")
@@ -114,14 +114,16 @@ class WeightedTimes:
 
     def by_subgroup(self, levels: Design) -> Analysis[Subgroups]:
         """A level's events over time are asked for only once it is known to have enough of them."""
-        cohort, factor = self.cohort, factor_of(levels)
+        prepared, factor = self.prepared, factor_of(levels)
         crude, (weighted, kept) = yield from together(
-            crude_means(cohort, self.line.timing.follow_up.event, factor),
-            weighted_rows(cohort, [self.models], levels),
+            crude_means(prepared, self.line.timing.follow_up.event, factor),
+            weighted_rows(prepared, [self.models], levels),
         )
         events = np.round(crude.sizes * crude.means).min(axis=0)
-        usable = large_enough(cohort, weighted) & (events >= max(_FEWEST_EVENTS, cohort.flow.counts.min_cell))
-        places, arms = np.flatnonzero(usable).tolist(), cohort.plan.arm_names[1:]
+        usable = large_enough(prepared, weighted) & (
+            events >= max(_FEWEST_EVENTS, prepared.attrition.counts.min_cell)
+        )
+        places, arms = np.flatnonzero(usable).tolist(), prepared.plan.arm_names[1:]
         while places:
             design = structs.replace(levels, kept=tuple(places))
             sums = yield from ask(weighted_times.WeightedTimes(**self._asked(design)))
@@ -142,10 +144,10 @@ class WeightedTimes:
         """The fields that all three queries share."""
         line = self.line
         return {
-            "sample": self.cohort.sample,
+            "sample": self.prepared.row_filter,
             "follow_up": line.timing.follow_up,
-            "axis": line.axis,
-            "weigher": self.models.weigher(self.cohort),
+            "axis": line.grid,
+            "weigher": self.models.weight_model(self.prepared),
             "censoring": line.censoring.weights if line.censoring else None,
             "subgroups": subgroups,
         }
@@ -158,15 +160,15 @@ class WeightedTimes:
 
     def _read(self, sums: WeightedTable, place: int, stops: Codes) -> _Population:
         """The weighted Cox model of the arm, and the weighted Kaplan-Meier curves at the `stops`."""
-        axis, (events, exposure, at_risk) = self.line.axis, sums.totals[place].swapaxes(0, 1)
+        grid, (events, person_time, at_risk) = self.line.grid, sums.totals[place].swapaxes(0, 1)
         for arm in np.flatnonzero(events.sum(axis=1) <= 0):
-            label = self.cohort.plan.arm_labels[arm]
+            label = self.prepared.plan.arm_labels[arm]
             raise DataError(f"No event in the {label} arm carries any weight, so there is no hazard ratio.")
-        log_ratios, ratios = _hazard_ratios(axis, events, exposure, sums.ties[place])
+        log_ratios, ratios = _hazard_ratios(grid, events, person_time, sums.ties[place])
         chances = np.minimum(events / np.where(events > 0, at_risk, 1), 1)
         survival, spared = np.cumprod(1 - chances, axis=1), at_risk - events
         jump = 1 / np.where(spared > 1e-9 * at_risk.max(), spared, np.inf)
-        widths = _widths(axis, self.line.stops[0])
+        widths = _widths(grid, self.line.stops[0])
         area = np.cumsum((survival * widths[1:])[:, ::-1], axis=1)[:, ::-1]
         readout = Readout(ratios, np.stack([jump, jump * chances], axis=1), -area, stops)
         if not len(stops):
@@ -180,25 +182,25 @@ class WeightedTimes:
         sums: WeightedTable,
         subgroups: Design | None,
     ) -> Analysis[Estimates]:
-        cohort, models, censoring = self.cohort, self.models, self.line.censoring
+        prepared, models, censoring = self.prepared, self.models, self.line.censoring
         readouts, values = (
             tuple(each.readout for each in populations),
             np.concatenate([each.values for each in populations]),
         )
         asked: dict[str, Any] = self._asked(subgroups) | {"readouts": readouts}
-        slopes = yield from ask(WeightedSlopes(**asked))
+        slopes = yield from ask(WeightedJacobian(**asked))
         censored = None
         if censoring is not None and sums.slopes is not None:
-            by_column, by_slot = zip(*map(censoring.toward, readouts, sums.slopes), strict=True)
-            censored = np.concatenate(by_column), np.concatenate(by_slot)
+            by_column, by_interval = zip(*map(censoring.bread_gradient, readouts, sums.slopes), strict=True)
+            censored = np.concatenate(by_column), np.concatenate(by_interval)
         query = WeightedMeat(
             **asked,
-            toward=models.toward(np.eye(len(values)), slopes),
-            home_bread=_home_bread(cohort, models),
+            bread_gradient=models.bread_gradient(np.eye(len(values)), slopes),
+            home_bread=_home_bread(prepared, models),
             censored=censored,
             totals=sums.weights,
-            leave_out=not (cohort.plan.is_plain or cohort.plan.propensity),
-            cluster=cohort.cluster,
+            leave_out=not (prepared.plan.is_plain or prepared.plan.propensity),
+            cluster=prepared.cluster,
         )
         meat = (yield from ask(query)).in_full(query.joint)
         if meat.left_out is None:
@@ -206,34 +208,40 @@ class WeightedTimes:
         # Every estimate compares arms, so the one with the fewest clusters sets the correction.
         effective = effective_clusters(*meat.left_out.shares).reshape(sums.weights.shape)
         if subgroups is None and effective.min() < FEWEST_CLUSTERS:
-            cure = "" if cohort.plan.cluster else " With site_effects='none', rows are the units."
+            cure = "" if prepared.plan.cluster else " With site_effects='none', rows are the units."
             raise DataError(f"An arm has only one cluster, so its error can't be estimated.{cure}")
         df = [satterthwaite(1 / each, np.maximum(each - 1, 1), meat.left_out.clusters) for each in effective]
         each_has = len(values) // len(populations)
         found = sandwich(
-            names, values, meat, cluster=cohort.plan.cluster, effective=effective.min(axis=1).repeat(each_has)
+            names,
+            values,
+            meat,
+            cluster=prepared.plan.cluster,
+            effective=effective.min(axis=1).repeat(each_has),
         )
         return replace(found, df=np.repeat(df, each_has))
 
 
-def _home_bread(cohort: Cohort, models: Models) -> Floats | None:
+def _home_bread(prepared: Prepared, models: Models) -> Floats | None:
     """The inverse information of the coefficients whose Jacobian stays at their site."""
-    home, local = kept_home(models.weigher(cohort)), models.local
-    if not home.any() or not isinstance(local, Fitted) or local.bread is None:
+    site_folder, local = kept_home(models.weight_model(prepared)), models.local
+    if not site_folder.any() or not isinstance(local, Fitted) or local.bread is None:
         return None
-    return local.bread(np.eye(len(home))[:, home])[home]
+    return local.bread(np.eye(len(site_folder))[:, site_folder])[site_folder]
 
 
-def _hazard_ratios(axis: Axis, events: Floats, exposure: Floats, ties: Floats) -> tuple[Floats, Floats]:
+def _hazard_ratios(
+    grid: TimeGrid, events: Floats, person_time: Floats, ties: Floats
+) -> tuple[Floats, Floats]:
     """The weighted Cox model of the arm alone, which the totals by arm and slot settle without another round.
 
     It gives the log hazard ratios, and their table for a `Readout`.
     """
-    steps, columns = Steps(axis, ties, True), np.eye(len(events))[1:]
+    steps, columns = Steps(grid, ties, True), np.eye(len(events))[1:]
 
     def evaluate(theta: Floats, _: bool) -> Analysis[Point]:
         risks = np.vstack([np.ones(len(events)), columns]) * np.exp(theta @ columns)
-        at_risk, tied = risks @ exposure, risks @ events[:, steps.tied]
+        at_risk, tied = risks @ person_time, risks @ events[:, steps.tied]
         jumps = steps.jumps(events.sum(axis=0), at_risk[0], tied[0])
         hazard = steps.hazard(jumps)
         expected = np.diag(at_risk[1:] @ hazard.rates - tied[1:] @ hazard.spared)
@@ -256,11 +264,11 @@ def _hazard_ratios(axis: Axis, events: Floats, exposure: Floats, ties: Floats) -
     return fit.coefficients, inverse(fit.point.information) @ np.array(tables)
 
 
-def _widths(axis: Axis, horizon: int) -> Floats:
+def _widths(grid: TimeGrid, horizon: int) -> Floats:
     """The time for which survival at 0, and at each slot's end, counts toward the restricted mean."""
-    spans = np.diff(axis.ends, prepend=0) * (np.arange(len(axis)) <= horizon)
+    spans = np.diff(grid.ends, prepend=0) * (np.arange(len(grid)) <= horizon)
     # Inside an interval survival falls steadily, or by a step at each whole unit.
-    starts, ends = axis.spans
-    falls = axis.ends if axis.exact else (starts + ends + bool(axis.unit)) / 2 * (axis.unit or 1)
-    late = np.clip(axis.ends - falls, 0, spans)
+    starts, ends = grid.spans
+    falls = grid.ends if grid.exact else (starts + ends + bool(grid.unit)) / 2 * (grid.unit or 1)
+    late = np.clip(grid.ends - falls, 0, spans)
     return np.asarray(np.r_[spans - late, 0] + np.r_[0, late])

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from unpooled.effects.prepared import Cohort
-from unpooled.engine.rounds import Analysis, Sample
+from unpooled.effects.prepared import Prepared
+from unpooled.engine.rounds import Analysis, RowFilter
 from unpooled.errors import ConvergenceError
-from unpooled.estimation.follow_up import Survey, Timing, risk_axis
+from unpooled.estimation.follow_up import FollowUpSummary, Timing, risk_grid
 from unpooled.formula.expressions import SITE, Expression, call, count_arms
 from unpooled.formula.factors import Categorical
 from unpooled.formula.matrices import Design
 from unpooled.formula.values import Floats
 from unpooled.numerics.linalg import solve
 from unpooled.numerics.newton import NUISANCE, Solution
-from unpooled.queries.survival.follow_up import Axis, FollowUp
+from unpooled.queries.survival.follow_up import FollowUp, TimeGrid
 from unpooled.queries.survival.life_tables import CENSORED, EVENTS, LifeTable
 from unpooled.queries.survival.partial_likelihood import RiskSums, Steps
 from unpooled.queries.survival.weighted_times import Censoring, HazardModel, Readout, in_order
@@ -29,25 +29,25 @@ def by_arm(arm: Expression) -> Design:
 
 
 def _fit(
-    sample: Sample, follow_up: FollowUp, design: Design, axis: Axis, counts: Floats
+    row_filter: RowFilter, follow_up: FollowUp, design: Design, grid: TimeGrid, counts: Floats
 ) -> Analysis[tuple[HazardModel, Solution, RiskSums]]:
-    likelihood = AcrossSites(sample, follow_up, design, axis, Steps(axis, counts, False))
+    likelihood = AcrossSites(row_filter, follow_up, design, grid, Steps(grid, counts, False))
     fit = yield from maximise(likelihood, round(counts.sum()), NUISANCE)
     if fit.status == "stalled" or likelihood.best is None:
         raise ConvergenceError(
             f"The Cox model of {str(follow_up.event)!r} did not converge. Use fewer terms."
         )
     _, theta, sums = likelihood.best
-    return HazardModel(follow_up, axis, design, theta, likelihood.steps.forecast(sums, 0 * theta)), fit, sums
+    return HazardModel(follow_up, grid, design, theta, likelihood.steps.forecast(sums, 0 * theta)), fit, sums
 
 
-def fit_events(cohort: Cohort, survey: Survey, timing: Timing) -> Analysis[HazardModel]:
-    covariates = cohort.propensity_design.without(frozenset([SITE]))
+def fit_events(prepared: Prepared, summary: FollowUpSummary, timing: Timing) -> Analysis[HazardModel]:
+    covariates = prepared.propensity_design.without(frozenset([SITE]))
     design = replace(covariates, kept=(covariates.kept or ())[1:])
-    follow_up = replace(timing.follow_up, strata=by_arm(cohort.plan.arm))
+    follow_up = replace(timing.follow_up, strata=by_arm(prepared.plan.arm))
     coarse = Timing(timing.time, timing.event, None, _TEST_INTERVALS)
-    axis, counts, _ = yield from risk_axis(survey, coarse, follow_up, len(cohort.arms))
-    return (yield from _fit(cohort.sample, follow_up, design, axis, counts))[0]
+    grid, counts, _ = yield from risk_grid(summary, coarse, follow_up, len(prepared.arms))
+    return (yield from _fit(prepared.row_filter, follow_up, design, grid, counts))[0]
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,12 @@ class CensoringFit:
     fit: Solution
     sums: RiskSums
 
-    def toward(self, readout: Readout, slopes: Floats) -> tuple[Floats, Floats]:
+    def bread_gradient(self, readout: Readout, slopes: Floats) -> tuple[Floats, Floats]:
         """How a row's residuals move the estimates: in proportion to its columns, and slot by slot."""
         model, baseline = self.weights.model, self.weights.baseline
         in_columns, in_rates = [], []
         for arm, only in enumerate(np.eye(len(baseline))[:, :, None]):
-            later = np.tri(baseline.shape[1], len(model.axis) // len(baseline), -1)
+            later = np.tri(baseline.shape[1], len(model.grid) // len(baseline), -1)
             parts = np.concatenate(
                 [slopes[arm, :, :, 1:] * baseline[arm][:, None], slopes[arm, :, :, :1] * later], axis=2
             )
@@ -77,21 +77,23 @@ class CensoringFit:
 
 
 def fit_censoring(
-    cohort: Cohort, follow_up: FollowUp, design: Design, axis: Axis, table: LifeTable
+    prepared: Prepared, follow_up: FollowUp, design: Design, grid: TimeGrid, table: LifeTable
 ) -> Analysis[CensoringFit | None]:
     """Only censorings before the last slot with events can matter, and that leaves out a study's close."""
     size = int(np.flatnonzero(table.counts[EVENTS].sum(axis=0))[-1])
     counts = table.counts[CENSORED, :, :size]
     if not counts.any():
         return None
-    censored = FollowUp(follow_up.time, call("not", follow_up.event), strata=by_arm(cohort.plan.arm))
+    censored = FollowUp(follow_up.time, call("not", follow_up.event), strata=by_arm(prepared.plan.arm))
     # Censorings keep to no unit, so the clock's ticks become times.
-    clock = None if axis.clock is None else axis.clock * np.array([[axis.unit or 1], [1]])
-    arms = len(cohort.arms)
-    by_stratum = Axis(np.tile(axis.ends[:size], arms), np.repeat(np.arange(arms), size), False, clock=clock)
-    model, fit, sums = yield from _fit(cohort.sample, censored, design, by_stratum, counts.ravel())
-    earlier = np.tri(len(axis), size, -1).T
-    average = counts / np.maximum(table.exposure[:, :size], 1e-9)
+    clock = None if grid.clock is None else grid.clock * np.array([[grid.unit or 1], [1]])
+    arms = len(prepared.arms)
+    by_stratum = TimeGrid(
+        np.tile(grid.ends[:size], arms), np.repeat(np.arange(arms), size), False, clock=clock
+    )
+    model, fit, sums = yield from _fit(prepared.row_filter, censored, design, by_stratum, counts.ravel())
+    earlier = np.tri(len(grid), size, -1).T
+    average = counts / np.maximum(table.person_time[:, :size], 1e-9)
     return CensoringFit(
         Censoring(model, model.rates.reshape(arms, -1) @ earlier, average @ earlier), fit, sums
     )

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from unpooled.engine.encoding import tag_of
-from unpooled.engine.rounds import Analysis, Query, Round, Sample, ask, relayed, together
+from unpooled.engine.rounds import Analysis, Query, Round, RowFilter, ask, relayed, together
 from unpooled.estimation.attrition import take_census
 from unpooled.estimation.imputation.models import Imputing, candidates, chain_of
 from unpooled.estimation.imputation.redundancy import (
@@ -20,15 +20,15 @@ from unpooled.estimation.imputation.redundancy import (
 from unpooled.formula.expressions import columns_in
 from unpooled.formula.values import Floats
 from unpooled.numerics.steps import gather
-from unpooled.queries.imputation import Chain, Impute, ModelSums, Unknown
+from unpooled.queries.imputation import Impute, IncompleteVariable, MiceModel, ModelSums
 from unpooled.queries.scope import MAX_ROUNDS, Scope
-from unpooled.queries.setup import Census, Counts, Describe, Histogram, Powers
+from unpooled.queries.setup import CountRows, Counts, Describe, Histogram, Powers
 
 T = TypeVar("T")
 
 SWEEPS = 15
 # These see the recorded values alone, so that every imputation has the same levels, knots and scales.
-_SETUP = (Census, Describe, Histogram, Powers)
+_SETUP = (CountRows, Describe, Histogram, Powers)
 # Normal priors, as precisions: weak on slopes, and firmer on products of columns.
 _SLOPE, _PRODUCT = 1 / 2.5**2, 1.0
 # The variance of sites' intercepts has a prior worth this many sites, at this variance.
@@ -59,24 +59,28 @@ def with_imputation(scope: Scope, count: int) -> Scope:
 
 
 def impute(
-    sample: Sample, asked: Imputing, analysis: Callable[[], Analysis[T]]
+    row_filter: RowFilter, asked: Imputing, analysis: Callable[[], Analysis[T]]
 ) -> Analysis[tuple[list[T], Imputations]]:
     """The analysis's result under each imputation."""
 
     def whole() -> Analysis[tuple[list[T], Imputations]]:
-        flow, agreed = yield from together(take_census(sample, asked.counted_by), candidates(sample, asked))
-        counts = flow.counts
-        gaps = {name: round(size) for name, size in zip(sample.optional, counts.gaps, strict=True) if size}
+        attrition, agreed = yield from together(
+            take_census(row_filter, asked.counted_by), candidates(row_filter, asked)
+        )
+        counts = attrition.counts
+        gaps = {
+            name: round(size) for name, size in zip(row_filter.optional, counts.gaps, strict=True) if size
+        }
         chain = chain_of(asked, agreed, gaps, counts)
-        if not chain.unknowns:
+        if not chain.incomplete:
             return [(yield from analysis())], Imputations(0, {})
-        start = Impute(sample, 0, asked.seed, chain, np.empty((0, 0)))
+        start = Impute(row_filter, 0, asked.seed, chain, np.empty((0, 0)))
         drawn = yield from _run_chains(start, asked.count, counts)
         results = yield from gather(_under(each, analysis()) for each in drawn)
-        used = {name for each in chain.unknowns for name in columns_in(each.factor.expression)}
+        used = {name for each in chain.incomplete for name in columns_in(each.factor.expression)}
         return results, Imputations(
             asked.count,
-            {name: flow.shown(size) for name, size in gaps.items() if name in used},
+            {name: attrition.shown(size) for name, size in gaps.items() if name in used},
         )
 
     return _sharing_setup(whole())
@@ -100,9 +104,9 @@ def _run_chains(start: Impute, count: int, counts: Counts) -> Analysis[list[Impu
 def _searching(query: Impute, counts: Counts) -> Analysis[Floats]:
     """A sweep's sums, unless they show a new relation."""
     chain, first = query.chain, not len(query.sweeps)
-    if query.number or not (first or (len(query.sweeps) == SWEEPS - 1 and len(chain.unknowns) > 1)):
+    if query.number or not (first or (len(query.sweeps) == SWEEPS - 1 and len(chain.incomplete) > 1)):
         return (yield from ask(query))
-    level = replace(query, modes=np.zeros(sum(each.size for each in chain.unknowns)))
+    level = replace(query, modes=np.zeros(sum(each.size for each in chain.incomplete)))
     answers: list[Floats] = yield [query] if first else [query, level]
     found = exact_relations(chain, answers[-1], counts)
     if not first:
@@ -115,12 +119,12 @@ def _searching(query: Impute, counts: Counts) -> Analysis[Floats]:
 def _run_chain(start: Impute, counts: Counts) -> Analysis[Impute]:
     """Each round refits all of the models, by one Newton step for a category, and draws one of each."""
     chain, rng = start.chain, np.random.default_rng([start.seed, start.number])
-    modes, spreads = [np.zeros(each.size) for each in chain.unknowns], np.ones(len(chain.unknowns))
+    modes, spreads = [np.zeros(each.size) for each in chain.incomplete], np.ones(len(chain.incomplete))
     sweeps = list[Floats]()
     for _ in range(SWEEPS):
         query = replace(start, sweeps=np.array(sweeps), modes=np.concatenate(modes))
         found, drawn = chain.unpacked((yield from _searching(query, counts))), []
-        for place, (unknown, sums) in enumerate(zip(chain.unknowns, found, strict=True)):
+        for place, (unknown, sums) in enumerate(zip(chain.incomplete, found, strict=True)):
             sites = np.tile(_is_site(chain, unknown), unknown.width)
             slopes = np.where(unknown.pairs.all(axis=0), _PRODUCT, _SLOPE)
             precisions = np.where(sites, 1 / spreads[place], np.tile(slopes, unknown.width))
@@ -132,12 +136,12 @@ def _run_chain(start: Impute, counts: Counts) -> Analysis[Impute]:
     return replace(start, sweeps=np.array(sweeps))
 
 
-def _is_site(chain: Chain, unknown: Unknown) -> np.ndarray:
+def _is_site(chain: MiceModel, unknown: IncompleteVariable) -> np.ndarray:
     return np.asarray((unknown.pairs[1] >= chain.known.width) & (unknown.pairs[1] < chain.starts[0]))
 
 
 def _posterior(
-    unknown: Unknown, sums: ModelSums, mode: Floats, precisions: Floats, rng: np.random.Generator
+    unknown: IncompleteVariable, sums: ModelSums, mode: Floats, precisions: Floats, rng: np.random.Generator
 ) -> tuple[Floats, Floats, float]:
     """The model's new mode, a draw from about it, and a draw of its residual deviation."""
     n, squares, score, information = sums
@@ -157,10 +161,10 @@ def _under(imputation: Impute, analysis: Analysis[T]) -> Analysis[T]:
         filled = [
             each
             if isinstance(each, _SETUP)
-            else replace(each, sample=replace(each.sample, imputation=imputation.number))
+            else replace(each, row_filter=replace(each.row_filter, imputation=imputation.number))
             for each in queries
         ]
-        needed = any(each.sample.imputation is not None for each in filled)
+        needed = any(each.row_filter.imputation is not None for each in filled)
         answers: list[Any] = yield [*[imputation] * needed, *filled]
         return answers[needed:]
 

@@ -7,9 +7,9 @@ from itertools import product
 import numpy as np
 
 from unpooled.disclosure.cells import sites_apart
-from unpooled.engine.rounds import Analysis, Sample
+from unpooled.engine.rounds import Analysis, RowFilter
 from unpooled.errors import DataError, InputError
-from unpooled.estimation.setup import Agreed, agree
+from unpooled.estimation.setup import EncodedTerm, agree
 from unpooled.formula.expressions import (
     REQUIREMENTS,
     SITE,
@@ -24,7 +24,7 @@ from unpooled.formula.expressions import (
 from unpooled.formula.factors import Categorical, Numeric, Polynomial
 from unpooled.formula.formulas import Terms, Variable, variables_in
 from unpooled.formula.matrices import Design, Groups
-from unpooled.queries.imputation import Chain, Unknown
+from unpooled.queries.imputation import IncompleteVariable, MiceModel
 from unpooled.queries.setup import Counts
 
 MAX_COEFFICIENTS = 600
@@ -62,7 +62,7 @@ def _cores(expression: Expression) -> Iterator[Expression]:
             yield from _cores(argument)
 
 
-def _follows(expression: Expression, bare: Mapping[str, Agreed]) -> bool:
+def _follows(expression: Expression, bare: Mapping[str, EncodedTerm]) -> bool:
     """Whether it can be worked out from columns that are in the model as they stand, whatever is drawn for
     them.
     """
@@ -82,7 +82,7 @@ def _follows(expression: Expression, bare: Mapping[str, Agreed]) -> bool:
     )
 
 
-def candidates(sample: Sample, asked: Imputing) -> Analysis[dict[Expression, Agreed]]:
+def candidates(row_filter: RowFilter, asked: Imputing) -> Analysis[dict[Expression, EncodedTerm]]:
     """The outcomes, the arm and the covariates, each as a plain number or a category."""
     given = [*asked.outcomes, *(each for each in (asked.arm, asked.time) if each is not None)]
     numbers = [
@@ -91,7 +91,7 @@ def candidates(sample: Sample, asked: Imputing) -> Analysis[dict[Expression, Agr
     cores = dict.fromkeys(
         [*numbers, *(core for each in variables_in(asked.terms) for core in _cores(each.expression))]
     )
-    agreed = yield from agree(sample, [Variable(str(core), core) for core in cores])
+    agreed = yield from agree(row_filter, [Variable(str(core), core) for core in cores])
     return {variable.expression: found for variable, found in agreed.items()}
 
 
@@ -112,8 +112,8 @@ def _groups(counts: Counts, width: int) -> Groups:
 
 
 def chain_of(
-    asked: Imputing, agreed: Mapping[Expression, Agreed], gaps: Mapping[str, int], counts: Counts
-) -> Chain:
+    asked: Imputing, agreed: Mapping[Expression, EncodedTerm], gaps: Mapping[str, int], counts: Counts
+) -> MiceModel:
     """`gaps` counts the missing values of each column that has any. Those with the fewest are drawn first."""
     covariates = {core for each in variables_in(asked.terms) for core in _cores(each.expression)}
     bare = {each.name: agreed[each] for each in covariates if isinstance(each, Column)}
@@ -133,7 +133,7 @@ def chain_of(
         place for each in known if each not in covariates and each != asked.arm for place in places[each]
     ]
 
-    def model(target: Expression) -> Unknown:
+    def model(target: Expression) -> IncompleteVariable:
         # Two functions of one column are missing together, so the later follows the earlier.
         twins = [
             each for each in unknown[unknown.index(target) :] if {*columns_in(each)} & {*columns_in(target)}
@@ -153,10 +153,10 @@ def chain_of(
             pairs += product((place for place in varying if place not in arms), arms)
         return _unknown(agreed[target], np.array(list(dict.fromkeys(pairs))).T)
 
-    return Chain(design, groups, tuple(model(each) for each in unknown if agreed[each].factor.names))
+    return MiceModel(design, groups, tuple(model(each) for each in unknown if agreed[each].factor.names))
 
 
-def _standardised(known: list[Agreed], time: Agreed | None) -> Design:
+def _standardised(known: list[EncodedTerm], time: EncodedTerm | None) -> Design:
     spreads = [
         (each.moments.mean, each.moments.sd or 1.0) if each.moments and each.moments.varied else (0.0, 1.0)
         for each in known
@@ -180,7 +180,7 @@ def _standardised(known: list[Agreed], time: Agreed | None) -> Design:
     return Design(tuple(terms), centres, scales)
 
 
-def _unknown(found: Agreed, pairs: np.ndarray) -> Unknown:
+def _unknown(found: EncodedTerm, pairs: np.ndarray) -> IncompleteVariable:
     factor, moments = found.factor, found.moments
     assert isinstance(factor, Numeric | Categorical)
     if moments is not None and moments.n < 10:
@@ -193,5 +193,5 @@ def _unknown(found: Agreed, pairs: np.ndarray) -> Unknown:
             "coefficients. Merge levels, or drop terms."
         )
     if moments is None or not moments.varied:
-        return Unknown(factor, moments is not None, 0.0, 1.0, pairs)
-    return Unknown(factor, False, moments.mean, moments.sd or 1.0, pairs)
+        return IncompleteVariable(factor, moments is not None, 0.0, 1.0, pairs)
+    return IncompleteVariable(factor, False, moments.mean, moments.sd or 1.0, pairs)

@@ -17,7 +17,7 @@ from unpooled.formula.values import Codes, Floats
 from unpooled.numerics.constraints import TOLERANCE, relations_in
 from unpooled.numerics.linalg import ALIASED, independent, solve
 from unpooled.numerics.steps import gather
-from unpooled.queries.imputation import Chain, Impute, ModelSums
+from unpooled.queries.imputation import Impute, MiceModel, ModelSums
 from unpooled.queries.setup import Counts
 
 # Rows beyond one for each column, which any fewer would fit by chance.
@@ -28,7 +28,7 @@ _CLOSE, _LEAST_SHARE = 3, 0.1
 _MOST_TRIALS = 20
 
 
-def exact_relations(chain: Chain, answer: Floats, counts: Counts) -> list[Floats]:
+def exact_relations(chain: MiceModel, answer: Floats, counts: Counts) -> list[Floats]:
     """Those in a model's sums that involve its own unknown. Any other may be an accident of its rows.
 
     One shows here, however the gaps are filled, if it has a member that is missing whenever another is.
@@ -57,27 +57,29 @@ def closing_relations(start: Impute, answer: Floats, counts: Counts) -> Analysis
     return [each for each in (yield from gather(trials)) if each is not None]
 
 
-def _products(chain: Chain, place: int, sums: ModelSums) -> tuple[Codes, Floats]:
+def _products(chain: MiceModel, place: int, sums: ModelSums) -> tuple[Codes, Floats]:
     """A model's plain predictors and then its unknown, as the chain's columns, and their X'X.
 
     A category's sums must be those at a mode of 0, where all of its levels have one chance.
     """
-    unknown, size = chain.unknowns[place], chain.unknowns[place].pairs.shape[1]
-    inner, crossed = sums.information[:size, :size], sums.score.reshape(unknown.width, size)
+    unknown, size = chain.incomplete[place], chain.incomplete[place].pairs.shape[1]
+    inner, cross_fitted = sums.information[:size, :size], sums.score.reshape(unknown.width, size)
     own = np.array([[sums.squares]])
     if not unknown.is_normal:
         chance = 1 / (unknown.width + 1)
         inner = inner / (chance * (1 - chance))
-        crossed = crossed + chance * inner[0]
+        cross_fitted = cross_fitted + chance * inner[0]
         # These are counts, and rounding would make a level that nobody has look like one that somebody has.
-        own = np.diag(crossed[:, 0].round())
+        own = np.diag(cross_fitted[:, 0].round())
     left, right = unknown.pairs
     plain = (left == 0) & ((right < chain.known.width) | (right >= chain.starts[0]))
-    products = np.block([[inner[np.ix_(plain, plain)], crossed[:, plain].T], [crossed[:, plain], own]])
+    products = np.block(
+        [[inner[np.ix_(plain, plain)], cross_fitted[:, plain].T], [cross_fitted[:, plain], own]]
+    )
     return np.r_[right[plain], chain.span(place)], products
 
 
-def _over_chain(chain: Chain, columns: Codes, entries: Floats) -> Floats:
+def _over_chain(chain: MiceModel, columns: Codes, entries: Floats) -> Floats:
     relation = np.zeros(chain.starts[-1])
     relation[columns] = entries
     return relation
@@ -91,7 +93,9 @@ def _fit(products: Floats, predictors: Codes, target: int) -> tuple[Floats, floa
     return relation, max(relation @ products @ relation / products[target, target], ALIASED)
 
 
-def _close_fits(chain: Chain, place: int, columns: Codes, products: Floats) -> Iterator[tuple[Codes, Floats]]:
+def _close_fits(
+    chain: MiceModel, place: int, columns: Codes, products: Floats
+) -> Iterator[tuple[Codes, Floats]]:
     """Each close fit of an unknown's columns: its predictors and then that column, and its relation."""
     owners = np.searchsorted(chain.starts, columns, "right") - 1
     for target in np.flatnonzero((owners == place) & independent(products)).tolist():
@@ -113,15 +117,15 @@ def _refined(start: Impute, place: int, columns: Codes, relation: Floats) -> Ana
     """
     chain = start.chain
     own = np.setdiff1d(columns, np.r_[chain.span(place)])
-    unknowns = tuple(
+    incomplete = tuple(
         replace(unknown, pairs=np.array([0 * own, own]) if at == place else np.zeros((2, 1), int))
-        for at, unknown in enumerate(chain.unknowns)
+        for at, unknown in enumerate(chain.incomplete)
     )
-    size = sum(each.size for each in unknowns)
-    start = replace(start, sweeps=np.zeros((1, size + len(unknowns))), modes=np.zeros(size))
+    size = sum(each.size for each in incomplete)
+    start = replace(start, sweeps=np.zeros((1, size + len(incomplete))), modes=np.zeros(size))
     fits, steps, residuals = list[Floats](), list[Floats](), list[float]()
     for _ in range(_MOST_TRIALS):
-        chain = replace(chain, unknowns=unknowns, relations=relation[None])
+        chain = replace(chain, incomplete=incomplete, relations=relation[None])
         answer = yield from ask(replace(start, chain=chain))
         every, products = _products(chain, place, chain.unpacked(answer)[place])
         entries, left = _fit(products, np.arange(len(columns) - 1), len(columns) - 1)
@@ -135,14 +139,16 @@ def _refined(start: Impute, place: int, columns: Codes, relation: Floats) -> Ana
     return fits[-1] if residuals[-1] <= ALIASED else None
 
 
-def members_of(chain: Chain, relation: Floats) -> tuple[int, ...]:
+def members_of(chain: MiceModel, relation: Floats) -> tuple[int, ...]:
     """The unknowns that a relation involves."""
     return tuple(
-        place for place in range(len(chain.unknowns)) if np.abs(relation[chain.span(place)]).max() > TOLERANCE
+        place
+        for place in range(len(chain.incomplete))
+        if np.abs(relation[chain.span(place)]).max() > TOLERANCE
     )
 
 
-def extended(chain: Chain, found: Sequence[Floats]) -> Floats | None:
+def extended(chain: MiceModel, found: Sequence[Floats]) -> Floats | None:
     """The chain's relations and those found, each ending at a column of its own. None if none is new."""
     known = [] if chain.relations is None else [*chain.relations]
     if not found:
@@ -158,14 +164,16 @@ def extended(chain: Chain, found: Sequence[Floats]) -> Floats | None:
     return relations if len(relations) > len(known) else None
 
 
-def constrained(chain: Chain, relations: Floats) -> Chain:
+def constrained(chain: MiceModel, relations: Floats) -> MiceModel:
     """The chain with its relations. The last member of each follows the others, and so can't predict them."""
-    unknowns = list(chain.unknowns)
+    incomplete = list(chain.incomplete)
     for relation in relations:
         *earlier, last = members_of(chain, relation)
         for place in range(last):
             # To the rest, the relation's last column would add only the draws of the sweep before.
             columns = np.r_[chain.span(last)] if place in earlier else np.flatnonzero(relation)[-1:]
-            pairs = unknowns[place].pairs
-            unknowns[place] = replace(unknowns[place], pairs=pairs[:, ~np.isin(pairs, columns).any(axis=0)])
-    return replace(chain, unknowns=tuple(unknowns), relations=relations)
+            pairs = incomplete[place].pairs
+            incomplete[place] = replace(
+                incomplete[place], pairs=pairs[:, ~np.isin(pairs, columns).any(axis=0)]
+            )
+    return replace(chain, incomplete=tuple(incomplete), relations=relations)

@@ -11,7 +11,7 @@ from unpooled.engine.sums import PerSite, Sums
 from unpooled.formula.matrices import Design, Groups
 from unpooled.formula.values import Floats
 from unpooled.queries.effects.propensities import Propensity, by_arm
-from unpooled.queries.effects.weighting import Weigher
+from unpooled.queries.effects.weighting import WeightModel
 
 PROPENSITY_BINS = 20
 
@@ -42,7 +42,7 @@ class Overlap(Query[OverlapSums], frozen=True):
     releases: ClassVar[Releases] = Releases(
         "sums that check overlap and balance", "its overlap, and its controls' total weight"
     )
-    weigher: Weigher
+    weight_model: WeightModel
     groups: Groups
     local: Propensity | None
     floors: tuple[float, ...]
@@ -50,11 +50,11 @@ class Overlap(Query[OverlapSums], frozen=True):
 
     def cells(self) -> list[Cells]:
         """Each group has a total of weights. Only a target site has sums of the columns too."""
-        own = self if self.weigher.target else (self.weigher.treatment, self.local)
-        return [Cells(self.balance, (self.weigher.treatment,)), Cells(own, per_site=True)]
+        own = self if self.weight_model.target else (self.weight_model.treatment, self.local)
+        return [Cells(self.balance, (self.weight_model.treatment,)), Cells(own, per_site=True)]
 
     def on_block(self, rows: Rows) -> OverlapSums:
-        weighting, groups, trim = self.weigher.weighting(rows), self.groups, self.weigher.trim
+        weighting, groups, trim = self.weight_model.weighting(rows), self.groups, self.weight_model.trim
         group, x = rows.group(groups), rows.matrix(self.balance)
         arms, weights, chances = weighting.arms, weighting.weights, np.clip(weighting.propensities, 0, 1)
         own = chances
@@ -96,14 +96,14 @@ class Propensities(Query[PropensityCounts], frozen=True):
         "its rounded counts by arm and propensity",
         unmasked=("propensities_by_site",),
     )
-    weigher: Weigher
+    weight_model: WeightModel
     groups: Groups
 
     def cells(self) -> list[Cells]:
-        return [Cells(self.weigher, kind="bins"), Cells(self.weigher.treatment, per_site=True)]
+        return [Cells(self.weight_model, kind="bins"), Cells(self.weight_model.treatment, per_site=True)]
 
     def on_block(self, rows: Rows) -> Floats:
-        found, size = self.weigher.weighting(rows), len(self.groups) * PROPENSITY_BINS
+        found, size = self.weight_model.weighting(rows), len(self.groups) * PROPENSITY_BINS
         # The nudge keeps a propensity of exactly a half, say, in one bin whatever the rounding.
         bins = np.minimum(
             (found.propensities[1] * PROPENSITY_BINS + 1e-7).astype(np.intp), PROPENSITY_BINS - 1
@@ -115,7 +115,9 @@ class Propensities(Query[PropensityCounts], frozen=True):
     def released(self, total: Floats, rows: Rows) -> PropensityCounts:
         step, here = max(rows.selection.min_cell, 1), rows.selection.table.sites
         places = [
-            place for place, site in enumerate(self.groups.own) if site in here and self.sample.covers(site)
+            place
+            for place, site in enumerate(self.groups.own)
+            if site in here and self.row_filter.covers(site)
         ]
         own = PerSite(tuple(self.groups.own[place] for place in places), total[places] // step * step)
         return PropensityCounts(total.sum(axis=0), own)

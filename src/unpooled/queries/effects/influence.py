@@ -16,7 +16,7 @@ from unpooled.queries.effects.membership import FederationWeights, by_class
 from unpooled.queries.effects.outcomes import Outcomes
 from unpooled.queries.effects.propensities import Aggregate, Propensity
 from unpooled.queries.effects.scores import EffectSums, Estimator
-from unpooled.queries.effects.weighting import SiteDerivatives, Slopes, Weigher, Weighting
+from unpooled.queries.effects.weighting import Jacobian, SiteDerivatives, Weighting, WeightModel
 from unpooled.queries.meat import Influences, Meat, meat
 
 
@@ -43,34 +43,35 @@ class Part(NamedTuple):
 
 def through_weights(
     rows: Rows,
-    weigher: Weigher,
+    weight_model: WeightModel,
     found: Weighting,
-    toward: Slopes,
+    bread_gradient: Jacobian,
     own: SiteDerivatives,
     inverses: Covariances,
 ) -> Part:
     """The influence through every model behind the weights. `change` has a row for each binary propensity.
 
-    `toward` is the estimates' Jacobian times each model's bread, and `own` their derivatives in the
+    `bread_gradient` is the estimates' Jacobian times each model's bread, and `own` their derivatives in the
     coefficients that stay at their site.
     """
     influence, changes = np.zeros((1, len(rows))), np.zeros((len(found.slopes), len(rows)))
-    if isinstance(propensity := weigher.propensity, Propensity) and toward.local is not None:
-        arms, blocks = rows.arms(weigher.treatment), (inverses.local, *inverses.others)
-        directions = propensity.split(toward.local)
+    if isinstance(propensity := weight_model.propensity, Propensity) and bread_gradient.local is not None:
+        arms, blocks = rows.arms(weight_model.treatment), (inverses.local, *inverses.others)
+        directions = propensity.split(bread_gradient.local)
         for place, (arm, model) in enumerate(propensity.each.items()):
             at_site = own.local[place] if own.local else None
             inverse = None if inverses.local is None else blocks[place]
             part = _local(rows, model, found.fits[place], arms[arm], directions[place], at_site, inverse)
             influence, changes[place] = influence + part.influence, part.change
-    if weigher.membership is not None and toward.weights is not None:
-        groups, membership = weigher.membership
-        pull = np.array([fit.pull(membership) for fit in found.fits]) if weigher.is_aggregated else None
-        part = _membership(rows, groups, membership, pull, toward.weights, inverses.weights)
+    if weight_model.membership is not None and bread_gradient.weights is not None:
+        groups, membership = weight_model.membership
+        pull = np.array([fit.pull(membership) for fit in found.fits]) if weight_model.is_aggregated else None
+        part = _membership(rows, groups, membership, pull, bread_gradient.weights, inverses.weights)
         influence, changes = influence + part.influence, changes + part.change
-    if weigher.recorded is not None and toward.recorded is not None:
+    if weight_model.recorded is not None and bread_gradient.recorded is not None:
         influence = (
-            influence + _outcomes(rows, weigher.recorded, toward.recorded, own.recorded, None).influence
+            influence
+            + _outcomes(rows, weight_model.recorded, bread_gradient.recorded, own.recorded, None).influence
         )
     return Part(influence, changes)
 
@@ -80,7 +81,7 @@ def _local(
     model: Propensity,
     fit: Aggregate,
     w: Floats,
-    toward: Floats,
+    bread_gradient: Floats,
     own_derivatives: Floats | None,
     inverses: Floats | None,
 ) -> Part:
@@ -93,7 +94,7 @@ def _local(
         if profile is not None:
             reach += profile.reach(rows)
         score = left_out(score, reach * fit.local_gain[own] * fit.local_slope[own])
-    along = _along(toward, x)[:, group, own[1]]
+    along = _along(bread_gradient, x)[:, group, own[1]]
     if profile is not None and own_derivatives is not None:
         along += profile.influence(rows, own_derivatives)
     return Part(along * score, -fit.federation_weights[own] * fit.local_slope[own] * reach * score)
@@ -104,7 +105,7 @@ def _membership(
     groups: Groups,
     model: FederationWeights,
     pull: Floats | None,
-    toward: Floats,
+    bread_gradient: Floats,
     inverse: Floats | None,
 ) -> Part:
     """`pull` is each binary propensity's slope in each class's logit."""
@@ -119,16 +120,20 @@ def _membership(
     elif inverse is not None and pull is not None:
         moved = inverse @ by_class(scores, x)
         change = -(pull * (moved.reshape(len(scores), *x.T.shape) * x.T).sum(axis=1)).sum(axis=1)
-    return Part((_along(toward, x) * scores).sum(axis=1), change)
+    return Part((_along(bread_gradient, x) * scores).sum(axis=1), change)
 
 
 def _outcomes(
-    rows: Rows, model: Outcomes, toward: Floats, own_derivatives: Floats | None, inverse: Floats | None
+    rows: Rows,
+    model: Outcomes,
+    bread_gradient: Floats,
+    own_derivatives: Floats | None,
+    inverse: Floats | None,
 ) -> Part:
     fit = model.glm.residuals(rows, model.coefficients)
-    reach, along = np.zeros(len(rows)), np.zeros((len(toward), len(rows)))
+    reach, along = np.zeros(len(rows)), np.zeros((len(bread_gradient), len(rows)))
     for places, columns, x in model.glm.pieces(rows, model.coefficients):
-        along[:, places] = toward[:, columns] @ x.T
+        along[:, places] = bread_gradient[:, columns] @ x.T
         if inverse is not None:
             reach[places] = _quadratic(x, inverse[columns][:, columns])
     if own_derivatives is not None and (profile := model.profile(rows)):
@@ -163,35 +168,37 @@ class Influence(Query[Meat], frozen=True):
         own = self.estimator.site_derivatives(rows).along(self.directions.totals)
         return meat(rows, partial(self._influences, own), self.cluster)
 
-    def _lens(self, rows: Rows) -> Floats:
-        return self.estimator.through_lens(rows, np.ones((1, len(rows))))
+    def _basis(self, rows: Rows) -> Floats:
+        return self.estimator.by_subgroup(rows, np.ones((1, len(rows))))
 
     def _influences(self, own: SiteDerivatives, rows: Rows) -> Influences:
-        model, toward, inverses = self.estimator, self.directions, self.inverses or Covariances()
-        found, (predicted, _) = model.weigher.weighting(rows), model.predictions(rows)
-        influence, changes = through_weights(rows, model.weigher, found, toward.weighting, own, inverses)
+        model, bread_gradient, inverses = self.estimator, self.directions, self.inverses or Covariances()
+        found, (predicted, _) = model.weight_model.weighting(rows), model.predictions(rows)
+        influence, changes = through_weights(
+            rows, model.weight_model, found, bread_gradient.weighting, own, inverses
+        )
         moved = [
             (slope.target * each, slope.weights * each)
             for slope, each in zip(found.slopes, changes, strict=True)
         ]
         in_target, in_weights = (sum(each) for each in zip(*moved, strict=True))
-        if model.outcomes is not None and toward.outcomes is not None:
+        if model.outcomes is not None and bread_gradient.outcomes is not None:
             through, change = _outcomes(
-                rows, model.outcomes, toward.outcomes, own.outcomes, inverses.outcomes
+                rows, model.outcomes, bread_gradient.outcomes, own.outcomes, inverses.outcomes
             )
             influence, predicted = influence + through, predicted + found.arms * change
-        if model.shifts is not None and toward.shifts is not None:
-            influence = influence + toward.shifts @ model.shifts.scores(rows)
-        weights, leverage = found.weights, found.weights * (self.shares @ self._lens(rows))
+        if model.shifts is not None and bread_gradient.shifts is not None:
+            influence = influence + bread_gradient.shifts @ model.shifts.scores(rows)
+        weights, leverage = found.weights, found.weights * (self.shares @ self._basis(rows))
         if self.inverses is not None:
             # A weight is near exponential in the models' coefficients, so it moves on the log scale.
             growth = in_weights / np.where(weights > 0, weights, 1)
             weights = left_out(weights * np.exp(np.clip(growth, -1, 1)), inverses.normalized * leverage)
-        influence = influence + toward.totals @ model.terms(
+        influence = influence + bread_gradient.totals @ model.terms(
             rows, predicted, found.target + in_target, weights
         )
         if self.cluster is not None:
-            leverage = by_class(leverage, (self.members @ self._lens(rows)).T)
+            leverage = by_class(leverage, (self.members @ self._basis(rows)).T)
         return Influences(influence.T, leverage.T)
 
 
@@ -214,10 +221,10 @@ class StackedScores(Query[Meat], frozen=True, tag="Equations"):
 
     def _scores(self, own: SiteDerivatives, rows: Rows) -> Influences:
         """A row's influence through its site's own coefficients joins its terms."""
-        model, found = self.estimator, self.estimator.weigher.weighting(rows)
+        model, found = self.estimator, self.estimator.weight_model.weighting(rows)
         terms, parts = model.terms(rows, model.predictions(rows)[0], found.target, found.weights), []
-        if isinstance(propensity := model.weigher.propensity, Propensity):
-            group, w = rows.group(propensity.groups), rows.numbers(model.weigher.treatment)
+        if isinstance(propensity := model.weight_model.propensity, Propensity):
+            group, w = rows.group(propensity.groups), rows.numbers(model.weight_model.treatment)
             scores = (np.arange(len(propensity.groups))[:, None] == group) * found.fits[0].local_scores(w)
             parts.append(by_class(scores, propensity.columns(rows)))
             if own.local and own.local[0] is not None and (profile := propensity.profile(rows)):

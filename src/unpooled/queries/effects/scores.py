@@ -16,7 +16,7 @@ from unpooled.formula.values import Floats
 from unpooled.queries.effects.membership import by_class
 from unpooled.queries.effects.outcomes import Outcomes
 from unpooled.queries.effects.site_effects import Shifts
-from unpooled.queries.effects.weighting import SiteDerivatives, Slopes, Weigher, Weighting
+from unpooled.queries.effects.weighting import Jacobian, SiteDerivatives, Weighting, WeightModel
 
 
 class Totals(NamedTuple):
@@ -38,28 +38,28 @@ class Totals(NamedTuple):
 class Estimator(Record, frozen=True):
     """Without `outcomes` this is IPW. `shifts` adds a constant for each site to the predictions.
 
-    With a `lens`, each of the `Totals` is taken once for each of its columns, and weighted by that.
+    With a `subgroup_basis`, each of the `Totals` is taken once for each of its columns, and weighted by that.
     """
 
-    weigher: Weigher
+    weight_model: WeightModel
     outcome: Expression
     outcomes: Outcomes | None
     shifts: Shifts | None = None
-    lens: Design | Products | None = None
+    subgroup_basis: Design | Products | None = None
 
     def predictions(self, rows: Rows) -> tuple[Floats, Floats]:
         """Each arm's predicted outcome, and its slope in the linear predictor."""
-        value = slope = np.zeros((count_arms(self.weigher.treatment), len(rows)))
+        value = slope = np.zeros((count_arms(self.weight_model.treatment), len(rows)))
         if self.outcomes is not None:
             value, _, slope, _ = self.outcomes.predict(rows)
         return (value if self.shifts is None else value + self.shifts.of(rows)), slope
 
-    def through_lens(self, rows: Rows, terms: Floats) -> Floats:
-        return terms if self.lens is None else by_class(terms, rows.matrix(self.lens))
+    def by_subgroup(self, rows: Rows, terms: Floats) -> Floats:
+        return terms if self.subgroup_basis is None else by_class(terms, rows.matrix(self.subgroup_basis))
 
     def terms(self, rows: Rows, predicted: Floats, target: Floats, weights: Floats) -> Floats:
         errors = rows.numbers(self.outcome) - predicted
-        return self.through_lens(rows, np.vstack([target, target * predicted, weights, weights * errors]))
+        return self.by_subgroup(rows, np.vstack([target, target * predicted, weights, weights * errors]))
 
     def in_predictions(self, rows: Rows, weighting: Weighting) -> Floats:
         """The derivatives of each row's terms in its predicted outcome under each arm."""
@@ -68,36 +68,38 @@ class Estimator(Record, frozen=True):
         for arm in range(count):
             plain[arm, at.predicted[arm]] = weighting.target
             plain[arm, at.residual[arm]] = -weighting.weights[arm]
-        return np.array([self.through_lens(rows, each) for each in plain])
+        return np.array([self.by_subgroup(rows, each) for each in plain])
 
     def site_derivatives(self, rows: Rows) -> SiteDerivatives:
         """Those of the sums in the coefficients that stay at each site. `rows` must be whole sites."""
 
         def on_block(block: Rows) -> SiteDerivatives:
-            weighting, (predicted, slope) = self.weigher.weighting(block), self.predictions(block)
-            found = self.weigher.site_derivatives(block, weighting, partial(self.terms, block, predicted))
+            weighting, (predicted, slope) = self.weight_model.weighting(block), self.predictions(block)
+            found = self.weight_model.site_derivatives(
+                block, weighting, partial(self.terms, block, predicted)
+            )
             if self.outcomes is None:
                 return found
             in_eta = self.in_predictions(block, weighting) * slope[:, None]
             return replace(found, outcomes=self.outcomes.own_derivatives(block, in_eta))
 
-        if self.weigher.has_site_coefficients or (self.outcomes and self.outcomes.own):
+        if self.weight_model.has_site_coefficients or (self.outcomes and self.outcomes.own):
             return rows.sum(on_block)
         return SiteDerivatives()
 
     def cells(self) -> list[Cells]:
         """Without labels, no sum of the outcome model's columns is over one site's rows."""
-        if self.weigher.labels_rows or (self.outcomes and self.outcomes.labels_rows):
+        if self.weight_model.labels_rows or (self.outcomes and self.outcomes.labels_rows):
             return [Cells(self, per_site=True)]
-        shifts = [Cells(self.lens, per_site=True), *self.shifts.test.cells()] if self.shifts else []
-        return [Cells(self), self.weigher.site_cells(), *shifts]
+        shifts = [Cells(self.subgroup_basis, per_site=True), *self.shifts.test.cells()] if self.shifts else []
+        return [Cells(self), self.weight_model.site_cells(), *shifts]
 
 
 class EffectSums(Sums, frozen=True):
     """The sums, and their derivatives in each model's coefficients and in the sites' shifts."""
 
     totals: Floats
-    weighting: Slopes
+    weighting: Jacobian
     outcomes: Floats | None
     shifts: Floats | None
 
@@ -111,11 +113,11 @@ class EffectScores(Query[EffectSums], frozen=True):
 
     def on_block(self, rows: Rows) -> EffectSums:
         model = self.estimator
-        weighting, (predicted, slope) = model.weigher.weighting(rows), model.predictions(rows)
+        weighting, (predicted, slope) = model.weight_model.weighting(rows), model.predictions(rows)
         terms, in_mu = partial(model.terms, rows, predicted), model.in_predictions(rows, weighting)
         return EffectSums(
             terms(weighting.target, weighting.weights).sum(axis=1),
-            model.weigher.derivatives(rows, weighting, terms),
+            model.weight_model.derivatives(rows, weighting, terms),
             None if model.outcomes is None else model.outcomes.derivatives(rows, in_mu * slope[:, None]),
             None if model.shifts is None else in_mu.sum(axis=0) @ model.shifts.labels(rows).T,
         )

@@ -14,24 +14,24 @@ from unpooled.queries.effects.outcomes import Outcomes
 from unpooled.queries.effects.propensities import Propensity, by_arm
 
 
-def site_chances(propensity: Propensity, rows: Rows, arms: Floats, bystander: int | None = None) -> Floats:
+def site_chances(propensity: Propensity, rows: Rows, arms: Floats, target_site: int | None = None) -> Floats:
     """P(site | x, arm), which by Bayes's rule is proportional to P(site | x) P(arm | x, site)."""
     fits = [each.predict(rows) for each in propensity.each.values()]
     joint = fits[0].federation_weights * (by_arm([each.local for each in fits]) * arms[:, None]).sum(axis=0)
-    if bystander is not None:
-        joint[bystander] = 0
+    if target_site is not None:
+        joint[target_site] = 0
     return np.asarray(joint / np.maximum(joint.sum(axis=0), 1e-300))
 
 
 class SiteModels(Record, frozen=True):
     """The models that give P(site | x, treatment) and the outcome's residual.
 
-    The `bystander` is a group that has neither.
+    The `target_site` is a group that has neither.
     """
 
     propensity: Propensity
     outcomes: Outcomes
-    bystander: int | None = None
+    target_site: int | None = None
 
     def cells(self) -> list[Cells]:
         """Residuals are summed by site. The outcome model's columns are not."""
@@ -47,7 +47,7 @@ class SiteModels(Record, frozen=True):
         return np.asarray(own * self.outcomes.glm.prior_weights(rows))
 
     def chances(self, rows: Rows) -> Floats:
-        chances = site_chances(self.propensity, rows, rows.arms(self.outcomes.treatment), self.bystander)
+        chances = site_chances(self.propensity, rows, rows.arms(self.outcomes.treatment), self.target_site)
         return chances * self.outcomes.glm.prior_weights(rows)
 
 

@@ -177,12 +177,12 @@ def _residuals(model: ArmModels, fit: Fit, rows: Rows) -> Floats:
 class _Standardised(NamedTuple):
     """Each arm's `means` of the predictions under the coefficients that are `used`, in any `subgroups`.
 
-    Rows move them through the `fit`, along `toward`, and as members of the population.
+    Rows move them through the `fit`, along `bread_gradient`, and as members of the population.
     """
 
     model: ArmModels
     fit: Fit
-    toward: Floats
+    bread_gradient: Floats
     used: Floats
     means: Floats
     subgroups: Design | None = None
@@ -191,7 +191,7 @@ class _Standardised(NamedTuple):
         """Each row's influence on each total of predictions."""
         model, members = self.model, _members(rows, self.subgroups)
         residuals = _residuals(model, self.fit, rows) if residuals is None else residuals
-        weights = self.toward @ self.fit.bread @ model.centred(rows).T
+        weights = self.bread_gradient @ self.fit.bread @ model.centred(rows).T
         influence = (weights + model.through_intercepts(rows, self.subgroups)) * residuals
         deviations = model.predictions(rows, self.used)[:, None] - self.means.reshape(model.arms, -1, 1)
         return np.asarray(influence + (deviations * members.T).reshape(influence.shape)).T
@@ -220,7 +220,7 @@ class TrialQuery(Query[Any], frozen=True):
             places = np.split(np.argsort(rows.site, kind="stable"), np.cumsum(np.bincount(rows.site)))
             return [fit(index) for index in places if len(index)]
 
-        return rows.selection.remember((self.sample, self.model), fit_all)
+        return rows.selection.remember((self.row_filter, self.model), fit_all)
 
     def has_residuals(self, sums: ArmSums, fit: Fit) -> bool:
         """Whether each arm of a site has more rows than its fit has coefficients."""
@@ -328,8 +328,10 @@ class TrialMeat(TrialQuery, frozen=True, tag="TrialSpread"):
             total = add(total, self._over(own, fit, self.targets * arm_sizes(self.model, sums) / sizes))
         return total
 
-    def _over(self, rows: Rows, fit: Fit, toward: Floats) -> Meat:
-        standardised = _Standardised(self.model, fit, toward, self.coefficients, self.means, self.subgroups)
+    def _over(self, rows: Rows, fit: Fit, bread_gradient: Floats) -> Meat:
+        standardised = _Standardised(
+            self.model, fit, bread_gradient, self.coefficients, self.means, self.subgroups
+        )
         if self.cluster is None:
             return rows.sum(lambda block: Meat.of(standardised.influences(block)), _ONE_PIECE)
         residuals = np.zeros(len(rows.selection.site))

@@ -28,12 +28,15 @@ Summands: TypeAlias = Callable[[Floats, Floats], Floats]
 
 
 class Target(Record, frozen=True):
-    """One group's patients as the population. A `bystander` has covariates only, and passes for controls."""
+    """One group's patients as the population.
+
+    A `target_site` has covariates only, and passes for controls.
+    """
 
     groups: Groups
     place: int
     weights: FederationWeights
-    bystander: bool
+    target_site: bool
 
 
 class InPropensity(NamedTuple):
@@ -66,7 +69,7 @@ class Weighting(NamedTuple):
     recorded_slope: Floats | None = None
 
 
-class Slopes(Sums, frozen=True):
+class Jacobian(Sums, frozen=True, tag="Slopes"):
     """A row for each of some sums, and a column for each coefficient of a model behind the weights.
 
     The models are the `local` propensities, the federation `weights`, and that of having an outcome
@@ -97,7 +100,7 @@ class SiteDerivatives(Sums, frozen=True):
         return SiteDerivatives(local or None, recorded, outcomes)
 
 
-class Weigher(Record, frozen=True):
+class WeightModel(Record, frozen=True, tag="Weigher"):
     """The weight model: inverse probability of treatment, and with `recorded` of having an outcome too."""
 
     treatment: Expression
@@ -188,10 +191,10 @@ class Weigher(Record, frozen=True):
         classes, owned = softmax(target.weights.logits(rows)), target.weights.owner == target.place
         there, share = rows.group(target.groups) == target.place, np.maximum(owned @ classes, 1e-300)
         # A bystander's rows are in no arm, so chances are among the rest.
-        rest = np.maximum(1 - share * target.bystander, 1e-12)
+        rest = np.maximum(1 - share * target.target_site, 1e-12)
         aggregated = self.is_aggregated
-        e = np.minimum(e / rest, 1) if aggregated else np.where(there & target.bystander, 0.5, e)
-        plain, counted = self._tilted(rows, fits, e), ~(there & target.bystander)
+        e = np.minimum(e / rest, 1) if aggregated else np.where(there & target.target_site, 0.5, e)
+        plain, counted = self._tilted(rows, fits, e), ~(there & target.target_site)
         weights, slope = (each * counted * share / rest for each in (plain.weights, plain.slopes[0].weights))
         return plain._replace(
             chances=plain.chances * rest,
@@ -199,11 +202,11 @@ class Weigher(Record, frozen=True):
             target=plain.target * there,
             weights=weights,
             slopes=[plain.slopes[0]._replace(weights=slope / rest if aggregated else slope)],
-            share_slope=(weights + aggregated * target.bystander * slope * e * share) / rest,
+            share_slope=(weights + aggregated * target.target_site * slope * e * share) / rest,
             share_pull=classes * (owned[:, None] / share - 1),
         )
 
-    def derivatives(self, rows: Rows, found: Weighting, summands: Summands) -> Slopes:
+    def derivatives(self, rows: Rows, found: Weighting, summands: Summands) -> Jacobian:
         """The Jacobian of some sums in the coefficients of each model behind the weights."""
         local, weights, recorded = [], [], None
         for model, fit, slope in zip(self.models.values(), found.fits, found.slopes, strict=False):
@@ -216,7 +219,7 @@ class Weigher(Record, frozen=True):
             weights.append(_chained(in_share, found.share_pull, rows.matrix(self.target.weights.design)))
         if self.recorded is not None:
             recorded = self.recorded.derivatives(rows, _in_recorded(found, summands))
-        return Slopes(
+        return Jacobian(
             np.hstack(local) if local else None, np.sum(weights, axis=0) if weights else None, recorded
         )
 

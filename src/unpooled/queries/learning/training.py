@@ -23,7 +23,7 @@ _WHOLE = 1 << 25
 EDGE = 8.0
 
 
-class Turnout(Record, frozen=True):
+class ClientSampling(Record, frozen=True, tag="Turnout"):
     """Who takes part in a round. `dropout` is the simulated chance of leaving, without and with the event."""
 
     participation: float = 1.0
@@ -68,7 +68,7 @@ class Update(Query[UpdateSums], frozen=True):
     tentative: ClassVar[bool] = True
     learner: Learner
     theta: Floats
-    turnout: Turnout
+    client_sampling: ClientSampling
     steps: Annotated[int, Meta(ge=1, le=MAX_LOCAL_STEPS)] = 1
     batch: Annotated[int, Meta(ge=1)] | None = None
     rate: float = 0.0
@@ -86,10 +86,12 @@ class Update(Query[UpdateSums], frozen=True):
 
     def answer(self, rows: Rows) -> UpdateSums:
         selection, invited = rows.selection, rows
-        if not self.turnout.is_full:
-            called = self.turnout.invited(selection.keys)
+        if not self.client_sampling.is_full:
+            called = self.client_sampling.invited(selection.keys)
             events = np.bincount(rows.site, self._outcomes(rows), len(called)) if self._is_tied else 0.0
-            stays = self.turnout.stays(selection.keys, np.clip(events / np.maximum(selection.sizes, 1), 0, 1))
+            stays = self.client_sampling.stays(
+                selection.keys, np.clip(events / np.maximum(selection.sizes, 1), 0, 1)
+            )
             invited = rows.subset(called[rows.site], passing=True) if self.masked else rows
             rows = rows.subset((called & stays)[rows.site], passing=True)
         one_step = self.steps == 1 and (self.batch is None or self.batch >= selection.largest)
@@ -124,7 +126,7 @@ class Update(Query[UpdateSums], frozen=True):
 
     @property
     def _is_tied(self) -> bool:
-        return self.turnout.dropout[0] != self.turnout.dropout[1]
+        return self.client_sampling.dropout[0] != self.client_sampling.dropout[1]
 
     def _outcomes(self, rows: Rows) -> Floats:
         target = self.learner.target
@@ -158,10 +160,10 @@ class Update(Query[UpdateSums], frozen=True):
         )
         batch = np.minimum(sizes, self.batch or sizes)
         rank = np.empty(len(rows), int)
-        rank[np.lexsort((rows.draws(self.turnout.seed), unit))] = np.arange(len(rows)) - starts[unit]
+        rank[np.lexsort((rows.draws(self.client_sampling.seed), unit))] = np.arange(len(rows)) - starts[unit]
         totals, loss = np.zeros((len(sizes), len(self.theta))), 0.0
         for step in range(self.steps):
-            passed = (self.turnout.round * self.steps + step) * batch[unit]
+            passed = (self.client_sampling.round * self.steps + step) * batch[unit]
             chosen = np.flatnonzero((rank - passed) % sizes[unit] < batch[unit])
             moved = self.theta - self.rate * totals
             for places in np.split(chosen, range(BLOCK, len(chosen), BLOCK)):

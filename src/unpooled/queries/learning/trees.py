@@ -8,7 +8,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from unpooled.engine.releases import Cells, Releases
-from unpooled.engine.rounds import Analysis, Query, Sample, ask, drive
+from unpooled.engine.rounds import Analysis, Query, RowFilter, ask, drive
 from unpooled.engine.rows import Rows
 from unpooled.engine.sums import Sums
 from unpooled.errors import PolicyError
@@ -66,7 +66,9 @@ class TreeHistograms(Query[Floats], frozen=True):
         return histograms(bins, self.shift, np.array(nodes), lanes * (2**count - 1), np.array(values))
 
 
-def boost(sample: Sample, model: Glm, coefficients: Floats, design: Design, min_cell: int) -> Analysis[Trees]:
+def boost(
+    row_filter: RowFilter, model: Glm, coefficients: Floats, design: Design, min_cell: int
+) -> Analysis[Trees]:
     """Trees that add to a fitted model's linear predictor.
 
     Each round starts a tree, deepens those under way, and finishes the oldest. So a tree costs one round.
@@ -76,7 +78,7 @@ def boost(sample: Sample, model: Glm, coefficients: Floats, design: Design, min_
     ones = bool(min_cell) and model.family == "binomial"
     for newest in range(BOOSTING_ROUNDS):
         query = TreeHistograms(
-            sample,
+            row_filter,
             replace(model, trees=trees[:done]),
             coefficients,
             trees[done : newest + 1],
@@ -125,11 +127,11 @@ class LocalTrees(Query[Grown], frozen=True):
         return self.design.width
 
     def answer(self, rows: Rows) -> Grown:
-        if len(self.sample.only or ()) != 1 or self.model.family != "binomial":
+        if len(self.row_filter.only or ()) != 1 or self.model.family != "binomial":
             raise PolicyError("Local trees are for a binary outcome at one named site.")
         min_cell = rows.selection.min_cell
         if self.forest is None:
-            boosting = boost(self.sample, self.model, self.coefficients, self.design, min_cell)
+            boosting = boost(self.row_filter, self.model, self.coefficients, self.design, min_cell)
             trees = drive(boosting, lambda queries: [query.answer(rows) for query in queries])
         else:
             trees = self._forest(rows, self.forest, min_cell)

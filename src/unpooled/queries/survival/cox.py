@@ -18,8 +18,8 @@ from unpooled.formula.matrices import Design, Source, WithOnes
 from unpooled.formula.values import Codes, Floats, Mask
 from unpooled.numerics.clusters import coefficients_left_out
 from unpooled.queries.meat import Influences, Meat
-from unpooled.queries.survival.far_rows import FarSurvey, GridDoubts
-from unpooled.queries.survival.follow_up import Exposure, FollowUp, OnAxis
+from unpooled.queries.survival.far_rows import FarColumns, GridDoubts
+from unpooled.queries.survival.follow_up import FollowUp, OnGrid, PersonTime
 from unpooled.queries.survival.partial_likelihood import Centres, Hazard, Partial, RiskSums, Steps
 
 T = TypeVar("T")
@@ -50,33 +50,36 @@ class Layout:
     `adds` has a column for each row. It has a row for each boundary between slots, and then each `tied` slot.
     """
 
-    def __init__(self, rows: Rows, follow_up: FollowUp, exposure: Exposure, tied: Codes) -> None:
+    def __init__(self, rows: Rows, follow_up: FollowUp, person_time: PersonTime, tied: Codes) -> None:
         from scipy.sparse import csc_array
 
-        self.rows, self.exposure = rows, exposure
+        self.rows, self.person_time = rows, person_time
         events, self.weights = follow_up.events(rows), follow_up.row_weights(rows)
         self.mass = self.weights * events
         self.observed: dict[tuple[Design, bytes], Floats] = {}
         # A row in no risk set counts for nothing, even if its risk overflows.
-        self.counted = (exposure.accrued(np.ones(exposure.size)) != 0) & (self.weights > 0)
+        self.counted = (person_time.accrued(np.ones(person_time.size)) != 0) & (self.weights > 0)
         self.tied, self.held = tied, self.held_by(self.counted)
-        self.by_slot = exposure.leaving(self.mass)
-        terms, own = exposure.terms, np.zeros(exposure.size + 1, np.intp)
+        self.by_interval = person_time.leaving(self.mass)
+        terms, own = person_time.terms, np.zeros(person_time.size + 1, np.intp)
         if len(tied):
-            own[tied] = exposure.size + 1 + np.arange(len(tied))
-            terms = [*terms, (own[exposure.slot], (events & (own[exposure.slot] > 0)).astype(float))]
+            own[tied] = person_time.size + 1 + np.arange(len(tied))
+            terms = [
+                *terms,
+                (own[person_time.interval], (events & (own[person_time.interval] > 0)).astype(float)),
+            ]
         places, shares = np.empty((len(rows), len(terms)), np.int32), np.empty((len(rows), len(terms)))
         for column, term in enumerate(terms):
             places[:, column], shares[:, column] = term
         starts = np.arange(0, places.size + 1, len(terms), dtype=np.int32)
-        shape = (exposure.size + 1 + len(tied), len(rows))
+        shape = (person_time.size + 1 + len(tied), len(rows))
         self.adds = csc_array((shares.ravel(), places.ravel(), starts), shape)
         self.adds.eliminate_zeros()
         self.owners = np.repeat(np.arange(len(rows)), np.diff(self.adds.indptr))
 
     def held_by(self, rows: Mask) -> Mask:
         """The slots in which any of some rows is at risk."""
-        return self.exposure.at_risk(rows.astype(float)) > 1e-12
+        return self.person_time.at_risk(rows.astype(float)) > 1e-12
 
 
 class _Band(NamedTuple):
@@ -112,7 +115,7 @@ class RiskSets:
     def __init__(
         self, layout: Layout, design: Design, coefficients: Floats, levels: Floats | float | None = None
     ) -> None:
-        self._layout, self._exposure, self._mass = layout, layout.exposure, layout.mass
+        self._layout, self._exposure, self._mass = layout, layout.person_time, layout.mass
         self._design, self._x = design, layout.rows.matrix(_ByRows(design))
         self._bands = _bands(layout, self._x @ np.r_[0.0, coefficients])
         logs = [np.where(band.held, band.level, -np.inf) for band in self._bands]
@@ -124,7 +127,7 @@ class RiskSets:
         events.
         """
         sums, size = reduce(np.add, map(self._totals, self._bands, self._units)), self._exposure.size
-        return self._layout.by_slot, sums[:, :size], sums[:, size:]
+        return self._layout.by_interval, sums[:, :size], sums[:, size:]
 
     def _totals(self, band: _Band, units: Floats) -> Floats:
         sums = np.asarray(band.adds @ self._x[band.rows])
@@ -167,12 +170,12 @@ class RiskSets:
 
     def scores(self, hazard: Hazard, centres: Centres) -> Floats:
         """Each row's part in the score of each column, and then of each column times the trend."""
-        scores, exposure = [], self._exposure
+        scores, person_time = [], self._exposure
         for power in hazard.powers[:2]:
-            residual = self._mass * exposure.at_exit(power)
+            residual = self._mass * person_time.at_exit(power)
             residual -= self._expected(hazard, hazard.rates, hazard.spared, power)
             for column, at_event, at_risk, spared in zip(self._x.T[1:], *centres, strict=True):
-                centre = self._mass * exposure.at_exit(at_event * power)
+                centre = self._mass * person_time.at_exit(at_event * power)
                 scores.append(column * residual - centre + self._expected(hazard, at_risk, spared, power))
         return np.array(scores).T
 
@@ -202,24 +205,26 @@ def by_cluster(rows: Rows, cluster: Expression, with_baseline: Floats, inverse: 
     return replace(found, total=found.total[1:], products=found.products[1:, 1:]).with_recurring(recurring)
 
 
-class _OverRiskSets(OnAxis[Answer], frozen=True):
+class _OverRiskSets(OnGrid[Answer], frozen=True):
     design: Design
     coefficients: Floats
     hazard: Hazard
 
     def in_parts(self, rows: Rows, kernel: Callable[[RiskSets], T]) -> Iterable[T]:
         """A function of each part of the rows, on threads. The parts are laid out once for all rounds."""
-        size, tied = max(_PART, _ROWS_A_SLOT * len(self.axis)), self.hazard.tied
+        size, tied = max(_PART, _ROWS_A_SLOT * len(self.grid)), self.hazard.tied
         levels = 0.0 if self.hazard.levels is None else self.hazard.levels
-        axis = (
-            each.tobytes() if isinstance(each, np.ndarray) else each for each in (*astuple(self.axis), tied)
+        grid = (
+            each.tobytes() if isinstance(each, np.ndarray) else each for each in (*astuple(self.grid), tied)
         )
-        layouts = rows.notes.setdefault((self.follow_up, *axis), {})
+        layouts = rows.notes.setdefault((self.follow_up, *grid), {})
 
         def task(start: int) -> T:
             if start not in layouts:
                 part = rows.subset(np.arange(start, min(start + size, len(rows))))
-                layouts[start] = Layout(part, self.follow_up, self.follow_up.exposure(part, self.axis), tied)
+                layouts[start] = Layout(
+                    part, self.follow_up, self.follow_up.person_time(part, self.grid), tied
+                )
             with np.errstate(all="ignore"):
                 return kernel(RiskSets(layouts[start], self.design, self.coefficients, levels))
 
@@ -234,7 +239,7 @@ class CoxSums(_OverRiskSets[RiskSums], frozen=True):
     releases: ClassVar[Releases] = Releases(
         "sums over those at risk in intervals of time, to fit a Cox model and tell if it rests on far values"
     )
-    far: FarSurvey | GridDoubts | None = None
+    far: FarColumns | GridDoubts | None = None
 
     @property
     def designs(self) -> list[Design]:
@@ -242,9 +247,9 @@ class CoxSums(_OverRiskSets[RiskSums], frozen=True):
 
     def answer(self, rows: Rows) -> RiskSums:
         sums = reduce(add, self.in_parts(rows, lambda sets: sets.sums(self.hazard, sets.totals())))
-        if self.far is None or self.axis.exact:
+        if self.far is None or self.grid.exact:
             return sums
-        return replace(sums, far=self.far.of(rows, self.follow_up, self.axis, self.design, self.coefficients))
+        return replace(sums, far=self.far.of(rows, self.follow_up, self.grid, self.design, self.coefficients))
 
 
 class CoxScores(_OverRiskSets[Meat], frozen=True):
@@ -291,11 +296,11 @@ class SiteCox(Query[SiteCoxSums], frozen=True):
 
     def answer(self, rows: Rows) -> SiteCoxSums:
         def lay_out() -> tuple[Steps, Layout]:
-            axis, counts, exposure = self.follow_up.within_sites(rows)
-            steps = Steps(axis, counts, self.efron)
-            return steps, Layout(rows, self.follow_up, exposure, steps.tied)
+            grid, counts, person_time = self.follow_up.within_sites(rows)
+            steps = Steps(grid, counts, self.efron)
+            return steps, Layout(rows, self.follow_up, person_time, steps.tied)
 
-        steps, layout = rows.selection.remember((self.sample, self.follow_up, self.efron), lay_out)
+        steps, layout = rows.selection.remember((self.row_filter, self.follow_up, self.efron), lay_out)
         sets = RiskSets(layout, self.design, self.coefficients)
         events, at_risk, tied = totals = sets.totals()
         jumps = steps.jumps(events, at_risk[0], tied[0])

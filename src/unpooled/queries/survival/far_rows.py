@@ -7,7 +7,7 @@ from unpooled.formula.expressions import Expression, Record
 from unpooled.formula.matrices import Design
 from unpooled.formula.values import Floats, Mask
 from unpooled.numerics.far_values import pulled_in
-from unpooled.queries.survival.follow_up import Axis, FollowUp
+from unpooled.queries.survival.follow_up import FollowUp, TimeGrid
 
 DEVIATIONS = 6
 # What far rows may do to a fit on a grid: the shift in standard errors that their blurred times might bring,
@@ -15,7 +15,7 @@ DEVIATIONS = 6
 _MOST_SHIFT, _MOST_SHARE = 0.2, 0.75
 
 
-class Spread(Record, frozen=True):
+class ColumnScale(Record, frozen=True, tag="Spread"):
     """A column, with its pooled mean and deviation if they are known."""
 
     expression: Expression
@@ -32,14 +32,14 @@ class Spread(Record, frozen=True):
         return np.asarray(beyond | (pulled != values) | coded)
 
 
-class FarSurvey(Record, frozen=True):
+class FarColumns(Record, frozen=True, tag="FarSurvey"):
     """For each column, 0 if no value is far. Then for each slot of a grid, 0 if no row outlasts it."""
 
-    columns: tuple[Spread, ...]
+    columns: tuple[ColumnScale, ...]
 
-    def of(self, rows: Rows, model: FollowUp, axis: Axis, *_: object) -> Floats:
-        (leaves, _share), _last, *entry = model.exposure(rows, axis).terms
-        counted, size = model.row_weights(rows) > 0, len(axis)
+    def of(self, rows: Rows, model: FollowUp, grid: TimeGrid, *_: object) -> Floats:
+        (leaves, _share), _last, *entry = model.person_time(rows, grid).terms
+        counted, size = model.row_weights(rows) > 0, len(grid)
         enters = entry[0][0] if entry else np.zeros_like(leaves)
         gains, losses = (np.bincount(each, counted, size + 1) for each in (enters, leaves))
         found = [each.far(rows).any() for each in self.columns]
@@ -55,7 +55,7 @@ class GridDoubts(Record, frozen=True):
     mean weight.
     """
 
-    columns: tuple[Spread, ...]
+    columns: tuple[ColumnScale, ...]
     log_rates: Floats
     events: Floats
     emptied: Floats
@@ -63,30 +63,30 @@ class GridDoubts(Record, frozen=True):
     inverse: Floats
     unit: float
 
-    def of(self, rows: Rows, model: FollowUp, axis: Axis, design: Design, coefficients: Floats) -> Floats:
+    def of(self, rows: Rows, model: FollowUp, grid: TimeGrid, design: Design, coefficients: Floats) -> Floats:
         far = np.array([each.far(rows) for each in self.columns])
         if not len(places := np.flatnonzero(far.any(axis=0))):
             return np.zeros(len(far))
         rows = rows.subset(places)
-        exposure, x, weights = (
-            model.exposure(rows, axis),
+        person_time, x, weights = (
+            model.person_time(rows, grid),
             rows.matrix(design),
             model.row_weights(rows),
         )
-        ends = [(exposure.slot, model.events(rows))]
+        ends = [(person_time.interval, model.events(rows))]
         if model.entry is not None:
-            (slot, _), (_, share) = exposure.terms[2:]
-            ends.append((np.where(share, slot, exposure.size), np.zeros(len(rows), bool)))
-        blurred, doubts = np.r_[axis.occasions > 1, False], np.zeros(len(rows))
-        for slots, events in ends:
-            inside = blurred[slots]
-            slot, own, weight = slots[inside], x[inside], weights[inside]
+            (interval, _), (_, share) = person_time.terms[2:]
+            ends.append((np.where(share, interval, person_time.size), np.zeros(len(rows), bool)))
+        blurred, doubts = np.r_[grid.occasions > 1, False], np.zeros(len(rows))
+        for intervals, events in ends:
+            inside = blurred[intervals]
+            interval, own, weight = intervals[inside], x[inside], weights[inside]
             apart = own - self.means
             distance = ((apart @ self.inverse) * apart).sum(axis=1)
-            expected = weight * np.exp(np.minimum(own @ coefficients + self.log_rates[slot], 50))
+            expected = weight * np.exp(np.minimum(own @ coefficients + self.log_rates[interval], 50))
             # On exact times the hazard comes in steps, and an event with no other row at risk tells nothing.
-            unsure = expected / np.sqrt(4 * np.maximum(self.events[slot], 1))
-            unsure += weight * events[inside] * self.emptied[slot] / 2
+            unsure = expected / np.sqrt(4 * np.maximum(self.events[interval], 1))
+            unsure += weight * events[inside] * self.emptied[interval] / 2
             doubts[inside] += unsure**2 * distance / self.unit / _MOST_SHIFT**2
             doubts[inside] += expected * distance / _MOST_SHARE
         return np.asarray(np.minimum(far[:, places] @ np.minimum(doubts, 1), 1))

@@ -44,7 +44,7 @@ def slack(unit: float) -> float:
     return min(unit / 5, 5.1e-4)
 
 
-class Axis(Record, frozen=True):
+class TimeGrid(Record, frozen=True, tag="Axis"):
     """Slots of time, by stratum and then by their `ends`.
 
     An `exact` slot is an instant at which events happen. Any other runs from the end before it, or from 0.
@@ -66,21 +66,23 @@ class Axis(Record, frozen=True):
         return len(self.ends)
 
     @classmethod
-    def of_events(cls, times: Floats, strata: Codes, sizes: Floats | None = None) -> tuple["Axis", Floats]:
+    def of_events(
+        cls, times: Floats, strata: Codes, sizes: Floats | None = None
+    ) -> tuple["TimeGrid", Floats]:
         """A slot for each distinct time in each stratum, and how many events share it."""
         ends = np.unique(times)
         ends = ends[earliest(ends) > np.r_[-np.inf, ends[:-1]]]
-        slots = strata * len(ends) + _search(ends, times, "right") - 1
-        keys, counts = np.unique(slots, return_counts=True)
+        intervals = strata * len(ends) + _search(ends, times, "right") - 1
+        keys, counts = np.unique(intervals, return_counts=True)
         if sizes is not None:
-            counts = np.bincount(np.searchsorted(keys, slots), sizes)
+            counts = np.bincount(np.searchsorted(keys, intervals), sizes)
         return cls(ends[keys % max(len(ends), 1)], keys // max(len(ends), 1), True), counts.astype(float)
 
-    def through(self, time: float) -> "Axis":
+    def through(self, time: float) -> "TimeGrid":
         """An exact axis of one stratum, with a slot at this time in place of any that ties with it."""
         apart = earliest(np.maximum(self.ends, time)) > np.minimum(self.ends, time)
         ends = np.union1d(self.ends[apart], time)
-        return Axis(ends, np.zeros(len(ends), np.intp), True)
+        return TimeGrid(ends, np.zeros(len(ends), np.intp), True)
 
     def _previous(self, values: Floats) -> Floats:
         return np.where(np.diff(self.strata, prepend=-1) > 0, 0.0, np.roll(values, 1))
@@ -121,9 +123,9 @@ class Axis(Record, frozen=True):
         shares = np.maximum(times - np.append(starts, 0.0)[place], 0) / lengths[place]
         return np.where(np.r_[self.occasions == 1, False][place], 1.0, shares)
 
-    def tick_at(self, slot: int, share: float) -> float:
+    def tick_at(self, interval: int, share: float) -> float:
         """The tick by which a share of a slot on a grid has passed."""
-        span = [each[slot] for each in self.spans]
+        span = [each[interval] for each in self.spans]
         ticks, readings = (span, span) if self.clock is None else self.clock
         reading = np.interp(share, [0, 1], np.interp(span, ticks, readings))
         return float(np.interp(reading, readings, ticks))
@@ -143,16 +145,16 @@ class Axis(Record, frozen=True):
 
 
 @dataclass(frozen=True)
-class Exposure:
+class PersonTime:
     """The share of each slot for which each row is at risk, as a linear map.
 
-    Each of the `terms` is a boundary between slots and a multiple of all the slots before it. `slot` is where
-    a row leaves, or `size` if that is off the axis.
+    Each of the `terms` is a boundary between slots and a multiple of all the slots before it. `interval` is
+    where a row leaves, or `size` if that is off the axis.
     """
 
     size: int
     terms: list[tuple[Codes, Floats | float]]
-    slot: Codes
+    interval: Codes
 
     def at_risk(self, values: Floats) -> Floats:
         """For each slot, the sum over rows of exposure times value."""
@@ -172,17 +174,17 @@ class Exposure:
 
     def leaving(self, values: Floats | Mask) -> Floats:
         """For each slot, the sum of the values of the rows that leave in it."""
-        return np.asarray(np.bincount(self.slot, values, self.size + 1)[:-1], float)
+        return np.asarray(np.bincount(self.interval, values, self.size + 1)[:-1], float)
 
     def at_exit(self, values: Floats) -> Floats:
-        return np.insert(values, self.size, 0.0, axis=-1).take(self.slot, axis=-1)
+        return np.insert(values, self.size, 0.0, axis=-1).take(self.interval, axis=-1)
 
 
 def factors_of(design: Design) -> list[Categorical]:
     return [factor for term in design.terms for factor in term if isinstance(factor, Categorical)]
 
 
-def crossed(rows: Rows, design: Design) -> Codes:
+def cross_fitted(rows: Rows, design: Design) -> Codes:
     """Each row's place among the combinations of some categories' agreed levels."""
     codes = np.zeros(len(rows), np.intp)
     for factor in factors_of(design):
@@ -205,59 +207,59 @@ class FollowUp(Record, frozen=True):
     def events(self, rows: Rows) -> Mask:
         return np.asarray(rows.numbers(self.event) * self.row_weights(rows) > 0)
 
-    def exposure(
-        self, rows: Rows, axis: Axis, strata: Codes | None = None, rounded_up: Mask | None = None
-    ) -> Exposure:
+    def person_time(
+        self, rows: Rows, grid: TimeGrid, strata: Codes | None = None, rounded_up: Mask | None = None
+    ) -> PersonTime:
         """Rows that are `rounded_up` stay to the end of the slot in which they leave, as in a life table."""
-        strata = crossed(rows, self.strata) if strata is None else strata
-        size, bounds = len(axis), np.searchsorted(axis.strata, np.arange(strata.max(initial=0) + 2))
+        strata = cross_fitted(rows, self.strata) if strata is None else strata
+        size, bounds = len(grid), np.searchsorted(grid.strata, np.arange(strata.max(initial=0) + 2))
         first, last = bounds[strata], bounds[strata + 1]
 
-        def reach(times: Floats, events: Floats | float = 0.0, up: Mask | None = None) -> Exposure:
-            place = axis.passed(times, strata)
-            if axis.exact:
-                return Exposure(size, [(place, 1.0)], np.where(place > first, place - 1, size))
+        def reach(times: Floats, events: Floats | float = 0.0, up: Mask | None = None) -> PersonTime:
+            place = grid.passed(times, strata)
+            if grid.exact:
+                return PersonTime(size, [(place, 1.0)], np.where(place > first, place - 1, size))
             inside = place < last
-            share = axis.shares(times, place, events)
+            share = grid.shares(times, place, events)
             share = inside * (share if up is None else np.where(up, 1.0, share))
-            return Exposure(
+            return PersonTime(
                 size, [(place, 1 - share), (place + inside, share)], np.where(inside, place, size)
             )
 
-        times, events = axis.ticks(rows.numbers(self.time)), rows.numbers(self.event)
+        times, events = grid.ticks(rows.numbers(self.time)), rows.numbers(self.event)
         found = reach(times, events, rounded_up)
         if self.entry is not None:
             rows.numbers(call("positive", call("-", self.time, self.entry)))
-            entries = axis.ticks(rows.numbers(self.entry))
+            entries = grid.ticks(rows.numbers(self.entry))
             # A row is at risk of its own event, however soon that follows its entry.
-            lead = 1.0 if axis.unit else 3 * (times - earliest(times))
+            lead = 1.0 if grid.unit else 3 * (times - earliest(times))
             entries = np.minimum(entries, times - events * lead)
             found.terms.extend((place, -share) for place, share in reach(entries).terms)
         elif first.any():
             found.terms.append((first, -1.0))
         return found
 
-    def within_sites(self, rows: Rows) -> tuple[Axis, Floats, Exposure]:
+    def within_sites(self, rows: Rows) -> tuple[TimeGrid, Floats, PersonTime]:
         """An exact axis whose strata lie inside sites, with its counts of events. None of it leaves."""
         strata = rows.site
         for factor in factors_of(self.strata):
             labels = as_labels(rows.values(factor.expression))
             strata = np.unique(strata * len(labels.levels) + labels.codes, return_inverse=True)[1]
         events = self.events(rows)
-        axis, counts = Axis.of_events(rows.numbers(self.time)[events], strata[events])
-        return axis, counts, self.exposure(rows, axis, strata)
+        grid, counts = TimeGrid.of_events(rows.numbers(self.time)[events], strata[events])
+        return grid, counts, self.person_time(rows, grid, strata)
 
 
-class OnAxis(Query[Answer], frozen=True):
+class OnGrid(Query[Answer], frozen=True):
     """A query whose answer runs along an axis that the sites share."""
 
     tentative: ClassVar[bool] = True
     follow_up: FollowUp
-    axis: Axis
+    grid: TimeGrid
 
     def cells(self) -> list[Cells]:
         return [
-            Cells(tuple(self.designs), (self.follow_up.event,), "times" if self.axis.exact else "intervals")
+            Cells(tuple(self.designs), (self.follow_up.event,), "times" if self.grid.exact else "intervals")
         ]
 
     @property

@@ -3,27 +3,27 @@
 from typing import Any
 
 from unpooled.engine.rounds import Query
-from unpooled.queries.setup import Census, Describe, Histogram, LevelCounts, Powers
+from unpooled.queries.setup import CountRows, Describe, Histogram, LevelCounts, Powers
 from unpooled.queries.survival.cox import CoxScores, CoxSums, SiteCox
 from unpooled.queries.survival.life_tables import EventSpread, EventTimes, EventUnits, SiteRanks, TimeCounts
 from unpooled.queries.survival.weighted_times import (
     HazardPairs,
     SiteHazards,
+    WeightedJacobian,
     WeightedMeat,
-    WeightedSlopes,
     WeightedTimes,
 )
 
 _AXES = (EventUnits, EventTimes, EventSpread, TimeCounts)
-CURVES = (Describe, Census, LevelCounts, *_AXES)
-RANKS_BY_SITE = (Describe, Census, LevelCounts, SiteRanks)
-COX_BY_SITE = (Describe, Powers, Histogram, Census, LevelCounts, SiteCox)
+CURVES = (Describe, CountRows, LevelCounts, *_AXES)
+RANKS_BY_SITE = (Describe, CountRows, LevelCounts, SiteRanks)
+COX_BY_SITE = (Describe, Powers, Histogram, CountRows, LevelCounts, SiteCox)
 COX = (*COX_BY_SITE, *_AXES, CoxSums, CoxScores)
 WEIGHTED = (
     *_AXES,
     CoxSums,
     WeightedTimes,
-    WeightedSlopes,
+    WeightedJacobian,
     WeightedMeat,
     SiteHazards,
     HazardPairs,

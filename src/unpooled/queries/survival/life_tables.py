@@ -14,11 +14,11 @@ from unpooled.formula.expressions import Expression
 from unpooled.formula.matrices import Design
 from unpooled.formula.values import Codes, Floats, Mask
 from unpooled.queries.survival.follow_up import (
-    Axis,
-    Exposure,
     FollowUp,
-    OnAxis,
-    crossed,
+    OnGrid,
+    PersonTime,
+    TimeGrid,
+    cross_fitted,
     earliest,
     factors_of,
     slack,
@@ -49,12 +49,12 @@ class EventTimes(Query[PerSite], frozen=True):
         model = self.follow_up
         events = model.events(rows) | _competing(rows, self.competing)
         count = group_count(model.strata)
-        axis, sizes = Axis.of_events(
-            rows.numbers(model.time)[events], (rows.site * count + crossed(rows, model.strata))[events]
+        grid, sizes = TimeGrid.of_events(
+            rows.numbers(model.time)[events], (rows.site * count + cross_fitted(rows, model.strata))[events]
         )
-        sites, strata = np.divmod(axis.strata, count)
+        sites, strata = np.divmod(grid.strata, count)
         return PerSite(
-            tuple(np.array(rows.selection.table.sites, object)[sites]), np.c_[axis.ends, strata, sizes]
+            tuple(np.array(rows.selection.table.sites, object)[sites]), np.c_[grid.ends, strata, sizes]
         )
 
 
@@ -97,7 +97,7 @@ class LifeTable(Sums, frozen=True):
     """
 
     counts: Floats
-    exposure: Floats
+    person_time: Floats
     closing: Floats
 
     @classmethod
@@ -105,32 +105,34 @@ class LifeTable(Sums, frozen=True):
         cls,
         rows: Rows,
         model: FollowUp,
-        axis: Axis,
-        exposure: Exposure,
+        grid: TimeGrid,
+        person_time: PersonTime,
         kind: Codes,
         group: Codes,
         count: int,
     ) -> "LifeTable":
         """Rows whose `group` is `count` are left out."""
 
-        def tally(slot: Codes, chosen: Mask) -> Floats:
-            cells = np.bincount(group * (len(axis) + 1) + slot, chosen, (count + 1) * (len(axis) + 1))
+        def tally(interval: Codes, chosen: Mask) -> Floats:
+            cells = np.bincount(group * (len(grid) + 1) + interval, chosen, (count + 1) * (len(grid) + 1))
             return np.asarray(cells.reshape(count + 1, -1)[:count], float)
 
         # Only events keep to the unit, so other rows are counted at their own times.
-        plain, slot, late = replace(axis, unit=0.0), exposure.slot, np.zeros(len(rows), bool)
-        if axis.unit:
-            slot = np.where(kind == CENSORED, model.exposure(rows, plain).slot, slot)
-        entered = slot
-        if model.entry is not None and not axis.exact:
-            entered = FollowUp(model.entry, model.event, strata=model.strata).exposure(rows, plain).slot
+        plain, interval, late = replace(grid, unit=0.0), person_time.interval, np.zeros(len(rows), bool)
+        if grid.unit:
+            interval = np.where(kind == CENSORED, model.person_time(rows, plain).interval, interval)
+        entered = interval
+        if model.entry is not None and not grid.exact:
+            entered = (
+                FollowUp(model.entry, model.event, strata=model.strata).person_time(rows, plain).interval
+            )
             late = rows.numbers(model.entry) > 0
-        counts = [*(tally(slot, kind == each) for each in range(ENTERED)), tally(entered, late)]
-        closing = tally(slot, rows.numbers(model.time) >= earliest(np.r_[axis.ends, 0])[slot])
-        return cls(np.array(counts), _by_group(exposure, group, count), closing[:, :-1])
+        counts = [*(tally(interval, kind == each) for each in range(ENTERED)), tally(entered, late)]
+        closing = tally(interval, rows.numbers(model.time) >= earliest(np.r_[grid.ends, 0])[interval])
+        return cls(np.array(counts), _by_group(person_time, group, count), closing[:, :-1])
 
 
-class TimeCounts(OnAxis[LifeTable], frozen=True):
+class TimeCounts(OnGrid[LifeTable], frozen=True):
     """If it is `actuarial`, a row with an event is exposed to the end of its slot."""
 
     releases: ClassVar[Releases] = Releases(
@@ -145,15 +147,15 @@ class TimeCounts(OnAxis[LifeTable], frozen=True):
         return [self.follow_up.strata, self.groups]
 
     def answer(self, rows: Rows) -> LifeTable:
-        model, group = self.follow_up, crossed(rows, self.groups)
+        model, group = self.follow_up, cross_fitted(rows, self.groups)
         kind = np.select(
             [model.events(rows), _competing(rows, self.competing)], [EVENTS, COMPETING], CENSORED
         )
-        exposure = model.exposure(rows, self.axis, rounded_up=(kind != CENSORED) & self.actuarial)
-        return LifeTable.of(rows, model, self.axis, exposure, kind, group, group_count(self.groups))
+        person_time = model.person_time(rows, self.grid, rounded_up=(kind != CENSORED) & self.actuarial)
+        return LifeTable.of(rows, model, self.grid, person_time, kind, group, group_count(self.groups))
 
 
-class EventSpread(OnAxis[Floats], frozen=True):
+class EventSpread(OnGrid[Floats], frozen=True):
     """In each slot, sums of how far through it the events come, and of the squares."""
 
     releases: ClassVar[Releases] = Releases(
@@ -161,15 +163,15 @@ class EventSpread(OnAxis[Floats], frozen=True):
     )
 
     def answer(self, rows: Rows) -> Floats:
-        axis, model = self.axis, self.follow_up
-        times = axis.ticks(rows.numbers(model.time)[model.events(rows)])
-        place = axis.passed(times, np.zeros(len(times), np.intp))
-        shares = axis.shares(times, place, 0.0)
-        return np.array([np.bincount(place, shares**power, len(axis) + 1)[:-1] for power in (1, 2)], float)
+        grid, model = self.grid, self.follow_up
+        times = grid.ticks(rows.numbers(model.time)[model.events(rows)])
+        place = grid.passed(times, np.zeros(len(times), np.intp))
+        shares = grid.shares(times, place, 0.0)
+        return np.array([np.bincount(place, shares**power, len(grid) + 1)[:-1] for power in (1, 2)], float)
 
 
-def _by_group(exposure: Exposure, group: Codes, count: int) -> Floats:
-    return np.array([exposure.at_risk((group == each).astype(float)) for each in range(count)])
+def _by_group(person_time: PersonTime, group: Codes, count: int) -> Floats:
+    return np.array([person_time.at_risk((group == each).astype(float)) for each in range(count)])
 
 
 def tie_factors(events: Floats, at_risk: Floats, occasions: Floats | float = 1.0) -> Floats:
@@ -185,13 +187,13 @@ class RankSums(Sums, frozen=True):
     covariance: Floats
 
     @classmethod
-    def of(cls, events: Floats, exposure: Floats, factors: Floats | float = math.nan) -> "RankSums":
+    def of(cls, events: Floats, person_time: Floats, factors: Floats | float = math.nan) -> "RankSums":
         """Events are multinomial in time at risk, with their variance times the `factors` for ties.
 
         A slot whose factor is NaN is one occasion, on which events are hypergeometric.
         """
-        total, at_risk = events.sum(axis=0), exposure.sum(axis=0)
-        shares = exposure / np.where(at_risk > 0, at_risk, 1)
+        total, at_risk = events.sum(axis=0), person_time.sum(axis=0)
+        shares = person_time / np.where(at_risk > 0, at_risk, 1)
         spread = total * np.where(np.isnan(factors), tie_factors(total, at_risk), factors)
         return cls(
             events.sum(axis=1), shares @ total, np.diag(shares @ spread) - (shares * spread) @ shares.T
@@ -215,7 +217,7 @@ class SiteRanks(Query[RankSums], frozen=True):
         return group_count(self.groups)
 
     def answer(self, rows: Rows) -> RankSums:
-        _, _, exposure = self.follow_up.within_sites(rows)
-        group, events, count = crossed(rows, self.groups), self.follow_up.events(rows), self.parameters
-        observed = np.array([exposure.leaving(events & (group == each)) for each in range(count)])
-        return RankSums.of(observed, _by_group(exposure, group, count))
+        _, _, person_time = self.follow_up.within_sites(rows)
+        group, events, count = cross_fitted(rows, self.groups), self.follow_up.events(rows), self.parameters
+        observed = np.array([person_time.leaving(events & (group == each)) for each in range(count)])
+        return RankSums.of(observed, _by_group(person_time, group, count))

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from unpooled.engine.sums import Sums
 from unpooled.formula.expressions import Record
 from unpooled.formula.values import Codes, Floats
-from unpooled.queries.survival.follow_up import Axis
+from unpooled.queries.survival.follow_up import TimeGrid
 
 # A column with less than this share of its sum of squares inside risk sets is constant within them.
 _CONSTANT = 1e-10
@@ -105,9 +105,9 @@ class Centres(NamedTuple):
 class Steps:
     """The steps of the likelihood. Each lies in a slot, a `share` of whose tied events have gone before."""
 
-    def __init__(self, axis: Axis, counts: Floats, efron: bool) -> None:
-        repeats = np.where(efron & (axis.occasions == 1), np.maximum(counts, 1), 1).astype(np.intp)
-        self._axis, self._counts, self._repeats = axis, counts, repeats
+    def __init__(self, grid: TimeGrid, counts: Floats, efron: bool) -> None:
+        repeats = np.where(efron & (grid.occasions == 1), np.maximum(counts, 1), 1).astype(np.intp)
+        self._axis, self._counts, self._repeats = grid, counts, repeats
         self._firsts = np.cumsum(repeats) - repeats
         self.tied = np.flatnonzero(repeats > 1)
         self._part = self._by_step(1 / repeats)

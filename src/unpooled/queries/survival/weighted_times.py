@@ -21,9 +21,9 @@ from unpooled.numerics.clusters import left_out, members_of
 from unpooled.queries.effects.influence import Covariances, through_weights
 from unpooled.queries.effects.propensities import Propensity
 from unpooled.queries.effects.site_effects import PairSums, SiteSums, site_chances
-from unpooled.queries.effects.weighting import SiteDerivatives, Slopes, Summands, Weigher
+from unpooled.queries.effects.weighting import Jacobian, SiteDerivatives, Summands, WeightModel
 from unpooled.queries.meat import Influences, Meat, meat
-from unpooled.queries.survival.follow_up import Axis, Exposure, FollowUp, OnAxis
+from unpooled.queries.survival.follow_up import FollowUp, OnGrid, PersonTime, TimeGrid
 from unpooled.queries.survival.life_tables import CENSORED, EVENTS, LifeTable
 
 _MOST_CENSORING_WEIGHT = 100
@@ -33,7 +33,7 @@ class HazardModel(Record, frozen=True):
     """A fitted Cox model on a grid, with its baseline `rates`."""
 
     follow_up: FollowUp
-    axis: Axis
+    grid: TimeGrid
     design: Design
     coefficients: Floats
     rates: Floats
@@ -41,12 +41,12 @@ class HazardModel(Record, frozen=True):
     def risk(self, rows: Rows) -> Floats:
         return np.exp(rows.matrix(self.design) @ self.coefficients)
 
-    def residuals(self, rows: Rows, by_slot: Floats | None = None) -> Floats:
-        """Each row's events less those expected, with each slot counted `by_slot` times."""
-        by_slot = np.ones(len(self.axis)) if by_slot is None else by_slot
-        exposure = self.follow_up.exposure(rows, self.axis)
-        expected = self.risk(rows) * exposure.accrued(by_slot * self.rates)
-        return self.follow_up.events(rows) * exposure.at_exit(by_slot) - expected
+    def residuals(self, rows: Rows, by_interval: Floats | None = None) -> Floats:
+        """Each row's events less those expected, with each slot counted `by_interval` times."""
+        by_interval = np.ones(len(self.grid)) if by_interval is None else by_interval
+        person_time = self.follow_up.person_time(rows, self.grid)
+        expected = self.risk(rows) * person_time.accrued(by_interval * self.rates)
+        return self.follow_up.events(rows) * person_time.at_exit(by_interval) - expected
 
 
 class Censoring(Record, frozen=True):
@@ -71,28 +71,30 @@ class History(NamedTuple):
     """Rows' events, their time at risk, and the same if each event came at the end of its slot."""
 
     events: Floats
-    exposure: Exposure
-    rounded: Exposure
+    person_time: PersonTime
+    rounded: PersonTime
 
-    def by_slot(self) -> Floats:
-        unit = np.eye(self.exposure.size)
-        died = self.exposure.at_exit(unit) * self.events
-        return np.array([died, self.exposure.accrued(unit), self.rounded.accrued(unit)])
+    def by_interval(self) -> Floats:
+        unit = np.eye(self.person_time.size)
+        died = self.person_time.at_exit(unit) * self.events
+        return np.array([died, self.person_time.accrued(unit), self.rounded.accrued(unit)])
 
 
-class Weighted(OnAxis[Answer], frozen=True, kw_only=True):
+class Weighted(OnGrid[Answer], frozen=True, kw_only=True):
     """With `subgroups`, which are indicators, each is a population of its own under the same weights."""
 
     releases: ClassVar[Releases] = Releases(
         "each arm's weighted events and time at risk in intervals, and sums for their errors"
     )
-    weigher: Weigher
+    weight_model: WeightModel
     censoring: Censoring | None
     subgroups: Design | None = None
 
     def cells(self) -> list[Cells]:
-        by_site = Cells(self, per_site=True) if self.weigher.labels_rows else self.weigher.site_cells()
-        return [*super().cells(), Cells(self.weigher), by_site]
+        by_site = (
+            Cells(self, per_site=True) if self.weight_model.labels_rows else self.weight_model.site_cells()
+        )
+        return [*super().cells(), Cells(self.weight_model), by_site]
 
     @property
     def designs(self) -> list[Design]:
@@ -106,9 +108,11 @@ class Weighted(OnAxis[Answer], frozen=True, kw_only=True):
         return rows.sum(self.on_block)  # type: ignore[no-any-return]
 
     def history(self, rows: Rows) -> History:
-        events, exposure = self.follow_up.events(rows), self.follow_up.exposure(rows, self.axis)
-        rounded = exposure if self.axis.exact else self.follow_up.exposure(rows, self.axis, rounded_up=events)
-        return History(events.astype(float), exposure, rounded)
+        events, person_time = self.follow_up.events(rows), self.follow_up.person_time(rows, self.grid)
+        rounded = (
+            person_time if self.grid.exact else self.follow_up.person_time(rows, self.grid, rounded_up=events)
+        )
+        return History(events.astype(float), person_time, rounded)
 
 
 class WeightedTable(Sums, frozen=True):
@@ -128,20 +132,20 @@ class WeightedTable(Sums, frozen=True):
 
 class WeightedTimes(Weighted[WeightedTable], frozen=True):
     def on_block(self, rows: Rows) -> WeightedTable:
-        by_arm, history = self.weigher.weighting(rows).weights, self.history(rows)
-        (events, exposure, rounded), weights = history, self.by_population(rows, by_arm)
-        ties, kept = np.array([exposure.leaving(events * each.any(axis=0)) for each in weights]), None
-        if self.weigher.trim and self.subgroups is None:
+        by_arm, history = self.weight_model.weighting(rows).weights, self.history(rows)
+        (events, person_time, rounded), weights = history, self.by_population(rows, by_arm)
+        ties, kept = np.array([person_time.leaving(events * each.any(axis=0)) for each in weights]), None
+        if self.weight_model.trim and self.subgroups is None:
             count = len(by_arm)
             kind, own = np.where(events, EVENTS, CENSORED), np.select(list(by_arm > 0), range(count), count)
-            kept = LifeTable.of(rows, self.follow_up, self.axis, exposure, kind, own, count)
+            kept = LifeTable.of(rows, self.follow_up, self.grid, person_time, kind, own, count)
         if self.censoring is None:
             totals = [
-                [[exposure.leaving(w * events), exposure.at_risk(w), rounded.at_risk(w)] for w in each]
+                [[person_time.leaving(w * events), person_time.at_risk(w), rounded.at_risk(w)] for w in each]
                 for each in weights
             ]
             return WeightedTable(np.array(totals), ties, weights.sum(axis=2), None, kept)
-        parts, x = history.by_slot(), np.c_[np.ones(len(rows)), rows.matrix(self.censoring.model.design)]
+        parts, x = history.by_interval(), np.c_[np.ones(len(rows)), rows.matrix(self.censoring.model.design)]
         totals, slopes = [], []
         for arm in range(len(by_arm)):
             factor, slope = self.censoring.weights(rows, arm)
@@ -165,8 +169,8 @@ class Readout(Record, frozen=True):
 
     def of_slots(self, arm: int, parts: Floats) -> Floats:
         """The estimates' changes, from changes in the three parts of an arm's history."""
-        (events, exposure, rounded), (jump, drift) = parts, self.hazard[arm, :, :, None]
-        ratios: Floats = self.ratios[arm, 0] @ events - self.ratios[arm, 1] @ exposure
+        (events, person_time, rounded), (jump, drift) = parts, self.hazard[arm, :, :, None]
+        ratios: Floats = self.ratios[arm, 0] @ events - self.ratios[arm, 1] @ person_time
         if not len(self.stops):
             return ratios
         hazard = jump * events - drift * rounded
@@ -174,13 +178,15 @@ class Readout(Record, frozen=True):
 
     def of_history(self, arm: int, history: History) -> Floats:
         """The same, without an array of slots by rows."""
-        (events, exposure, rounded), (jump, drift), area = history, self.hazard[arm], self.area[arm]
-        ratios = events * exposure.at_exit(self.ratios[arm, 0]) - exposure.accrued(self.ratios[arm, 1])
+        (events, person_time, rounded), (jump, drift), area = history, self.hazard[arm], self.area[arm]
+        ratios = events * person_time.at_exit(self.ratios[arm, 0]) - person_time.accrued(self.ratios[arm, 1])
         if not len(self.stops):
             return ratios
-        jumps = events * exposure.at_exit(np.array([area * jump, jump]))
+        jumps = events * person_time.at_exit(np.array([area * jump, jump]))
         mean = jumps[0] - rounded.accrued(area * drift)
-        hazards = jumps[1] * (exposure.slot <= self.stops[:, None]) - rounded.accrued(drift, self.stops)
+        hazards = jumps[1] * (person_time.interval <= self.stops[:, None]) - rounded.accrued(
+            drift, self.stops
+        )
         return np.vstack([ratios, mean, hazards])
 
 
@@ -199,51 +205,53 @@ class _Reading(Weighted[Answer], frozen=True, kw_only=True):
 
     def summands(self, rows: Rows) -> Summands:
         """Each row's part in every estimate, as a function of its weights."""
-        history, arms = self.history(rows), range(count_arms(self.weigher.treatment))
+        history, arms = self.history(rows), range(count_arms(self.weight_model.treatment))
         if self.censoring is None:
             changes = [[each.of_history(arm, history) for arm in arms] for each in self.readouts]
         else:
-            parts = [history.by_slot() * self.censoring.weights(rows, arm)[0] for arm in arms]
+            parts = [history.by_interval() * self.censoring.weights(rows, arm)[0] for arm in arms]
             changes = [[each.of_slots(arm, parts[arm]) for arm in arms] for each in self.readouts]
         stacked = np.array(changes)
         return lambda _, weights: np.concatenate([*map(in_order, stacked, self.by_population(rows, weights))])
 
-    def slopes(self, rows: Rows) -> Slopes:
-        return self.weigher.derivatives(rows, self.weigher.weighting(rows), self.summands(rows))
+    def slopes(self, rows: Rows) -> Jacobian:
+        return self.weight_model.derivatives(rows, self.weight_model.weighting(rows), self.summands(rows))
 
     def site_derivatives(self, rows: Rows) -> SiteDerivatives:
-        return self.weigher.site_derivatives(rows, self.weigher.weighting(rows), self.summands(rows))
+        return self.weight_model.site_derivatives(
+            rows, self.weight_model.weighting(rows), self.summands(rows)
+        )
 
 
-def kept_home(weigher: Weigher) -> Mask:
+def kept_home(weight_model: WeightModel) -> Mask:
     """Which of the local models' coefficients bear on one site's rows alone."""
     marks = (
         np.arange(len(model.groups)).repeat(model.design.width)
         < (0 if model.weights else len(model.groups.own))
-        for model in weigher.models.values()
+        for model in weight_model.models.values()
     )
     return np.concatenate([np.empty(0, bool), *marks])
 
 
-class WeightedSlopes(_Reading[Slopes], frozen=True):
+class WeightedJacobian(_Reading[Jacobian], frozen=True, tag="WeightedSlopes"):
     """Slopes that would trace one site's own events over time stay there, and leave as zeros."""
 
-    def on_block(self, rows: Rows) -> Slopes:
+    def on_block(self, rows: Rows) -> Jacobian:
         slopes = self.slopes(rows)
         if slopes.local is not None:
-            slopes.local[:, kept_home(self.weigher)] = 0
+            slopes.local[:, kept_home(self.weight_model)] = 0
         return slopes
 
 
 class WeightedMeat(_Reading[Meat], frozen=True, kw_only=True, tag="WeightedSpread"):
-    """`toward` and `censored` say how the models of treatment and of censoring move the estimates.
+    """`bread_gradient` and `censored` say how the models of treatment and of censoring move the estimates.
 
     A site works out the part that was kept at home from `home_bread`, the inverse information of those
     coefficients. A unit's share of its arm is its weight over the arm's `totals`. With `leave_out`, it is
     scored as if the arm lacked it.
     """
 
-    toward: Slopes
+    bread_gradient: Jacobian
     home_bread: Floats | None
     censored: tuple[Floats, Floats] | None
     totals: Floats
@@ -256,25 +264,37 @@ class WeightedMeat(_Reading[Meat], frozen=True, kw_only=True, tag="WeightedSprea
         return 3 * self.totals.shape[1] - 1 if self.subgroups is None else None
 
     def answer(self, rows: Rows) -> Meat:
-        toward = self.toward
-        if self.home_bread is not None and toward.local is not None:
-            own, home, local = rows.sum(self.slopes).local, kept_home(self.weigher), toward.local.copy()
+        bread_gradient = self.bread_gradient
+        if self.home_bread is not None and bread_gradient.local is not None:
+            own, site_folder, local = (
+                rows.sum(self.slopes).local,
+                kept_home(self.weight_model),
+                bread_gradient.local.copy(),
+            )
             assert own is not None
-            local[:, home] = own[:, home] @ self.home_bread
-            toward = replace(toward, local=local)
-        at_site = rows.sum(self.site_derivatives) if self.weigher.has_site_coefficients else SiteDerivatives()
+            local[:, site_folder] = own[:, site_folder] @ self.home_bread
+            bread_gradient = replace(bread_gradient, local=local)
+        at_site = (
+            rows.sum(self.site_derivatives) if self.weight_model.has_site_coefficients else SiteDerivatives()
+        )
         return meat(
-            rows, partial(self._influences, toward, at_site), self.cluster, self._leave_out, self.joint
+            rows,
+            partial(self._influences, bread_gradient, at_site),
+            self.cluster,
+            self._leave_out,
+            self.joint,
         )
 
-    def _influences(self, toward: Slopes, at_site: SiteDerivatives, rows: Rows) -> Influences:
-        found = self.weigher.weighting(rows)
+    def _influences(self, bread_gradient: Jacobian, at_site: SiteDerivatives, rows: Rows) -> Influences:
+        found = self.weight_model.weighting(rows)
         influence = self.summands(rows)(found.target, found.weights)
-        influence += through_weights(rows, self.weigher, found, toward, at_site, Covariances()).influence
+        influence += through_weights(
+            rows, self.weight_model, found, bread_gradient, at_site, Covariances()
+        ).influence
         if self.censoring is not None and self.censored is not None:
-            model, (by_column, by_slot) = self.censoring.model, self.censored
+            model, (by_column, by_interval) = self.censoring.model, self.censored
             influence += by_column @ rows.matrix(model.design).T * model.residuals(rows)
-            influence += model.residuals(rows, by_slot)
+            influence += model.residuals(rows, by_interval)
         shares = (
             (self.by_population(rows, found.weights) / self.totals[..., None]).reshape(self.totals.size, -1).T
         )

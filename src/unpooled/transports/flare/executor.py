@@ -11,7 +11,7 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
 
-from unpooled.site.server import Station
+from unpooled.site.server import SiteServer
 from unpooled.transports.flare import job
 from unpooled.transports.flare.workspace import SITE_CONFIG
 
@@ -21,7 +21,7 @@ class Answerer(Executor):
 
     def __init__(self) -> None:
         super().__init__()
-        self._station: Station | None = None
+        self._station: SiteServer | None = None
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.START_RUN:
@@ -39,7 +39,7 @@ class Answerer(Executor):
         if not isinstance(data, bytes):
             return make_reply(ReturnCode.BAD_REQUEST_DATA)
         try:
-            self._station = self._station or Station(Path(os.environ[SITE_CONFIG]))
+            self._station = self._station or SiteServer(Path(os.environ[SITE_CONFIG]))
             return Shareable({"data": self._station.handle(data)})
         except Exception:
             logging.getLogger(__name__).exception("The station could not answer.")
