@@ -115,7 +115,7 @@ def test_a_tiny_subgroup_gets_no_effect_and_no_count_under_a_policy():
 
 
 def test_a_target_file_may_lack_the_treatment_and_the_outcome(tmp_path):
-    rows = frame(varied(2, bystander=True))
+    rows = frame(varied(2, target_site=True))
     for site, own in rows.groupby("site"):
         own.dropna(axis=1).drop(columns="site").to_csv(tmp_path / f"{site}.csv", index=False)
     result = up.ate(up.Federation.from_files(sorted(tmp_path.glob("*.csv"))), "y", "treated", X, target="1")
@@ -270,7 +270,7 @@ def test_trimming_can_t_leave_a_few_patients_or_count_a_few_missing_outcomes():
 
 
 def test_a_target_with_covariates_only_keeps_its_clusters_or_needs_none():
-    rows = frame(varied(8, bystander=True)).assign(patient=lambda rows: rows.index // 2)
+    rows = frame(varied(8, target_site=True)).assign(patient=lambda rows: rows.index // 2)
     plain = ate(rows, target="1").std_error
     for each in (rows, rows.assign(patient=rows.patient.where(rows.site > 1))):
         assert ate(each, target="1", cluster="patient", folds=3).std_error == pytest.approx(plain, rel=0.25)

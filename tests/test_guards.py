@@ -52,7 +52,7 @@ def test_a_site_refuses_a_private_request_that_too_few_sites_would_add_noise_to(
     request, keys = analyst.request(-1), keys_of(["lyon", "oslo", "rome"])
     turnouts = (ClientSampling(1.0, (0.5, 0.5), seed) for seed in range(99))
     alone = next(each for each in turnouts if each.stays(keys).sum() == 1)
-    queries = tuple(replace(each, turnout=alone) for each in request.queries)
+    queries = tuple(replace(each, client_sampling=alone) for each in request.queries)
     refusal = analyst.refusal(analyst.seal(replace(request, run="a" * 32, number=1, queries=queries)))
     assert "noise would fall short" in refusal
 

@@ -86,7 +86,7 @@ def test_a_run_is_held_to_its_scope(bench):
         (
             {
                 "run": other,
-                "queries": (CountRows(query.sample),),
+                "queries": (CountRows(query.row_filter),),
                 "scope": replace(request.scope, kinds=("Census",)),
             },
             "private queries alone",

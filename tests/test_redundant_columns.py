@@ -148,7 +148,7 @@ def test_the_search_asks_only_for_the_sums_of_the_imputation_models(monkeypatch)
     assert fitted(rows, "sbp + dbp + pp + other", **IMPUTE).aliased == ["pp"] and seen
     for chain, found in seen:
         counts = [sums.n for sums in chain.unpacked(found)]
-        assert counts == [rows[each.factor.label].count() for each in chain.unknowns]
+        assert counts == [rows[each.factor.label].count() for each in chain.incomplete]
 
 
 @pytest.mark.parametrize("terms", ["sbp + dbp + pp", "f + copy"])

@@ -36,9 +36,9 @@ def test_gathered_analyses_share_rounds_and_get_their_own_answers(lengths):
 @pytest.mark.parametrize(
     ("query", "message"),
     [
-        (Histogram(SCOPE.sample, AGE, 0.0, 1.0, 10), "Histogram"),
-        (Describe(SCOPE.sample, call(">", AGE, Constant(90.0))), "term"),
-        (Describe(replace(SCOPE.sample, where=call(">", AGE, Constant(90.0))), AGE), "where"),
+        (Histogram(SCOPE.row_filter, AGE, 0.0, 1.0, 10), "Histogram"),
+        (Describe(SCOPE.row_filter, call(">", AGE, Constant(90.0))), "term"),
+        (Describe(replace(SCOPE.row_filter, where=call(">", AGE, Constant(90.0))), AGE), "where"),
     ],
 )
 def test_a_query_outside_the_scope_is_refused(patients, query, message):

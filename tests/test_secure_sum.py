@@ -64,7 +64,7 @@ def test_anything_short_of_all_sites_looks_like_noise():
 def test_a_record_survives_the_wire_and_junk_does_not():
     query = Histogram(RowFilter(("age",)), Column("age"), 0.1, np.float64(2), 10)
     assert alike(decode(encode(query), Histogram), query)
-    huge = Histogram(query.sample, query.expression, 0.1, 2.0, 10**9)
+    huge = Histogram(query.row_filter, query.expression, 0.1, 2.0, 10**9)
     for junk in (b"", encode(query)[:-1], encode(huge), b"\x91" * 100_000, b"\x80\x04cos\nsystem\n."):
         with pytest.raises(ValueError):
             decode(junk, Histogram)

@@ -158,12 +158,12 @@ def test_real_sites_agree_and_sum_no_thin_column_by_site(tmp_path):
     with bench.homes["s2"].log() as log:
         requests = [decode(each.request, Request) for each in log.verified() if each.kind == "answered"]
     queries = [query for request in requests for query in request.queries]
-    by_site = [each for each in queries if each.sample.only or type(each).__name__ == "MembershipScore"]
-    assert by_site and not any(b"hiv" in encode(replace(each, sample=None)) for each in by_site)
+    by_site = [each for each in queries if each.row_filter.only or type(each).__name__ == "MembershipScore"]
+    assert by_site and not any(b"hiv" in encode(replace(each, row_filter=None)) for each in by_site)
 
 
 def test_a_site_refuses_its_own_sums_of_a_thin_column(monkeypatch):
-    monkeypatch.setattr("unpooled.effects.prepared.Cohort.without_columns", lambda cohort, _: cohort)
+    monkeypatch.setattr("unpooled.effects.prepared.Prepared.without_columns", lambda cohort, _: cohort)
     with pytest.raises(
         up.PolicyError, match="'s2' refuses an output about itself alone, under its rule min_cell"
     ):

@@ -271,10 +271,10 @@ def test_planted_values_never_leave(patients, tmp_path):
         answered = [entry for entry in log.verified() if entry.sums]
     # Nothing about Oslo alone may sum the planted row's dose or stage, which rule their columns there.
     for entry in answered:
-        queries = [each for each in decode(entry.request, Request).queries if each.sample.covers("oslo")]
+        queries = [each for each in decode(entry.request, Request).queries if each.row_filter.covers("oslo")]
         for query, released in zip(queries, decode(entry.sums, list[Released]), strict=True):
             if released.alone and released.kind not in ("Overlap", "Propensities", "SiteResiduals"):
-                assert not re.search(b"dose|stage", encode(replace(query, sample=None)))
+                assert not re.search(b"dose|stage", encode(replace(query, row_filter=None)))
 
 
 @pytest.mark.parametrize(

@@ -258,7 +258,7 @@ def test_a_site_itself_refuses_exact_times():
         lambda sample: TimeCounts(sample, model, TimeGrid(times, np.zeros(399, int), False)),
     ):
         with pytest.raises(up.PolicyError, match="min_cell"):
-            GUARDED.run(partial(ask, query(scope.sample)), scope, "")
+            GUARDED.run(partial(ask, query(scope.row_filter)), scope, "")
     for options in ({"by": "SITE"}, {"where": "SITE == 's1'"}):
         with pytest.raises(up.PolicyError, match="itself alone"):
             up.kaplan_meier(GUARDED, **TIMES, **options)
@@ -266,7 +266,7 @@ def test_a_site_itself_refuses_exact_times():
         up.cox(GUARDED, "x1 + SITE", **TIMES)
     alone = Call("kaplan_meier", TIMES | {"where": "SITE == 's1'"}).scope(GUARDED)
     with pytest.raises(up.PolicyError, match="itself alone"):
-        GUARDED.run(lambda: ask(TimeCounts(alone.sample, model, grid_of(times[:3]))), alone, "")
+        GUARDED.run(lambda: ask(TimeCounts(alone.row_filter, model, grid_of(times[:3]))), alone, "")
 
 
 def test_real_sites_give_what_a_rehearsal_gives(tmp_path):

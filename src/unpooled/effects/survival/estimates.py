@@ -144,10 +144,10 @@ class WeightedTimes:
         """The fields that all three queries share."""
         line = self.line
         return {
-            "sample": self.prepared.row_filter,
+            "row_filter": self.prepared.row_filter,
             "follow_up": line.timing.follow_up,
-            "axis": line.grid,
-            "weigher": self.models.weight_model(self.prepared),
+            "grid": line.grid,
+            "weight_model": self.models.weight_model(self.prepared),
             "censoring": line.censoring.weights if line.censoring else None,
             "subgroups": subgroups,
         }
