@@ -1,6 +1,6 @@
 """Each call's `to_dict()`, with and without a policy, so that no result changes by accident.
 
-    python tests/pins.py
+    python -m tests.pins
 
 pins them anew, and prints what changed. A commit that does so says why.
 """
@@ -14,9 +14,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-from catalogue import CALLS, rows
 
 import unpooled as up
+from tests.catalogue import CALLS, rows
 
 PINS = Path(__file__).parent / "stored" / "pins.json.xz"
 POLICIES = {"no policy": None, "policy": up.Policy()}

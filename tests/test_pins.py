@@ -1,6 +1,7 @@
 import pytest
-from catalogue import CALLS
-from pins import POLICIES, differences, found, pinned
+
+from tests.catalogue import CALLS
+from tests.pins import POLICIES, differences, found, pinned
 
 PINNED = pinned()
 

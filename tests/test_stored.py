@@ -14,9 +14,9 @@ from pathlib import Path
 import msgspec
 import pandas as pd
 import pytest
-from deployments import Bench
 
 import unpooled as up
+from tests.deployments import Bench
 from unpooled.cli import main
 from unpooled.engine.encoding import decode
 from unpooled.report.disclosure import describe_reply, describe_scope

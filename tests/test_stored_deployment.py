@@ -8,10 +8,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from catalogue import CALLS, PRIVACY, rows
-from deployments import Bench
 
 import unpooled as up
+from tests.catalogue import CALLS, PRIVACY, rows
+from tests.deployments import Bench
 from unpooled.engine.encoding import decode, tag_of
 from unpooled.engine.shapes import Split, join, leaves, size
 from unpooled.report.disclosure import KINDS
