@@ -1,6 +1,6 @@
 """What users stored in each format still opens whole. The files in tests/stored are never made again.
 
-For a new format, run this file, which adds a folder beside the old ones.
+For a new format, `python -m tests.test_stored` adds a folder beside the old ones.
 """
 
 import json

@@ -1,6 +1,8 @@
 """Names on the wire are fixed, whatever the classes and their fields are called in Python.
 
-A record that is renamed keeps its `tag`, and a field its `name`. To list new ones, run this file.
+A record that is renamed keeps its `tag`, and a field its `name`. To list new ones:
+
+    python -m tests.engine.test_wire
 """
 
 import json
