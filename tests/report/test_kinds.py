@@ -58,7 +58,7 @@ def test_a_summary_fits_a_terminal_and_has_the_standard_errors(sites, name):
     assert result.as_part("", "primary").kind == name.removeprefix("private ").partition(",")[0]
     assert max(map(len, text.splitlines())) <= WIDTH
     assert f"{data['bytes_sent']:,} bytes" in text
-    scale = 100 if "percentage points" in text else 1
+    scale = 100 if "Risk difference, II vs I" in text and "horizon" not in data else 1
     for each in data.get("terms") or data.get("contrasts") or ():
         assert number(scale * each["estimate"]) in text
         assert number(scale * each["std_error"]) in text

@@ -149,7 +149,7 @@ def test_requests_that_cannot_be_trusted_are_refused(bench):
     bench.glm()
     analyst, good = Analyst(bench), bench.requests[0]
     request = replace(analyst.request(0), run="0" * 32)
-    sample = request.scope.sample
+    sample = request.scope.row_filter
     outside = Describe(sample, call(">", Column("age"), Constant(90.0)))
     narrowed = Describe(replace(sample, where=outside.expression), Column("age"))
     for raw, message in [
