@@ -19,9 +19,10 @@ from unpooled.queries.setup import CountRows, Counts
 
 @dataclass(frozen=True)
 class Attrition:
-    """`table` has a row for each of `sites`: used, then missing, each by arm and then arm unknown.
+    """Rows used and left out, as in a flow diagram.
 
-    A count that a policy hides is NaN.
+    `table` has a row for each of `sites`. Its columns are the rows used and then those with missing values,
+    each by arm and then arm unknown. A suppressed count is NaN.
     """
 
     counts: Counts
@@ -34,17 +35,17 @@ class Attrition:
         return int(self.counts.used.sum())
 
     def shown(self, count: float) -> int | None:
-        """A count of rows, or None if it is too small to tell."""
+        """A count of rows, or None if `min_cell` suppresses it."""
         return None if small(count, self.counts.min_cell) else round(count)
 
 
 def take_census(row_filter: RowFilter, treatment: Expression | None = None) -> Analysis[Attrition]:
-    census = CountRows(row_filter, treatment)
-    counts = yield from ask(census)
+    query = CountRows(row_filter, treatment)
+    counts = yield from ask(query)
     _check_codes(counts)
     notes = [
         f"No row meets {each}. Check the spelling."
-        for each, matches in zip(census.comparisons, counts.matches, strict=True)
+        for each, matches in zip(query.comparisons, counts.matches, strict=True)
         if not matches
     ]
     if not counts.used.any():
@@ -68,7 +69,7 @@ def take_census(row_filter: RowFilter, treatment: Expression | None = None) -> A
 
 
 def _check_codes(counts: Counts) -> None:
-    """Real sites must not be pooled by a code that means one thing here and another there."""
+    """Refuse to pool a column in which one value label has different codes at different sites."""
     entries, seen = [*map(json.loads, counts.codes_of_labels)], dict[tuple[str, str], str]()
     meaning = meanings([label for _, label, _ in entries])
     for name, label, code in entries:
@@ -81,7 +82,7 @@ def _check_codes(counts: Counts) -> None:
 
 
 def noisy_flow(used: float, missing: float, sites: int, notes: list[str]) -> Attrition:
-    """A private analysis knows only its totals, and those roughly."""
+    """The attrition of a private analysis, which has noisy totals and no counts by site."""
     table, nobody = np.round([[max(used, 0), 0, 0, missing, 0, 0]]), PerSite((), np.empty((0, 3)))
     counts = Counts(table[0, :3], table[0, 3:], sites, 0.0, np.empty(0), (0,), (), nobody, nobody, nobody)
     return Attrition(counts, ["all sites"], table, notes)

@@ -48,7 +48,7 @@ def _two_points(powers: Floats) -> tuple[Floats, Floats] | None:
     """
     n, _, variance, third, fourth = np.r_[powers[0], powers[1:] / powers[0]]
     skewness, kurtosis = third / variance**1.5, fourth / variance**2
-    off_centre = abs(powers[1]) / n  # The mean was rounded.
+    off_centre = abs(powers[1]) / n  # Rounding error in the mean that centred the powers.
     if kurtosis - skewness**2 - 1 > (_ROUNDING + 10 * off_centre) * kurtosis:
         return None
     roots = (skewness + np.array([-1, 1]) * math.sqrt(skewness**2 + 4)) / 2

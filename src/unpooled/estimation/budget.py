@@ -18,9 +18,9 @@ from unpooled.queries.scope import Scope
 
 @dataclass(frozen=True)
 class Budget:
-    """A `portion` of a run's squared mu.
+    """A `portion` of a run's privacy budget, which is mu^2 in Gaussian differential privacy.
 
-    Each release takes a share of that, and the sites hold it to the whole.
+    Each release takes a share of the portion. Shares of mu^2 add, and the sites enforce their total.
     """
 
     scope: Scope
@@ -35,7 +35,7 @@ class Budget:
         return Budget(self.scope, self.portion * share)
 
     def sigma(self, share: float = 1.0) -> float:
-        """The deviation of a total's noise, for a clip of 1."""
+        """The standard deviation of the noise on a total, for a clipping norm of 1."""
         sites = len(self.scope.roster)
         surplus = sites / (self.guarantee.shares(sites) or sites)
         return math.sqrt(surplus / (self.portion * share)) / self.guarantee.mu
@@ -47,20 +47,18 @@ class Budget:
         clip: float = 1.0,
         client_sampling: ClientSampling = ClientSampling(),
     ) -> Analysis[Floats]:
-        mu, shares = (
-            self.guarantee.mu * math.sqrt(self.portion * share),
-            self.guarantee.shares(len(self.scope.roster)),
-        )
+        mu = self.guarantee.mu * math.sqrt(self.portion * share)
+        shares = self.guarantee.shares(len(self.scope.roster))
         return ask(Private(self.scope.row_filter, statistic, clip, mu, shares, client_sampling))
 
     def release_square(self, statistic: Statistic, share: float, clip: float = 1.0) -> Analysis[Floats]:
-        """A symmetric matrix. Averaging its halves halves the noise's variance off the diagonal."""
+        """Release a symmetric matrix, averaged with its transpose to halve off-diagonal noise variance."""
         flat = yield from self.release(statistic, share, clip)
         matrix = flat.reshape(math.isqrt(len(flat)), -1)
         return (matrix + matrix.T) / 2
 
     def longest(self, vectors: ArmScores | Mallows, share: float, edges: Floats) -> Analysis[float]:
-        """The edge that ends the last bin of lengths to be told from noise, or 0 if none can be."""
+        """A noisy maximum of the vectors' norms: the top of the last bin above 3 sigma, or 0 if none is."""
         counts = yield from self.release(Lengths(vectors, tuple(edges.tolist())), share)
         filled = np.flatnonzero(counts > 3 * self.sigma(share))
         return float(edges[min(filled[-1], len(edges) - 1)]) if len(filled) else 0.0

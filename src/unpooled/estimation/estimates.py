@@ -59,7 +59,7 @@ class Estimates:
     """Several estimates, on the scale of inference. If they are of a `ratio`, the values are its log.
 
     `clusters` counts the units of a cluster-robust covariance. After imputation, `missing_information` is the
-    share of each variance that is due to the gaps. `notes` are what a reader of these should know.
+    share of each variance that is due to missing data. `notes` are warnings for the reader.
     """
 
     names: tuple[Any, ...]
@@ -80,7 +80,7 @@ class Estimates:
         df: ArrayLike = math.inf,
         **more: Any,
     ) -> "Estimates":
-        """One `df` may stand for all."""
+        """Build from array-likes. A scalar `df` applies to every estimate."""
         values = np.asarray(values, float)
         return cls(
             tuple(names), values, np.asarray(covariance, float), np.full(len(values), df, float), **more
@@ -140,9 +140,10 @@ class HasEstimates:
 
 
 def combined(parts: Sequence[T], rule: Callable[[list[Estimates]], Estimates]) -> T:
-    """Alike findings made one. Wherever they hold estimates, a `rule` combines those that all of them have.
+    """Merge findings of one structure, such as each imputation's, by applying `rule` to their estimates.
 
-    Everything else is the first one's. Where one has a reason in place of an estimate, that stands.
+    Only estimates that every part has are kept, and all else is the first part's. If a part has a reason (a
+    string) in place of an estimate, the result has that reason.
     """
     given: Sequence[Any] = parts
     first = found = given[0]

@@ -20,14 +20,14 @@ from unpooled.numerics.newton import NUISANCE, PRECISE, Point, Solution, Stoppin
 from unpooled.queries.glm_steps import GlmStart, Quadratic
 from unpooled.queries.regression import score_point
 
-# Past this many rows a parameter, more rows in a site's starting fit save no round.
+# Rows per parameter in the sites' starting fits. More would save no round.
 _START_ROWS = 1000
 _MAX_LOCAL_FITS = 50
 
 
 @dataclass(frozen=True)
 class Regression(HasEstimates):
-    """The `coefficients` are for the plain columns of `design`, which has lost the `aliased` ones."""
+    """A fitted regression. `coefficients` are for the uncentred `design`, without its `aliased` columns."""
 
     coefficients: Estimates
     design: Design
@@ -38,8 +38,9 @@ class Regression(HasEstimates):
 
 @dataclass(frozen=True)
 class RegressionFit(Regression):
-    """The `model` predicts from its `parameters`, which are the coefficients with any that it reports
-    otherwise.
+    """A fitted regression that can predict.
+
+    `parameters` are in the form that `model` predicts from, and `coefficients` and `ancillary` as reported.
     """
 
     model: Equations
@@ -52,7 +53,7 @@ class RegressionFit(Regression):
 
 
 def covariance_kind(asked: str, cluster: Expression | None, robust: bool) -> str:
-    """The errors that a regression gets. Without clusters or a choice, it says whether they are `robust`."""
+    """The covariance type: "cluster" with clusters, else the one `asked`, else a default set by `robust`."""
     if cluster is not None:
         return "cluster"
     check_choice("Without cluster=, cov", asked or "model", ("model", "robust"))
@@ -87,12 +88,12 @@ def fit_glm(
     start: Floats | None = None,
     rough: Quadratic | None = None,
 ) -> Analysis[Solution]:
-    """`n` and `mean` are the sample's size and its outcome's mean, which only shape the `rough` fit."""
+    """Fit a GLM by Newton's method. `n` and the outcome's `mean` affect only the starting values."""
     evaluate = evaluate or (lambda theta, _: score_point(row_filter, model, theta))
     if start is not None:
         return (yield from newton(evaluate, start, stopping, penalty))
     rough = rough or (yield from approximate(row_filter, model, n, mean, stopping))
-    # A linear model's start is its fit, and a prediction needs no deviance.
+    # The quadratic is exact for a linear model, and a nuisance fit needs no deviance.
     if model.is_linear and model.own is None and stopping in (NUISANCE, PRECISE):
         information = rough.information + (0 if penalty is None else penalty)
         active, nothing = independent(information), np.zeros(model.design.width)

@@ -19,29 +19,29 @@ from unpooled.formula.matrices import Design, Groups
 from unpooled.models.site_coefficients import SiteCoefficients
 from unpooled.queries.setup import Counts
 
-# The ridge on a departure is worth this share of the site's rows. It keeps a site with no events finite, and
-# makes the shared level the sites' mean by size, which tells no more than their total does.
+# The ridge penalty on a departure, as a share of the site's information. It keeps a site with no events
+# finite, and makes the shared level the sites' size-weighted mean, which discloses no more than their total.
 _RIDGE = 1e-6
 _MOST_SHARING = 0.05
 
 
 def unnamed_sites(
-    terms: Terms, agreed: Mapping[Variable, EncodedTerm]
+    terms: Terms, encoded: Mapping[Variable, EncodedTerm]
 ) -> tuple[Variable, Categorical] | None:
     """The formula's term for the site, if some sites share a level of it."""
     for term in terms:
-        if len(term) == 1 and is_site(factor := agreed[term[0]].factor) and RARE in factor.levels:
+        if len(term) == 1 and is_site(factor := encoded[term[0]].factor) and RARE in factor.levels:
             return term[0], factor
     return None
 
 
 def never_alone(
-    terms: Terms, agreed: Mapping[Variable, EncodedTerm], counts: Counts
+    terms: Terms, encoded: Mapping[Variable, EncodedTerm], counts: Counts
 ) -> dict[Variable, EncodedTerm]:
-    """A level with one unnamed site would describe it, so the smallest named site joins that level."""
-    check_sites_apart(agreed, f"Put {SITE} in its place.")
-    if (found := unnamed_sites(terms, agreed)) is None:
-        return dict(agreed)
+    """Merge the smallest named site into the shared level if that would otherwise describe one site."""
+    check_sites_apart(encoded, f"Put {SITE} in its place.")
+    if (found := unnamed_sites(terms, encoded)) is None:
+        return dict(encoded)
     if counts.used_by_site.values.sum() < (1 - _MOST_SHARING) * counts.used.sum():
         raise PolicyError(
             f"Over {_MOST_SHARING:.0%} of the rows are at sites too small for an intercept of their own, "
@@ -55,11 +55,11 @@ def never_alone(
         levels = tuple(level for level in factor.levels if level != smallest)
         reference = 0 if variable.reference is None else levels.index(variable.reference)
         factor = structs.replace(factor, levels=levels, reference=reference)
-    return {**agreed, variable: replace(agreed[variable], factor=factor)}
+    return {**encoded, variable: replace(encoded[variable], factor=factor)}
 
 
 def departures(factor: Categorical, counts: Counts, row: float) -> SiteCoefficients:
-    """The unnamed sites' own intercepts. A typical `row`'s information on an intercept scales the ridge."""
+    """The unnamed sites' own intercepts. `row`, one row's information on an intercept, scales the ridge."""
     named = Groups(tuple(level for level in factor.levels if level != RARE), True)
     return SiteCoefficients(
         named, Design(((),)), (_RIDGE * row,), (1,), host=counts.host(named.own), per_row=True
@@ -67,8 +67,8 @@ def departures(factor: Categorical, counts: Counts, row: float) -> SiteCoefficie
 
 
 def absorbed(own: SiteCoefficients | None, counts: Counts) -> int:
-    """How many more intercepts the sites have than the fit shows."""
+    """The number of site intercepts that were profiled out, for the residual degrees of freedom."""
     if own is None:
         return 0
-    speaking = int(counts.used_by_site.values.any(axis=1).sum())
-    return max(speaking - len(own.groups), 0)
+    contributing = int(counts.used_by_site.values.any(axis=1).sum())
+    return max(contributing - len(own.groups), 0)

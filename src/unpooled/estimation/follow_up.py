@@ -1,4 +1,4 @@
-"""Agreeing the axis of time: every event's time where no policy forbids it, and otherwise a grid."""
+"""Choosing the time grid of a survival analysis: exact event times if no policy applies, else intervals."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -35,13 +35,13 @@ from unpooled.queries.survival.life_tables import (
 )
 
 _MAX_STRATA, _MOST_LOOKS = 1_000, 5
-# A list of times leaves half of the cuts for the fine grid that they join.
+# A user's list of times may take half of the cut points. The rest are for the fine grid.
 _MOST_INTERVALS, _MOST_CUTS = MAX_INTERVALS - 2, MAX_INTERVALS // 2
 
 
 @dataclass(frozen=True)
 class Timing:
-    """How follow-up is recorded. A `grid` is the most intervals, or times that must be among their cuts."""
+    """The time, event and entry columns. `grid` is a maximum number of intervals, or required cut points."""
 
     time: Expression
     event: Expression
@@ -139,7 +139,7 @@ class TimePlan(plans.Plan):
 
 @dataclass(frozen=True)
 class FollowUpSummary:
-    """What the first round finds. `unit` is the longest of which all events' times are multiples, or 0."""
+    """The first round's counts and moments. Event times are multiples of `unit`, or it is 0."""
 
     row_filter: RowFilter
     attrition: Attrition
@@ -167,10 +167,11 @@ class FollowUpSummary:
 def unit_of(
     row_filter: RowFilter, follow_up: FollowUp, competing: Expression | None = None
 ) -> Analysis[float]:
+    """The largest unit, such as a day or a month, of which all event times are multiples, or 0."""
     near, exact = np.less((yield from ask(EventUnits(row_filter, follow_up, competing))), 0.5).T
     units = np.array(UNITS, float)
     longest = units[near].max(initial=0)
-    # Over a short follow-up, years of 360 and of 365 days are both near.
+    # Over a short follow-up, years of 360 and of 365 days both fit, so prefer an exact fit.
     return float(max(units[exact & (units > 0.9 * longest)], default=longest))
 
 
@@ -182,7 +183,7 @@ def summarise_follow_up(
     competing: Expression | None = None,
 ) -> Analysis[tuple[FollowUpSummary, dict[Variable, EncodedTerm], list[str]]]:
     model = timing.follow_up
-    attrition, times, events, entries, unit, agreed = yield from together(
+    attrition, times, events, entries, unit, encoded = yield from together(
         take_census(row_filter),
         moments_of(row_filter, model.time),
         moments_of(row_filter, model.event),
@@ -193,11 +194,11 @@ def summarise_follow_up(
     summary = FollowUpSummary(row_filter, attrition, times, round(events.total), unit, entries).checked(
         timing
     )
-    return summary, agreed, [*attrition.notes, *design_notes(agreed)]
+    return summary, encoded, [*attrition.notes, *design_notes(encoded)]
 
 
-def categories(variables: Sequence[Variable], agreed: dict[Variable, EncodedTerm]) -> Design:
-    return Design(tuple((agreed[variable].factor,) for variable in variables))
+def categories(variables: Sequence[Variable], encoded: dict[Variable, EncodedTerm]) -> Design:
+    return Design(tuple((encoded[variable].factor,) for variable in variables))
 
 
 def local_categories(variables: Sequence[Variable]) -> Design:
@@ -219,13 +220,15 @@ def shared_grid(
     efron: bool = True,
     covariates: bool = False,
 ) -> Analysis[Intervals]:
-    """Intervals in which enough rows come or go, with their events, from histograms of all groups and sites.
+    """Choose intervals with enough entries and exits, from histograms of time over all groups and sites.
 
-    The `fixed` times are among the cuts. The last interval runs past all follow-up, and may be empty. While
-    the events crowd a few cells, as beside a far time, the cells are cut again by rank, a round each time. A
-    spike of events takes one more round, and so does one of censorings for a curve that runs `to_close`.
+    The `fixed` times are among the cut points. The last interval runs past all follow-up, and may be empty.
+    While events crowd a few bins, as an outlying time causes, the bins are cut again by rank, a round each
+    time. A spike of events takes one more round, as does one of censorings if a curve must run `to_close` of
+    follow-up.
 
-    A stray event would share the last interval, where its `covariates` would count though it has no risk set.
+    With `covariates`, a few outlying event times are an error: they would join the last interval and affect
+    the fit, though they have no risk set.
     """
     least, finest = summary.min_cell, most == MAX_INTERVALS
     if least and summary.attrition.counts.sites == 1:
@@ -272,7 +275,7 @@ def risk_grid(
     efron: bool = True,
     covariates: bool = False,
 ) -> Analysis[Intervals]:
-    """An axis that covers the events of each stratum, with the events in each slot."""
+    """A time grid for each stratum that covers its events, with the events in each interval."""
     if is_exact(summary, timing):
         return (yield from event_axis(summary, follow_up))
     if (count := group_count(follow_up.strata)) > _MAX_STRATA:

@@ -1,6 +1,6 @@
 """A plan: one call of an analysis, with its options read. It knows its scope before any site is asked.
 
-A plan has a field for each option. One that is `Annotated` with a reader holds what that makes of the value.
+A plan has a field for each option. A field that is `Annotated` with a reader holds the parsed value.
 """
 
 import inspect
@@ -30,12 +30,12 @@ _IMPUTATIONS = 20
 
 
 def required_to_be(role: str) -> Reader:
-    """A column or an expression whose values each site checks, such as to be "nonnegative"."""
+    """A reader for a column or expression whose values each site checks for a `role`, such as "number"."""
     return lambda text, name: call(role, parse_variable(text, name))
 
 
 def record_of(kind: type[T]) -> Callable[[Any, str], T]:
-    """A record such as a Privacy, or a table of its fields."""
+    """A reader for an instance of `kind`, such as Privacy, or a mapping of its fields."""
 
     def read(given: Any, name: str) -> T:
         if isinstance(given, Mapping):
@@ -68,8 +68,7 @@ OptionalCovariates: TypeAlias = Annotated[Terms | None, _terms]
 class Plan:
     """The options that mean the same in every analysis that takes them.
 
-    Draws follow from the `seed`, so they never vary from run to run unless asked to. Privacy's noise has
-    none.
+    `seed` fixes every random draw except the noise of differential privacy.
     """
 
     where: Annotated[Expression | None, parse_rule] = None
@@ -101,7 +100,7 @@ class Plan:
         raise NotImplementedError
 
     def analyse(self, scope: Scope) -> Analysis[Any]:
-        """The rounds that lead to the findings, which have a `flow` of rows and `notes`."""
+        """The rounds that lead to the findings, which have an `attrition` and `notes`."""
         raise NotImplementedError
 
     def next_plan(self, found: Any) -> "Plan | None":

@@ -1,4 +1,4 @@
-"""Rules that make one set of estimates from several: of imputations, of sites, or of two rival analyses."""
+"""Pooling estimates: Rubin's rules, meta-analysis, and errors widened by an alternative estimate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,8 +15,8 @@ def rubin(parts: Sequence[Estimates]) -> Estimates:
     """Rubin's rules: the mean of m imputations' estimates, with variance within + (1 + 1 / m) between.
 
     The degrees of freedom are Barnard and Rubin's (1999), which never exceed the df of complete data. With a
-    share L of the variance due to the gaps, they are 1 / (1 / old + 1 / observed), where old = (m - 1) / L^2
-    and observed = (1 - L) df (df + 1) / (df + 3).
+    share L of the variance due to missing data, they are 1 / (1 / old + 1 / observed), where
+    old = (m - 1) / L^2 and observed = (1 - L) df (df + 1) / (df + 3).
     """
     first, count = parts[0], len(parts)
     if count == 1:  # Nothing was imputed.
@@ -33,11 +33,14 @@ def rubin(parts: Sequence[Estimates]) -> Estimates:
 
 
 def widened(parts: Sequence[Estimates]) -> Estimates:
-    """The first estimates, no surer than their rival, and with their distance from it counted as error."""
-    own, rival = parts
-    gap = rival.values - own.values
-    less_sure = np.diag(np.maximum(rival.variances - own.variances, 0))
-    return replace(own, covariance=own.covariance + less_sure + np.outer(gap, gap))
+    """The first estimates, with a covariance that allows for the second, an alternative estimate.
+
+    Each variance is the larger of the two, plus the squared difference between the estimates.
+    """
+    own, alternative = parts
+    gap = alternative.values - own.values
+    excess = np.diag(np.maximum(alternative.variances - own.variances, 0))
+    return replace(own, covariance=own.covariance + excess + np.outer(gap, gap))
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,14 @@ class Heterogeneity:
 
     @classmethod
     def of(cls, sites: Sequence[Estimates], place: int = 0) -> "Heterogeneity":
-        """That of one of each site's estimates."""
+        """The heterogeneity between sites of the estimate at index `place`."""
         values = np.array([each.values[place] for each in sites])
         precisions = 1 / np.maximum([each.variances[place] for each in sites], 1e-100)
         if not (df := len(sites) - 1):
             return cls(0.0, 1.0, 0.0, 0.0)
         q = float(precisions @ (values - np.average(values, weights=precisions)) ** 2)
-        excess, scale = max(q - df, 0.0), precisions.sum() - precisions @ precisions / precisions.sum()
+        excess = max(q - df, 0.0)
+        scale = precisions.sum() - precisions @ precisions / precisions.sum()
         return cls(q, wald_p(q, df), excess / max(q, df), float(excess / scale) if scale > 0 else 0.0)
 
 

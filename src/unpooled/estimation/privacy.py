@@ -77,7 +77,7 @@ class Privacy:
         return domains
 
     def guarantee(self, scope: Scope, known: Mapping[str, Sequence[str]] | None) -> Guarantee:
-        """`known` has the levels of a model that is fitted already, and so has its scales too."""
+        """The guarantee for a scope. `known` has an already fitted model's levels, if there is one."""
         roots = [*scope.terms, *([scope.row_filter.where] if scope.row_filter.where else [])]
         parts = [part for root in roots for part in walk(root)]
         if fitted := [str(part) for part in parts if is_standardiser(part) and known is None]:
@@ -128,7 +128,8 @@ class Spent:
     def of(cls, scope: Scope, spent: float, most: float) -> "Spent":
         guarantee, mu = scope.privacy, math.sqrt(spent)
         assert guarantee is not None
-        shares, epsilon = guarantee.shares(len(scope.roster)), min(epsilon_of(mu, guarantee.delta), most)
+        shares = guarantee.shares(len(scope.roster))
+        epsilon = min(epsilon_of(mu, guarantee.delta), most)
         local = max(epsilon_of(mu * math.sqrt(shares), guarantee.delta), epsilon) if shares > 1 else epsilon
         return cls(
             epsilon,

@@ -29,10 +29,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Whitened:
-    """A design whose columns are roughly uncorrelated, of unit spread.
-
-    `constant` is the coefficients of 1.
-    """
+    """A design with roughly uncorrelated, unit-variance columns. Times `constant`, it is a column of ones."""
 
     layer: Layer
     constant: Floats
@@ -52,19 +49,20 @@ def noisy_offset(budget: Budget, offset: Expression, multiplies: bool) -> Analys
     """The offset's typical size. It has no bounds, so this comes from a histogram."""
     edges = np.arange(-20, 20.1, 0.5)
     counts = yield from budget.release(Bins(offset, tuple(edges.tolist())), 1)
-    weights, middles = counts * (counts >= min(4 * budget.sigma(), counts.max())), np.r_[edges - 0.25, 20.25]
+    weights = counts * (counts >= min(4 * budget.sigma(), counts.max()))
+    middles = np.r_[edges - 0.25, 20.25]
     if multiplies:
         return math.log(np.average(np.exp(middles), weights=weights))
     return float(np.average(middles, weights=weights))
 
 
 def overhead(budget: Budget, n: float, width: int) -> float:
-    """What part of its usual share a side job needs. With many rows, it needs less."""
+    """The fraction, 0.3 to 1, of its usual budget that an auxiliary release needs. It falls as n grows."""
     return float(np.clip(12 * budget.sigma() * width**1.5 / n, 0.3, 1))
 
 
 def reach_of(columns: float) -> float:
-    """A whitened row that is longer than this is an outlier, or has a rare level."""
+    """The norm beyond which a whitened row counts as an outlier, as one with a rare level may."""
     return max(1.8 * math.sqrt(columns), 3.0)
 
 
@@ -83,10 +81,10 @@ def prepare(
 
 
 def whiten(budget: Budget, public: PublicDesign, n: float) -> Analysis[Whitened]:
-    """Centre, then even out the rows' directions (Tyler's iteration), which needs no clipping.
+    """Centre the design, then whiten it by Tyler's M-estimator of scatter, which needs no clipping.
 
-    Left alone, that would stretch a mostly constant column for ever. So an indicator's stretch has a cap, and
-    any other direction is drawn back once it is long rows that fill it.
+    Tyler's iteration would inflate a mostly constant column without limit. So an indicator's scaling is
+    capped, and any other direction is halved once rows of large norm dominate it.
     """
     design, width = public.design, public.design.width
     if width == 1:
@@ -95,15 +93,13 @@ def whiten(budget: Budget, public: PublicDesign, n: float) -> Analysis[Whitened]
     means = np.clip((yield from budget.release(Columns(slopes), 0.4, math.sqrt(width - 1))) / n, -1, 1)
     centring, reach = np.eye(width), reach_of(width)
     centring[0, 1:] = -means
-    # A first guess: a number's bounds lie three deviations out.
+    # A first guess: a number's bounds lie three standard deviations from its mean.
     transform = np.diag(np.r_[1, np.where(public.indicators[1:], np.maximum(1 - means**2, 0.4) ** -0.5, 3.0)])
 
     passes = int(np.clip(math.log2(max(n / budget.sigma(0.6) / width**1.5, 1)) + 1, 1, 6))
     for number in range(passes):
-        columns, share = (
-            Columns(Layer.of(design, centring @ transform)),
-            0.6 / passes / (1.4 if number else 1),
-        )
+        columns = Columns(Layer.of(design, centring @ transform))
+        share = 0.6 / passes / (1.4 if number else 1)
         signs, long = yield from together(
             budget.release_square(Outer(columns, beyond=0.0), share),
             budget.release_square(Outer(columns, beyond=reach), 0.4 * share)
@@ -128,11 +124,11 @@ def whiten(budget: Budget, public: PublicDesign, n: float) -> Analysis[Whitened]
 
 
 def denoised(matrix: Floats, sigma: float, level: float) -> tuple[Floats, Floats]:
-    """Eigenvalues and vectors, after shrinking toward `level` by as much as is noise (James and Stein)."""
+    """The eigenvalues and vectors of a noisy matrix, after James-Stein shrinkage toward `level` times I."""
     width = len(matrix)
     rest = matrix - level * np.eye(width)
     keep = max(1 - width * (width + 1) / 2 * sigma**2 / max(float((rest**2).sum()), 1e-300), 0)
-    # A column whose bounds were far too wide shows on the diagonal alone, where the rest would drown it.
+    # Far too wide bounds show in one diagonal entry, so each is shrunk no more than its own size warrants.
     kept = np.maximum(keep, np.diag(1 - sigma**2 / np.maximum(np.diag(rest) ** 2, 1e-300)))
     values, vectors = np.linalg.eigh(level * np.eye(width) + kept * rest)
     return np.maximum(values, min(sigma, level / 3)), vectors

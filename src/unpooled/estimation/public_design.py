@@ -22,10 +22,10 @@ MAX_PRIVATE_COLUMNS = 200
 
 
 @dataclass
-class _Imagined:
-    """Made-up rows spread over the public domains.
+class _Synthetic:
+    """A table of synthetic rows over the public domains, some at the bounds and at the terms' constants.
 
-    Some sit at the bounds, and at the `marks` that terms name.
+    The constants are the `marks`.
     """
 
     domains: dict[str, Domain]
@@ -36,7 +36,7 @@ class _Imagined:
     named: bool = True
 
     @property
-    def by_cell(self) -> "_Imagined":
+    def by_cell(self) -> "_Synthetic":
         return self
 
     def locate(self, row: int) -> str:
@@ -57,7 +57,7 @@ class _Imagined:
         )
 
 
-def _imagine(guarantee: Guarantee, row_filter: RowFilter, terms: Sequence[Expression]) -> Rows:
+def _synthetic_rows(guarantee: Guarantee, row_filter: RowFilter, terms: Sequence[Expression]) -> Rows:
     domains = {each.name: each for each in guarantee.domains}
     for name in row_filter.columns:
         if name not in domains:
@@ -75,7 +75,7 @@ def _imagine(guarantee: Guarantee, row_filter: RowFilter, terms: Sequence[Expres
                 )
     marks = [part.value for part in parts if isinstance(part, Constant) and isinstance(part.value, float)]
     public = Guarantee(1.0, 0.5, "central", None, 1, None, guarantee.domains)
-    rows = Rows(GuardedSelection(_Imagined(domains, marks), row_filter, Workspace(), public, list(terms)))
+    rows = Rows(GuardedSelection(_Synthetic(domains, marks), row_filter, Workspace(), public, list(terms)))
     if not len(rows):
         raise InputError(
             f"No values within the bounds and levels of {', '.join(row_filter.columns)} suit the model."
@@ -84,14 +84,14 @@ def _imagine(guarantee: Guarantee, row_filter: RowFilter, terms: Sequence[Expres
 
 
 class PublicDesign(NamedTuple):
-    """`indicators` are the columns that have, or may well have, only two values."""
+    """A design, and a mask of the `indicators`: columns that have, or may well have, only two values."""
 
     design: Design
     indicators: Mask
 
 
 def public_range(guarantee: Guarantee, expression: Expression) -> tuple[float, float]:
-    values = _imagine(guarantee, RowFilter(columns_in(expression)), [expression]).numbers(expression)
+    values = _synthetic_rows(guarantee, RowFilter(columns_in(expression)), [expression]).numbers(expression)
     return (0.0, 1.0) if np.isin(values, (0, 1)).all() else (float(values.min()), float(values.max()))
 
 
@@ -100,11 +100,11 @@ def public_design(guarantee: Guarantee, terms: Terms) -> PublicDesign:
     if () not in terms:
         raise InputError("Under privacy, a model needs its intercept.")
     row_filter = sample_of([terms], Constant(0.0), [], None)
-    rows = _imagine(guarantee, row_filter, row_filter.cells)
-    agreed = drive(
+    rows = _synthetic_rows(guarantee, row_filter, row_filter.cells)
+    encoded = drive(
         agree(row_filter, variables_in(terms)), lambda queries: [query.answer(rows) for query in queries]
     )
-    design = Design(design_of(terms, agreed).terms)
+    design = Design(design_of(terms, encoded).terms)
     x = design.fill(rows)
     low, high = x.min(axis=0), x.max(axis=0)
     centres, scales = (low + high) / 2, np.where(high > low, (high - low) / 2, 1)

@@ -1,4 +1,4 @@
-"""Quartiles from summed histograms, on round points that span the middle of the values alone."""
+"""Quartiles from summed histograms, whose round-numbered bins span only the middle of the distribution."""
 
 import math
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ QUARTILES = np.array([0.25, 0.5, 0.75])
 REACH = 2.0
 _FEWEST_BINS = 200
 _BINS_BETWEEN_QUARTILES = 50
-# Each look is a hundred times closer, so these bear one value some 1e14 times the spread of the rest.
+# Each refinement is about 100 times finer, so these cope with an outlier 1e14 times the spread of the rest.
 _MOST_LOOKS = 6
 
 
 @dataclass(frozen=True)
 class Grid:
-    """`counts` has a row for all arms, and then one for each. The end points take all that lies beyond."""
+    """A histogram, with a row of `counts` for all arms and then one for each. Its end bins take the tails."""
 
     points: Floats
     counts: Floats
@@ -44,7 +44,7 @@ class Grid:
         return found
 
     def quartiles(self, interpolate: bool) -> Floats:
-        """As numpy and R define them. The fraction that interpolates tells the count of values, modulo 4."""
+        """Quartiles as in numpy and R (type 7). Interpolating discloses the count of values, modulo 4."""
         below, above = self.neighbours().transpose(1, 0, 2)
         fractions = QUARTILES * (self.counts.sum(axis=1, keepdims=True) - 1) % 1
         return np.asarray(below + (above - below) * (fractions if interpolate else fractions.round()))
@@ -72,7 +72,10 @@ def sharpened(
     grid: Grid,
     bounds: tuple[float, float],
 ) -> Analysis[Grid]:
-    """Look again if an arm lies off the grid, or a long tail crowds the quartiles. `bounds` hold them all."""
+    """Redo the histogram while a quartile is in an end bin, or the quartiles are too few bins apart.
+
+    `bounds` enclose every arm's quartiles.
+    """
     for _ in range(_MOST_LOOKS):
         values = grid.neighbours()
         low, high = float(np.nanmin(values)), float(np.nanmax(values))

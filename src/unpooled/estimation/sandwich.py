@@ -23,11 +23,11 @@ def sandwich(
     cluster: Expression | None = None,
     effective: Floats | None = None,
 ) -> Estimates:
-    """Estimates whose influences are `bread` times those in the `meat`.
+    """Estimates with the sandwich covariance, bread x meat x bread'.
 
-    Influences that need not add up to 0 are centred over their `rows`. If the meat is by `cluster`, each is
-    left out in turn, and intervals use t on one fewer degrees of freedom than each estimate's `effective`
-    clusters. By default those follow from the meat's shares.
+    Given the number of `rows`, a meat by rows is centred first. A meat by `cluster` gives a one-step
+    jackknife, with t on G - 1 degrees of freedom. G is each estimate's `effective` number of clusters, which
+    by default follows from their shares of the information (see numerics/clusters.py).
     """
     left_out = meat.left_out
     products = meat.products if left_out is None else left_out.products

@@ -18,7 +18,7 @@ from unpooled.formula.values import Floats, folded, in_order, is_padded, read_nu
 from unpooled.numerics.steps import gather
 from unpooled.queries.setup import Describe, Histogram, Levels, Moments, Powers
 
-_CLOSER_LOOKS = 4
+_REFINEMENTS = 4
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ def sample_of(
     arm: Expression | None = None,
     impute: bool = False,
 ) -> RowFilter:
-    """The complete cases of a model. Its variables and its outcome may be discrete, and so count as cells.
+    """The row filter for a model's complete cases. With `impute`, rows that lack a covariate stay in.
 
-    With `impute`, rows that lack a covariate stay in.
+    The covariates and the outcome may be discrete, so they are listed as cells for the disclosure checks.
     """
     others = list(others)
     cells = tuple(dict.fromkeys([*(variable.expression for variable in variables_in(*formulas)), outcome]))
@@ -65,37 +65,37 @@ def agree(
     row_filter: RowFilter, variables: Iterable[Variable], quick: bool = False
 ) -> Analysis[dict[Variable, EncodedTerm]]:
     variables = list(variables)
-    agreed = yield from gather(_agree(row_filter, variable, quick) for variable in variables)
-    return dict(zip(variables, agreed, strict=True))
+    encoded = yield from gather(_agree(row_filter, variable, quick) for variable in variables)
+    return dict(zip(variables, encoded, strict=True))
 
 
-def design_of(terms: Terms, agreed: Mapping[Variable, EncodedTerm]) -> Design:
+def design_of(terms: Terms, encoded: Mapping[Variable, EncodedTerm]) -> Design:
     """A formula's design. Beside an intercept, a number that stands alone is centred."""
     if len(terms) > MAX_COLUMNS:
         raise InputError(f"The formula has more than the limit of {MAX_COLUMNS:,} columns.")
-    design = Design(full_rank(tuple(agreed[variable].factor for variable in term) for term in terms))
+    design = Design(full_rank(tuple(encoded[variable].factor for variable in term) for term in terms))
     if design.width > MAX_COLUMNS:
         raise InputError(f"The design has {design.width:,} columns, more than the limit of {MAX_COLUMNS:,}.")
     if shared := [name for name, count in Counter(design.names).items() if count > 1]:
         raise InputError(f"Two coefficients would have the name {listing(shared)}. Use renames or recodes.")
     if () not in terms:
         return design
-    means = {(each.factor,): each.moments.mean for each in agreed.values() if each.moments}
+    means = {(each.factor,): each.moments.mean for each in encoded.values() if each.moments}
     centres = (means.get(term, 0.0) for term in design.terms for _ in range(Design((term,)).width))  # type: ignore[arg-type]
     return replace(design, centres=tuple(centres))
 
 
-def design_notes(agreed: Mapping[Variable, EncodedTerm]) -> Iterator[str]:
-    for variable, each in agreed.items():
+def design_notes(encoded: Mapping[Variable, EncodedTerm]) -> Iterator[str]:
+    for variable, each in encoded.items():
         if isinstance(each.factor, Categorical) and RARE in each.factor.levels:
             yield f"Levels of {variable.label!r} too rare for any site to name share one level, {RARE!r}."
         if len(each.factor.names) < (variable.df or 0):
             yield f"{variable.label!r} has fewer columns than its df, since tied values merge its knots."
 
 
-def check_sites_apart(agreed: Mapping[Variable, EncodedTerm], cure: str) -> None:
-    """A model would not be adjusted for a category, such as the country, that merges large sites."""
-    for variable, each in agreed.items():
+def check_sites_apart(encoded: Mapping[Variable, EncodedTerm], cure: str) -> None:
+    """Refuse a category, such as country, whose rare level merges large sites, as it would not adjust."""
+    for variable, each in encoded.items():
         if each.merges_sites and not is_site(each.factor):
             raise PolicyError(
                 f"{variable.label!r} tells large sites apart, whose policies allow no coefficient for them "
@@ -111,7 +111,7 @@ def fit_expression(row_filter: RowFilter, expression: Expression) -> Analysis[Ex
     if not is_standardiser(expression):
         return Call(expression.operation, arguments)
     moments = yield from moments_of(row_filter, arguments[0])
-    scale = _spread(moments, str(expression)) if expression.operation == "scale" else 1.0
+    scale = _nonzero_sd(moments, str(expression)) if expression.operation == "scale" else 1.0
     return Call(expression.operation, arguments, (moments.mean, scale))
 
 
@@ -125,7 +125,7 @@ def moments_of(row_filter: RowFilter, expression: Expression) -> Analysis[Moment
 def _describe(
     row_filter: RowFilter, expression: Expression, known: tuple[str, ...] = ()
 ) -> Analysis[Moments | Levels]:
-    """Each site checks its own rows. What differs between sites shows only here."""
+    """A variable's moments or levels over all sites. Types and spellings must agree between sites."""
     found = yield from ask(Describe(row_filter, expression, known))
     name, levels = str(expression), found.levels
     if not (levels.listed or levels.unlisted or known):
@@ -151,7 +151,7 @@ def _describe(
 
 
 def check_quick(variables: Iterable[Variable], *others: Expression | None) -> None:
-    """Three rounds leave one for agreeing the design, and some terms take two."""
+    """Refuse terms that take two rounds to set up, since a quick fit has only one for that."""
     variables = list(variables)
     expressions = (each for each in (*(each.expression for each in variables), *others) if each is not None)
     slow = [each.label for each in variables if each.basis in ("bs", "cr", "poly") and not _is_settled(each)]
@@ -199,7 +199,7 @@ def _categorical(variable: Variable, expression: Expression, levels: tuple[str, 
     return Categorical(variable.label, expression, levels, levels.index(variable.reference))
 
 
-def _spread(moments: Moments, label: str) -> float:
+def _nonzero_sd(moments: Moments, label: str) -> float:
     if not moments.sd:
         raise DataError(f"{label!r} needs a number that varies, but it is the same in every row used.")
     return moments.sd
@@ -208,11 +208,11 @@ def _spread(moments: Moments, label: str) -> float:
 def _polynomial(
     row_filter: RowFilter, variable: Variable, expression: Expression, moments: Moments
 ) -> Analysis[Factor]:
-    """Orthonormal polynomials, as in R. Their coefficients invert the Cholesky factor of the moments."""
+    """Orthonormal polynomials, as R's poly(), from the inverse Cholesky factor of the moment matrix."""
     label, degree = variable.label, variable.degree
     centre, scale, basis = 0.0, 1.0, np.eye(degree + 1)
     if not variable.raw:
-        centre, scale = moments.mean, _spread(moments, label)
+        centre, scale = moments.mean, _nonzero_sd(moments, label)
         powers = yield from ask(Powers(row_filter, expression, centre, scale, 2 * degree))
         products = powers[np.add.outer(np.arange(degree + 1), np.arange(degree + 1))]
         if np.linalg.cond(products / np.sqrt(np.outer(np.diag(products), np.diag(products)))) > 1e13:
@@ -241,8 +241,8 @@ def _spline(
 def _knots(
     row_filter: RowFilter, variable: Variable, expression: Expression, moments: Moments
 ) -> Analysis[tuple[float, ...]]:
-    """Knots sit at quantiles of a histogram, whose bins are round and whose range hides the extremes."""
-    sd = _spread(moments, variable.label)
+    """Knots at quantiles of a histogram, whose round bins and limited range hide the extreme values."""
+    sd = _nonzero_sd(moments, variable.label)
     points, counts, digits = yield from _histogram(row_filter, expression, moments.mean, 4 * sd)
     coarse = 10 * (width := round(points[1] - points[0], digits))
     low, high = variable.bounds
@@ -254,9 +254,10 @@ def _knots(
         ranks = np.arange(1, count + 1) / (count + 1) * moments.n
         knots = points[np.searchsorted(np.cumsum(counts), ranks)]
         crowded = count and np.diff([low, *knots, high]).min() < 2 * width
-        for _ in range(_CLOSER_LOOKS if crowded else 0):
+        for _ in range(_REFINEMENTS if crowded else 0):
             # A long tail crowds the quantiles into a few bins, so look closer at those.
-            middle, reach = (knots[0] + knots[-1]) / 2, (knots[-1] - knots[0] + points[1] - points[0]) / 2
+            middle = (knots[0] + knots[-1]) / 2
+            reach = (knots[-1] - knots[0] + points[1] - points[0]) / 2
             points, counts, _digits = yield from _histogram(row_filter, expression, middle, reach)
             before, knots = knots, points[np.searchsorted(np.cumsum(counts), ranks)]
             # Beside one far value, a few bins may still hold most rows. Ties do too, but their knots stay.

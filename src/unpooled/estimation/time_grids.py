@@ -1,4 +1,4 @@
-"""Where to cut time: the cells of a histogram, closer looks where ranks crowd, merging, and the clock."""
+"""Cut points for a time grid, from a fine histogram of follow-up whose cells are refined and then merged."""
 
 import math
 from collections.abc import Iterable
@@ -19,18 +19,18 @@ from unpooled.queries.survival.life_tables import COMPETING, ENTERED, EVENTS, ti
 _ROUND = (*range(10, 16), *range(16, 30, 2), 30, 33, 36, *range(40, 80, 5), 80, 90)
 _TIED, _FEW_AT_RISK = 5, 50
 _SPIKE_SHARE, _SPIKE_HEIGHT = 0.01, 2
-# A cell is crowded if it holds this share of the events, and this share of those at risk come or go in it.
+# A cell is crowded if it holds this share of the events, and this share of those at risk enter or exit in it.
 _CROWDED = 1 / 12
-# A closer look at the first cell reaches down to this share of its end.
+# Refining the first cell reaches down to this share of its end.
 _DEPTH = 1e-7
-# A stretch with this share of an interval's length could let one row's person-time rule the interval.
+# Over an empty stretch of this share of an interval, one row could dominate the interval's person-time.
 _GAP = 0.5
-# A time strays if it is this many times the median, and this many times the one before.
+# A time is an outlier if it is this many times the median, and this many times the one before.
 _STRAY, _STRAY_GAP = 500, 3
 
 
 class Intervals(NamedTuple):
-    """An axis with the `events` in each slot, and the factor by which ties there shrink their variance."""
+    """A time grid, with each interval's `events` and the `factors` that correct their variance for ties."""
 
     grid: TimeGrid
     events: Floats
@@ -43,18 +43,18 @@ def grid_of(ends: Iterable[float], unit: float = 0.0) -> TimeGrid:
 
 
 def summed(places: Codes, events: Floats, factors: Floats, size: int) -> tuple[Floats, Floats]:
-    """The events of finer slots in each of the `places` that they join, and those events' mean factor."""
+    """Merge fine intervals into their `places`: the total events, and the event-weighted mean tie factor."""
     totals, variances = (np.bincount(places, each, size)[:size] for each in (events, events * factors))
     return totals.astype(float), variances / np.maximum(totals, 1)
 
 
 def thinned(places: Codes, most: int) -> Codes:
-    """At most so many, evenly spread, with the last among them."""
+    """Up to `most` evenly spaced elements, including the last."""
     return places[np.linspace(len(places) - 1, 0, min(most, len(places))).round().astype(np.intp)[::-1]]
 
 
 def _even(low: float, high: float, most: int) -> Floats:
-    """Up to so many multiples of a round step."""
+    """Up to `most` multiples of a round step, between `low` and `high`."""
     power = math.floor(math.log10((high - low) / most))
     step = next(each for each in (1, 2, 5, 10) if each * 10.0**power * most >= high - low)
     first, last = (math.floor(each / (step * 10.0**power)) for each in (low, high))
@@ -62,12 +62,12 @@ def _even(low: float, high: float, most: int) -> Floats:
 
 
 def _geometric(low: float, high: float, most: int) -> Floats:
-    """Up to so many numbers of two digits, in about equal ratios."""
+    """A geometric sequence of `most` numbers, rounded to two significant digits."""
     return np.array([float(f"{each:.1e}") for each in np.geomspace(low, high, most, endpoint=False)])
 
 
 def _clear_of(unit: float, ends: Floats) -> Floats:
-    """Beside a multiple of the unit, it would be unclear on which side of a cut those times lie."""
+    """Move cuts that are within rounding error of a multiple of the unit, but not on it, to mid-unit."""
     if not unit:
         return ends
     nearest = np.rint(ends / unit)
@@ -77,7 +77,7 @@ def _clear_of(unit: float, ends: Floats) -> Floats:
 
 
 def _gaps(marks: Floats) -> list[float]:
-    """The ends of a stretch between marks that takes most of their range, and of any on either side of it."""
+    """The ends of any gap that spans over half of the marks' range, and recursively of those either side."""
     if len(marks) < 3:
         return []
     longest = int(np.diff(marks).argmax())
@@ -93,7 +93,7 @@ def latest(times: Moments) -> float:
 
 
 def candidates(times: Moments, entries: Moments | None, unit: float, most: int) -> Floats:
-    """A first guess at cells: a tenth apart, or evenly spaced where that is closer, as for ages and dates."""
+    """Initial cut points: about 10% apart, or evenly spaced where that is finer, as for ages and dates."""
     low, high = times.mean / 200, latest(times)
     powers = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 1)
     ends = np.array([float(f"{digits}e{power}") for power in powers for digits in _ROUND])
@@ -108,9 +108,10 @@ def candidates(times: Moments, entries: Moments | None, unit: float, most: int) 
 
 
 def cuts(counts: Floats, least: int, enough: float, lulls: bool = True) -> list[int]:
-    """The slots that close intervals of `enough`. Each has `least` or none, as has what follows it.
+    """The cells at which to close intervals, so that each interval's count reaches `enough`.
 
-    With `lulls`, a slot that has enough by itself takes in no quieter time, which would blur its ties.
+    Each interval, and the remainder after it, counts 0 or at least `least`. With `lulls`, an interval also
+    closes early before a cell that has enough alone, to keep that cell's ties apart.
     """
     closed, pending, left, enough = [], 0.0, float(counts.sum()), max(enough, least, 1)
     for interval, (count, following) in enumerate(
@@ -126,8 +127,11 @@ def cuts(counts: Floats, least: int, enough: float, lulls: bool = True) -> list[
 
 @dataclass(frozen=True)
 class Histogram:
-    """All rows' `counts` of each kind in fine cells, their `person_time`, and the events' `spread`
-    in each.
+    """A life table of all rows, in fine cells of time.
+
+    `counts` has events, competing events, censorings and late entries. `spread` has the sums of the events'
+    relative positions in each cell, and of their squares. `least` is `min_cell`. A tick is a time in whole
+    units of the grid, or the time itself if there is no unit.
     """
 
     grid: TimeGrid
@@ -138,6 +142,7 @@ class Histogram:
 
     @property
     def moves(self) -> Floats:
+        """The entries and exits in each cell."""
         return np.asarray(self.counts.sum(axis=0))
 
     @property
@@ -146,7 +151,7 @@ class Histogram:
 
     @property
     def _bounding(self) -> Mask:
-        """The cells whose ends are those of a cell in which any row comes or goes."""
+        """The cells whose upper end borders a cell with an entry or exit."""
         return np.asarray(self.moves + np.r_[self.moves[1:], 0] > 0)
 
     @property
@@ -167,9 +172,9 @@ class Histogram:
         return ticks, square - mean**2 > 1e-12 * np.minimum(ticks / widths, 1) ** 2
 
     def _ties(self) -> tuple[Codes, Floats]:
-        """The wide cells whose events share one time, fullest first, and two cuts round each.
+        """The wide cells whose events are all tied, fullest first, and two cuts around each tied time.
 
-        Many must leave at that time: the events alone, or all who leave in the cell, as at a scheduled visit.
+        Many must exit at that time: the events alone, or all who exit in the cell, as at a scheduled visit.
         """
         events, unit, (starts, ends) = self.counts[EVENTS], self.grid.unit, self.grid.spans
         (ticks, differ), leaving = self._event_times(), self._leaving
@@ -185,7 +190,7 @@ class Histogram:
         )
 
     def blurred(self, censorings: bool) -> Codes:
-        """The cells to look closer at: spikes, as at the end of a study, and wide ones at its start."""
+        """The cells to refine: spikes of exits, as at the end of a study, and wide ones at its start."""
         counts, (starts, ends), (tied, _) = self.counts, self.grid.spans, self._ties()
         leaving = counts[: ENTERED if censorings else COMPETING].sum(axis=0)
         leaving[tied] -= counts[EVENTS, tied]
@@ -206,7 +211,7 @@ class Histogram:
 
     @property
     def crowding(self) -> float:
-        """The share of the events in cells too full to tell their order, as when a far time stretches all."""
+        """The share of events in cells too crowded to order them, as when an outlier widens all cells."""
         shares, (_, differ) = self.counts[EVENTS] / self.counts[EVENTS].sum(), self._event_times()
         full = (shares > _CROWDED) & (self.moves > _CROWDED * self.person_time)
         return float(shares[full & differ & self._divisible].sum())
@@ -231,7 +236,7 @@ class Histogram:
         return self._divided(np.union1d(self.grid.ends[self._bounding], always), cells, np.ones(len(cells)))
 
     def _divided(self, kept: Floats, cells: Codes, weights: Floats) -> Floats:
-        """Some cuts, and those that there is room for besides, shared among some cells by their weights."""
+        """The `kept` cuts, plus as many as the limit allows, shared among `cells` by their `weights`."""
         grid, found = self.grid, [kept]
         shares = ((MAX_INTERVALS - len(kept)) * weights / weights.sum()).astype(int).tolist()
         bounds = np.array([grid.starts, grid.ends, *grid.spans]).T[cells]
@@ -246,11 +251,11 @@ class Histogram:
 
     @property
     def lead(self) -> list[int]:
-        """The cut before any row comes or goes, since that time would swamp the first interval."""
+        """The last cut before any entry or exit, since earlier time would swamp the first interval."""
         return [*np.flatnonzero(self.moves.cumsum() == 0)[-1:].tolist()]
 
     def edges(self, groups: int) -> list[int]:
-        """The cuts that curves need: while few have entered, when each event weighs much, and at the end."""
+        """Extra cuts for curves: early on while few have entered, and near the end of follow-up."""
         moves, entries = self.moves, self.counts[ENTERED]
         entered = self.counts[:ENTERED].sum() - entries.sum() + entries.cumsum()
         thin = entries.any() & (entered < _FEW_AT_RISK * groups) & self._bounding
@@ -258,7 +263,7 @@ class Histogram:
         return [*np.flatnonzero(thin).tolist(), *np.flatnonzero(followed)[-1:].tolist()]
 
     def coarsened(self, ends: Floats, ties: int, efron: bool) -> Intervals:
-        """An axis with some of these cuts, and a slot each for up to so many tied times."""
+        """Merge cells into a grid cut at `ends`, where up to `ties` tied times get their own interval."""
         (cells, around), when = self._ties(), self.grid.ends.copy()
         cells, around = cells[:ties], around[:ties]
         when[cells], grid = around[:, 1], grid_of([*ends, *around[around >= 0]], self.grid.unit)
@@ -273,9 +278,9 @@ class Histogram:
         return Intervals(replace(grid, efron=efron, clock=clock), *sums)
 
     def _clock(self, grid: TimeGrid, when: Floats, at_risk: Floats) -> Floats:
-        """The pooled cumulative hazard, from each cell's events, their tick, and its rows at risk.
+        """The pooled cumulative hazard, which is the time scale for person-time within an interval.
 
-        It is straight between the grid's cuts, so it tells the sites of no finer cell, except across a gap.
+        It is linear between the grid's cuts, except around a gap, so it discloses no finer cell to the sites.
         """
         (starts, ends), held = self.grid.spans, self.moves > 0
         origin = min(starts[0], grid.spans[0][0])
@@ -288,6 +293,6 @@ class Histogram:
         lengths = np.diff(np.clip(np.r_[origin, edges], knots[:-1, None], knots[1:, None]))
         person_time = lengths @ at_risk[first] / np.diff(knots)
         events = np.bincount(np.searchsorted(knots[1:], when), self.counts[EVENTS], len(person_time))
-        # The clock never quite stops, so rows still have shares of a slot without events.
+        # A tiny hazard keeps person-time defined in an interval without events.
         hazards = events / np.maximum(person_time, 1e-3) + 1e-9
         return np.array([knots, np.r_[0.0, hazards.cumsum()]])

@@ -1,4 +1,4 @@
-"""Multiple imputation by chained equations: the chains, and any analysis repeated on each one's rows."""
+"""Running the MICE chains, one for each imputation, and then an analysis on each completed data set."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,21 +31,21 @@ SWEEPS = 15
 _SETUP = (CountRows, Describe, Histogram, Powers)
 # Normal priors, as precisions: weak on slopes, and firmer on products of columns.
 _SLOPE, _PRODUCT = 1 / 2.5**2, 1.0
-# The variance of sites' intercepts has a prior worth this many sites, at this variance.
+# The scaled inverse chi-square prior on the variance of sites' intercepts: its degrees of freedom and scale.
 _PRIOR_SITES, _PRIOR_VARIANCE = 4, 0.1
 _LONGEST_STEP = 3.0
 
 
 @dataclass(frozen=True)
 class Imputations:
-    """`gaps` counts each column's imputed values, or is None where a policy hides that."""
+    """The number of imputations, and each column's count of imputed values (None if suppressed)."""
 
     count: int
     gaps: dict[str, int | None]
 
 
 def with_imputation(scope: Scope, count: int) -> Scope:
-    """Each site has an intercept in the imputation's models, so their sums tell of it alone."""
+    """Widen a scope for imputation, whose models have site intercepts and so describe single sites."""
     if not count:
         return scope
     planned, kinds = scope.planned_rounds + SWEEPS, (*scope.kinds, tag_of(Impute))
@@ -64,20 +64,20 @@ def impute(
     """The analysis's result under each imputation."""
 
     def whole() -> Analysis[tuple[list[T], Imputations]]:
-        attrition, agreed = yield from together(
+        attrition, encoded = yield from together(
             take_census(row_filter, asked.counted_by), candidates(row_filter, asked)
         )
         counts = attrition.counts
         gaps = {
             name: round(size) for name, size in zip(row_filter.optional, counts.gaps, strict=True) if size
         }
-        chain = chain_of(asked, agreed, gaps, counts)
-        if not chain.incomplete:
+        mice = chain_of(asked, encoded, gaps, counts)
+        if not mice.incomplete:
             return [(yield from analysis())], Imputations(0, {})
-        start = Impute(row_filter, 0, asked.seed, chain, np.empty((0, 0)))
+        start = Impute(row_filter, 0, asked.seed, mice, np.empty((0, 0)))
         drawn = yield from _run_chains(start, asked.count, counts)
         results = yield from gather(_under(each, analysis()) for each in drawn)
-        used = {name for each in chain.incomplete for name in columns_in(each.factor.expression)}
+        used = {name for each in mice.incomplete for name in columns_in(each.factor.expression)}
         return results, Imputations(
             asked.count,
             {name: attrition.shown(size) for name, size in gaps.items() if name in used},
@@ -92,7 +92,7 @@ class _Redundant(Exception):
 
 
 def _run_chains(start: Impute, count: int, counts: Counts) -> Analysis[list[Impute]]:
-    """The first chain looks for relations in its sums. If it finds new ones, all start again."""
+    """Run `count` chains. If the first finds a new exact linear relation, all restart under it."""
     while True:
         chains = (replace(start, number=number) for number in range(count))
         try:
@@ -102,51 +102,52 @@ def _run_chains(start: Impute, count: int, counts: Counts) -> Analysis[list[Impu
 
 
 def _searching(query: Impute, counts: Counts) -> Analysis[Floats]:
-    """A sweep's sums, unless they show a new relation."""
-    chain, first = query.chain, not len(query.sweeps)
-    if query.number or not (first or (len(query.sweeps) == SWEEPS - 1 and len(chain.incomplete) > 1)):
+    """A sweep's sums. In chain 0, the first and last sweeps raise `_Redundant` on a new linear relation."""
+    mice, first = query.chain, not len(query.sweeps)
+    if query.number or not (first or (len(query.sweeps) == SWEEPS - 1 and len(mice.incomplete) > 1)):
         return (yield from ask(query))
-    level = replace(query, modes=np.zeros(sum(each.size for each in chain.incomplete)))
+    level = replace(query, modes=np.zeros(sum(each.size for each in mice.incomplete)))
     answers: list[Floats] = yield [query] if first else [query, level]
-    found = exact_relations(chain, answers[-1], counts)
+    found = exact_relations(mice, answers[-1], counts)
     if not first:
         found += yield from closing_relations(query, answers[-1], counts)
-    if (relations := extended(chain, found)) is not None:
+    if (relations := extended(mice, found)) is not None:
         raise _Redundant(relations)
     return answers[0]
 
 
 def _run_chain(start: Impute, counts: Counts) -> Analysis[Impute]:
-    """Each round refits all of the models, by one Newton step for a category, and draws one of each."""
-    chain, rng = start.chain, np.random.default_rng([start.seed, start.number])
-    modes, spreads = [np.zeros(each.size) for each in chain.incomplete], np.ones(len(chain.incomplete))
+    """Each round refits every model, by one Newton step for a category, and draws its parameters."""
+    mice, rng = start.chain, np.random.default_rng([start.seed, start.number])
+    modes = [np.zeros(each.size) for each in mice.incomplete]
+    site_variances = np.ones(len(mice.incomplete))
     sweeps = list[Floats]()
     for _ in range(SWEEPS):
         query = replace(start, sweeps=np.array(sweeps), modes=np.concatenate(modes))
-        found, drawn = chain.unpacked((yield from _searching(query, counts))), []
-        for place, (unknown, sums) in enumerate(zip(chain.incomplete, found, strict=True)):
-            sites = np.tile(_is_site(chain, unknown), unknown.width)
-            slopes = np.where(unknown.pairs.all(axis=0), _PRODUCT, _SLOPE)
-            precisions = np.where(sites, 1 / spreads[place], np.tile(slopes, unknown.width))
-            modes[place], model, deviation = _posterior(unknown, sums, modes[place], precisions, rng)
+        found, drawn = mice.unpacked((yield from _searching(query, counts))), []
+        for place, (variable, sums) in enumerate(zip(mice.incomplete, found, strict=True)):
+            sites = np.tile(_is_site(mice, variable), variable.width)
+            slopes = np.where(variable.pairs.all(axis=0), _PRODUCT, _SLOPE)
+            precisions = np.where(sites, 1 / site_variances[place], np.tile(slopes, variable.width))
+            modes[place], model, deviation = _posterior(variable, sums, modes[place], precisions, rng)
             squares = ((model[sites] / deviation) ** 2).sum() + _PRIOR_SITES * _PRIOR_VARIANCE
-            spreads[place] = squares / rng.chisquare(sites.sum() + _PRIOR_SITES)
+            site_variances[place] = squares / rng.chisquare(sites.sum() + _PRIOR_SITES)
             drawn += [model, np.array([deviation])]
         sweeps.append(np.concatenate(drawn))
     return replace(start, sweeps=np.array(sweeps))
 
 
-def _is_site(chain: MiceModel, unknown: IncompleteVariable) -> np.ndarray:
-    return np.asarray((unknown.pairs[1] >= chain.known.width) & (unknown.pairs[1] < chain.starts[0]))
+def _is_site(mice: MiceModel, variable: IncompleteVariable) -> np.ndarray:
+    return np.asarray((variable.pairs[1] >= mice.known.width) & (variable.pairs[1] < mice.starts[0]))
 
 
 def _posterior(
-    unknown: IncompleteVariable, sums: ModelSums, mode: Floats, precisions: Floats, rng: np.random.Generator
+    variable: IncompleteVariable, sums: ModelSums, mode: Floats, precisions: Floats, rng: np.random.Generator
 ) -> tuple[Floats, Floats, float]:
-    """The model's new mode, a draw from about it, and a draw of its residual deviation."""
+    """The posterior mode, a draw from the normal approximation there, and a draw of the residual SD."""
     n, squares, score, information = sums
     covariance, deviation = np.linalg.inv(information + np.diag(precisions)), 1.0
-    if unknown.is_normal:
+    if variable.is_normal:
         mode = covariance @ score
         residual = max(float(squares - 2 * mode @ score + mode @ information @ mode), 1e-12 * n)
         deviation = float(np.sqrt(residual / rng.chisquare(max(n - (covariance * information).sum(), 3))))
@@ -157,6 +158,8 @@ def _posterior(
 
 
 def _under(imputation: Impute, analysis: Analysis[T]) -> Analysis[T]:
+    """The analysis, with its queries redirected to one imputation's completed data."""
+
     def relay(queries: Round) -> Analysis[list[Any]]:
         filled = [
             each
@@ -165,8 +168,8 @@ def _under(imputation: Impute, analysis: Analysis[T]) -> Analysis[T]:
             for each in queries
         ]
         needed = any(each.row_filter.imputation is not None for each in filled)
-        answers: list[Any] = yield [*[imputation] * needed, *filled]
-        return answers[needed:]
+        answers: list[Any] = yield [imputation, *filled] if needed else filled
+        return answers[1:] if needed else answers
 
     return relayed(analysis, relay)
 

@@ -1,4 +1,4 @@
-"""The models of a chained imputation: which variables have one, and what predicts each."""
+"""The conditional models of MICE: which variables are imputed, and what predicts each."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -36,10 +36,10 @@ _PARTIAL = ("log", "log2", "log10", "log1p", "sqrt", "/", "//", "%")
 
 @dataclass(frozen=True)
 class Imputing:
-    """An analysis's terms and outcomes. Every model must hold those, or imputing would blur their relation.
+    """The analysis's terms and outcomes, which each imputation model must include to preserve associations.
 
-    A `time` enters as a curve, in place of the cumulative hazard. The census is `counted_by` what the
-    analysis's own is, so that the two share a query.
+    `time` enters as a quadratic, in place of the cumulative hazard. `counted_by` is the treatment by which
+    the analysis counts its rows, so that the two share that query.
     """
 
     count: int
@@ -52,20 +52,19 @@ class Imputing:
 
 
 def _cores(expression: Expression) -> Iterator[Expression]:
-    """What is left without centring, scaling and checks on values."""
+    """The expressions that remain after stripping centring, scaling and checks on values."""
     if not isinstance(expression, Call) or not (
         expression.operation in REQUIREMENTS or any(map(is_standardiser, walk(expression)))
     ):
-        yield from [expression] * bool(set(columns_in(expression)) - {SITE})
+        if set(columns_in(expression)) - {SITE}:
+            yield expression
     else:
         for argument in expression.arguments:
             yield from _cores(argument)
 
 
 def _follows(expression: Expression, bare: Mapping[str, EncodedTerm]) -> bool:
-    """Whether it can be worked out from columns that are in the model as they stand, whatever is drawn for
-    them.
-    """
+    """Whether it can be imputed passively: computed from `bare` columns, whatever values they are given."""
 
     def fails(node: Expression) -> bool:
         match node:
@@ -91,11 +90,12 @@ def candidates(row_filter: RowFilter, asked: Imputing) -> Analysis[dict[Expressi
     cores = dict.fromkeys(
         [*numbers, *(core for each in variables_in(asked.terms) for core in _cores(each.expression))]
     )
-    agreed = yield from agree(row_filter, [Variable(str(core), core) for core in cores])
-    return {variable.expression: found for variable, found in agreed.items()}
+    encoded = yield from agree(row_filter, [Variable(str(core), core) for core in cores])
+    return {variable.expression: found for variable, found in encoded.items()}
 
 
 def _groups(counts: Counts, width: int) -> Groups:
+    """The sites that get their own intercept in the imputation models. The rest share one."""
     sizes = counts.used_by_site.values.sum(axis=1)
     able = [
         site
@@ -112,23 +112,23 @@ def _groups(counts: Counts, width: int) -> Groups:
 
 
 def chain_of(
-    asked: Imputing, agreed: Mapping[Expression, EncodedTerm], gaps: Mapping[str, int], counts: Counts
+    asked: Imputing, encoded: Mapping[Expression, EncodedTerm], gaps: Mapping[str, int], counts: Counts
 ) -> MiceModel:
-    """`gaps` counts the missing values of each column that has any. Those with the fewest are drawn first."""
+    """Build the MICE model. `gaps` counts each column's missing values, and the fewest are drawn first."""
     covariates = {core for each in variables_in(asked.terms) for core in _cores(each.expression)}
-    bare = {each.name: agreed[each] for each in covariates if isinstance(each, Column)}
-    gappy = [each for each in agreed if each in covariates and {*columns_in(each)} & {*gaps}]
+    bare = {each.name: encoded[each] for each in covariates if isinstance(each, Column)}
+    gappy = [each for each in encoded if each in covariates and {*columns_in(each)} & {*gaps}]
     gappy.sort(key=lambda each: sum(gaps.get(name, 0) for name in columns_in(each)))
-    unknown = [each for each in gappy if not _follows(each, bare)]
-    known = [each for each in agreed if each not in gappy]
-    design = _standardised([agreed[each] for each in known], agreed.get(asked.time) if asked.time else None)
-    widths = [len(agreed[each].factor.names) for each in unknown]
+    incomplete = [each for each in gappy if not _follows(each, bare)]
+    known = [each for each in encoded if each not in gappy]
+    design = _standardised([encoded[each] for each in known], encoded.get(asked.time) if asked.time else None)
+    widths = [len(encoded[each].factor.names) for each in incomplete]
     groups = _groups(counts, design.width + sum(widths))
 
-    edges = np.cumsum([1, *(len(agreed[each].factor.names) for each in known)])
+    edges = np.cumsum([1, *(len(encoded[each].factor.names) for each in known)])
     places = {each: range(*edges[at : at + 2]) for at, each in enumerate(known)}
     edges = np.cumsum([design.width + len(groups), *widths])
-    places |= {each: range(*edges[at : at + 2]) for at, each in enumerate(unknown)}
+    places |= {each: range(*edges[at : at + 2]) for at, each in enumerate(incomplete)}
     outcomes = [
         place for each in known if each not in covariates and each != asked.arm for place in places[each]
     ]
@@ -136,11 +136,13 @@ def chain_of(
     def model(target: Expression) -> IncompleteVariable:
         # Two functions of one column are missing together, so the later follows the earlier.
         twins = [
-            each for each in unknown[unknown.index(target) :] if {*columns_in(each)} & {*columns_in(target)}
+            each
+            for each in incomplete[incomplete.index(target) :]
+            if {*columns_in(each)} & {*columns_in(target)}
         ]
         plain = [
             *range(1, design.width),
-            *(place for each in unknown if each not in twins for place in places[each]),
+            *(place for each in incomplete if each not in twins for place in places[each]),
         ]
         pairs = [(0, place) for place in (0, *range(design.width, design.width + len(groups)), *plain)]
         for term in asked.terms:
@@ -151,13 +153,13 @@ def chain_of(
             arms = places[asked.arm]
             varying = plain if len(plain) <= _BY_ARM else outcomes
             pairs += product((place for place in varying if place not in arms), arms)
-        return _unknown(agreed[target], np.array(list(dict.fromkeys(pairs))).T)
+        return _incomplete_variable(encoded[target], np.array(list(dict.fromkeys(pairs))).T)
 
-    return MiceModel(design, groups, tuple(model(each) for each in unknown if agreed[each].factor.names))
+    return MiceModel(design, groups, tuple(model(each) for each in incomplete if encoded[each].factor.names))
 
 
 def _standardised(known: list[EncodedTerm], time: EncodedTerm | None) -> Design:
-    spreads = [
+    scalings = [
         (each.moments.mean, each.moments.sd or 1.0) if each.moments and each.moments.varied else (0.0, 1.0)
         for each in known
         for _ in each.factor.names
@@ -175,12 +177,12 @@ def _standardised(known: list[EncodedTerm], time: EncodedTerm | None) -> Design:
                 ),
             )
         )
-        spreads += [(0.0, 1.0)] * 2
-    centres, scales = zip((0.0, 1.0), *spreads, strict=True)
+        scalings += [(0.0, 1.0)] * 2
+    centres, scales = zip((0.0, 1.0), *scalings, strict=True)
     return Design(tuple(terms), centres, scales)
 
 
-def _unknown(found: EncodedTerm, pairs: np.ndarray) -> IncompleteVariable:
+def _incomplete_variable(found: EncodedTerm, pairs: np.ndarray) -> IncompleteVariable:
     factor, moments = found.factor, found.moments
     assert isinstance(factor, Numeric | Categorical)
     if moments is not None and moments.n < 10:
