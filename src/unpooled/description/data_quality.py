@@ -1,4 +1,4 @@
-"""What differs between the sites' columns. Each rule asks for a difference that chance would not give."""
+"""Data-quality checks: how a column differs between sites, by more than chance would explain."""
 
 import json
 import math
@@ -50,7 +50,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Kind:
-    """What a column is over all sites, and its share missing."""
+    """A column's type and levels over all sites, and its share missing."""
 
     name: str
     kind: str
@@ -60,7 +60,7 @@ class Kind:
 
 @dataclass(frozen=True)
 class Checked:
-    """The `names` of the columns that every site can read, and once they are profiled their `columns`."""
+    """A check's findings. Every site can read the `names`. `columns` is None until they are profiled."""
 
     sites: list[str]
     names: list[str]
@@ -146,20 +146,20 @@ def take_inventory(plan: InventoryPlan, scope: Scope) -> Analysis[tuple[list[str
 
 def compare(plan: ProfilePlan, scope: Scope) -> Analysis[tuple[int, list[Kind], list[Finding], int]]:
     """The rows, the columns, their differences, and how many sites could be compared."""
-    outlines = yield from gather(ask(Profile(scope.row_filter, Column(name))) for name in plan.names)
-    columns, findings = [*map(_kind, plan.names, outlines)], list[Finding]()
-    for column, outline in zip(columns, outlines, strict=True):
-        rules = [_types, _spellings, _gaps, _units, _codes, _outliers]
+    profiles = yield from gather(ask(Profile(scope.row_filter, Column(name))) for name in plan.names)
+    columns, findings = [*map(_kind, plan.names, profiles)], list[Finding]()
+    for column, profile in zip(columns, profiles, strict=True):
+        rules = [_types, _spellings, _missingness, _units, _codes, _outliers]
         if column.kind == "identifier":
-            rules = [_types, _gaps]
-        findings += (Finding(column.name, *each) for rule in rules for each in rule(column.name, outline))
-    return outlines[0].rows, columns, findings, len(outlines[0].sketches)
+            rules = [_types, _missingness]
+        findings += (Finding(column.name, *each) for rule in rules for each in rule(column.name, profile))
+    return profiles[0].rows, columns, findings, len(profiles[0].sketches)
 
 
-def _kind(name: str, outline: ColumnProfile) -> Kind:
-    forms = {form for form in Form if round(outline.forms[form])} - {Form.EMPTY}
-    words = [level for level in outline.listed if math.isnan(read_number(level))]
-    repeats = outline.repeats
+def _kind(name: str, profile: ColumnProfile) -> Kind:
+    forms = {form for form in Form if round(profile.forms[form])} - {Form.EMPTY}
+    words = [level for level in profile.listed if math.isnan(read_number(level))]
+    repeats = profile.repeats
     if not forms:
         kind = "empty"
     elif forms <= {Form.ANSWERS, Form.ZERO_ONE}:
@@ -167,13 +167,13 @@ def _kind(name: str, outline: ColumnProfile) -> Kind:
     elif Form.DATES in forms:
         kind = "date"
     elif forms <= {*_NUMERIC, Form.MIXED} and (Form.MIXED not in forms or repeats < 0.1):
-        unique = repeats < 0.2 if IDENTIFIER.search(name) else outline.ties < 0.5 and outline.pairs > 1000
-        kind = "identifier" if unique and not outline.fractional else "number"
+        unique = repeats < 0.2 if IDENTIFIER.search(name) else profile.ties < 0.5 and profile.pairs > 1000
+        kind = "identifier" if unique and not profile.fractional else "number"
     else:
-        unique = repeats < 0.2 if IDENTIFIER.search(name) else repeats < 0.02 and outline.pairs > 100
+        unique = repeats < 0.2 if IDENTIFIER.search(name) else repeats < 0.02 and profile.pairs > 100
         kind = "identifier" if unique else "category"
-    levels = in_order(outline.listed) if kind == "category" else sorted(words) * (kind == "binary")
-    return Kind(name, kind, levels, round(1 - outline.recorded / max(outline.rows, 1), 2))
+    levels = in_order(profile.listed) if kind == "category" else sorted(words) if kind == "binary" else []
+    return Kind(name, kind, levels, round(1 - profile.recorded / max(profile.rows, 1), 2))
 
 
 _Found = Iterator[tuple[str, list[str], str, str]]
@@ -183,24 +183,24 @@ def _at(sites: Sequence[str]) -> str:
     return f"{len(sites):,} sites ({listing(sites, 4)})" if sites[4:] else listing(sites) or "some site"
 
 
-def _middle(pairs: Iterable[tuple[float, float]]) -> float:
-    """The median of values that have weights."""
+def _weighted_median(pairs: Iterable[tuple[float, float]]) -> float:
+    """The weighted median of (value, weight) pairs."""
     ordered = sorted(pairs)
     rest = sum(weight for _, weight in ordered) / 2
     return next(value for value, weight in ordered if (rest := rest - weight) <= 0)
 
 
-def _types(name: str, outline: ColumnProfile) -> _Found:
+def _types(name: str, profile: ColumnProfile) -> _Found:
     def sites_with(*forms: Form) -> list[str]:
-        return [site for site, sketch in outline.sketches.items() if sketch.form in forms]
+        return [site for site, sketch in profile.sketches.items() if sketch.form in forms]
 
-    counts = {form: round(outline.forms[form]) for form in Form}
+    counts = {form: round(profile.forms[form]) for form in Form}
     if counts[Form.MIXED]:
         sites = sites_with(Form.MIXED)
         words = {
             level
             for site in sites
-            for level in outline.levels.get(site, ())
+            for level in profile.levels.get(site, ())
             if math.isnan(read_number(level))
         }
         example = f", such as {listing(sorted(words), 3)}," if words else ""
@@ -219,18 +219,18 @@ def _types(name: str, outline: ColumnProfile) -> _Found:
         yield "type", sites, f"Holds {wording} at {_at(sites)}, but {usual} elsewhere.", cure
 
 
-def _spellings(name: str, outline: ColumnProfile) -> _Found:
-    levels, sketches = outline.levels, outline.sketches
-    if not levels or any(_types(name, outline)):
+def _spellings(name: str, profile: ColumnProfile) -> _Found:
+    levels, sketches = profile.levels, profile.sketches
+    if not levels or any(_types(name, profile)):
         return
     weights = Counter[tuple[str, ...]]()
     for site, own in levels.items():
         weights[tuple(own)] += int(sketches[site].rows)
     usual = weights.most_common(1)[0][0]
-    words = [level for level in outline.listed if math.isnan(read_number(level))]
-    two_valued = len(usual) == 2 and not outline.many_valued and outline.repeats < 0.9
+    words = [level for level in profile.listed if math.isnan(read_number(level))]
+    two_valued = len(usual) == 2 and not profile.many_valued and profile.repeats < 0.9
     # Wards and the like have levels of their own at every site, which is no fault.
-    shared = len(outline.listed) <= 2 * len(usual) or sum({*own} <= {*usual} for own in levels.values()) > 1
+    shared = len(profile.listed) <= 2 * len(usual) or sum({*own} <= {*usual} for own in levels.values()) > 1
     foreign = [
         site
         for site, own in levels.items()
@@ -247,19 +247,19 @@ def _spellings(name: str, outline: ColumnProfile) -> _Found:
             cure,
         )
         return
-    homes = {word: {site for site, own in levels.items() if word in own} for word in words[:200]}
+    sites_of = {word: {site for site, own in levels.items() if word in own} for word in words[:200]}
     meaning = meanings(words)
-    for pair in combinations(sorted(homes, key=lambda word: (word in usual, len(homes[word]))), 2):
+    for pair in combinations(sorted(sites_of, key=lambda word: (word in usual, len(sites_of[word]))), 2):
         rare, common = pair
-        apart = homes[rare] and homes[rare].isdisjoint(homes[common]) and common in usual
-        varied = all(len(levels[site]) > 1 for site in homes[rare])
+        apart = sites_of[rare] and sites_of[rare].isdisjoint(sites_of[common]) and common in usual
+        varied = all(len(levels[site]) > 1 for site in sites_of[rare])
         same = meaning(rare) == meaning(common) or folded(rare) == folded(common)
-        if same or (apart and varied and shared and _is_slip(*map(folded, pair))):
-            sites = sorted(homes[rare])
+        if same or (apart and varied and shared and _is_typo(*map(folded, pair))):
+            sites = sorted(sites_of[rare])
             yield "spelling", sites, f"Has {rare!r} at {_at(sites)}, but {common!r} elsewhere.", cure
 
 
-def _is_slip(one: str, other: str) -> bool:
+def _is_typo(one: str, other: str) -> bool:
     """Words that differ in punctuation or by a letter or two. Grades and doses differ so on purpose."""
     ours, theirs = ("".join(filter(str.isalnum, each)) for each in (one, other))
     if ours == theirs:
@@ -268,12 +268,12 @@ def _is_slip(one: str, other: str) -> bool:
     return not graded and ours[:1] == theirs[:1] and bool(get_close_matches(ours, [theirs], 1, 0.85))
 
 
-def _gaps(name: str, outline: ColumnProfile) -> _Found:
-    sketches = {site: sketch for site, sketch in outline.sketches.items() if sketch.rows >= ENOUGH}
+def _missingness(name: str, profile: ColumnProfile) -> _Found:
+    sketches = {site: sketch for site, sketch in profile.sketches.items() if sketch.rows >= ENOUGH}
     if len(sketches) < 2:
         return
-    usual = _middle((sketch.gaps, math.sqrt(sketch.rows)) for sketch in sketches.values())
-    usual = min(usual, 1 - outline.recorded / outline.rows)
+    usual = _weighted_median((sketch.gaps, math.sqrt(sketch.rows)) for sketch in sketches.values())
+    usual = min(usual, 1 - profile.recorded / profile.rows)
     if usual > 0.5:  # A column that most rows lack still serves where it is well kept.
         kept = [
             sketch.gaps for sketch in sketches.values() if sketch.gaps < 0.1 and sketch.rows >= 5 * ENOUGH
@@ -298,12 +298,12 @@ def _gaps(name: str, outline: ColumnProfile) -> _Found:
         )
 
 
-def _units(name: str, outline: ColumnProfile) -> _Found:
-    sketches = {site: sketch for site, sketch in outline.sketches.items() if not math.isnan(sketch.centre)}
+def _units(name: str, profile: ColumnProfile) -> _Found:
+    sketches = {site: sketch for site, sketch in profile.sketches.items() if not math.isnan(sketch.centre)}
     if len(sketches) < 2:
         return
-    centre = _middle((sketch.centre, math.sqrt(sketch.rows)) for sketch in sketches.values())
-    spread = _middle((sketch.spread, math.sqrt(sketch.rows)) for sketch in sketches.values())
+    centre = _weighted_median((sketch.centre, math.sqrt(sketch.rows)) for sketch in sketches.values())
+    spread = _weighted_median((sketch.spread, math.sqrt(sketch.rows)) for sketch in sketches.values())
     reach = max(math.log(1.9), 2.5 * spread)
     shifts = {site: sketch.centre - centre for site, sketch in sketches.items()}
     for side in (1, -1):
@@ -327,15 +327,15 @@ def _units(name: str, outline: ColumnProfile) -> _Found:
             )
 
 
-def _codes(name: str, outline: ColumnProfile) -> _Found:
-    sketches = outline.sketches
+def _codes(name: str, profile: ColumnProfile) -> _Found:
+    sketches = profile.sketches
     measured = sum(not math.isnan(sketch.centre) for sketch in sketches.values())
     fixed = {site: sketch.constant for site, sketch in sketches.items() if not math.isnan(sketch.constant)}
-    # Most sites must vary in earnest, and often enough that no site is constant by chance.
-    ties = outline.ties - sum(
+    # A constant site is flagged only if values elsewhere vary too much for that to be chance.
+    ties = profile.ties - sum(
         math.comb(int(sketches[site].rows * (1 - sketches[site].gaps)), 2) for site in fixed
     )
-    commonest = math.sqrt(max(ties, 1) / max(ties + outline.pairs - outline.ties, 1))
+    commonest = math.sqrt(max(ties, 1) / max(ties + profile.pairs - profile.ties, 1))
     fixed = {site: value for site, value in fixed.items() if measured and commonest**ENOUGH < 100 * _CHANCE}
     coded = {site: sketch.code for site, sketch in sketches.items() if not math.isnan(sketch.code)}
     for kind, found, text in (
@@ -348,8 +348,8 @@ def _codes(name: str, outline: ColumnProfile) -> _Found:
             yield kind, sites, text.format(numeral(value), _at(sites)), cure
 
 
-def _outliers(name: str, outline: ColumnProfile) -> _Found:
-    """It may be one patient's value, so neither it nor its site is told."""
-    if outline.far:
+def _outliers(name: str, profile: ColumnProfile) -> _Found:
+    """Flag an extreme value. It may be one patient's, so neither it nor its site is disclosed."""
+    if profile.far:
         cure = f"Look at each site's extremes of {name}. If one means unknown, declare it with missing_codes."
         yield "outlier", [], "Has a value at some site that is hundreds of times the usual size.", cure

@@ -39,7 +39,7 @@ from unpooled.queries.survival.kinds import CURVES, RANKS_BY_SITE
 from unpooled.queries.survival.life_tables import CENSORED, ENTERED, EVENTS, RankSums, SiteRanks, TimeCounts
 
 MAX_GROUPS = 100
-# A line between two points stands for the curve where it is within this many standard errors of it.
+# Linear interpolation is allowed where it is within this many standard errors of the fine curve.
 _NEAR = 0.3
 _THIN = 10
 
@@ -93,9 +93,9 @@ class LogRankPlan(CurvePlan):
 
 @dataclass(frozen=True)
 class Curve:
-    """The chance of no event by each time, or of the event. Counts that a policy hides are NaN or None.
+    """Survival or cumulative incidence at each time. A suppressed count at risk is NaN.
 
-    Errors that rest on few clusters have `df` degrees of freedom.
+    Cluster-robust errors have `df` degrees of freedom.
     """
 
     time: Floats
@@ -107,7 +107,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class GroupCurve:
-    """`fine` is the estimate at 0 and at the end of each slot of the `grid`. Only `curve` may be shown."""
+    """One group's curve. `fine`, the estimate at 0 and at each cut of the `grid`, must not be shown."""
 
     curve: Curve
     n: int
@@ -126,11 +126,11 @@ class GroupCurve:
         again = f"Run it again with grid=[{time:g}], which gives it if enough rows and events allow."
         if tick[0] > known[-1]:
             return f"The curve ends at {curve.time[-1]:g}. {again}"
-        # Events at this very time have happened, even if their slot ends a shade later.
+        # Events at this very time have happened, even if their interval ends slightly later.
         tick = tick if grid.unit or time in curve.time else tick * (1 + INSTANT / 50)
         value, variance = (np.interp(tick, known, each) for each in (curve.value, curve.std_error**2))
         fine = np.interp(tick, grid.ticks(np.r_[0.0, grid.ends]), self.fine)
-        # Hazards often fall steeply at first, so there the fine curve is no line either.
+        # Hazards often fall steeply at first, so even the fine curve is not linear there.
         unsure = abs(self.fine[1] - self.fine[0]) / 4 * (tick[0] < grid.spans[1][0])
         if abs(value - fine)[0] + unsure > _NEAR * math.sqrt(variance[0]) + 1e-12:
             return f"The curve is not straight between the points on either side. {again}"
@@ -160,19 +160,19 @@ class Ranks:
 def _set_up(
     plan: CurvePlan, scope: Scope
 ) -> Analysis[tuple[FollowUpSummary, Design, Design, list[str], list[str]]]:
-    """The survey, the groups, the strata, the groups' names and the notes."""
+    """The follow-up summary, the groups, the strata, the groups' names and the notes."""
     shared = () if plan.by_site else plan.other_strata
-    summary, agreed, notes = yield from summarise_follow_up(
+    summary, encoded, notes = yield from summarise_follow_up(
         scope.row_filter, plan.timing, [*plan.by, *shared], plan.by_site, plan.competing
     )
-    groups = categories(plan.by, agreed)
+    groups = categories(plan.by, encoded)
     levels = [factor.levels for factor in factors_of(groups)]
     if np.prod([len(each) for each in levels], dtype=float) > MAX_GROUPS:
         raise InputError(f"by makes more than the limit of {MAX_GROUPS} groups. Is it a number? Band it.")
     if summary.min_cell:
         check_no_site_term(groups)
     names = [", ".join(each) or "all" for each in product(*levels)]
-    return summary, groups, categories(shared, agreed), names, notes
+    return summary, groups, categories(shared, encoded), names, notes
 
 
 def _check_groups(summary: FollowUpSummary, groups: Design, strata: Design) -> Analysis[None]:
@@ -182,7 +182,7 @@ def _check_groups(summary: FollowUpSummary, groups: Design, strata: Design) -> A
 
 
 def _estimate(events: Floats, competing: Floats, at_risk: Floats, incidence: bool) -> tuple[Floats, Floats]:
-    """A product-limit estimate, with its variance by the delta method."""
+    """Kaplan-Meier with Greenwood's variance, or Aalen-Johansen `incidence` with the delta method's."""
     at_risk = np.maximum(np.maximum(at_risk, events + competing), 1e-9)
     leaving = events + competing
     survival = np.cumprod(1 - leaving / at_risk, dtype=np.float64)
@@ -262,16 +262,17 @@ def _curve(plan: CurvePlan, grid: TimeGrid, group: Group, person_time: Floats) -
         # A row that enters late in an interval and outlives it keeps the curve from 0.
         person_time = np.maximum(person_time, events + competing + (group.at_risk[1:] > 0))
     value, variance = _estimate(events, competing, person_time, incidence)
-    fine, errors = np.r_[float(not incidence), value], np.sqrt(np.r_[0.0, np.maximum(variance[intervals], 0)])
+    fine = np.r_[float(not incidence), value]
+    errors = np.sqrt(np.r_[0.0, np.maximum(variance[intervals], 0)])
     curve = Curve(np.r_[0.0, grid.ends[intervals]], fine[np.r_[0, intervals + 1]], errors, at_risk)
     median = _median(grid, (fine if incidence else 1 - fine)[: end + 1])
     return GroupCurve(curve, round(n), group.events(intervals), median, grid, fine)
 
 
 def _median(grid: TimeGrid, risk: Floats) -> float | None:
-    """The time by which the risk, given at 0 and at the ends of some slots, is a half.
+    """The median time, from the cumulative `risk` at 0 and at the end of each interval.
 
-    Where the risk stays at a half until it rises again, that is the middle of the stay, as in R's survfit.
+    If the risk stays at exactly a half until it rises again, this is the midpoint, as in R's survfit.
     """
     reached, passed = (int(np.searchsorted(risk, 0.5 + side * 1e-9)) - 1 for side in (-1, 1))
     times = [_crossing(grid, risk, interval) for interval in (reached, passed) if interval < len(risk) - 1]
@@ -279,7 +280,7 @@ def _median(grid: TimeGrid, risk: Floats) -> float | None:
 
 
 def _crossing(grid: TimeGrid, risk: Floats, interval: int) -> float:
-    """The time in a slot at which an event takes the risk to a half, or past it."""
+    """The time within an interval at which the cumulative risk reaches a half."""
     if grid.exact:
         return float(grid.ends[interval])
     tick = grid.tick_at(interval, float(np.interp(0.5, risk[interval : interval + 2], [0, 1])))

@@ -1,4 +1,4 @@
-"""Table 1's figures, from its sums. What is hidden is NaN from the start, so no later figure can use it."""
+"""Table 1's figures, from its sums. Suppressed values are NaN at once, so nothing is derived from them."""
 
 import math
 from itertools import combinations
@@ -58,7 +58,7 @@ def _differences(variable: Figures) -> Figures:
         return {"smd": smd} | ({"disjoint": True} if math.isinf(smd) else {})
 
     def gap(a: Figures, b: Figures) -> float:
-        """Rounding must not part two arms that have one and the same value."""
+        """The difference in means, or 0 if it is only rounding error."""
         rounding = 1e-12 * np.nan_to_num(variable["overall"]["sd"])
         return 0.0 if abs(b["mean"] - a["mean"]) <= rounding else float(b["mean"] - a["mean"])
 
@@ -80,7 +80,7 @@ def _standardised(gap: Any, variances: Any) -> Any:
 
 
 def _distance(p: Floats, q: Floats) -> float:
-    """The Mahalanobis distance between two sets of shares, under the mean of their covariances."""
+    """A category's standardised difference: the Mahalanobis distance under the arms' mean covariance."""
     if np.isnan(p + q).any():
         return math.nan
     if not p @ q:

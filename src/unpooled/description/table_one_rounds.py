@@ -38,7 +38,7 @@ _MOST_ROUNDS = 10
 
 
 def plain(variable: Variable) -> Variable:
-    """A curve or a standardised number is described as the number behind it."""
+    """The number behind a spline, a polynomial or a standardised term, which is what Table 1 describes."""
     expression, label = variable.expression, variable.label
     if isinstance(expression, Call) and (variable.basis or is_standardiser(expression)):
         (inner,) = expression.arguments
@@ -76,7 +76,8 @@ class DescriptionPlan(Plan):
 
     @property
     def scope(self) -> Scope:
-        arms, terms = (self.by.expression,) if self.by else (), [each.expression for each in self.columns]
+        arms = (self.by.expression,) if self.by else ()
+        terms = [each.expression for each in self.columns]
         return Scope(
             RowFilter(columns_in(*arms), self.where, cells=arms, texts=columns_in(*terms)),
             (*arms, *terms),
@@ -101,10 +102,10 @@ class TableOneSums:
 
 def analyse(plan: DescriptionPlan, scope: Scope) -> Analysis[TableOneSums]:
     row_filter, by = scope.row_filter, [plan.by] if plan.by else []
-    attrition, agreed = yield from together(
+    attrition, encoded = yield from together(
         take_census(row_filter), _among_recorded(agree(row_filter, [*by, *plan.columns], quick=True))
     )
-    min_cell, arms = attrition.counts.min_cell, _arms(agreed[plan.by]) if plan.by else None
+    min_cell, arms = attrition.counts.min_cell, _arms(encoded[plan.by]) if plan.by else None
     # Whether an arm lies at one site must be known before its histogram is asked for.
     rows = (yield from ask(Tally(row_filter, arms))) if min_cell and arms else None
     if rows is not None:
@@ -113,14 +114,14 @@ def analyse(plan: DescriptionPlan, scope: Scope) -> Analysis[TableOneSums]:
     histograms = not min_cell or attrition.counts.sites > 1
     rows, variables = yield from together(
         ask(Tally(row_filter, arms)) if rows is None else done(rows),
-        gather(_sum(row_filter, agreed[each], arms, by_arm, histograms) for each in plan.columns),
+        gather(_sum(row_filter, encoded[each], arms, by_arm, histograms) for each in plan.columns),
     )
     _check_arms(arms, rows, min_cell)
     return TableOneSums(attrition, arms, rows, variables)
 
 
 def _among_recorded(analysis: Analysis[T]) -> Analysis[T]:
-    """Have each column described by the rows that hold it, and not by the complete ones alone."""
+    """Describe each column from its available cases, not from the complete cases."""
 
     def relay(queries: Round) -> Analysis[list[Any]]:
         asked = (each for each in queries if isinstance(each, Describe))
@@ -129,8 +130,8 @@ def _among_recorded(analysis: Analysis[T]) -> Analysis[T]:
     return relayed(analysis, relay)
 
 
-def _arms(agreed: EncodedTerm) -> Categorical:
-    arms = agreed.factor
+def _arms(encoded: EncodedTerm) -> Categorical:
+    arms = encoded.factor
     assert isinstance(arms, Categorical)
     if len(arms.levels) > MAX_ARMS:
         raise DataError(
@@ -160,12 +161,12 @@ def _check_arms(arms: Categorical | None, rows: Tallies, min_cell: int) -> None:
 
 def _sum(
     row_filter: RowFilter,
-    agreed: EncodedTerm,
+    encoded: EncodedTerm,
     arms: Categorical | None,
     by_arm: Categorical | None,
     histograms: bool,
 ) -> Analysis[VariableSums]:
-    factor, moments = agreed.factor, agreed.moments
+    factor, moments = encoded.factor, encoded.moments
     if moments is not None and moments.n and not moments.varied:
         factor = Categorical(factor.label, factor.expression, ("0", "1"))
     if isinstance(factor, Categorical):

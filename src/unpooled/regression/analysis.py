@@ -52,8 +52,8 @@ class RegressionPlan(RegressionOptions):
 class _SetUp:
     """The model on its centred design, with the `outcome` over all sites and the rows' mean prior `weight`.
 
-    The outcome is `continuous` unless it is 0/1 or has levels. `checks` are those of the model's cells that
-    may still share the fit's rounds.
+    The outcome is `continuous` unless it is 0/1 or has levels. `checks` are the small-cell checks that can
+    run alongside the fit.
     """
 
     model: Equations
@@ -68,7 +68,7 @@ class _SetUp:
 
 def _set_up(plan: RegressionOptions, row_filter: RowFilter) -> Analysis[_SetUp]:
     category = [replace(plan.formula[0], expression=plan.response)] if plan.has_levels else []
-    attrition, agreed, (response, moments), levelled, offset, (weights, mass) = yield from together(
+    attrition, encoded, (response, moments), levelled, offset, (weights, mass) = yield from together(
         take_census(row_filter),
         agree(row_filter, variables_in(plan.terms), plan.quick),
         _with_moments(row_filter, None if category else plan.response),
@@ -85,13 +85,13 @@ def _set_up(plan: RegressionOptions, row_filter: RowFilter) -> Analysis[_SetUp]:
         outcome = Marginal(moments.mean, moments.sd, np.empty(0))
         if not moments.sd and (plan.family == "binomial" or not moments.mean):
             raise DataError(f"The outcome {str(plan.outcome)!r} is the same in every row used.")
-    agreed = fixed_effects.never_alone(plan.terms, agreed, attrition.counts)
-    design, weight = design_of(plan.terms, agreed), 1 if mass is None else mass.mean
+    encoded = fixed_effects.never_alone(plan.terms, encoded, attrition.counts)
+    design, weight = design_of(plan.terms, encoded), 1 if mass is None else mass.mean
     _check_size(plan, design)
     model = structs.replace(model, design=design)
     continuous = bool(moments and moments.varied)
-    checks = yield from _check_cells(plan, model, row_filter, agreed, continuous, min_cell)
-    if (unnamed := fixed_effects.unnamed_sites(plan.terms, agreed)) is not None:
+    checks = yield from _check_cells(plan, model, row_filter, encoded, continuous, min_cell)
+    if (unnamed := fixed_effects.unnamed_sites(plan.terms, encoded)) is not None:
         if plan.firth or plan.solver:
             raise PolicyError(
                 "Some sites' policies allow no coefficient of their own, and firth or a solver can't fit one "
@@ -106,7 +106,7 @@ def _set_up(plan: RegressionOptions, row_filter: RowFilter) -> Analysis[_SetUp]:
         continuous,
         weight,
         attrition,
-        [*attrition.notes, *design_notes(agreed)],
+        [*attrition.notes, *design_notes(encoded)],
         checks,
     )
 
@@ -121,10 +121,10 @@ def _with_moments(
 
 
 def _with_levels(
-    model: Equations, row_filter: RowFilter, agreed: EncodedTerm
+    model: Equations, row_filter: RowFilter, encoded: EncodedTerm
 ) -> Analysis[tuple[Equations, Marginal]]:
-    """The model with its outcome's levels that some row has, in their order."""
-    factor = agreed.factor
+    """The model with its outcome's observed levels, in order, and their marginal shares."""
+    factor = encoded.factor
     assert isinstance(factor, Categorical)
     name = str(factor.expression).removeprefix("C(").removesuffix(")")
     listed = f"List them from the lowest up, as in C({name}, levels=['mild', 'moderate', 'severe'])."
@@ -137,7 +137,7 @@ def _with_levels(
         raise PolicyError(
             f"Some levels of the outcome {name!r} are too rare for any site to name. {listed} Or merge them."
         )
-    if not agreed.ordered:
+    if not encoded.ordered:
         raise DataError(
             f"The order of the outcome's levels, {listing(factor.levels)}, is not plain. {listed}"
         )
@@ -162,11 +162,11 @@ def _check_cells(
     plan: RegressionOptions,
     model: Equations,
     row_filter: RowFilter,
-    agreed: Mapping[Variable, EncodedTerm],
+    encoded: Mapping[Variable, EncodedTerm],
     continuous: bool,
     min_cell: int,
 ) -> Analysis[list[Analysis[None]]]:
-    """Check the model's cells that may well be small before any sum over them. Give back the other checks."""
+    """Run the small-cell checks that must precede the fit, and return those that can run alongside it."""
     later = []
     for design, by, *_ in model.cells() if min_cell else ():
         assert isinstance(design, Design)
@@ -177,7 +177,7 @@ def _check_cells(
         if model.outcome in by and not continuous:
             outcome = model.category if model.levels else Numeric("outcome", model.outcome)
             cells = design.width * len(outcome.names)
-            discrete = all(each.is_discrete for each in agreed.values()) and cells < MAX_COLUMNS // 4
+            discrete = all(each.is_discrete for each in encoded.values()) and cells < MAX_COLUMNS // 4
             later.append(check_outcomes(row_filter, design if discrete else Design(()), outcome, min_cell))
     return later
 
@@ -254,8 +254,9 @@ def _analyse(plan: RegressionOptions, scope: Scope) -> Analysis[RegressionFit]:
 
 
 def _stepped(fit: Solution, sums: Scores) -> tuple[Solution, Scores]:
-    """Take the step that no round is left to evaluate, with the deviance that it should reach."""
-    information, fall = fit.point.information, fit.step @ (2 * sums.score - sums.information @ fit.step)
+    """Take a quick fit's last Newton step, and predict the deviance from the quadratic approximation."""
+    information = fit.point.information
+    fall = fit.step @ (2 * sums.score - sums.information @ fit.step)
     coefficients = solve(information, information @ fit.coefficients + fit.point.score, fit.active)
     return replace(fit, coefficients=coefficients), structs.replace(
         sums, deviance=sums.deviance - float(fall)
@@ -282,7 +283,7 @@ def _with_errors(
     meat: ErrorSums,
     ridge: Floats,
 ) -> tuple[Estimates, float]:
-    """The estimates that are `reported` times the fit's, named by their places, and the dispersion."""
+    """The estimates, `reported` times the coefficients and named by index, and the dispersion."""
     model, names, values = given.model, range(len(reported)), reported @ fit.coefficients
     absorbed = fixed_effects.absorbed(model.own, given.attrition.counts)
     residual_df = sums.n - fit.active.sum() - absorbed
@@ -308,6 +309,6 @@ def _with_errors(
     found = sandwich(
         names, values, Meat(0 * sums.score, meat), reported @ inverse(information + ridge, fit.active)
     )
-    return replace(
-        found, df=np.full(len(values), residual_df, float)
-    ) if model.is_linear else found, dispersion
+    if model.is_linear:
+        found = replace(found, df=np.full(len(values), residual_df, float))
+    return found, dispersion

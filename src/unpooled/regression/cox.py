@@ -43,10 +43,10 @@ from unpooled.queries.survival.follow_up import FollowUp, TimeGrid
 from unpooled.queries.survival.kinds import COX, COX_BY_SITE
 from unpooled.queries.survival.partial_likelihood import Partial, RiskSums, Steps
 
-# Unless it is nearer still, one more evaluation follows, where the error is about the square of this one's.
+# A loose tolerance, since one more evaluation usually follows and Newton's method squares the error.
 _NEARLY = Stopping(converged=1e-7, separated=1e-4, evaluations=60)
 _FURTHER = replace(EXACT, separated=1e-10, evaluations=30)
-# With this many events a pass is dear, and a step that moves each column's part by a millionth is the last.
+# With this many events a pass is costly, so stop once a step moves each coefficient by 1e-6 per SD.
 _MANY_EVENTS, _SETTLED = 10_000, 1e-6
 
 
@@ -77,8 +77,9 @@ class CoxPlan(TimePlan):
 
     @property
     def imputing(self) -> Imputing:
-        """Strata help to impute, and are never imputed."""
-        model, terms = self.timing.follow_up, (*self.covariates, *((each,) for each in self.other_strata))
+        """Strata are predictors in the imputation models, and are never imputed."""
+        model = self.timing.follow_up
+        terms = (*self.covariates, *((each,) for each in self.other_strata))
         outcomes = (model.event, *filter(None, (model.entry, self.weights)))
         return Imputing(self.imputation_count, self.seed, terms, outcomes, time=model.time)
 
@@ -92,10 +93,10 @@ class CoxPlan(TimePlan):
 
 @dataclass(frozen=True)
 class CoxFit(Regression):
-    """`grid` parts the intervals, unless times are exact.
+    """A fitted Cox model. `grid` has the cut points of time, or is None if times are exact.
 
     `trends` has the chi-square and degrees of freedom of each term's test of proportional hazards, and last
-    those of all terms together.
+    those of the global test.
     """
 
     events: int
@@ -116,10 +117,10 @@ def _recentred(design: Design, shift: Floats) -> Design:
 
 @dataclass
 class AcrossSites:
-    """The likelihood over risk sets that span sites. Each round's hazard is forecast from the best so far.
+    """The partial likelihood over risk sets that span sites.
 
-    If it is `levelled`, its sums and hazards may be in units that differ from slot to slot. Its
-    first round takes the `summary` of far values, if it has one.
+    Each round's baseline hazard is extrapolated from the `best` point so far. If `levelled`, each interval's
+    sums and hazard have their own scale. The first round also looks for outliers in any `far_columns`.
     """
 
     row_filter: RowFilter
@@ -160,35 +161,33 @@ class AcrossSites:
     def meat(
         self, theta: Floats, sums: RiskSums, cluster: Expression | None, inverted: Floats | None
     ) -> Analysis[Meat]:
-        hazard, (event, risk, spared) = (
-            self.steps.hazard(self.steps.forecast(sums, 0 * theta, sums.levels), True, sums.levels),
-            self.steps.centres(sums),
-        )
+        hazard = self.steps.hazard(self.steps.forecast(sums, 0 * theta, sums.levels), True, sums.levels)
+        event, risk, spared = self.steps.centres(sums)
         asked = self.row_filter, self.follow_up, self.grid, self.design, theta, hazard
         return ask(CoxScores(*asked, (event, risk, spared), cluster, inverted))
 
 
 @dataclass(frozen=True)
-class _Far:
-    """The covariates that are numbers, and so might hold a value far from the rest."""
+class _Outliers:
+    """The continuous covariates, which might hold an outlier."""
 
     row_filter: RowFilter
     columns: tuple[ColumnScale, ...]
 
     @classmethod
-    def of(cls, row_filter: RowFilter, design: Design, agreed: dict[Variable, EncodedTerm]) -> "_Far":
+    def of(cls, row_filter: RowFilter, design: Design, encoded: dict[Variable, EncodedTerm]) -> "_Outliers":
         used = {factor for term in design.terms for factor in term}
         columns = (
             ColumnScale(
                 each.factor.expression, *((each.moments.mean, each.moments.sd) if each.moments else ())
             )
-            for each in agreed.values()
+            for each in encoded.values()
             if each.factor in used and not each.is_discrete
         )
         return cls(row_filter, tuple(columns))
 
     def found(self) -> Analysis[list[ColumnScale]]:
-        """Those whose kurtosis proves a value many deviations from their mean. No far rows are counted."""
+        """The columns whose kurtosis proves a value beyond `DEVIATIONS` SDs. Outliers are not counted."""
         known = [each for each in self.columns if each.sd]
         asked = [Powers(self.row_filter, each.expression, each.mean, each.sd, 4) for each in known]
         powers = (yield [*asked]) if asked else []
@@ -204,7 +203,7 @@ def _too_far(columns: Iterable[ColumnScale], purpose: str, cure: str = "") -> Da
 
 
 def _check_grid(likelihood: AcrossSites, counts: Floats, point: Point, inverted: Floats) -> Analysis[None]:
-    """A grid can't tell which of an interval's events a row was at risk for. A far row may need that."""
+    """Refuse a fit that depends on the order of events within an interval, as an outlying row's can."""
     assert likelihood.far_columns is not None and likelihood.far_sums is not None
     found, staying = np.split(likelihood.far_sums, [len(likelihood.far_columns.columns)])
     if not (far := tuple(compress(likelihood.far_columns.columns, found > 0.5))):
@@ -259,10 +258,10 @@ def maximise(likelihood: AcrossSites, events: int, stopping: Stopping) -> Analys
 
 @dataclass
 class _Search:
-    """The evaluations of one fit, which adds the trend to those that are likely to be `near` the end.
+    """The Newton evaluations of one fit. Those likely to be last also sum the proportional-hazards test.
 
-    One extreme value drags a column's mean far from the rows at risk, whose risks would then overflow and
-    whose spread would be lost to rounding. So the centres follow the `drift` of the best point so far.
+    An outlier drags a column's mean far from the rows at risk, so exp(eta) would overflow and the variance be
+    lost to rounding. The columns are therefore recentred by the `drift` at the best point so far.
     """
 
     likelihood: AcrossSites | _WithinSites
@@ -303,21 +302,23 @@ class _Search:
 
 
 def _converge(
-    likelihood: AcrossSites | _WithinSites, design: Design, events: int, levels: tuple[Term, ...], far: _Far
+    likelihood: AcrossSites | _WithinSites,
+    design: Design,
+    events: int,
+    levels: tuple[Term, ...],
+    far: _Outliers,
 ) -> Analysis[Solution]:
-    """A fit whose last point has the trend too, and is so near the end that its information will serve.
+    """Maximise the partial likelihood, ending on a point that has the information and the trend's sums.
 
-    The terms that are `levels` are indicators, and so hold no extreme value.
+    The terms in `levels` are indicators, and so hold no outlier.
     """
     near = _SETTLED**2 * events * design.width / 2 if events >= _MANY_EVENTS else EXACT.converged
-    search, stopping = (
-        _Search(likelihood, events, near),
-        replace(_NEARLY, converged=max(near, _NEARLY.converged)),
-    )
+    search = _Search(likelihood, events, near)
+    stopping = replace(_NEARLY, converged=max(near, _NEARLY.converged))
     fit = yield from newton(search.evaluate, np.zeros(design.width), stopping)
     indicators = np.isin(design.names, Design(levels).names)
     if fit.status == "separated" and not (np.abs(fit.step[indicators]) > 0.1).any():
-        # Steps look the same while one extreme value's risk dies away, but then they find a finite maximum.
+        # An outlier mimics separation until its relative hazard vanishes, so go on to a finite maximum.
         further = yield from newton(search.evaluate, fit.coefficients, _FURTHER)
         fit = further if further.status == "converged" else fit
     lost = fit.status == "stalled" or (fit.status == "separated" and search.swamped)
@@ -341,19 +342,17 @@ def _decrement(point: Point) -> float:
 def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
     row_filter, timing = scope.row_filter, plan.timing
     shared = () if plan.by_site else plan.other_strata
-    summary, agreed, notes = yield from summarise_follow_up(
+    summary, encoded, notes = yield from summarise_follow_up(
         row_filter, timing, [*variables_in(plan.covariates), *shared], plan.by_site
     )
-    check_sites_apart(agreed, "Give SITE among the strata in its place.")
-    whole = design_of(plan.covariates, agreed)
-    design, strata, efron = (
-        Design(whole.terms[1:], whole.centres[1:]),
-        categories(shared, agreed),
-        plan.ties == "efron",
-    )
+    check_sites_apart(encoded, "Give SITE among the strata in its place.")
+    whole = design_of(plan.covariates, encoded)
+    design = Design(whole.terms[1:], whole.centres[1:])
+    strata = categories(shared, encoded)
+    efron = plan.ties == "efron"
     if not design.width:
         raise InputError("The model has no columns: each of its categories has one level.")
-    levels = _levels(design, agreed)
+    levels = _levels(design, encoded)
     cells = together(
         check_cells(row_filter, Design((*whole.terms, *strata.terms)), summary.min_cell),
         _check_events(summary, timing, levels),
@@ -383,7 +382,7 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
             row_filter, follow_up, design, grid, Steps(grid, counts, efron), levelled=True
         )
         cuts = None if grid.exact else np.unique(grid.ends)[:-1].tolist()
-    numbers = _Far.of(row_filter, design, agreed)
+    numbers = _Outliers.of(row_filter, design, encoded)
     if isinstance(likelihood, AcrossSites) and cuts is not None and numbers.columns:
         likelihood.far_columns = FarColumns(numbers.columns)
     fit = yield from _converge(likelihood, design, summary.events, levels, numbers)
@@ -408,8 +407,8 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
     if meat is None:
         found = Estimates.of(design.names, theta, covariance)
     else:
-        # Sites apply the bread to clusters, after the baseline's level. The rows' meat ends in the trend's
-        # scores.
+        # With clusters, sites applied the bread, and the first column is the baseline's level. Without, the
+        # meat's last columns are the trend's scores. Those columns are dropped.
         bread = (
             np.pad(covariance, [(0, 0), (0, design.width)]) if inverted is None else np.eye(len(inverted))[1:]
         )
@@ -430,16 +429,16 @@ def analyse(plan: CoxPlan, scope: Scope) -> Analysis[CoxFit]:
     )
 
 
-def _levels(design: Design, agreed: dict[Variable, EncodedTerm]) -> tuple[Term, ...]:
+def _levels(design: Design, encoded: dict[Variable, EncodedTerm]) -> tuple[Term, ...]:
     """The terms that are made of categories and binary columns alone."""
-    binary = {each.factor for each in agreed.values() if each.moments and not each.moments.varied}
+    binary = {each.factor for each in encoded.values() if each.moments and not each.moments.varied}
     return tuple(
         term for term in design.terms if all(isinstance(each, Categorical) or each in binary for each in term)
     )
 
 
 def _check_events(summary: FollowUpSummary, timing: Timing, levels: tuple[Term, ...]) -> Analysis[None]:
-    """The hazard ratio of a level with a few events would tell when they happened."""
+    """Refuse a level with few events in or outside it, as its hazard ratio would disclose their times."""
     terms = tuple(
         tuple(
             structs.replace(each, reference=None) if isinstance(each, Categorical) else each for each in term

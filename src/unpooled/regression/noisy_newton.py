@@ -23,7 +23,7 @@ _LONGEST_STEP = 1.5
 
 @dataclass(frozen=True)
 class PrivateFit:
-    """`shrinkage` is the length of the error to expect from shrinking toward the start."""
+    """A private GLM's fit. `shrinkage` is the expected norm of the bias from shrinking toward the start."""
 
     coefficients: Floats
     covariance: Floats
@@ -43,11 +43,14 @@ def fit_private(
     predicting: bool = False,
     copies: int = 1,
 ) -> Analysis[PrivateFit]:
-    """The design is `copies` of a whitened one.
+    """Fit a GLM by Newton steps on noisy scores with Mallows weights, which bound each row's influence.
 
-    A model for `predicting` is shrunk where it is mostly noise.
+    The design is `copies` of a whitened one. A model for `predicting` stays shrunk toward `start` where noise
+    dominates. Otherwise the shrinkage is undone, and the sandwich covariance includes the noise.
     """
-    width, binary, linear = model.design.width, model.family == "binomial", model.family == "gaussian"
+    width = model.design.width
+    binary = model.family == "binomial"
+    linear = model.family == "gaussian"
     columns, small = width / copies, overhead(budget, n, width)
     of_meat, of_spread = 0.0 if predicting else 0.1 if robust else 0.03, 0.08 * (not binary)
     of_curvature = 0.08 if predicting else 0.12 + 0.08 * small
@@ -57,7 +60,7 @@ def fit_private(
     shares, least_gains = np.transpose([*early, *_LATE])
     usual = float(LINKS[model.link].mean(LINKS[model.link].predictor(np.array(outcome.mean))).slope)
     cap = 1.0 if linear else min(0.25 if binary else outcome.high, 4 * usual)
-    # With rows to spare, cut less: the noise is then small beside the sampling error anyway.
+    # With many rows, clip less: the noise is then small beside the sampling error anyway.
     spare = n / budget.sigma(of_score) ** 2 / columns
     multiple = 3 * max(spare / 30, 1) ** 0.25
     room = 0.05 * spare * (usual if binary else multiple**-2)
@@ -69,13 +72,13 @@ def fit_private(
     def part(name: Literal["score", "spread", "curvature", "meat", "robust meat"], cut: float) -> Mallows:
         return Mallows(model, theta, name, radius, reach, cut)
 
-    theta, noise, curvature, blur = start, 0.0, np.zeros((width, width)), 0.0
+    theta, noise, curvature, curvature_noise = start, 0.0, np.zeros((width, width)), 0.0
     tail = 0.0
     ridge = np.zeros((width, width)) if ridge is None else ridge
     for step_number, share in enumerate((shares / shares.sum()).tolist()):
         gain = max(share * shares.sum() / shares[: step_number + 1].sum(), least_gains[step_number])
         if step_number == len(early) and not binary:
-            # Cutting a long tail would bias the mean, so the cut goes past all that noise lets us see of it.
+            # Clipping a long tail would bias the mean, so the limit covers all of it that shows above noise.
             tail = full * math.sqrt(
                 (yield from budget.longest(part("spread", full), of_tail, np.geomspace(4.0**-12, 1, 13)))
             )
@@ -87,13 +90,15 @@ def fit_private(
             done(None) if binary else budget.release(part("spread", limit), of_spread * share),
         )
         curvature += gain * (seen * cap * radius * reach - curvature)
-        blur = math.hypot((1 - gain) * blur, gain * budget.sigma(of_curvature * share) * cap * radius * reach)
+        curvature_noise = math.hypot(
+            (1 - gain) * curvature_noise, gain * budget.sigma(of_curvature * share) * cap * radius * reach
+        )
         noise = math.hypot((1 - gain) * noise, gain * budget.sigma(of_score * share) * limit * radius)
-        # Whitening tells roughly what the curvature is, which counts for much while its noise is large.
+        # Whitening gives a prior guess at the information, which weighs more while the noise is large.
         expected = 0.9 * n * usual / copies * min(radius / math.sqrt(columns), 1)
-        trust = 1 / (1 + blur**2 / width / (0.3 * expected) ** 2)
+        trust = 1 / (1 + curvature_noise**2 / width / (0.3 * expected) ** 2)
         level = max(expected + trust * (np.trace(curvature) / width - expected), expected / 10)
-        values, vectors = denoised(curvature, blur, level)
+        values, vectors = denoised(curvature, curvature_noise, level)
         information = (vectors * values) @ vectors.T + ridge
 
         # Noisy steps would wander to where the loss is far from quadratic, so a prior holds them near the
@@ -115,9 +120,13 @@ def fit_private(
     seen = unit * (
         yield from budget.release_square(part("robust meat", limit) if robust else part("meat", cap), of_meat)
     )
-    meat = _toward(seen, unit * budget.sigma(of_meat), (information - ridge) * (dispersion if linear else 1))
-    # Where the curvature is lost in noise, so is how far the steps fell short.
-    doubts = np.minimum(np.maximum(width * (blur / level) ** 2, (2 * blur / values) ** 2), 1)
+    meat = _shrunk_toward(
+        seen, unit * budget.sigma(of_meat), (information - ridge) * (dispersion if linear else 1)
+    )
+    # Where noise swamps the information, the fit may not have converged, so inflate the variance.
+    doubts = np.minimum(
+        np.maximum(width * (curvature_noise / level) ** 2, (2 * curvature_noise / values) ** 2), 1
+    )
     stretch = (vectors * np.sqrt(1.05 + doubts / 2)) @ vectors.T
     covariance = stretch @ bread @ (meat + noise**2 * np.eye(width)) @ bread @ stretch
     unseen = (vectors * (0.3 * doubts**2) ** 2 * (dispersion if linear else 1)) @ vectors.T
@@ -125,7 +134,7 @@ def fit_private(
     return PrivateFit(theta, covariance + unseen + np.outer(short, short), dispersion, 0.0)
 
 
-def _toward(seen: Floats, sigma: float, guess: Floats) -> Floats:
+def _shrunk_toward(seen: Floats, sigma: float, guess: Floats) -> Floats:
     """A noisy matrix, shrunk toward a multiple of a guess at its shape. It errs on the large side."""
     width = len(seen)
     guess = guess * max(np.trace(seen) + sigma * math.sqrt(width), np.trace(guess) / 2) / np.trace(guess)

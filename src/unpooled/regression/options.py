@@ -30,7 +30,7 @@ def _penalty(penalty: Any, _: str) -> float:
 
 @dataclass(kw_only=True)
 class RegressionOptions(plans.Plan):
-    """docs/regression.md explains each. `link` and `cov` take their defaults from the family."""
+    """The options in docs/regression.md. `link` and `cov` take their defaults from the family."""
 
     formula: Annotated[tuple[Variable, Terms], lambda text, _: parse_regression(text)]
     family: str
@@ -49,9 +49,10 @@ class RegressionOptions(plans.Plan):
         links = self.equations.families[self.family]
         self.link = self.link or links[0]
         check_choice(f"The link of a {self.family} model", self.link, links)
-        # Counts are seldom Poisson, and weights seldom precisions. Firth's sparse data need the model.
+        # Robust by default: counts are often overdispersed, and weights are seldom inverse variances.
+        # Firth's correction is for sparse data, where a sandwich is unreliable.
         robust = (self.family == "poisson" and not self.firth) or self.weights is not None
-        # Where few rows inform a coefficient, a default sandwich leans on the model.
+        # Where few rows inform a coefficient, the default sandwich shrinks toward the model's variance.
         self.shrunk = robust and not (self.cov or self.cluster or self.privacy)
         self.cov = covariance_kind(self.cov, self.cluster, robust)
         if self.formula[0].basis and not self.has_levels:

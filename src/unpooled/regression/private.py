@@ -21,9 +21,9 @@ from unpooled.regression.options import RegressionOptions
 
 
 def analyse(plan: RegressionOptions, scope: Scope) -> Analysis[RegressionFit]:
-    """With a solver, FedAvg spends a quarter of the budget on the start.
+    """Fit a private GLM by noisy Newton steps, which also give the covariance.
 
-    Only Newton's steps give an interval.
+    With a solver, FedAvg first spends a quarter of the fit's budget on starting values.
     """
     budget = Budget(scope)
     public = public_design(budget.guarantee, plan.terms)

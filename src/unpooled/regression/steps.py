@@ -34,12 +34,15 @@ def stopping_for(plan: RegressionOptions) -> Stopping:
 
 
 class Steps:
-    """`reported` turns the fit's parameters into those of the plain columns, and then the model's own."""
+    """The evaluations of one regression's fit.
+
+    `reported` maps its parameters to those for uncentred columns, then to the ancillary ones as reported.
+    """
 
     def __init__(
         self, plan: RegressionOptions, row_filter: RowFilter, model: Equations, design: Design
     ) -> None:
-        self._plan, self._sample, self._model = plan, row_filter, model
+        self._plan, self._row_filter, self._model = plan, row_filter, model
         plain = np.eye(model.size)
         plain[: design.width, : design.width] = design.uncentring
         self.reported = np.vstack([plain, model.reported @ plain[[0, *range(design.width, model.size)]]])
@@ -51,7 +54,7 @@ class Steps:
 
     def fit(self, n: int, outcome: Marginal, ridge: Floats, start: Floats | None) -> Analysis[Solution]:
         """A GLM has a start that saves rounds. Any other model starts from its fit with no covariate."""
-        row_filter, model, stopping = self._sample, self._model, stopping_for(self._plan)
+        row_filter, model, stopping = self._row_filter, self._model, stopping_for(self._plan)
         self._ridge = ridge
         if start is not None or not isinstance(model, Glm):
             start = null_start(model, outcome) if start is None else start
@@ -65,8 +68,8 @@ class Steps:
         )
 
     def meat(self, theta: Floats, inverted: Floats | None = None) -> Analysis[ErrorSums]:
-        """Leaving clusters out needs the information `inverted`, and so a round after the last step."""
-        plan, row_filter, model = self._plan, self._sample, self._model
+        """The sums for the covariance, if any. Clusters and the shrunk sandwich need `inverted` information."""
+        plan, row_filter, model = self._plan, self._row_filter, self._model
         if plan.cluster is not None and inverted is not None:
             return ask(ClusterMeat(row_filter, model, theta, plan.cluster, inverted, self.reported))
         if plan.shrunk and inverted is not None:
@@ -80,8 +83,10 @@ class Steps:
         return ask(Information(row_filter, model, theta, plan.cov == "robust"))
 
     def _early_meat(self, theta: Floats) -> Analysis[ErrorSums]:
-        """A quick fit has no later round. It leaves clusters out under the start's information, and turns
-        their influences back into scores. Rows' leverages come from the best point so far, if there is one.
+        """The meat, asked for with a step that is likely to be the last, to save a round.
+
+        The shrunk sandwich takes leverages from the best point so far. A quick fit leaves clusters out under
+        the starting information, and turns their influences back into scores.
         """
         if self._plan.shrunk and self._best is not None:
             return (yield from self.meat(theta, inverse(self._best)))
@@ -93,7 +98,7 @@ class Steps:
         return structs.replace(meat, left_out=structs.replace(meat.left_out, products=scores))
 
     def _is_near(self, theta: Floats) -> bool:
-        """Whether a GLM's weights have all but settled, under a link that lets a short step be the last."""
+        """Whether a logit or log GLM's working weights have nearly converged, so a short step may be last."""
         plan = self._plan
         short_steps = plan.equations is Glm and plan.link in ("logit", "log") and plan.family != "gaussian"
         if self._before is None or not short_steps or plan.firth:
@@ -103,7 +108,9 @@ class Steps:
             return bool(step @ information @ step < 0.02 * information[0, 0])
 
     def _evaluate(self, theta: Floats, likely_last: bool) -> Analysis[Point]:
-        row_filter, model, tails = self._sample, self._model, self._reach is None and self._is_near(theta)
+        row_filter = self._row_filter
+        model = self._model
+        tails = self._reach is None and self._is_near(theta)
         point, meat, extra = yield from together(
             score_point(row_filter, model, theta, tails),
             self._early_meat(theta) if likely_last else done(None),

@@ -1,4 +1,4 @@
-"""The one door between a query and the rows: the scope and the policy are checked here."""
+"""The only path from a query to the rows, where the scope and the policy are checked."""
 
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -29,7 +29,10 @@ class Answerer:
     def __init__(self, table: Table, policy: Policy | None, scope: Scope, analyst: str | None = None) -> None:
         if policy is not None:
             policy.check_scope(scope, analyst, table.sites)
-        self._policy, self._scope, self._sites, space = policy, scope, table.sites, Workspace(threads())
+        self._policy = policy
+        self._scope = scope
+        self._sites = table.sites
+        space = Workspace(threads())
         offered = policy.offered(analyst) if policy else None
         if offered is not None and (withheld := {*scope.columns} - {SITE, *offered}):
             table = cast(Table, Without(table, withheld))

@@ -76,7 +76,7 @@ class Bundle(NamedTuple):
 
     @property
     def code(self) -> str:
-        """It covers these scopes and no other, so one that arrives later can't share in their approval."""
+        """A short code for exactly these scopes, so one that arrives later can't share in their approval."""
         scopes = sorted(entry.scope for entry in self.entries)
         return (hashlib.sha256(" ".join(scopes).encode()).hexdigest() if scopes[1:] else scopes[0])[:8]
 
@@ -96,6 +96,6 @@ def standing(log: Log) -> list[Entry]:
 
 
 def decide(log: Log, asked: Entry, approve: bool, shown: str = "") -> None:
-    """`shown` is the scope as the operator saw it."""
+    """Log an approval or a revocation. `shown` is the scope as the operator saw it."""
     kind = "approved" if approve else "revoked"
     log.append(Entry(kind, asked.analyst, asked.scope, text=shown, request=asked.request))

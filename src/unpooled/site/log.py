@@ -22,7 +22,7 @@ CREATE INDEX IF NOT EXISTS by_charge ON log (charged) WHERE charged > 0"""
 
 
 class Entry(NamedTuple):
-    """`kind` is created, trusted, approved, revoked, answered, repeated, declined or refused.
+    """One event. Its `kind` is created, trusted, approved, revoked, answered, repeated, declined or refused.
 
     `reply` is the bytes that left, and `sums` the answers in it before masking. `data` is a fingerprint of
     the rows and rules behind them, or a refusal's cause. `digest` is that of the request's message.
@@ -67,9 +67,9 @@ class Log(Database):
         self.close()
 
     def append(self, entry: Entry, check: Callable[[Entry], Entry] = lambda entry: entry) -> Entry:
-        """Returns the entry that stands: a round that has an answer keeps it.
+        """Append an entry and return it, unless its round has an answer already, which is returned instead.
 
-        No other write comes between `check` and this one.
+        `check` runs in the same transaction as the write.
         """
         with self.transaction():
             if entry.kind == "answered" and (

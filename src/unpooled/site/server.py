@@ -24,7 +24,7 @@ from unpooled.transports.roster import Roster
 class Released(NamedTuple):
     """One answer before masking. `alone` tells whether it describes this site by itself.
 
-    `words` are those that the operator saw. Entries of the first release lack them.
+    `words` is its description as the operator saw it, which older log entries lack.
     """
 
     kind: str
@@ -40,12 +40,14 @@ class _Refused(Exception):
 
 
 class SiteServer:
-    """Edits to the settings, the roster and the approvals hold from the next request."""
+    """Answers one site's requests. Edits to its settings, roster and approvals apply from the next one."""
 
     def __init__(self, config: Path) -> None:
-        self._home, self._lock = SiteFolder(config), threading.Lock()
-        self.name, self._key, self._log = self._home.settings().name, self._home.key(), self._home.log()
-        self._holdings: SiteData | None = None
+        self._folder, self._lock = SiteFolder(config), threading.Lock()
+        self.name = self._folder.settings().name
+        self._key = self._folder.key()
+        self._log = self._folder.log()
+        self._data: SiteData | None = None
         self._answerer: tuple[str, Answerer] | None = None
 
     def handle(self, request: bytes) -> bytes:
@@ -99,7 +101,7 @@ class SiteServer:
             raise PolicyError("The run would spend more privacy than its scope allows.")
         if spent:
             return entry
-        self._home.settings().policy.check_budget(self._log.charged() + guarantee.mu**2, [self.name])
+        self._folder.settings().policy.check_budget(self._log.charged() + guarantee.mu**2, [self.name])
         return entry._replace(charged=guarantee.mu**2 * bool(entry.spent))
 
     def _refused(self, entry: Entry, error: Exception) -> Entry:
@@ -130,13 +132,13 @@ class SiteServer:
                 kind="repeated", text=f"The {len(first.reply):,} bytes of entry {first.number}, again."
             )
 
-        settings = self._home.settings()
+        settings = self._folder.settings()
         settings.policy.check_scope(request.scope, entry.analyst, [self.name])
         self._check_approved(entry, settings)
-        if self._holdings is None or not self._holdings.are_current(settings, starting=entry.round == 1):
-            self._holdings = self._answerer = None
-            self._holdings = SiteData(self._home.config.parent, settings)
-        entry = entry._replace(kind="answered", data=self._holdings.fingerprint)
+        if self._data is None or not self._data.are_current(settings, starting=entry.round == 1):
+            self._data = self._answerer = None
+            self._data = SiteData(self._folder.config.parent, settings)
+        entry = entry._replace(kind="answered", data=self._data.fingerprint)
         self._check_run(entry, request.scope)
         if request.scope.privacy is not None:
             entry = self._charge(entry._replace(spent=cost(request.queries)))
@@ -144,7 +146,7 @@ class SiteServer:
         if self._answerer is None or self._answerer[0] != entry.scope:
             self._answerer = (
                 entry.scope,
-                Answerer(self._holdings, settings.policy, request.scope, entry.analyst),
+                Answerer(self._data, settings.policy, request.scope, entry.analyst),
             )
         answerer = self._answerer[1]
         queries = [query for query in request.queries if query.row_filter.covers(self.name)]
@@ -188,7 +190,7 @@ class SiteServer:
             raise _Refused(Refusal("changed", text))
 
     def _refusal(self, error: Exception) -> Refusal:
-        """Only texts that are known to hold no value pass. The rest stay in the log."""
+        """The refusal to send. Only messages known to hold no data are passed on, and the rest logged."""
         site = f"Site {self.name!r}"
         match error:
             case _Refused():
@@ -206,7 +208,7 @@ class SiteServer:
         return Refusal("fault", f"{site} could not answer. Its operator sees why in `unpooled site audit`.")
 
     def _sealed(self, reply: Reply, analyst: str, roster: Roster | None = None) -> bytes:
-        """A refusal to an unknown sender has nobody to be encrypted for, and says only what was wrong."""
+        """Sign and encrypt a reply. A refusal to an unknown sender has no key to be encrypted for."""
         with suppress(UnpooledError):
             roster = roster or approvals.trusted_roster(self._log)
         to = {analyst: roster.analysts[analyst]} if roster and analyst in roster.analysts else {}

@@ -61,7 +61,7 @@ class SiteSettings(Settings, frozen=True):
 
 @dataclass(frozen=True)
 class SiteFolder:
-    """`config` is the site.toml."""
+    """A site's folder, found from `config`, the path of its site.toml."""
 
     config: Path
 
@@ -92,7 +92,7 @@ class SiteFolder:
         return PrivateKey.load(self._private / "site.key")
 
     def log(self) -> Log:
-        """A site that forgot its answers could mask two alike, so a lost log is never remade."""
+        """Open the log. A lost one is never remade, as the site could then reuse a mask."""
         if not self.config.exists():
             raise InputError(f"There is no {str(self.config)!r}. Go to the site's folder, or give --config.")
         if not (path := self._private / "log.sqlite").exists():

@@ -21,7 +21,7 @@ class Unreadable(Exception):
 
 
 class SiteData(SegmentedTable):
-    """`fingerprint` covers all that an answer depends on. It never leaves the site."""
+    """A site's rows. `fingerprint` hashes all that an answer depends on, and never leaves the site."""
 
     def __init__(self, folder: Path, settings: SiteSettings) -> None:
         self._path, self._settings = folder / settings.data.path, settings
@@ -62,7 +62,7 @@ class SiteData(SegmentedTable):
         content = b""
         for member in members(self._path):
             with member.open("rb") as file:
-                # In a folder, a file's place holds columns too.
+                # In a folder, a file's path can hold column values too.
                 content += "/".join(member.relative_to(self._path).parts).encode()
                 content += hashlib.file_digest(file, "sha256").digest()
         if self._stamp != stamp(self._path):
