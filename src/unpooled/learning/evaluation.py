@@ -1,4 +1,4 @@
-"""Judging a risk model from sums: discrimination, calibration and loss."""
+"""Evaluating a risk model from sums: discrimination, calibration and loss."""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _BINS = 4_000
 
 @dataclass(frozen=True)
 class Metrics:
-    """`calibration` has a row for each group by risk: its size, mean risk and share of events."""
+    """A model's performance. `calibration` has each risk group's size, mean risk and share of events."""
 
     auc: float
     log_loss: float
@@ -47,10 +47,8 @@ def score_privately(budget: Budget, learner: Learner, theta: Floats) -> Analysis
     )
 
     risks = 1 / (1 + np.exp(-(edges[1:] + edges[:-1]) / 2))
-    loss, brier = (
-        -(counts * np.log([1 - risks, risks])).sum(),
-        (counts * np.array([risks, 1 - risks]) ** 2).sum(),
-    )
+    loss = -(counts * np.log([1 - risks, risks])).sum()
+    brier = (counts * np.array([risks, 1 - risks]) ** 2).sum()
     totals = np.maximum(counts.sum(axis=1, keepdims=True), budget.sigma())
     ranks = (np.cumsum(counts, axis=1) - counts / 2) / totals
     slopes = (ranks[::-1] - (ranks[::-1] * counts).sum(axis=1, keepdims=True) / totals) / totals
@@ -61,9 +59,9 @@ def score_privately(budget: Budget, learner: Learner, theta: Floats) -> Analysis
 def recalibration(
     budget: Budget, learner: Learner, theta: Floats, n: float, level: float
 ) -> Analysis[tuple[float, float]]:
-    """The shift and the factor that make a model's log-odds fit a noisy histogram of them.
+    """Logistic recalibration: an intercept and slope for a model's log-odds, from a noisy histogram.
 
-    A prior pulls toward risks that centre on the log-odds `level`, with a factor of a half.
+    A prior pulls the mean log-odds toward `level`, and the slope toward a half.
     """
     edges = level + np.linspace(-EDGE, EDGE, 17)
     counts = (yield from budget.release(Scored(learner, theta, tuple(edges[1:-1].tolist())), 1)).reshape(
@@ -86,7 +84,7 @@ def recalibration(
 
 
 def metrics(sums: ScoreSums, least: float = 0) -> Metrics:
-    """Calibration groups are near tenths, or larger if they would have under `least` rows."""
+    """The AUC, losses and calibration by deciles of risk, or by larger groups of at least `least` rows."""
     (without, events), sizes = sums.counts, sums.counts.sum(axis=0)
     if min(without.sum(), events.sum()) <= 0:
         raise DataError(

@@ -102,7 +102,7 @@ class Setting:
 
 
 class Trained(NamedTuple):
-    """`settled` is None where the loss is too noisy, or too private, to stop on."""
+    """The result of training. `settled` is whether the loss converged, or None if it is noisy or private."""
 
     theta: Floats
     history: list[dict[str, float]]
@@ -111,7 +111,7 @@ class Trained(NamedTuple):
 
 
 def whitened(row_filter: RowFilter, design: Matrix, n: float) -> Analysis[tuple[Layer, Floats]]:
-    """Uncorrelated columns of unit spread, and the coefficients on them that come nearest to a constant 1."""
+    """A whitened design, and the least-squares coefficients of a column of ones on it."""
     products = yield from ask(CrossProducts(row_filter, WithOnes(design)))
     active = independent(products[1:, 1:])
     transform = np.zeros((design.width, active.sum()))
@@ -122,7 +122,7 @@ def whitened(row_filter: RowFilter, design: Matrix, n: float) -> Analysis[tuple[
 def average(
     solver: FedAvg, learner: Learner, theta: Floats, setting: Setting, free: Floats
 ) -> Analysis[Trained]:
-    """Train from `theta`. The penalty spares the direction `free`, which is the output's constant."""
+    """Run FedAvg from `theta`. The L2 penalty leaves out the direction `free`, the output's intercept."""
     budget, network = setting.budget, not learner.is_linear
     partial = not ClientSampling(solver.participation, solver.dropouts).is_full
     noisy = partial or solver.batch_size is not None or budget is not None
@@ -134,15 +134,18 @@ def average(
     adaptive = solver.clip == "adaptive"
     clip = float(solver.clip) if isinstance(solver.clip, int | float) else 1.0 if adaptive else None
     if budget is not None and solver.clip is None:
-        # Clipping biases the risks, so with rows to spare there is less of it.
+        # Clipping biases the risks, so clip less when there are many rows.
         columns = learner.widths[0]
         clip = math.sqrt(columns) * float(
             np.clip(0.1 * math.sqrt(setting.n / columns) / budget.sigma(), 0.3, 2)
         )
     keys = draws.keys_of(setting.roster if partial and (budget or setting.min_cell) else ())
-    _check_turnout(solver, setting)
+    _check_client_sampling(solver, setting)
 
-    optimiser, history, mean, settled = Optimiser(solver.server_optimizer, len(theta), floor), [], theta, None
+    optimiser = Optimiser(solver.server_optimizer, len(theta), floor)
+    history = []
+    mean = theta
+    settled = None
     for number in range(rounds):
         client_sampling = ClientSampling(solver.participation, solver.dropouts, setting.seed, number)
         if budget is not None:
@@ -165,7 +168,7 @@ def average(
         theta = theta - rate * decay * optimiser.direction(
             gradient + l2 * (theta - free * (free @ theta)) if l2 else gradient
         )
-        # A noisy run ends on the mean of its last two thirds.
+        # A noisy run returns the mean of its last two thirds of iterates (Polyak averaging).
         mean = mean + (theta - mean) / max(number - rounds // 3, 1) if noisy else theta
         if not noisy:
             recent = [each["loss"] for each in history[-_WINDOW:]]
@@ -205,18 +208,20 @@ def _private(
     share: float,
 ) -> Analysis[tuple[Floats, dict[str, float]]]:
     assert setting.budget is not None
-    gradient, adaptive, release = Gradient(learner, theta), solver.clip == "adaptive", setting.budget.release
+    gradient = Gradient(learner, theta)
+    adaptive = solver.clip == "adaptive"
+    release = setting.budget.release
     expected = setting.n * client_sampling.participation * (1 - client_sampling.dropout[0])
     total, counts = yield from together(
         release(gradient, share * (1 - 0.1 * adaptive), clip, client_sampling),
         release(Lengths(gradient, (clip,)), share * 0.1, 1.0, client_sampling) if adaptive else done(None),
     )
-    return total / expected, {} if counts is None else {
-        "within": float(np.clip(0.5 + (counts[0] - counts[1]) / expected / 2, -1, 2))
-    }
+    if counts is None:
+        return total / expected, {}
+    return total / expected, {"within": float(np.clip(0.5 + (counts[0] - counts[1]) / expected / 2, -1, 2))}
 
 
-def _check_turnout(solver: FedAvg, setting: Setting) -> None:
+def _check_client_sampling(solver: FedAvg, setting: Setting) -> None:
     share = solver.participation * (1 - max(solver.dropouts))
     few = share * len(setting.roster) < _FEWEST_SITES or share * setting.n < 4 * setting.min_cell
     if share < 1 and setting.min_cell and few:
@@ -235,7 +240,7 @@ def _check_survivors(budget: Budget, client_sampling: ClientSampling, keys: draw
 
 
 def _dropout_notes(history: list[dict[str, float]], setting: Setting) -> list[str]:
-    """Those who report should have the same mean outcome as everyone."""
+    """Warn of informative drop-out: a mean outcome among those who report that differs from everyone's."""
     gaps = np.array([each["rows"] * (each["outcome"] - setting.mean) for each in history if each["rows"]])
     if len(gaps) < 10 or abs(gaps.mean()) <= 4 * gaps.std(ddof=1) / math.sqrt(len(gaps)) + 1e-9:
         return []

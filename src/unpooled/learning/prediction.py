@@ -1,4 +1,4 @@
-"""The analyses of a prediction model: training it, judging it, and cross-validating it."""
+"""The analyses of a prediction model: training, evaluation and cross-validation."""
 
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -131,19 +131,19 @@ def train(plan: TrainPlan, scope: Scope) -> Analysis[Fit]:
 def _prepare(plan: TrainPlan, scope: Scope) -> Analysis[tuple[Glm, Moments, Setting, Attrition]]:
     row_filter = scope.row_filter
     response = yield from fit_expression(row_filter, plan.response)
-    attrition, agreed, moments = yield from together(
+    attrition, encoded, moments = yield from together(
         take_census(row_filter), agree(row_filter, variables_in(plan.terms)), moments_of(row_filter, response)
     )
     if not moments.sd:
         raise DataError(f"The outcome {str(plan.outcome)!r} is the same in every row used.")
     yield from check_coding(row_filter, response, moments, attrition.counts.min_cell)
-    design = design_of(plan.terms, agreed)
+    design = design_of(plan.terms, encoded)
     yield from check_cells(row_filter, design, attrition.counts.min_cell)
     model = Glm(design, response, plan.family, FAMILIES[plan.family].links[0])
     setting = Setting(
         row_filter, scope.roster, attrition.n, moments.mean, plan.seed, attrition.counts.min_cell
     )
-    return model, moments, setting, replace(attrition, notes=[*attrition.notes, *design_notes(agreed)])
+    return model, moments, setting, replace(attrition, notes=[*attrition.notes, *design_notes(encoded)])
 
 
 def _train_privately(plan: TrainPlan, budget: Budget) -> Analysis[Fit]:
@@ -153,9 +153,9 @@ def _train_privately(plan: TrainPlan, budget: Budget) -> Analysis[Fit]:
     setting = Setting(
         budget.scope.row_filter, budget.scope.roster, attrition.n, outcome.mean, plan.seed, budget=rest
     )
-    spread = (outcome.high - outcome.low) / 6
+    outcome_sd = (outcome.high - outcome.low) / 6
     learner, trained = yield from train_on(
-        plan.solver or FedAvg(), model, white.constant, spread, setting, plan.shape
+        plan.solver or FedAvg(), model, white.constant, outcome_sd, setting, plan.shape
     )
     return Fit(learner, trained, attrition, attrition.notes)
 
@@ -207,7 +207,7 @@ class EvaluatePlan(Plan):
 
 @dataclass(frozen=True)
 class Judged:
-    """`folds` has each fold's AUC, after cross-validation."""
+    """A model's evaluation. After cross-validation, `folds` has each fold's AUC."""
 
     metrics: evaluation.Metrics
     attrition: Attrition

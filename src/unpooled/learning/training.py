@@ -33,9 +33,9 @@ def train_on(
     setting: Setting,
     shape: Architecture = Architecture(),
 ) -> Analysis[tuple[Learner, Trained]]:
-    """The target's design is whitened already.
+    """Train on a target whose design is whitened already.
 
-    `constant` is its coefficients of 1, and `spread` the outcome's.
+    The design times `constant` is a column of ones. `spread` is the outcome's standard deviation.
     """
     learner, level = Learner(target, shape.hidden, shape.events, shape.arm), 0.0
     if isinstance(target, Glm):
@@ -48,7 +48,8 @@ def train_on(
             else (spread or 1) / abs(fit.mean.slope[0])
         )
         gain = 1.0 if target.link == "logit" else 1 / (fit.expected[0] * scale**2)
-        learner, level = replace(learner, scale=float(scale), gain=float(gain)), float(centre[0] / scale)
+        learner = replace(learner, scale=float(scale), gain=float(gain))
+        level = float(centre[0] / scale)
     free = np.zeros(learner.size)
     if shape.events:
         free[: len(constant)] = constant
@@ -75,7 +76,7 @@ def train_openly(
     setting: Setting,
     shape: Architecture = Architecture(),
 ) -> Analysis[tuple[Learner, Trained]]:
-    """Whiten the design from its summed products, which is what lets one rate of learning suit any data."""
+    """Train without differential privacy, after whitening so that one learning rate suits any data."""
     layer, constant = yield from whitened(setting.row_filter, target.design, setting.n)
     return (yield from train_on(solver, replace(target, design=layer), constant, spread, setting, shape))
 
@@ -88,9 +89,9 @@ def first_layer(learner: Learner, theta: Floats) -> Floats:
 
 
 def unconverged(distance: float, subject: str) -> list[str]:
-    """`distance` is the length, in standard errors, of the Newton step that is still to go."""
+    """A warning if the remaining Newton step, of length `distance` in standard errors, is over 0.25."""
     note = (
         f"{subject} has not converged: FedAvg left it {distance:.2g} standard errors from the best fit. "
         f"Raise rounds or participation. Clipping, l2 and local steps all move the point that it settles on."
     )
-    return [note] * (distance > 0.25)
+    return [note] if distance > 0.25 else []

@@ -1,3 +1,1 @@
-"""Results: what an analysis found, as attributes, as data frames and as the `to_dict()` that a
-report draws.
-"""
+"""Results: what an analysis found, as attributes, data frames and the `to_dict()` that reports draw."""

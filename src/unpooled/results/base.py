@@ -1,6 +1,4 @@
-"""What every result has: the facts of its run, a `to_dict()`, and the text, HTML and report drawn
-from that.
-"""
+"""What every result has: the facts of its run, a `to_dict()`, and the text, HTML and report from that."""
 
 import inspect
 import math
@@ -117,7 +115,7 @@ class Shown:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """A result that is saved or sent on must not take the rows along."""
+        """Drop the callbacks, which would pickle the rows along with the result."""
         run = self._run and replace(
             self._run, traffic=replace(self._run.traffic, progress=None), companions=tuple
         )
@@ -147,11 +145,9 @@ class Result(Shown):
         self.n_missing = attrition.shown(counts.missing.sum())
         told = not plan.privacy and attrition.shown(counts.missing.sum() - counts.undecided) is not None
         self.n_undecided = attrition.shown(counts.undecided) if told else None
-        self.rounds, self.bytes_sent, self.largest_reply = (
-            traffic.rounds,
-            traffic.bytes_sent,
-            traffic.largest_reply,
-        )
+        self.rounds = traffic.rounds
+        self.bytes_sent = traffic.bytes_sent
+        self.largest_reply = traffic.largest_reply
         self.privacy = plan.privacy and Spent.of(traffic.scope, traffic.spent, plan.privacy.epsilon)
         self.imputation: dict[str, Any] | None = None
         if run.imputations is not None:

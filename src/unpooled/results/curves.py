@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _band(curve: Curve) -> tuple[Floats, Floats]:
-    """95% limits at each time, which are normal on the scale of log(-log), and so stay between 0 and 1."""
+    """Pointwise 95% confidence limits, from the log(-log) transform, which keeps them between 0 and 1."""
     inside = (curve.value > 1e-12) & (curve.value < 1 - 1e-12)
     value = np.where(inside, curve.value, 0.5)
     critical = critical_value(0.95, curve.df)
@@ -60,7 +60,7 @@ class CurvesResult(Result):
         return curve_frames(self._curves, self.measure)
 
     def at(self, time: float) -> "pd.DataFrame":
-        """Each curve at a time. Where a grid can't tell it, the estimate is NaN, and `reason` says why."""
+        """Each curve at a time. Where the grid is too coarse, the estimate is NaN, and `reason` says why."""
         time, records = checked_time(time, "time"), []
         for name, group in self._groups.items():
             point = group.at(time)

@@ -20,7 +20,7 @@ def _frame(table: Grid) -> "pd.DataFrame":
 
 
 class TableOne(Result):
-    """Figures as text in `table` and `by_site`, and as numbers in `to_dict()`, where a hidden one is None."""
+    """Table 1, as text in `table` and `by_site`, and as numbers in `to_dict()` (None if suppressed)."""
 
     def __init__(self, plan: DescriptionPlan, found: TableOneSums, run: Run) -> None:
         super().__init__(plan, found, run)

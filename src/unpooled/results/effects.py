@@ -64,11 +64,13 @@ class EffectResult(Result):
         self._plan = plan = self._found.prepared.plan if self._found else plan
         super().__init__(plan, found, run, plan.arm_names if self._found else ())
         self._effect, headline = found.effect, found.effect.contrasts.first
-        self.estimate, self.std_error, self.p_value = headline.estimate, headline.std_error, headline.p_value
+        self.estimate = headline.estimate
+        self.std_error = headline.std_error
+        self.p_value = headline.p_value
         self.last_step, self.clusters = found.effect.last_step, found.effect.contrasts.clusters
         self.population = _population(plan, run.arguments["where"])
-        spread = self._found and self._found.heterogeneity
-        self.heterogeneity = asdict(spread) if spread else None
+        heterogeneity = self._found and self._found.heterogeneity
+        self.heterogeneity = asdict(heterogeneity) if heterogeneity else None
 
     def conf_int(self, level: float = 0.95) -> tuple[float, float]:
         return self._effect.contrasts.first.conf_int(level)
@@ -82,11 +84,11 @@ class EffectResult(Result):
 
     def _subgroup_records(self) -> list[dict[str, Any]]:
         # The levels' sizes add up to the rows that trimming kept.
-        told = getattr(self, "n_trimmed", 0) is not None
+        disclosed = getattr(self, "n_trimmed", 0) is not None
         records = []
         for variable, found in self._found.subgroups.items() if self._found else ():
             levels = [
-                {"level": level, "n": found.sizes.get(level) if told else None}
+                {"level": level, "n": found.sizes.get(level) if disclosed else None}
                 | ({"arm": arm} if self._plan.arm_names[2:] else {})
                 | estimate.to_dict()
                 for (arm, level), estimate in found.contrasts.each.items()
@@ -107,7 +109,7 @@ class EffectResult(Result):
 
     @property
     def site_estimates(self) -> "pd.DataFrame":
-        """The local estimates of a meta-analysis, but for ratios that are undefined."""
+        """Each site's own estimate in a meta-analysis, leaving out ratios that are undefined."""
         return frame(self._local_records(), "site")
 
     @property
@@ -142,7 +144,7 @@ class EffectResult(Result):
         } | super().to_dict()
 
 
-class _OnAMean(EffectResult):
+class _MeanEffectResult(EffectResult):
     @property
     def means(self) -> dict[str, Estimate]:
         """Each arm's mean outcome."""
@@ -173,21 +175,19 @@ def _site_effects(found: SiteEffects | None) -> dict[str, Any]:
 _METHOD = ("estimator", "strategy", "propensity_model", "normalize", "trim")
 
 
-class AteResult(_OnAMean, Weighted):
+class AteResult(_MeanEffectResult, Weighted):
     """The effect, each arm's mean, and the checks behind them.
 
     `site_effects` has the test's status and p-value, both estimates, which one was chosen, and why. `e_value`
-    has the risk ratios of a hidden confounder that could explain away the estimate, and its interval's limit.
+    has the E-values, for unmeasured confounding, of the estimate and of its confidence limit nearer the null.
     """
 
     def __init__(self, plan: EffectPlan, found: Findings, run: Run) -> None:
         super().__init__(plan, found, run)
         self._set_support(found.prepared, found.support, found.weights)
-        self._findings, self.site_effects, self.e_value = (
-            found,
-            _site_effects(found.site_effects),
-            e_value(found),
-        )
+        self._findings = found
+        self.site_effects = _site_effects(found.site_effects)
+        self.e_value = e_value(found)
         self.sensitivity = sensitivity_records(found)
 
     def _projection_records(self) -> list[dict[str, Any]]:
@@ -195,7 +195,7 @@ class AteResult(_OnAMean, Weighted):
 
     @property
     def projection(self) -> "pd.DataFrame":
-        """The coefficients of the line in the `modifiers` that lies nearest to patients' differences."""
+        """The best linear projection of the conditional average treatment effect on the `modifiers`."""
         return frame(self._projection_records(), "name")
 
     def to_dict(self) -> dict[str, Any]:
@@ -213,7 +213,7 @@ class AteResult(_OnAMean, Weighted):
         }
 
 
-class PrivateAteResult(_OnAMean):
+class PrivateAteResult(_MeanEffectResult):
     """The effect and each arm's mean. Overlap and balance would cost privacy, and are not released."""
 
     def __init__(self, plan: EffectPlan, found: PrivateFindings, run: Run) -> None:
@@ -226,7 +226,7 @@ class PrivateAteResult(_OnAMean):
         return super().to_dict() | method
 
 
-class TrialResult(_OnAMean):
+class TrialResult(_MeanEffectResult):
     """The effect and each arm's mean. A meta-analysis adds `site_estimates` and `heterogeneity`."""
 
     def __init__(self, plan: TrialPlan, found: Findings, run: Run) -> None:
@@ -258,9 +258,12 @@ class SurvivalEffectResult(EffectResult, Weighted):
         self.horizon, self.events, self.exact = plan.horizon, effect.events, effect.exact
         self.site_effects = _site_effects(found.site_effects)
         self.risks, self.rmst = (each.each if each else None for each in (effect.means, effect.rmst))
-        self._gaps = {"risk_difference": effect.risk_differences, "rmst_difference": effect.rmst_differences}
+        self._arm_differences = {
+            "risk_difference": effect.risk_differences,
+            "rmst_difference": effect.rmst_differences,
+        }
         self.risk_difference, self.rmst_difference = (
-            each.first if each else None for each in self._gaps.values()
+            each.first if each else None for each in self._arm_differences.values()
         )
         self._curves = {arm: _curve(each) for arm, each in effect.curves.items()}
         self._censoring = written(plan.censoring_terms) if plan.censoring else None
@@ -271,7 +274,9 @@ class SurvivalEffectResult(EffectResult, Weighted):
         return curve_frames(self._curves, "survival")
 
     def _differences(self, arm: str) -> dict[str, Any]:
-        return {name: gaps.each[arm].to_dict() if gaps else None for name, gaps in self._gaps.items()}
+        return {
+            name: gaps.each[arm].to_dict() if gaps else None for name, gaps in self._arm_differences.items()
+        }
 
     def _contrast_records(self) -> list[dict[str, Any]]:
         return [each | self._differences(each["arm"]) for each in super()._contrast_records()]
@@ -292,7 +297,7 @@ class SurvivalEffectResult(EffectResult, Weighted):
 
 
 def _curve(found: AdjustedCurve) -> Curve:
-    """From time 0. Pooling may have left fewer times than the first analysis counted its rows at."""
+    """An adjusted curve from time 0, with the counts at risk at only those times that pooling kept."""
     survival = found.survival
     at_risk = np.array(found.at_risk)[np.r_[True, np.isin(found.times, survival.names)]]
     errors, df = np.sqrt(np.r_[0.0, survival.variances]), float(survival.df.min(initial=np.inf))

@@ -1,4 +1,4 @@
-"""A trained prediction model, and the judgement of one."""
+"""A trained prediction model, and its evaluation."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What a result under weights tells of overlap and balance."""
+"""The overlap and balance diagnostics of a weighted analysis."""
 
 import math
 from dataclasses import replace
@@ -25,14 +25,17 @@ def _without_infinity(record: dict[str, Any]) -> dict[str, Any]:
 
 
 class Weighted(Result):
-    """`overlap` is the mean of 1 / (e (1 - e)): 4 in a balanced trial, and larger as overlap worsens."""
+    """A result with overlap and balance diagnostics.
+
+    `overlap` is the mean of 1 / (e (1 - e)) for propensity e: 4 in a 1:1 trial, and more as overlap worsens.
+    """
 
     def _set_support(self, prepared: Prepared, support: Support | None, weights: str) -> None:
         assert support is not None
         if prepared.plan.strategy == "meta-able":  # Its sums are over the sites that stand alone.
             own = prepared.attrition.counts.used_by_site
             prepared = replace(prepared, arms=own.values[np.isin(own.sites, support.groups), :-1].sum(axis=0))
-        self._cohort, self._support, self.weights = prepared, support, weights
+        self._prepared, self._support, self.weights = prepared, support, weights
         n = prepared.n + prepared.attrition.counts.armless
         self.shared_slopes = list(support.shared_slopes)
         self.overlap = support.sums.inverse_variance / n
@@ -44,7 +47,7 @@ class Weighted(Result):
 
     def _overlap_records(self) -> list[dict[str, Any]]:
         support, attrition = self._support, self._attrition
-        # Sizes that the table of rows hides could be recovered from these by subtraction.
+        # Sizes that the attrition table suppresses could be recovered from these by subtraction.
         shown = set(attrition.sites) - {"other sites"} if attrition.counts.min_cell else set(support.groups)
         rows = zip(support.groups, support.sizes.tolist(), support.local.tolist(), strict=True)
         return [
@@ -53,7 +56,7 @@ class Weighted(Result):
         ]
 
     def _balance_records(self) -> list[dict[str, Any]]:
-        prepared, sums = self._cohort, self._support.sums
+        prepared, sums = self._prepared, self._support.sums
         hidden = hidden_columns(
             prepared.balance,
             sums.moments,
@@ -72,12 +75,12 @@ class Weighted(Result):
 
     @property
     def balance(self) -> "pd.DataFrame":
-        """Standardised differences between the arms, before and after weighting. A policy may hide some."""
+        """Standardised differences between the arms, before and after weighting. Some may be suppressed."""
         return frame(self._balance_records(), "covariate")
 
     @property
     def propensities(self) -> dict[str, Any] | None:
-        """Rows by arm between the `edges`, overall and by site, rounded down to multiples of `rounded_to`."""
+        """Propensity histograms by arm, overall and by site, rounded down to multiples of `rounded_to`."""
         if (found := self._support.propensities) is None:
             return None
         step, own = max(self._attrition.counts.min_cell, 1), found.propensities_by_site
@@ -127,7 +130,7 @@ class OverlapResult(Weighted):
 
     def to_dict(self) -> dict[str, Any]:
         options = {
-            name: getattr(self._cohort.plan, name)
+            name: getattr(self._prepared.plan, name)
             for name in ("estimand", "propensity_model", "trim", "treated")
         }
         return (

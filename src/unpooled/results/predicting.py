@@ -1,4 +1,4 @@
-"""Predicting for rows in the caller's own hands."""
+"""Predictions for a local data frame."""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -51,7 +51,7 @@ def predict(
 
 
 def _for_new_rows(steps: Reading, source: sources.Source) -> Reading:
-    """The steps that all sites took, as far as these rows have the columns for them. No row is dropped."""
+    """The sites' shared reading steps, as far as these rows have the columns for them. No row is dropped."""
 
     def within(step: Mapping[str, T], so_far: Reading) -> dict[str, T]:
         part = Part(source, so_far)

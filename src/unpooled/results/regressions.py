@@ -81,15 +81,15 @@ class RegressionResult(Result):
 
 
 class GlmResult(RegressionResult):
-    """A model's ancillary parameters are an attribute of their own name, such as an ordinal one's
-    `thresholds`.
-    """
+    """A fitted regression. Ancillary parameters are an attribute, such as an ordinal model's `thresholds`."""
 
     def __init__(self, plan: RegressionPlan, found: RegressionFit, run: Run) -> None:
         super().__init__(plan, found, run)
         self._plan, self._fit = plan, found
         self.formula, self.family, self.link = run.arguments["formula"], plan.family, plan.link
-        self.deviance, self.scale, self.last_step = found.deviance, found.dispersion, found.last_step
+        self.deviance = found.deviance
+        self.scale = found.dispersion
+        self.last_step = found.last_step
         if found.ancillary is not None:
             setattr(self, found.model.ancillary_title, _series(found.ancillary))
 
@@ -139,7 +139,9 @@ class CoxResult(RegressionResult):
     def __init__(self, plan: CoxPlan, found: CoxFit, run: Run) -> None:
         super().__init__(plan, found, run)
         self.events, self.grid, self.log_likelihood = found.events, found.grid, found.log_likelihood
-        self._plan, self._trends, self._ratios = plan, found.trends, replace(found.coefficients, ratio=True)
+        self._plan = plan
+        self._trends = found.trends
+        self._ratios = replace(found.coefficients, ratio=True)
 
     def _trend_records(self) -> list[dict[str, Any]]:
         return [

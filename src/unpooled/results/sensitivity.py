@@ -27,11 +27,13 @@ def _shown(effect: Effect | str) -> dict[str, Any]:
 
 
 def e_value(findings: Findings) -> dict[str, float] | None:
-    """RR + sqrt(RR (RR - 1)), of VanderWeele and Ding (2017).
+    """The E-value, RR + sqrt(RR (RR - 1)), of VanderWeele and Ding (2017).
 
-    A difference in a number is first turned into a rough risk ratio, as they advise.
+    A standardised difference d in a continuous outcome is first turned into RR = exp(0.91 d), as they advise.
     """
-    prepared, means, (value, ends) = findings.prepared, _means(findings.effect), _scaled(findings.effect)
+    prepared = findings.prepared
+    means = _means(findings.effect)
+    value, ends = _scaled(findings.effect)
     if len(means) > 2:
         return None
     if prepared.plan.measure == "ratio":
@@ -42,7 +44,7 @@ def e_value(findings: Findings) -> dict[str, float] | None:
         log_ratio = math.log(means[1] / means[0])
     else:
         return None
-    # The limit lies as far toward no effect on this scale as on the headline's, so the two never disagree.
+    # Scale log RR by the limit's ratio to the estimate, so the E-value is 1 if the interval spans the null.
     share = max(min(end / value for end in ends), 0.0) if value else 0.0
     ratios = [math.exp(min(abs(log_ratio) * each, 300)) for each in (1, share)]
     estimate, limit = (ratio + math.sqrt(ratio * (ratio - 1)) for ratio in ratios)
@@ -50,12 +52,10 @@ def e_value(findings: Findings) -> dict[str, float] | None:
 
 
 def _tipping(findings: Findings, arm: int, share: float) -> dict[str, float | None]:
-    """How much higher a share of one arm's outcomes must be, to erase the estimate or its nearer limit."""
-    measure, means, (value, ends) = (
-        findings.prepared.plan.measure,
-        _means(findings.effect),
-        _scaled(findings.effect),
-    )
+    """Tipping points: the shift in a `share` of one arm's outcomes that nulls the estimate or its limit."""
+    measure = findings.prepared.plan.measure
+    means = _means(findings.effect)
+    value, ends = _scaled(findings.effect)
 
     def shift(change: float) -> float | None:
         mean = float(on_scale(measure, means)[0][arm]) - (change if arm else -change)
@@ -87,8 +87,10 @@ def _missing_outcomes(findings: Findings, found: SensitivityFindings) -> dict[st
 
 
 def _external_bias(findings: Findings, share: float) -> dict[str, Any]:
-    """A bias is how much higher external controls' outcomes are than they would have been in the study."""
-    contrast, plan, control = findings.effect.contrasts, findings.prepared.plan, _means(findings.effect)[0]
+    """Tipping points and bounds for a bias: external controls' outcomes less what the study's would be."""
+    contrast = findings.effect.contrasts
+    plan = findings.prepared.plan
+    control = _means(findings.effect)[0]
     tipping = {name: value and -value for name, value in _tipping(findings, 0, share).items()} | {
         "share": share
     }
@@ -109,8 +111,8 @@ def sensitivity_records(findings: Findings) -> dict[str, Any] | None:
         return None
     attrition, trimming = findings.attrition, []
     for trim, each in found.trimmed.items():
-        told = not isinstance(each, str) and attrition.shown(attrition.n - each[1]) is not None
-        kept = {"n": each[1]} if told else {}
+        disclosed = not isinstance(each, str) and attrition.shown(attrition.n - each[1]) is not None
+        kept = {"n": each[1]} if disclosed else {}
         trimming.append({"trim": trim} | kept | _shown(each if isinstance(each, str) else each[0]))
     return {
         "leave_one_out": [{"site": site} | _shown(effect) for site, effect in found.without.items()],

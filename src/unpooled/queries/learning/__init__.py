@@ -1,1 +1,1 @@
-"""Queries that train networks and trees, and judge their predictions."""
+"""Queries that train networks and trees, and evaluate their predictions."""

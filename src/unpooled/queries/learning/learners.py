@@ -21,7 +21,7 @@ Width = Annotated[int, Meta(ge=1, le=MAX_WIDTH)]
 
 
 class Membership(Record, frozen=True):
-    """The site's label as the thing to predict."""
+    """A multinomial model of which site a row belongs to."""
 
     design: Matrix
     groups: Groups
@@ -40,7 +40,7 @@ class Events(Record, frozen=True):
     length: Width
 
     def tokens(self, rows: Rows) -> Codes:
-        """The last `length` events of each row, after zeros that stand for none."""
+        """The hashed codes of each row's last `length` events, padded on the left with zeros."""
 
         def by_row() -> Codes:
             text = rows.selection.text(self.column)
@@ -61,10 +61,10 @@ class Gradients(NamedTuple):
 
 
 class Learner(Record, frozen=True):
-    """The linear predictor is `scale` times the output, and the loss is multiplied by `gain`.
+    """A linear model or network, whose linear predictor is `scale` times its output.
 
-    Those two put any outcome on a footing where one rate of learning suits. With `arm`, each arm has an
-    output.
+    The loss is multiplied by `gain`. Both standardise the problem, so that one learning rate suits any
+    outcome. With `arm`, each arm has its own output.
     """
 
     target: Glm | Membership
@@ -131,12 +131,10 @@ class Learner(Record, frozen=True):
         return [x, recurrent.outputs(self._sizes, theta, self.events.tokens(rows), x)[:, None]]
 
     def _loss(self, rows: Rows, outputs: Floats) -> tuple[float, Floats]:
-        """The total loss, and its slope in each row's outputs."""
+        """The total loss, and its gradient in each row's outputs."""
         if isinstance(model := self.target, Membership):
-            own, chances = (
-                rows.group(model.groups)[:, None] == np.arange(len(model.groups)),
-                softmax(outputs.T).T,
-            )
+            own = rows.group(model.groups)[:, None] == np.arange(len(model.groups))
+            chances = softmax(outputs.T).T
             return float(-np.log(chances[own]).sum()), chances - own
         y = rows.numbers(model.outcome)
         if self.arm is not None:
@@ -150,8 +148,9 @@ class Learner(Record, frozen=True):
             fit = residuals(model.family, model.link, eta, y)
             losses, slope = FAMILIES[model.family].deviance(y, fit.mean) / 2, -fit.score
         if model.weights is not None:
-            losses, slope = losses * rows.numbers(model.weights), slope * rows.numbers(model.weights)
+            losses = losses * rows.numbers(model.weights)
+            slope = slope * rows.numbers(model.weights)
         slope = slope[:, None] * (self.scale * self.gain)
-        return float(losses.sum()) * self.gain, slope if self.arm is None else slope * np.c_[
-            1 - treated, treated
-        ]
+        if self.arm is not None:
+            slope = slope * np.c_[1 - treated, treated]
+        return float(losses.sum()) * self.gain, slope

@@ -1,4 +1,4 @@
-"""Queries for federated averaging, and for judging a model. A unit is a site, which may be one row."""
+"""Queries for federated averaging, and for evaluating a model. A unit is a site, which may be one row."""
 
 from collections.abc import Iterator
 from typing import Annotated, ClassVar
@@ -59,9 +59,9 @@ class UpdateSums(Sums, frozen=True):
 
 
 class Update(Query[UpdateSums], frozen=True):
-    """A unit's update is the mean gradient over its local steps of SGD, cut to a length of `clip`.
+    """A unit's update is the mean gradient over its local steps of SGD, clipped to a norm of `clip`.
 
-    With `masked`, the units of this process add theirs up by the protocol that survives drop-outs.
+    With `masked`, the units of this process are summed by secure aggregation that survives drop-outs.
     """
 
     releases: ClassVar[Releases] = Releases("summed steps of a model's training")
@@ -80,7 +80,7 @@ class Update(Query[UpdateSums], frozen=True):
 
     @property
     def parameters(self) -> int:
-        """A site's label has one output's weights to itself."""
+        """The parameters to count. For site membership, those of one site's output."""
         learner = self.learner
         return learner.widths[-2] if isinstance(learner.target, Membership) else learner.size
 
@@ -88,7 +88,11 @@ class Update(Query[UpdateSums], frozen=True):
         selection, invited = rows.selection, rows
         if not self.client_sampling.is_full:
             called = self.client_sampling.invited(selection.keys)
-            events = np.bincount(rows.site, self._outcomes(rows), len(called)) if self._is_tied else 0.0
+            events = (
+                np.bincount(rows.site, self._outcomes(rows), len(called))
+                if self._dropout_is_informative
+                else 0.0
+            )
             stays = self.client_sampling.stays(
                 selection.keys, np.clip(events / np.maximum(selection.sizes, 1), 0, 1)
             )
@@ -96,7 +100,7 @@ class Update(Query[UpdateSums], frozen=True):
             rows = rows.subset((called & stays)[rows.site], passing=True)
         one_step = self.steps == 1 and (self.batch is None or self.batch >= selection.largest)
         if one_step and not self.masked and (self.clip is None or selection.largest == 1):
-            # A linear model does so little a row that cutting the rows into blocks would cost more.
+            # A linear model does so little work per row that splitting into blocks would cost more.
             return rows.sum(self.on_block, whole=_WHOLE // self.learner.size * self.learner.is_linear)
         return self._by_unit(rows, invited)
 
@@ -110,10 +114,8 @@ class Update(Query[UpdateSums], frozen=True):
                 if lengths is None
                 else np.sqrt(networks.squares(factors[0][0])) * lengths
             )
-            scales, within = (
-                self.clip / np.maximum(norms, self.clip),
-                int(np.count_nonzero(norms <= self.clip)),
-            )
+            scales = self.clip / np.maximum(norms, self.clip)
+            within = int(np.count_nonzero(norms <= self.clip))
         units = len(rows) if self.clip is not None else 0
         return UpdateSums(
             networks.summed(factors, scales),
@@ -125,7 +127,7 @@ class Update(Query[UpdateSums], frozen=True):
         )
 
     @property
-    def _is_tied(self) -> bool:
+    def _dropout_is_informative(self) -> bool:
         return self.client_sampling.dropout[0] != self.client_sampling.dropout[1]
 
     def _outcomes(self, rows: Rows) -> Floats:
@@ -136,10 +138,13 @@ class Update(Query[UpdateSums], frozen=True):
         parts, units, within, loss = [np.zeros((0, len(self.theta)))], 0, 0, 0.0
         for batch in _whole_units(rows):
             updates, sizes, first_loss = self._local_steps(batch)
-            norms, clip = np.sqrt(networks.squares(updates)), np.inf if self.clip is None else self.clip
+            norms = np.sqrt(networks.squares(updates))
+            clip = np.inf if self.clip is None else self.clip
             updates *= (sizes * np.where(norms > clip, clip / norms, 1))[:, None]
             parts.append(updates if self.masked else updates.sum(axis=0, keepdims=True))
-            units, within, loss = units + len(sizes), within + int((norms <= clip).sum()), loss + first_loss
+            units = units + len(sizes)
+            within = within + int((norms <= clip).sum())
+            loss = loss + first_loss
         total = np.concatenate(parts).sum(axis=0)
         if self.masked:
             from unpooled.privacy.dropouts import masked_sum
@@ -154,7 +159,7 @@ class Update(Query[UpdateSums], frozen=True):
         )
 
     def _local_steps(self, rows: Rows) -> tuple[Floats, Floats, float]:
-        """All units step together, each row under its own unit's weights."""
+        """Local SGD for all units at once: each one's mean gradient and size, and the starting loss."""
         _, starts, unit, sizes = np.unique(
             rows.site, return_index=True, return_inverse=True, return_counts=True
         )
@@ -167,10 +172,8 @@ class Update(Query[UpdateSums], frozen=True):
             chosen = np.flatnonzero((rank - passed) % sizes[unit] < batch[unit])
             moved = self.theta - self.rate * totals
             for places in np.split(chosen, range(BLOCK, len(chosen), BLOCK)):
-                block, owners = (
-                    rows if len(places) == len(rows) else rows.subset(places, passing=True),
-                    unit[places],
-                )
+                block = rows if len(places) == len(rows) else rows.subset(places, passing=True)
+                owners = unit[places]
                 alone = owners[0] == owners[-1]
                 theta = moved[owners[0]] if alone or not step else moved[owners]
                 found = self.learner.gradients(block, theta, each=not alone)
@@ -187,7 +190,7 @@ class Update(Query[UpdateSums], frozen=True):
 
 
 def _whole_units(rows: Rows) -> Iterator[Rows]:
-    """Runs of whole units, each about a block or one large unit."""
+    """Batches that split no unit, each about one block of rows or one large unit."""
     order = np.argsort(rows.site, kind="stable")
     sites = rows.site[order]
     for places in np.split(order, np.unique(np.searchsorted(sites, sites[BLOCK::BLOCK]))):
@@ -235,7 +238,7 @@ class Scoring(Query[ScoreSums], frozen=True):
 
 
 def _in_groups(scores: Floats, classes: np.ndarray, least: int) -> Floats:
-    """Within a class, give each run of `least` or more scores their mean, so that no bin holds a few rows."""
+    """Microaggregation: within a class, replace each run of `least` or more sorted scores by its mean."""
     order = np.lexsort((scores, classes))
     _, starts, which, sizes = np.unique(
         classes[order], return_index=True, return_inverse=True, return_counts=True

@@ -19,8 +19,8 @@ from unpooled.models.glm import Glm
 from unpooled.numerics.trees import CURVATURE, MERGED, SCORE, best_splits, descend, histograms
 
 _BOOSTED, _DEPTH, _RIDGE = 60, 3, 5.0
-# For a propensity, and for an outcome. Trees that stop short bias an effect, and those that overfit only
-# widen its interval, so there is no early stopping.
+# Learning rates for a propensity and for an outcome. Underfitting biases an effect, while overfitting only
+# widens its interval, so there is no early stopping.
 _RATES = (0.1, 0.25)
 BOOSTING_ROUNDS = _BOOSTED + _DEPTH - 1
 _FOREST, _FOREST_DEPTH, _FOREST_RIDGE = 60, 7, 0.25
@@ -28,9 +28,9 @@ _LEAST_ROWS = 10
 
 
 class TreeHistograms(Query[Floats], frozen=True):
-    """For the next level of each of the `growing` trees, of which the last has no split yet.
+    """Gradient histograms for the next level of each `growing` tree, of which the last has no split yet.
 
-    With `ones`, the ones of a binary outcome are counted too.
+    With `ones`, the events of a binary outcome are counted too.
     """
 
     releases: ClassVar[Releases] = Releases("counts and residuals in bins of each covariate, for boosting")
@@ -45,18 +45,13 @@ class TreeHistograms(Query[Floats], frozen=True):
 
     def on_block(self, rows: Rows) -> Floats:
         model, trees, (count, lanes, _) = self.model, self.growing, self.growing.values.shape
-        fit, weights, lane = (
-            model.residuals(rows, self.coefficients),
-            model.prior_weights(rows),
-            model.lanes(rows),
-        )
+        fit = model.residuals(rows, self.coefficients)
+        weights = model.prior_weights(rows)
+        lane = model.lanes(rows)
         bins, score = trees.bins(rows), weights * fit.score
-        values = [
-            score,
-            weights * fit.expected,
-            weights,
-            *[weights * rows.numbers(model.outcome)] * self.ones,
-        ]
+        values = [score, weights * fit.expected, weights]
+        if self.ones:
+            values.append(weights * rows.numbers(model.outcome))
         nodes = [
             lanes * (2**level - 1)
             + lane * 2**level
@@ -69,7 +64,7 @@ class TreeHistograms(Query[Floats], frozen=True):
 def boost(
     row_filter: RowFilter, model: Glm, coefficients: Floats, design: Design, min_cell: int
 ) -> Analysis[Trees]:
-    """Trees that add to a fitted model's linear predictor.
+    """Gradient-boosted trees that add to a fitted model's linear predictor.
 
     Each round starts a tree, deepens those under way, and finishes the oldest. So a tree costs one round.
     """
@@ -88,10 +83,8 @@ def boost(
         found = yield from ask(query)
         splits = best_splits(found, query.shift, max(_LEAST_ROWS, min_cell), min_cell, _RIDGE)
         for level in range(newest + 1 - done):
-            nodes, asked = (
-                slice(2**level - 1, 2 ** (level + 1) - 1),
-                slice(lanes * (2**level - 1), lanes * (2 ** (level + 1) - 1)),
-            )
+            nodes = slice(2**level - 1, 2 ** (level + 1) - 1)
+            asked = slice(lanes * (2**level - 1), lanes * (2 ** (level + 1) - 1))
             trees.columns[newest - level, :, nodes] = splits.columns[asked].reshape(lanes, -1)
             trees.cuts[newest - level, :, nodes] = splits.cuts[asked].reshape(lanes, -1)
         if newest + 1 >= _DEPTH:
@@ -146,7 +139,7 @@ class LocalTrees(Query[Grown], frozen=True):
         )
 
     def _forest(self, rows: Rows, seed: int, min_cell: int) -> Trees:
-        """Each tree sees half of the rows and, at each level, some of the columns.
+        """A random forest, in which each tree sees half of the rows and, at each level, some of the columns.
 
         Its leaves take a Newton step from the linear model, so the forest need only learn what that misses.
         """
@@ -161,20 +154,15 @@ class LocalTrees(Query[Grown], frozen=True):
             node[np.array([block.draws(seed + 1 + each) for each in range(_FOREST)]) < 0.5] = (
                 _FOREST * 2**level
             )
-            values = [
-                fit.score,
-                fit.expected,
-                np.ones(len(block)),
-                *[block.numbers(self.model.outcome)] * bool(min_cell),
-            ]
+            values = [fit.score, fit.expected, np.ones(len(block))]
+            if min_cell:
+                values.append(block.numbers(self.model.outcome))
             return histograms(bins[columns], 3 * level % MERGED, node, _FOREST * 2**level, np.array(values))
 
         for level in range(depth):
             columns = (1 + rng.random((_FOREST, max(width - 1, 1))).argsort(axis=1)[:, :tried]) % width
-            splits, nodes = (
-                best_splits(rows.sum(kernel), 3 * level % MERGED, least, min_cell, _FOREST_RIDGE),
-                slice(2**level - 1, 2 ** (level + 1) - 1),
-            )
+            splits = best_splits(rows.sum(kernel), 3 * level % MERGED, least, min_cell, _FOREST_RIDGE)
+            nodes = slice(2**level - 1, 2 ** (level + 1) - 1)
             trees.columns[:, 0, nodes] = columns[tree, splits.columns.reshape(_FOREST, -1)]
             trees.cuts[:, 0, nodes] = splits.cuts.reshape(_FOREST, -1)
         trees.values[:, 0] = (splits.sums[SCORE] / (splits.sums[CURVATURE] + _FOREST_RIDGE)).reshape(
