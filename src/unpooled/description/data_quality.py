@@ -314,7 +314,8 @@ def _units(name: str, profile: ColumnProfile) -> _Found:
             if side * shift > reach and sketches[site].spread < 2 * spread + 0.1
         ]
         if sites:
-            ratio = f"{float(f'{math.exp(_middle((side * shifts[site], 1) for site in sites)):.2g}'):g}"
+            factor = math.exp(_weighted_median((side * shifts[site], 1) for site in sites))
+            ratio = f"{float(f'{factor:.2g}'):g}"
             text = (
                 f"About {ratio} times {'larger' if side > 0 else 'smaller'} at {_at(sites)} than elsewhere."
             )

@@ -94,7 +94,7 @@ def design_notes(encoded: Mapping[Variable, EncodedTerm]) -> Iterator[str]:
 
 
 def check_sites_apart(encoded: Mapping[Variable, EncodedTerm], cure: str) -> None:
-    """Refuse a category, such as country, whose rare level merges large sites, as it would not adjust."""
+    """Refuse a category, such as country, that can't be adjusted for as its rare level merges sites."""
     for variable, each in encoded.items():
         if each.merges_sites and not is_site(each.factor):
             raise PolicyError(

@@ -68,7 +68,7 @@ class Steps:
         )
 
     def meat(self, theta: Floats, inverted: Floats | None = None) -> Analysis[ErrorSums]:
-        """The sums for the covariance, if any. Clusters and the shrunk sandwich need `inverted` information."""
+        """The sums for the covariance, if any. Clusters and shrinkage need the information `inverted`."""
         plan, row_filter, model = self._plan, self._row_filter, self._model
         if plan.cluster is not None and inverted is not None:
             return ask(ClusterMeat(row_filter, model, theta, plan.cluster, inverted, self.reported))
