@@ -8,7 +8,7 @@ import numpy as np
 
 T = TypeVar("T")
 
-# The records that a scope is made of, and how many fields each had when approvals were first given.
+# The records that a scope is made of, by tag, and how many fields each has in format 1.
 _FIELDS_IN_FORMAT_1 = {
     "Scope": 9,
     "Sample": 13,

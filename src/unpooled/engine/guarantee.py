@@ -1,7 +1,7 @@
-"""The terms of a private analysis, and a selection of rows on which nothing can fail.
+"""The parameters of differential privacy, and a selection of rows in which no value raises an error.
 
-An error would tell of the row that caused it, and a type guessed from a column would let one row change the
-rest. So here each value is read by public rules alone, and a row that breaks them is quietly left out.
+An error would reveal the row that caused it, and a type inferred from a column would let one row change the
+rest. So each value is read by public rules alone, and a row that breaks them is silently left out.
 """
 
 import math
@@ -42,19 +42,19 @@ from unpooled.formula.values import (
 )
 
 OTHER = "(other)"
-_UNCUT = ("<", "<=", ">", ">=", "==", "condition", "treatment", "proportion", "chance")
+_UNCLIPPED = ("<", "<=", ">", ">=", "==", "condition", "treatment", "proportion", "chance")
 Positive = Annotated[float, Meta(gt=1e-100, lt=1e100)]
 
 
 class Domain(Record, frozen=True):
-    """A column's public `bounds` or `levels`. With `OTHER` among the levels, any text has one."""
+    """A column's public `bounds` or `levels`. `OTHER`, if a level, takes any unlisted text."""
 
     name: str
     bounds: tuple[float, float] = (-1e100, 1e100)
     levels: tuple[str, ...] = ()
 
     def coerce(self, values: Values) -> Values:
-        """Read each cell by its own text, whether or not the others made its column a number."""
+        """Read each value by its own text, whatever type the other values gave its column."""
         if not self.levels:
             return values.map(read_answer) if isinstance(values, Labels) else values
         places = {
@@ -75,21 +75,22 @@ def _as_answer(level: str) -> str:
     return level_name(level if math.isnan(read_answer(level)) else read_answer(level))
 
 
-def _cut(expression: Expression, domains: Mapping[str, Domain]) -> Expression:
-    """Cut numbers to their bounds, except where one is compared, or must be 0 or 1 as it stands."""
+def _clipped(expression: Expression, domains: Mapping[str, Domain]) -> Expression:
+    """Clip numbers to their bounds, except where one is compared, or must be 0 or 1 as it stands."""
     match expression:
         case Column(name) if name in domains and not domains[name].levels:
             low, high = map(Constant, domains[name].bounds)
             return call("minimum", call("maximum", expression, low), high)
-        case Call(operation, arguments) if operation not in _UNCUT:
-            return structs.replace(expression, arguments=tuple(_cut(each, domains) for each in arguments))
+        case Call(operation, arguments) if operation not in _UNCLIPPED:
+            return structs.replace(expression, arguments=tuple(_clipped(each, domains) for each in arguments))
     return expression
 
 
 class Guarantee(Record, frozen=True):
-    """A whole run is `mu`-GDP for adding or removing one unit: a row, or all rows with one value of `unit`.
+    """A whole run is `mu`-GDP (Dong, Roth and Su, 2022) for adding or removing one unit.
 
-    `delta` only says how to state it. `honest` is the fewest sites whose noise must suffice.
+    A unit is a row, or all rows with one value of `unit`. `delta` only converts mu to an epsilon. `honest` is
+    the fewest sites whose noise must suffice.
     """
 
     mu: Positive
@@ -108,9 +109,9 @@ class Guarantee(Record, frozen=True):
 
 
 class GuardedSelection(Selection):
-    """`weights` give each unit's rows a total of at most 1.
+    """The rows of a private analysis, with `weights` that total at most 1 in each unit.
 
-    `tally` weighs those used, missing and unusable.
+    `tally` sums the weights of the rows used, missing and unusable.
     """
 
     rows_stand_alone = True
@@ -125,10 +126,8 @@ class GuardedSelection(Selection):
     ) -> None:
         table = table.by_cell
         self._start(table, row_filter, workspace, 0)
-        names, domains = (
-            (*row_filter.columns, *columns_in(row_filter.where)),
-            {each.name: each for each in guarantee.domains},
-        )
+        names = (*row_filter.columns, *columns_in(row_filter.where))
+        domains = {each.name: each for each in guarantee.domains}
         raw = dict(zip(names, table.columns(names), strict=True))
         if guarantee.unit not in (None, SITE) and not table.named:
             raise InputError(
@@ -139,7 +138,8 @@ class GuardedSelection(Selection):
         self._columns = {name: domains.get(name, Domain(name)).coerce(values) for name, values in raw.items()}
 
         everyone = slice(None)
-        eligible, absent, unusable = np.ones(len(table.site), bool), *np.zeros((2, len(table.site)), bool)
+        eligible = np.ones(len(table.site), bool)
+        absent, unusable = np.zeros((2, len(table.site)), bool)
         if row_filter.where is not None:
             verdict = np.asarray(self.evaluate(call("condition", row_filter.where), everyone))
             eligible, absent = verdict != 0, np.isnan(verdict)
@@ -163,16 +163,17 @@ class GuardedSelection(Selection):
 
     def evaluate(self, expression: Expression, index: Codes | slice) -> Values:
         rows = np.arange(len(self.table.site))[index]
-        good, expression = np.ones(len(rows), bool), _cut(expression, self._domains)
+        good = np.ones(len(rows), bool)
+        expression = _clipped(expression, self._domains)
         while True:
             try:
                 values = evaluate(expression, lambda name: self._columns[name][rows[good]], int(good.sum()))
                 break
             except BadValue as bad:
                 good[np.flatnonzero(good)[bad.rows]] = False
-        spread = np.full(len(rows), -1 if isinstance(values, Labels) else math.nan)
-        spread[good] = values.codes if isinstance(values, Labels) else values
-        return Labels(spread, values.levels, values.origin) if isinstance(values, Labels) else spread
+        padded = np.full(len(rows), -1 if isinstance(values, Labels) else math.nan)
+        padded[good] = values.codes if isinstance(values, Labels) else values
+        return Labels(padded, values.levels, values.origin) if isinstance(values, Labels) else padded
 
     def values(self, expression: Expression) -> Values:
         return self.remember(expression, lambda: self.evaluate(expression, self.index))

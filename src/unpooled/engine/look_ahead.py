@@ -12,7 +12,10 @@ T = TypeVar("T")
 
 
 def scouted(analysis: Analysis[T], scouts: Sequence[Analysis[Any]]) -> Analysis[T]:
-    """Run an analysis beside scouts, whose results are dropped. No query is asked twice."""
+    """Run an analysis, and ask the look-ahead analyses' queries in the same rounds.
+
+    The results of those `scouts` are dropped. Answers are cached, so no query is asked twice.
+    """
     known: dict[bytes, Any] = {}
     waiting: dict[Analysis[Any], Round] = {}
 

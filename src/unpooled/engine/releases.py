@@ -6,7 +6,7 @@ from unpooled.formula.expressions import Expression
 
 
 class Releases(NamedTuple):
-    """`words` tell a site's operator what leaves, and `own_words` what of that is about the site alone.
+    """What leaves a site: `words` describe it to the operator, and `own_words` its site-level part.
 
     Numbers leave under a mask, so the analyst learns only their total over the sites. The answer's fields
     that hold names, or a site's own figures, must be listed as `unmasked`. A site sends no others.
@@ -20,10 +20,9 @@ class Releases(NamedTuple):
 class Cells(NamedTuple):
     """Groups of patients that an answer's numbers rest on.
 
-    They are those alike in the discrete columns `of` some part of the query, split `by` more discrete values.
-    Other kinds are those in each of a number's bins, those who leave follow-up in each interval or at each
-    exact time, and those with and without a gap. Cells that are `per_site` are also split by the site's
-    label.
+    "levels" cross-classify the discrete columns `of` some part of the query `by` more discrete values. Other
+    kinds group patients by histogram bin, by the interval or exact time at which follow-up ends, or by
+    whether a value is missing ("gaps"). `per_site` cells are also split by the site's label.
     """
 
     of: object

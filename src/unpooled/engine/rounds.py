@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Fold(Record, frozen=True):
-    """One of `count` random parts of the rows, clusters or sites if it is `held`, or else all the others."""
+    """Fold `place` of `count` random folds of rows, clusters or sites if `held`, or else all the rest."""
 
     count: int
     place: int
@@ -26,9 +26,9 @@ class Fold(Record, frozen=True):
 
 
 class TargetSite(Record, frozen=True, tag="Bystander"):
-    """A site that takes part with its other columns alone, if it has no value of one of these.
+    """A target site, which adds only its other columns if it has no value of one of these `columns`.
 
-    Then it may lack the `spared` ones too.
+    It may then lack the `spared` ones too.
     """
 
     site: str
@@ -37,12 +37,12 @@ class TargetSite(Record, frozen=True, tag="Bystander"):
 
 
 class RowFilter(Record, frozen=True, tag="Sample"):
-    """The rows that meet `where` and have all of `columns`, at some or all sites.
+    """The rows that meet `where` and are complete in `columns`, at some or all sites.
 
-    Before a site releases anything about itself, it counts its rows by `arm` in each level of the `cells`,
-    and in each combination of the `crossings`, within each of the folds that `parts` is one of. `texts` are
-    more columns, which may be empty. A row may lack the `optional` columns, unless an `imputation` fills
-    them. With an `arm`, sites pull in the covariates' far values, unless those are wanted `as_recorded`.
+    Before a site releases anything about itself, it counts its rows by `arm` in each level of the `cells` and
+    each combination of the `crossings`, within each fold of `parts`. `texts` are more columns, which may be
+    empty. A row may lack the `optional` columns, unless an `imputation` fills them. With an `arm`, sites
+    winsorise the covariates' outliers, unless those are wanted `as_recorded`.
     """
 
     columns: tuple[str, ...]
@@ -66,7 +66,7 @@ class RowFilter(Record, frozen=True, tag="Sample"):
 
     @property
     def covariates(self) -> frozenset[Expression]:
-        """The cells that have no role, such as the outcome's, and the numbers that they centre or scale."""
+        """The `cells` that have no role (such as outcome), and the variables that they centre or scale."""
         cells = [
             each for each in self.cells if not (isinstance(each, Call) and each.operation in REQUIREMENTS)
         ]
@@ -86,10 +86,10 @@ class RowFilter(Record, frozen=True, tag="Sample"):
 
 
 class Query(Record, Generic[Answer], frozen=True):
-    """A request for sums over a sample. Its answer adds across any split of the rows into whole sites.
+    """A request for sums over the filtered rows, whose answer adds across sites.
 
-    Each kind declares what it `releases` and its `cells`. There is no default, and a site answers none
-    without. A `tentative` query tries a step of a solver, which knows what to do if the sums overflow.
+    Each kind must declare what it `releases` and its `cells`, or no site answers it. A `tentative` query is a
+    solver's trial step, so its sums may overflow.
     """
 
     releases: ClassVar[Releases]
@@ -109,7 +109,7 @@ class Query(Record, Generic[Answer], frozen=True):
         return type(self).answer is Query.answer
 
     def on_block(self, rows: "Rows") -> Any:
-        """The answer for any few rows. A query that needs whole sites overrides `answer` instead."""
+        """The answer for a block of rows. A query that needs whole sites overrides `answer` instead."""
         raise NotImplementedError
 
     def finish(self, total: Any) -> Any:
@@ -118,7 +118,7 @@ class Query(Record, Generic[Answer], frozen=True):
 
     @property
     def parameters(self) -> int:
-        """How many parameters the answer describes a site with, if it singles one out."""
+        """The parameters that the answer counts as under `rows_per_parameter`, if it is about one site."""
         return 1
 
     def cells(self) -> list[Cells]:
@@ -142,7 +142,7 @@ def done(value: T) -> Analysis[T]:
 
 
 def attempt(analysis: Analysis[T], *errors: type[Exception]) -> Analysis[T | Exception]:
-    """An analysis that returns those errors instead of raising them, so that its fellows can go on."""
+    """An analysis that returns those errors instead of raising them, so that others can go on."""
     try:
         return (yield from analysis)
     except errors as error:

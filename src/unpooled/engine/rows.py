@@ -32,12 +32,13 @@ _GOLDEN = 0x9E3779B9
 
 
 class Rows:
-    """Rows that are only `passing` serve one query, so their matrices take no room from the workspace."""
+    """Some rows of a selection. `passing` rows serve one query, so their matrices are not cached."""
 
     def __init__(
         self, selection: Selection, index: Codes | slice | None = None, passing: bool = False
     ) -> None:
-        self.selection, self._passing = selection, passing
+        self.selection = selection
+        self._passing = passing
         self._index = slice(0, len(selection.site)) if index is None else index
         self.site = selection.site[self._index]
         self._matrices: dict[object, Floats] = {}
@@ -64,17 +65,17 @@ class Rows:
         return rows
 
     def chances(self) -> Floats:
-        """Numbers from 0 to 1 that are evenly spread over any run, or any cycle, of a site's rows."""
+        """A low-discrepancy (golden ratio) sequence in [0, 1) over each site's rows, for subsampling."""
         return np.asarray(self.of(self.selection.ranks) * np.uint32(_GOLDEN) / 2.0**32)
 
     def stride(self, asked: int) -> int:
-        """Sums over some of the rows would slip past a policy's rules, which count them all."""
+        """The subsampling stride, which is 1 under a policy, since its rules count all the rows."""
         return 1 if self.selection.min_cell else asked
 
     def thinned(self, design: Matrix, weights: Floats, stride: int) -> tuple[Codes, Floats]:
-        """About one row in `stride`, and how many each stands for.
+        """An importance sample of about one row in `stride`, with its inverse probability weights.
 
-        Those that weigh most in a Hessian all stay.
+        A row's probability rises with its contribution to the Hessian, up to 1.
         """
         if (sizes := self.notes.get(("sizes", design))) is None:
             squares = np.square(self.matrix(design))
@@ -85,7 +86,7 @@ class Rows:
         return some, 1 / shares[some]
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
-        """What several of a round's queries need of a block, worked out for the first."""
+        """Compute a value once for all the queries that share a pass over this block."""
         if self._shared is None:
             return compute()
         if key not in self._shared:
@@ -94,7 +95,6 @@ class Rows:
 
     def sum_each(self, kernels: Sequence[Callable[["Rows"], Any]]) -> list[Any]:
         """Several sums in one pass over the rows."""
-
         return self.sum(lambda block: block.sharing(kernels))
 
     def sharing(self, kernels: Sequence[Callable[["Rows"], Any]]) -> list[Any]:
@@ -122,9 +122,9 @@ class Rows:
 
     @property
     def _source(self) -> tuple[Selection, Codes | slice]:
-        """Where these rows' values are, and their places there.
+        """The selection that holds these rows' values, and their index in it.
 
-        Few enough streamed rows are read and held.
+        Streamed rows are read into memory if they fit in one window.
         """
         if self._held is None:
             window = self.selection.window(self._index) if 0 < len(self) <= WINDOW else None
@@ -154,7 +154,7 @@ class Rows:
         return source.codes(factor)[index]
 
     def group(self, groups: Groups) -> Codes:
-        """Each row's label: its site's place among those with their own, or the place after them."""
+        """Each row's site label: the site's index in `groups.own`, or the next index for other sites."""
 
         def by_site() -> Codes:
             places = {name: place for place, name in enumerate(groups.own)}
@@ -167,9 +167,9 @@ class Rows:
         return self._kept(design, lambda: design.fill(self))
 
     def pieces(self, design: Matrix) -> list[tuple[Any, Any, Floats]]:
-        """Blocks that make up a design's matrix, with their rows and columns.
+        """The submatrices of a design's matrix, each after its row and column indices.
 
-        A design with a copy for each arm is half zeros, which these leave out.
+        A design with a copy for each arm is zero outside each row's own arm, and those zeros are left out.
         """
         if not isinstance(design, Extended) or design.arm is None:
             return [(slice(None), slice(None), self.matrix(design))]
@@ -210,7 +210,7 @@ class Rows:
         return matrix
 
     def lengths(self, design: Matrix) -> Floats:
-        """The length of each row of a design's matrix."""
+        """The Euclidean norm of each row of a design's matrix."""
         if design not in self._lengths:
             self._lengths[design] = np.linalg.norm(self.matrix(design), axis=1)
         return self._lengths[design]
@@ -275,9 +275,9 @@ class Rows:
         )
 
     def clusters(self, cluster: Expression) -> tuple[Codes, int]:
-        """Each row's cluster, numbered from 0. A cluster lies within one site.
+        """Each row's cluster, numbered from 0 and nested within sites.
 
-        Also, how many identifiers recur at another of the sites that are answering together.
+        Also returns how many identifiers recur at another of the sites that are answering together.
         """
         if (key := ("clusters", cluster)) not in self.notes:
             labels = as_labels(self.selection.evaluate(cluster, self.selection.index))[self._index]
@@ -317,7 +317,8 @@ class Rows:
                 return kernel(*block)
 
         first, *rest = self.whole_clusters(cluster)
-        total, threads = task(first), self.selection.workspace.threads
+        total = task(first)
+        threads = self.selection.workspace.threads
         return reduce(add, threads.map(task, rest) if threads else map(task, rest), total)
 
     def stack(self, kernel: Callable[["Rows"], Floats]) -> Floats:

@@ -1,4 +1,4 @@
-"""The rows of a table that a sample selects, with their values worked out once and kept."""
+"""The rows of a table that a row filter selects, with their values computed once and cached."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
@@ -64,7 +64,7 @@ class Table(Protocol):
 
 
 class Summary(NamedTuple):
-    """A number is `varied` if any value is neither 0 nor 1."""
+    """A column's sum and sum of squares, and whether any value is neither 0 nor 1."""
 
     total: float
     squares: float
@@ -87,9 +87,10 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Limits:
-    """How many `parameters` each site may release about itself, and the columns that they must not rest on.
+    """How many `parameters` each site may release about itself, and the columns that they must not use.
 
-    For each column, `thin` marks the sites where it has a thin cell, and `ruled` those where a row rules it.
+    For each column, `thin` marks the sites where it has a small cell (`min_cell`), and `ruled` those where
+    one row dominates its sum of squares (`max_share`).
     """
 
     parameters: Floats
@@ -108,10 +109,10 @@ class Limits:
 
 
 class Selection:
-    """`min_cell` and the `limits` on what each site releases about itself are for its policy to set.
+    """The rows that a row filter picks from a table.
 
-    So are `judge`, which gives the limits for another selection of the same table, and `alone`, which says
-    that the scope reaches one site.
+    The site's policy sets `min_cell`, the `limits` on what each site releases about itself, `judge` (the
+    limits for another selection of the same table) and `alone` (the scope reaches only one site).
     """
 
     rows_stand_alone = False
@@ -128,11 +129,11 @@ class Selection:
         if row_filter.where is not None:
             verdict = as_numbers(self.evaluate(call("condition", row_filter.where), slice(None)), "where")
             eligible, complete = verdict != 0, verdict == 1
-        excused = self._excuse_bystander(eligible)
+        excused = self._excuse_target_site(eligible)
         self._summaries = self._summarise()
-        for name in (
-            name for name in row_filter.columns if name not in (*row_filter.optional, *self._summaries)
-        ):
+        for name in row_filter.columns:
+            if name in row_filter.optional or name in self._summaries:
+                continue
             absent = missing(self._columns[name])
             if name in excused:
                 absent &= ~excused[name]
@@ -150,19 +151,19 @@ class Selection:
         )
 
     def window(self, index: Codes | slice) -> "Selection | None":
-        """Some selected rows with their values in memory, or None if all have."""
+        """Some selected rows, read into memory, or None if the selection is not streamed."""
         return None
 
     def _copied(self, kind: type[S], **changes: Any) -> S:
-        """The same rows under another class, with nothing remembered."""
+        """The same rows under another class, with empty caches."""
         new = kind.__new__(kind)
         vars(new).update(vars(self), _cache={}, parts={}, imputed={}, **changes)
         return new
 
     def pulling_in(self: S) -> S:
-        """The same rows, with the covariates' far values pulled in.
+        """The same rows, with the covariates' outliers winsorised (numerics/far_values.py).
 
-        Each site judges by its own rows alone, so that no total ever holds such a value.
+        Each site finds them from its own rows alone, so that no total ever holds one.
         """
         return self._copied(type(self), _pulled=self.row_filter.covariates, _summaries={})
 
@@ -190,7 +191,7 @@ class Selection:
         return pulled
 
     def _summarise(self) -> dict[str, Summary]:
-        """One pass over each number shows that it has no gap or infinity, and gives its moments too."""
+        """The `Summary` of each numeric column that has no missing or infinite value."""
 
         def one(name: str) -> Summary | None:
             values = self._columns[name]
@@ -207,11 +208,11 @@ class Selection:
         }
 
     def summary(self, expression: Expression) -> Summary | None:
-        """That of a plain column over the whole selection, if it is known."""
+        """The `Summary` of a plain column over the whole selection, if it is known."""
         return self._summaries.get(expression.name) if isinstance(expression, Column) else None
 
-    def _excuse_bystander(self, eligible: Mask) -> dict[str, Mask]:
-        """Blank the columns of a site that lacks one of them, and give the rows that then need none."""
+    def _excuse_target_site(self, eligible: Mask) -> dict[str, Mask]:
+        """Blank a target site's `columns` if it lacks one, and give the rows that may lack each."""
         target_site, sites = self.row_filter.target_site, self.table.sites
         if target_site is None or target_site.site not in sites:
             return {}
@@ -228,7 +229,10 @@ class Selection:
         return dict.fromkeys(target_site.columns + target_site.spared, there)
 
     def _start(self, table: Table, row_filter: RowFilter, workspace: Workspace, min_cell: int) -> None:
-        self.table, self.row_filter, self.workspace, self.min_cell = table, row_filter, workspace, min_cell
+        self.table = table
+        self.row_filter = row_filter
+        self.workspace = workspace
+        self.min_cell = min_cell
         self.limits = Limits(np.full(len(table.sites), np.inf if table.named else 0.0))
         self._cache: dict[Any, Any] = {}
         self._texts = dict(zip(row_filter.texts, table.columns(row_filter.texts), strict=True))
@@ -257,17 +261,17 @@ class Selection:
 
     @cached_property
     def keys(self) -> draws.Keys:
-        """What each site's draws follow from."""
+        """Each site's key for random draws."""
         return draws.keys_of(self.table.sites)
 
     @cached_property
     def row_keys(self) -> draws.Keys:
-        """What each row's draws follow from: its site, and its place there."""
+        """Each row's key for random draws, from its site and its position there."""
         return draws.mixed(self.keys[self.site], self.ranks.astype(np.uint64))
 
     @cached_property
     def ranks(self) -> NDArray[np.uint32]:
-        """Each row's place at its site."""
+        """Each row's position among its site's rows."""
         ranks = np.arange(len(self.site), dtype=np.uint32)
         if len(self.sizes) > 1:
             ranks -= np.repeat((np.cumsum(self.sizes) - self.sizes).astype(np.uint32), self.sizes)
@@ -291,7 +295,7 @@ class Selection:
         return self.remember(("folds", fold.count, fold.seed, fold.by_site, fold.cluster), compute)
 
     def gaps(self, expression: Expression) -> Mask:
-        """The selected rows that lack a column which the expression reads, and which they may lack."""
+        """The selected rows that are missing one of the expression's columns, where that is allowed."""
         gaps = np.zeros(len(self.site), bool)
         for name in {*columns_in(expression)} & {*self.row_filter.may_lack(self.table.sites)}:
             gaps |= missing(self._columns[name])[self.index]
@@ -337,7 +341,7 @@ class Selection:
         return self.numbers(call("number", expression)) if isinstance(values, Labels) else values
 
     def codes(self, factor: Categorical) -> Floats:
-        """Each row's place among the agreed levels. An unknown level is never taken for the reference."""
+        """Each row's index among the agreed levels. An unknown level is never taken for the reference."""
 
         def compute() -> Floats:
             labels, codes = self.places(factor)

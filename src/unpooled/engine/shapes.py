@@ -15,7 +15,7 @@ from unpooled.formula.values import Floats
 
 
 class Pooled(Record, frozen=True):
-    """The place of some pooled numbers. Without dimensions it is one number, and may be a `whole` one."""
+    """A placeholder for an array of pooled numbers, or for a scalar, which is an integer if `whole`."""
 
     dimensions: tuple[int, ...]
     whole: bool = False

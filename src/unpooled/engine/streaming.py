@@ -1,7 +1,4 @@
-"""A selection that is too large for memory.
-
-Its numbers stay in their file, and are read a window at a time.
-"""
+"""A selection too large for memory, whose numbers are read from their file a window at a time."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,14 +21,14 @@ class Streaming(Table, Protocol):
 
 
 def should_stream(table: Table, row_filter: RowFilter) -> bool:
-    """Folds are scattered over the file, so each would read all of it."""
+    """Whether the numbers exceed `MOST_HELD`. Never with folds, each of which would read the whole file."""
     if 8 * len(table.site) * len(row_filter.columns) <= MOST_HELD or row_filter.parts or not table.named:
         return False
     return 8 * len(table.site) * sum(map(cast(Streaming, table).can_stream, row_filter.columns)) > MOST_HELD
 
 
 class _Columns(dict[str, Values]):
-    """A number is read again each time. Text is read whole, since its spellings are settled so, and kept."""
+    """Columns on demand. Numbers are read each time, but text is kept, as its levels depend on all rows."""
 
     def __init__(self, table: Streaming, read: Callable[[Table, str], Values]) -> None:
         self._table, self._read = table, read

@@ -27,23 +27,19 @@ class Trees(Record, frozen=True):
 
     @classmethod
     def side_by_side(cls, design: Design, ensembles: Sequence["Trees | None"]) -> "Trees":
-        """Ensembles of one lane each as the lanes of one.
+        """Stack single-lane ensembles as the lanes of one.
 
-        Shallow trees are deepened by nodes that don't matter.
+        Shallower trees are padded with splits that don't change their predictions.
         """
         grown = [each for each in ensembles if each is not None]
-        count, depth = (
-            max(sizes, default=0)
-            for sizes in ([len(each.cuts) for each in grown], [each.depth for each in grown])
-        )
+        count = max((len(each.cuts) for each in grown), default=0)
+        depth = max((each.depth for each in grown), default=0)
         trees = cls.blank(design, count, len(ensembles), depth)
         for lane, each in enumerate(ensembles):
             if each is not None:
                 count, _, nodes = each.cuts.shape
-                trees.columns[:count, lane, :nodes], trees.cuts[:count, lane, :nodes] = (
-                    each.columns[:, 0],
-                    each.cuts[:, 0],
-                )
+                trees.columns[:count, lane, :nodes] = each.columns[:, 0]
+                trees.cuts[:count, lane, :nodes] = each.cuts[:, 0]
                 trees.values[:count, lane] = each.values[:, 0].repeat(2 ** (depth - each.depth), axis=1)
         return trees
 

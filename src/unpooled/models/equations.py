@@ -48,7 +48,7 @@ class Terms(NamedTuple):
 
 
 class Marginal(NamedTuple):
-    """The outcome over all sites: a number's `mean` and `sd`, or the `shares` of a category's levels."""
+    """The outcome over all sites: a number's `mean` and `sd`, or the proportion in each level."""
 
     mean: float
     sd: float
@@ -56,7 +56,7 @@ class Marginal(NamedTuple):
 
 
 class Scores(Sums, frozen=True):
-    """Twice the loss, its gradient with the sign turned, and the observed information, over `n` rows."""
+    """The deviance (twice the loss), Pearson's chi-square, score and observed information of `n` rows."""
 
     deviance: float
     pearson: float
@@ -75,13 +75,11 @@ class Equations(Record, frozen=True):
     """
 
     families: ClassVar[dict[str, tuple[str, ...]]]
-    """The names that `family=` takes for this model, each with its links, from the default."""
+    """The names that `family=` takes for this model, each with its links, the default first."""
     ancillary_title: ClassVar[str] = ""
     """What a result calls the ancillary parameters."""
     absorbs_intercept: ClassVar[bool] = False
-    """Whether the intercept is `reported` through the ancillary parameters, and not among
-    the coefficients.
-    """
+    """Whether the intercept is `reported` with the ancillary parameters, and not as a coefficient."""
 
     design: Matrix
     outcome: Expression
@@ -94,9 +92,7 @@ class Equations(Record, frozen=True):
 
     @classmethod
     def outcome_role(cls, family: str) -> str:
-        """What the outcome must be: "number", "nonnegative", "positive", "proportion", or
-        "ordered" levels.
-        """
+        """What the outcome must be: "number", "nonnegative", "positive", "proportion" or "ordered"."""
         raise NotImplementedError
 
     def terms(self, rows: Rows, eta: Floats, ancillary: Floats) -> Terms:
@@ -107,7 +103,7 @@ class Equations(Record, frozen=True):
         raise NotImplementedError
 
     def mean(self, eta: Floats, ancillary: Floats) -> Floats:
-        """What is predicted for each row: its mean, or its chance of each level."""
+        """What is predicted for each row: its mean, or its probability of each level."""
         raise NotImplementedError
 
     def cells(self) -> list[Cells]:
@@ -166,7 +162,7 @@ class Equations(Record, frozen=True):
 
     @property
     def shared_part(self) -> Self:
-        """The model in which a site solves for its own coefficients."""
+        """The model without the sites' own coefficients."""
         return replace(self, own=None)
 
     def profile(self, rows: Rows, theta: Floats) -> Profile | None:
@@ -194,7 +190,7 @@ class Equations(Record, frozen=True):
         return _in_predictor(self.terms_at(rows, theta, shift), self.prior_weights(rows))
 
     def scores(self, rows: Rows, theta: Floats, with_cubes: bool = False) -> Scores:
-        """A block's sums. Each column's weighted absolute cubes tell how long its tails are."""
+        """A block's sums. The cubes, sum |w| |x|^3 for each column, measure how heavy its tails are."""
         terms, weights = self.terms_at(rows, theta), self.prior_weights(rows)
         along = _in_predictor(terms, weights)
         score, information = self.products(rows, along.score, along.curvature)
@@ -215,7 +211,7 @@ class Equations(Record, frozen=True):
         )
 
     def by_row(self, rows: Rows, theta: Floats) -> tuple[Floats, Floats]:
-        """Each row's score, and for each part a root, whose outer product is its expected information."""
+        """Each row's score, and a vector r for each part, whose r r' sum to its expected information."""
         weights, x = self.prior_weights(rows), self.columns(rows, theta)
         scores, roots = [], []
         for part in self.terms_at(rows, theta).parts:
@@ -234,9 +230,7 @@ class Equations(Record, frozen=True):
         return factors.T @ factors
 
     def shrunk_sums(self, rows: Rows, theta: Floats, inverse: Floats) -> tuple[Floats, Floats]:
-        """The `sandwich_sums`, in which parameters are scaled by their errors to compare scores
-        with roots.
-        """
+        """The `sandwich_sums`. Parameters are scaled by their standard errors to estimate dispersion."""
         scale = np.sqrt(np.maximum(inverse.diagonal(), 1e-300))
         scores, roots = self.by_row(rows, theta)
         leverage = sum(leverages(each, inverse) for each in roots.swapaxes(0, 1))
@@ -249,7 +243,7 @@ class Equations(Record, frozen=True):
         return sandwich_sums(scores * scale, flat, np.asarray(leverage), weights, outer)
 
     def columns(self, rows: Rows, theta: Floats) -> Floats:
-        """The gradient of each row's eta in theta, once its site's own coefficients have followed."""
+        """The gradient of each row's eta in theta, with its site's own coefficients profiled out."""
         x, profile = rows.matrix(self.design), self.profile(rows, theta)
         if self.size > self.design.width:
             x = np.c_[x, np.zeros((len(x), self.size - self.design.width))]

@@ -28,7 +28,7 @@ _RATIOS = {
 
 
 class Glm(Equations, frozen=True):
-    """The loss is half the deviance. Boosted `trees` add to the linear predictor, and are not fitted."""
+    """A GLM, whose loss is half the deviance. Boosted `trees` enter as an offset."""
 
     families: ClassVar[dict[str, tuple[str, ...]]] = {name: each.links for name, each in FAMILIES.items()}
 
@@ -109,7 +109,7 @@ class Glm(Equations, frozen=True):
         )
 
     def _outer(self, rows: Rows, theta: Floats, factors: Floats) -> Floats:
-        """With one part, every sum of outer products is x' W x. That keeps wide categories as codes."""
+        """X' diag(factors) X, which keeps categories with many levels as codes where it can."""
         if self.own is not None:
             return gram(self.columns(rows, theta), factors)
         return self.products(rows, factors, factors)[1]

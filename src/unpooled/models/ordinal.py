@@ -26,12 +26,12 @@ class Ordinal(Equations, frozen=True):
         return "ordered"
 
     def terms(self, rows: Rows, eta: Floats, ancillary: Floats) -> Terms:
-        """A row lies between a lower cut l and an upper cut u, each a threshold less eta. With F the
-        logistic,
+        """The log-likelihood of a level whose lower and upper thresholds, less eta, are l and u.
 
+        With F the logistic distribution function, the level's probability is
         F(u) - F(l) = F(u) (1 - F(l)) (1 - exp(l - u)),
 
-        so its log-likelihood has three parts: in u, in l, and in their distance, which is free of eta.
+        so its log has three parts: in u, in l, and in their distance, which is free of eta.
         """
         level = rows.codes(self.category).astype(np.intp)
         cuts = np.r_[-np.inf, 0, ancillary, np.inf]
@@ -52,7 +52,7 @@ class Ordinal(Equations, frozen=True):
         )
 
     def start(self, outcome: Marginal) -> Floats:
-        """The fit with no covariate, whose thresholds are the logits of the cumulative shares."""
+        """The fit with no covariate, whose thresholds are the logits of the cumulative proportions."""
         below = outcome.shares.cumsum()[:-1]
         thresholds = np.log(below / (1 - below))
         return np.r_[-thresholds[0], thresholds[1:] - thresholds[0]]  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
 """Coefficients that belong to one site, which solves for them itself and never sends them.
 
 A row at site k has the linear predictor x'beta + u'b_k. Given the shared beta, the site finds the b_k that
-is best for its own rows, under a ridge. With its blocks of the information, A = U'WU + ridge and B = U'WX, it
+maximises its ridge-penalised likelihood. With the information blocks A = U'WU + ridge and B = U'WX, it
 adds the profiled information X'WX - B'A^-1 B to the total. Newton's method on those totals reaches the fit
 that the pooled rows would give with a term for each site.
 """
@@ -21,15 +21,15 @@ from unpooled.formula.expressions import Expression, Record, count_arms
 from unpooled.formula.matrices import Design, Extended, Groups, Matrix
 from unpooled.formula.values import Codes, Floats, Mask
 
-# A site needs this many rows in each arm for an effect of its own. With fewer, its error is too small.
+# A site needs this many rows in each arm for an effect of its own. Fewer understate its error.
 FEWEST_IN_AN_ARM = 10
 _MOST_STEPS = 100
 
 
 class InPredictor(NamedTuple):
-    """Each row's loss, and its log-likelihood's derivative and curvature in the linear predictor.
+    """Each row's loss, and its score and observed information in the linear predictor.
 
-    `mixed` is the curvature in that and in each ancillary parameter.
+    `mixed` is the cross-information between that and each ancillary parameter.
     """
 
     loss: Floats
@@ -51,11 +51,11 @@ class SiteCoefficients(Record, frozen=True):
     """The columns u, at each site that has no label in `groups`.
 
     `design` starts with the intercept. A site has a column if it has that column's `fewest_rows`. With
-    `by_arm`, the treatment `arm` is one more column. `precisions` are the ridge's, for a site or `per_row`.
-    With a `fold`, only that fold's rows fit the coefficients.
+    `by_arm`, the treatment `arm` is one more column. `precisions` are the ridge penalties, times the site's
+    size if `per_row`. With a `fold`, only that fold's rows fit the coefficients.
 
-    Profiling takes a site's means out of the totals, which could then be solved for them. So a site of fewer
-    than its `min_cell` rows has no coefficients. Nor has the `host`, among whose rows those few are hidden.
+    Profiling removes a site's means from the totals, which could then be solved for those means. So a site of
+    fewer than `min_cell` rows has no coefficients. Nor has the `host`, whose rows mask those few.
     """
 
     groups: Groups
@@ -84,7 +84,8 @@ class _Sites:
     """
 
     def __init__(self, terms: SiteCoefficients, selection: Selection) -> None:
-        self.terms, everyone = terms, Rows(selection)
+        self.terms = terms
+        everyone = Rows(selection)
         count, cells = 2, selection.site * 2
         if terms.arm is not None:
             count = count_arms(terms.arm)
@@ -157,14 +158,14 @@ class Profile:
         return np.where(arms.all(axis=1) | (self.sites.place < 0), np.nan, arms[:, 1] > 0)[rows.site]
 
     def profiled_out(self, rows: Rows) -> tuple[float, Floats]:
-        """Over the sites of some rows: the ridge's part in the deviance, and the sum of B'A^-1 B."""
+        """Over the sites of some rows: the ridge penalty on the deviance, and the sum of B'A^-1 B."""
         there = np.bincount(rows.site, minlength=len(self.sites.place))[self.sites.codes] > 0
         cross, width = self.cross[there], self.cross.shape[2]
         explained = cross.reshape(-1, width).T @ (self.inverses[there] @ cross).reshape(-1, width)
         return float((self.coefficients**2 * self.sites.ridge)[there].sum()), explained
 
     def residualised(self, rows: Rows, x: Floats) -> Floats:
-        """x less its weighted projection on u. It is the predictor's slope in beta, once b has followed."""
+        """The residual x - B'A^-1 u, which is the gradient of eta in beta with b profiled out."""
         x = x.copy()
         for place, index, u in self.sites.each(rows):
             x[index] -= u @ (self.inverses[place] @ self.cross[place])
@@ -178,15 +179,15 @@ class Profile:
         return reach
 
     def derivatives(self, rows: Rows, in_eta: Floats, arm: int | None = None) -> Floats:
-        """Those of some sums in each site's b, from each row's in its linear predictor."""
+        """The Jacobian of some sums in each site's b, from their derivatives in each row's eta."""
         return self.sites.totals(rows, in_eta.T, arm)
 
     def in_shared(self, derivatives: Floats) -> Floats:
-        """What those `derivatives` add to the ones in beta, since each b moves by -A^-1 B with it."""
+        """What those `derivatives` add to the Jacobian in beta, by the chain rule: db/dbeta = -A^-1 B."""
         return -np.tensordot(derivatives, self.inverses @ self.cross, ((0, 1), (0, 1)))
 
     def influence(self, rows: Rows, derivatives: Floats) -> Floats:
-        """How each row moves the sums through its site's b, for a score of 1."""
+        """Each row's influence on the sums through its site's b, per unit of its score in eta."""
         influence = np.zeros((derivatives.shape[2], len(rows)))
         for place, index, u in self.sites.each(rows):
             influence[:, index] = derivatives[place].T @ self.inverses[place] @ u.T
@@ -224,7 +225,7 @@ def _solve(sites: _Sites, model: SharedModel, shared: Floats) -> Profile:
         if not (np.abs(decrements) > 1e-13 * np.abs(deviance)).any():
             coefficients = coefficients + steps
             break
-        # Where the deviance curves the wrong way, Newton's step points uphill.
+        # Where the information is not positive definite, Newton's step may point uphill.
         trial = coefficients + steps * (lengths * np.sign(decrements))[:, None]
         found = evaluate(trial)
         better = found[0] <= deviance + 1e-12 * np.abs(deviance)
@@ -246,10 +247,9 @@ def _solve(sites: _Sites, model: SharedModel, shared: Floats) -> Profile:
 
 
 def _arms_alike(cross: Floats, count: int, width: int) -> Floats:
-    """Cross products for a model with `width` columns in each of `count` arms, as if all had the site's
-    means.
+    """Cross products B for `count` arms of `width` columns, as if every arm had the site's means.
 
-    A thin arm's own means would describe its few rows. The score stays exact, so the fit is the same.
+    A small arm's own means would describe its few rows. The score stays exact, so the fit is the same.
     """
     arms = cross[..., : count * width].reshape(*cross.shape[:2], count, width)
     weights = arms[:, :1, :, :1]
