@@ -1,4 +1,4 @@
-"""The standardised differences that a policy hides, since each could be solved for a small count."""
+"""Cell suppression for standardised mean differences that could be solved for a small count."""
 
 from collections.abc import Sequence
 
@@ -16,9 +16,9 @@ from unpooled.queries.setup import Counts
 def hidden_columns(
     design: Design, moments: Floats, arms: Floats, counts: Counts, optional: Sequence[str]
 ) -> Mask:
-    """The columns of a balance table to suppress. A category loses the levels that Table 1 would hide.
+    """The columns of a balance table to suppress. A category loses the levels that Table 1 would.
 
-    `moments` are the sums that check overlap, over `arms` of these sizes. `optional` columns may be imputed.
+    `moments` are `OverlapSums.moments`, over `arms` of these sizes. `optional` columns may be imputed.
     """
     hidden = np.zeros(design.width, bool)
     if not (min_cell := counts.min_cell):
@@ -42,9 +42,10 @@ def hidden_columns(
 def _few_differ(sizes: Floats, totals: Floats, squares: Floats, min_cell: int) -> bool:
     """Whether a number is 0, or one whole number, in all but a few rows of an arm."""
     usual = np.array([0 * sizes, np.round(totals / sizes)])
-    gap, spread = totals - sizes * usual, squares - 2 * usual * totals + sizes * usual**2
-    # If the other rows share one value, this counts them. Otherwise it is next to never whole.
-    others = gap**2 / np.where(spread > 0, spread, np.inf)
+    gap = totals - sizes * usual
+    deviations = squares - 2 * usual * totals + sizes * usual**2
+    # If the other rows share one value, this counts them. Otherwise it is almost never an integer.
+    others = gap**2 / np.where(deviations > 0, deviations, np.inf)
     sharing = small(others.round(), min_cell) & np.isclose(others, others.round(), rtol=1e-9, atol=0)
-    # Among whole numbers, each of the other rows adds 1 or more to the spread.
-    return bool((sharing | (small(spread, min_cell) & (gap % 1 == 0) & (spread % 1 == 0))).any())
+    # Among whole numbers, each of the other rows adds 1 or more to the squared deviations.
+    return bool((sharing | (small(deviations, min_cell) & (gap % 1 == 0) & (deviations % 1 == 0))).any())

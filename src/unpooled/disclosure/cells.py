@@ -24,8 +24,8 @@ def has_small(counts: ArrayLike, min_cell: int) -> bool:
 def sites_apart(largest_first: Sequence[T], exposes_rest: Callable[[list[T]], object]) -> list[T]:
     """The sites that keep a line or a term of their own, while the rest share one.
 
-    The total less those sites describes the rest. So the smallest joins the rest for as long as the choice
-    `exposes_rest`, as when that is one site or has a small cell.
+    Subtracting those sites from the total gives the rest. So the smallest joins the rest for as long as
+    `exposes_rest` holds, as when the rest is one site or has a small cell.
     """
     own = list(largest_first)
     while own and exposes_rest(own):

@@ -1,4 +1,4 @@
-"""The points of a curve on a grid that may be shown, and the counts that may stand beside them."""
+"""Cell suppression for survival curves: the points and the numbers at risk that may be shown."""
 
 from bisect import bisect
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from unpooled.queries.survival.life_tables import CENSORED, COMPETING, ENTERED, 
 
 
 def _spaced(counts: Floats, least: int, wanted: Iterable[int]) -> Codes:
-    """The slots, granted in turn, that part each kind of count into cells of `least` or none."""
+    """Choose `wanted` intervals greedily as cuts, so that counts between cuts are 0 or at least `least`."""
     running = np.insert(counts.cumsum(axis=1).T, 0, 0, axis=0)
     edges = [0, len(running) - 1]
     for interval in dict.fromkeys(wanted):
@@ -37,45 +37,45 @@ class Group:
 
     @property
     def at_risk(self) -> Floats:
-        """The rows at risk at 0, and just after each slot."""
+        """The number at risk at time 0, and just after each interval."""
         moves = self.counts[ENTERED] - self.counts[:ENTERED].sum(axis=0)
         return np.asarray(np.r_[0, moves[:-1].cumsum()] - moves.sum())
 
     @property
     def waiting(self) -> Mask:
-        """The slots that end before anyone has entered."""
+        """The intervals that end before anyone has entered."""
         return np.asarray((self.counts[:, :-1].sum(axis=0).cumsum() == 0) & (self.at_risk[0] == 0))
 
     @property
     def followed(self) -> Mask:
-        """The slots to whose ends enough rows are followed.
+        """The intervals with enough rows followed to their end, or that end before any entry.
 
-        Elsewhere a curve is unknown, or tells of a few.
+        Elsewhere a curve is undefined, or describes a few patients.
         """
         return np.asarray((self.at_risk[1:] + self.closing >= max(self.least, 1)) | self.waiting)
 
     def granted(self, asked: Iterable[int], *others: "Group") -> Codes:
-        """Those of some slots that the events up to them allow, here and in any `others`.
+        """The `asked` intervals that leave no small count of events between points, here or in `others`.
 
-        Events after the last are no bar, since their number can be hidden.
+        Events after the last point don't matter, since their number can be suppressed.
         """
         events = np.array([np.r_[each.counts[EVENTS, :-1], self.least] for each in (self, *others)])
         followed = self.followed
         return _spaced(events, self.least, (interval for interval in asked if followed[interval]))
 
     def points(self, most: int, first: Iterable[int] = ()) -> Codes:
-        """The `first` slots, the curve's two ends, and as many others as its events allow."""
+        """The intervals to plot: the `first` ones, the curve's two ends, and others as its events allow."""
         events = self.counts[EVENTS]
         later = events.sum() - events[:-1].cumsum()
         free = np.flatnonzero(self.followed & ~small(later, self.least))
         first = [*first]
         wanted = [*first, *np.flatnonzero(self.waiting)[-1:], *free[-1:], *free[events[free] > 0]]
-        # The eve of a jump, so that a line does not spread it over the quiet time before.
+        # Add the point just before a jump, so that a line does not smear it over earlier times.
         wanted += [*free[events[free + 1] >= max(self.least, 2)]]
         return np.union1d(thinned(self.granted(wanted), most), np.array(first, np.intp))
 
     def counted(self, intervals: Codes) -> Floats:
-        """The rows at risk at 0 and after each slot, or NaN where subtraction would give a small count."""
+        """The number at risk at 0 and after each interval, or NaN where differencing gives a small count."""
         counts, at_risk = self.counts, self.at_risk
         kinds = np.array([counts[EVENTS], counts[COMPETING] + counts[CENSORED], counts[ENTERED]])
         safe = ~small(at_risk, self.least)
@@ -84,7 +84,7 @@ class Group:
         return np.where(np.r_[start, shown], at_risk[np.r_[0, intervals + 1]].round(), np.nan)
 
     def events(self, intervals: Codes) -> int | None:
-        """Its events, unless they would betray a few rows without one, or a few after the last point."""
+        """The number of events, or None if only a few rows have none, or a few follow the last point."""
         events = self.counts[EVENTS]
         rest = [self.counts[COMPETING:ENTERED].sum(), events[intervals.max(initial=-1) + 1 :].sum()]
         return None if has_small(np.array(rest), self.least) else round(events.sum())

@@ -32,7 +32,7 @@ def _compares_sites(expression: Expression) -> bool:
 
 
 def check_no_site_term(*parts: object) -> None:
-    """Sums over time that are split by the site would trace one site's patients."""
+    """Refuse sums by time interval that are split by site, which would reveal one site's event times."""
     if SITE in columns_in(*expressions_in(parts)):
         raise PolicyError(f"{ALONE} Take SITE out, or make it one of the strata.")
 
@@ -40,30 +40,30 @@ def check_no_site_term(*parts: object) -> None:
 class Gate:
     """The checks for the sites in one selection of rows, under one scope.
 
-    A private scope has no `policy` here. Rules on cells would make a refusal depend on the rows, and noise
-    does their job.
+    A private scope has no `policy` here: a refusal under `min_cell` would depend on the data, and noise
+    protects small cells instead.
     """
 
     def __init__(self, policy: Policy | None, scope: Scope, selection: Selection) -> None:
-        self._policy, self._scope, self._selection, self._sites = (
-            policy,
-            scope,
-            selection,
-            selection.table.sites,
-        )
+        self._policy = policy
+        self._scope = scope
+        self._selection = selection
+        self._sites = selection.table.sites
         if policy is not None:
             selection.judge = partial(limits_of, policy)
-            selection.limits, selection.alone = selection.judge(selection), len(self._reachable) == 1
+            selection.limits = selection.judge(selection)
+            selection.alone = len(self._reachable) == 1
 
     @cached_property
     def _reachable(self) -> set[str]:
-        """The sites that the condition may reach. One that has rows is among them, whatever its name says."""
+        """The sites that `where` does not rule out by name, and under a policy any here that has rows."""
         sites = reachable(self._scope, self._selection.table.site_column)
         return sites if self._policy is None else sites | {*compress(self._sites, self._selection.sizes)}
 
     def adding(self, query: Query[Any]) -> set[str]:
         """The sites that may add rows to an answer."""
-        row_filter, sites = query.row_filter, self._reachable - set(query.row_filter.without)
+        row_filter = query.row_filter
+        sites = self._reachable - set(row_filter.without)
         if isinstance(query, Update) and not query.client_sampling.is_full:
             names = sorted(sites)
             sites = set(compress(names, query.client_sampling.surely_reports(keys_of(names))))
@@ -101,7 +101,7 @@ class Gate:
                 f"Site {self._sites[codes[0]]!r} refuses a histogram of itself alone, under its rule "
                 "min_cell. Give a spline its knots, lower_bound and upper_bound. Boosting needs more sites."
             )
-        # A total of one site's rows is its own in every column. So is one that names no cells by site.
+        # Check the per-site cells' columns, or all columns if there are none or only one site adds rows.
         per_site = tuple((each.of, each.by) for each in cells if each.per_site)
         columns = columns_in(*expressions_in(per_site if per_site and not alone else query))
         copies = query.row_filter.fold.count if query.row_filter.fold and query.row_filter.parts else 1
@@ -127,15 +127,15 @@ class Gate:
             check_no_site_term(each.of)
 
     def check_answer(self, query: Query[Any], answer: Any) -> None:
-        """Whatever would leave unmasked must be declared, and a site's own figures need its leave."""
+        """Refuse an unmasked field that is undeclared, or figures of a site that may release none."""
         if self._policy is None and self._scope.privacy is None:
             return
         for name, part in unmasked(answer):
             if name not in query.releases.unmasked:
                 raise PolicyError(f"The answer holds {name!r}, which {tag_of(type(query))} does not declare.")
-            if isinstance(part, PerSite) and not {*part.sites} <= self._speaking:
+            if isinstance(part, PerSite) and not {*part.sites} <= self._releasing:
                 raise PolicyError(f"The answer holds {name!r} of a site that releases nothing about itself.")
 
     @cached_property
-    def _speaking(self) -> set[str]:
+    def _releasing(self) -> set[str]:
         return {*compress(self._sites, self._selection.limits.parameters > 0)}

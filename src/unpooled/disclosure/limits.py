@@ -15,7 +15,7 @@ from unpooled.formula.values import Codes, Floats, Labels, Mask
 
 
 def limits_of(policy: Policy, selection: Selection) -> Limits:
-    """What each site may release about itpolicy."""
+    """Apply the rules `min_cell`, `max_share` and `rows_per_parameter` to each site's rows."""
     row_filter, count = selection.row_filter, len(selection.sizes)
     groups, per_site = selection.site, 1
     if row_filter.arm is not None:
@@ -23,10 +23,8 @@ def limits_of(policy: Policy, selection: Selection) -> Limits:
         arms, per_site = (arm.codes, len(arm.levels)) if isinstance(arm, Labels) else (arm == 1, 2)
         groups = per_site * groups + arms
     if row_filter.parts is not None:
-        groups, per_site = (
-            groups * row_filter.parts.count + selection.folds(row_filter.parts),
-            per_site * row_filter.parts.count,
-        )
+        groups = groups * row_filter.parts.count + selection.folds(row_filter.parts)
+        per_site *= row_filter.parts.count
     codes: dict[Expression, Codes] = {}
     thin: dict[str, Mask] = defaultdict(lambda: np.zeros(count, bool))
     ruled: dict[str, Mask] = defaultdict(lambda: np.zeros(count, bool))
@@ -51,7 +49,7 @@ def limits_of(policy: Policy, selection: Selection) -> Limits:
             codes[cell] = found
         del values, found  # A streamed column makes way for the next.
     for crossing in (*((cell,) for cell in codes), *row_filter.crossings):
-        # An interaction that is thin because one of its columns is does not cost the others.
+        # If one of an interaction's columns already has a small cell, the others are not marked.
         names = columns_in(*crossing)
         newly = has_thin_cell(*crossing) & ~np.any([thin[name] for name in names], axis=0)
         for name in names:
@@ -75,7 +73,7 @@ def broken_rule(
 
 
 def _largest_shares(values: Floats, groups: Codes) -> Floats:
-    """The most of each group's sum of squares that would go if one row were left out."""
+    """The largest fraction of each group's centred sum of squares that deleting one row would remove."""
     if (absent := np.isnan(values)).any():
         values, groups = values[~absent], groups[~absent]
     sizes = np.maximum(np.bincount(groups), 1)
@@ -89,10 +87,13 @@ def _largest_shares(values: Floats, groups: Codes) -> Floats:
 
 
 def _discrete_codes(values: Floats, selection: Selection) -> NDArray[Any]:
-    """Codes for a number at the sites where it has two values, and elsewhere one. A gap has its own."""
-    site, (low, high) = selection.site, np.full((2, len(selection.sizes)), [[np.inf], [-np.inf]])
+    """A 0/1 code for a number at sites where it has at most two values, 0 elsewhere, and 2 if missing."""
+    site = selection.site
+    low, high = np.full((2, len(selection.sizes)), [[np.inf], [-np.inf]])
     np.fmin.at(low, site, values)
     np.fmax.at(high, site, values)
-    top, absent, between = values == high[site], np.isnan(values), np.zeros(len(low), bool)
+    top = values == high[site]
+    absent = np.isnan(values)
+    between = np.zeros(len(low), bool)
     np.logical_or.at(between, site, ~top & ~absent & (values != low[site]))
     return np.asarray((top & ~between[site]) + np.int8(2) * absent)

@@ -65,7 +65,7 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return self.columns
 
     def check_budget(self, charged: float, sites: Iterable[str]) -> None:
-        """`charged` is the squared mu of every private run so far, with the one that is asking."""
+        """Refuse if `charged`, the sum of mu^2 over all private runs with this one, exceeds the budget."""
         if self.epsilon is not None and charged > calibrate(self.epsilon, self.delta) ** 2 * (1 + 1e-9):
             raise PolicyError(
                 f"Site {listing(sites)} refuses, under its rule epsilon: this analysis would take it past "
@@ -88,7 +88,8 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def check_scope(self, scope: Scope, analyst: str | None, sites: Sequence[str]) -> None:
         self._check_privacy(scope, sites)
         self.check_round(scope.planned_rounds and scope.planned_rounds + _USUAL_ROUNDS, sites)
-        allowed, spared = self.offered(analyst), () if scope.privacy else scope.row_filter.may_lack(sites)
+        allowed = self.offered(analyst)
+        spared = () if scope.privacy else scope.row_filter.may_lack(sites)
         for name in scope.columns:
             if allowed is not None and name not in (SITE, *allowed, *spared):
                 near = "".join(f" Did you mean {each!r}?" for each in get_close_matches(name, allowed, n=1))

@@ -1,4 +1,4 @@
-"""Which counts a table may show, so that no subtraction recovers a small one.
+"""Cell suppression: which counts a table may show, so that no subtraction recovers a small one.
 
 What is shown follows from a coarser table, with some levels and some sites merged, that has no small cell.
 """
@@ -11,13 +11,16 @@ from unpooled.queries.setup import Counts
 
 
 def hidden_levels(counts: Floats, min_cell: int) -> Mask:
-    """Levels with a small cell in some arm, and enough others to cover for them. The last is "missing"."""
+    """The levels to suppress: those with a small cell in some arm, and complementary ones.
+
+    `counts` is arms by levels, and its last level is "missing".
+    """
     cells, totals = small(counts, min_cell), counts.sum(axis=0)
     hidden, exposed = np.asarray(cells.any(axis=0)), cells.any(axis=1)
-    # Shares rest on the count of missing values, so that is the last to go.
+    # Percentages depend on the count of missing values, so that is suppressed last.
     for level in (*np.argsort(totals[:-1], kind="stable"), -1):
         merged = counts[:, hidden].sum(axis=1)
-        # A reader may know that a level which covers is not small. Any small count must fit beside it.
+        # A reader may know that a complementary cell is not small, so the sum must allow any small count.
         short = np.where(exposed, merged < 2 * min_cell - 1, small(merged, min_cell))
         if not short.any() and hidden.sum() != 1:
             break
@@ -27,9 +30,9 @@ def hidden_levels(counts: Floats, min_cell: int) -> Mask:
 
 
 def totals_are_safe(hidden: Floats, min_cell: int) -> bool:
-    """Whether the hidden levels' totals over the arms leave each of their cells `min_cell` of room.
+    """Whether the suppressed levels' totals over the arms leave each cell a range of `min_cell` or more.
 
-    Between its margins r and c, a cell of a table of n has min(r, c, n - r, n - c) to move in.
+    The Fréchet bounds on a cell with margins r and c, in a table of n, are min(r, c, n - r, n - c) apart.
     """
     arms, levels = hidden.sum(axis=1), hidden.sum(axis=0)
     margins = np.r_[arms[arms > 0], levels]
@@ -37,9 +40,10 @@ def totals_are_safe(hidden: Floats, min_cell: int) -> bool:
 
 
 def shown_sites(total: Floats, own: Floats, holds: Mask, holders: int, min_cell: int) -> Mask:
-    """Which sites keep their line. The smallest join the rest until that is no one site and no small cell.
+    """Which sites keep their line. The smallest join the rest while that is one site or has a small cell.
 
-    `own` has each site's part of the `total`. Of all sites, `holders` have values, as do those in `holds`.
+    `own` has each site's part of the `total`. `holds` marks those with values, and `holders` counts such
+    sites among all.
     """
     shown, rest = np.ones(len(own), bool), total.ravel() - own.sum(axis=0)
     sizes = own.sum(axis=1)
@@ -54,17 +58,15 @@ def shown_sites(total: Floats, own: Floats, holds: Mask, holders: int, min_cell:
 
 
 def site_table(counts: Counts) -> tuple[list[str], Floats]:
-    """Rows used and left out, by site. Sites that withhold their counts share a line, which more may join."""
+    """Attrition by site. Sites that withhold their counts share a line, which more may have to join."""
     places = {site: place for place, site in enumerate(counts.used_by_site.sites)}
     sites, min_cell = counts.missing_by_site.sites, counts.min_cell
     table = np.hstack(
         [counts.used_by_site.values[[places[site] for site in sites]], counts.missing_by_site.values]
     )
-    total, used, missing = (
-        np.r_[counts.used, counts.missing],
-        slice(len(counts.used)),
-        slice(len(counts.used), None),
-    )
+    total = np.r_[counts.used, counts.missing]
+    used = slice(len(counts.used))
+    missing = slice(len(counts.used), None)
 
     def exposes_rest(own: list[int]) -> bool:
         rest = total - table[own].sum(axis=0)
@@ -73,7 +75,9 @@ def site_table(counts: Counts) -> tuple[list[str], Floats]:
         )
 
     own = sorted(sites_apart(np.argsort(-table[:, used].sum(axis=1), kind="stable").tolist(), exposes_rest))
-    names, table, rest = [sites[place] for place in own], table[own], total - table[own].sum(axis=0)
+    names = [sites[place] for place in own]
+    table = table[own]
+    rest = total - table.sum(axis=0)
     if has_small(rest[missing], min_cell):
         if has_small(rest[missing].sum(), min_cell):  # The total less the sites' counts would give it.
             table[:, missing] = np.nan

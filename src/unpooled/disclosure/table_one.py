@@ -15,13 +15,13 @@ from unpooled.queries.table_one import Tallies
 
 Figures: TypeAlias = dict[str, Any]
 OTHER_SITES = "other sites"
-# A count, a mean and a standard deviation give the counts of this many known values.
+# With this many distinct values or fewer, n, the mean and the SD determine each value's count.
 _FEW_VALUES = 3
 
 
 @dataclass(frozen=True)
 class VariableSums:
-    """One variable's sums, before anything is hidden. A number has its `first` histogram and its `last`."""
+    """One variable's sums before suppression, with a number's `first` and `last` histograms."""
 
     factor: Categorical | Numeric
     tallies: Tallies
@@ -37,7 +37,7 @@ def _count(value: float) -> int | None:
 def site_lines(
     tallies: Tallies, hidden: Any, listed: list[str] | None, min_cell: int
 ) -> tuple[list[str], Floats, Floats]:
-    """The names, counts and powers of the sites that keep their line, and then of the rest."""
+    """The names, counts and sums of x and x^2 of the sites that keep their line, and then of the rest."""
     names, total = tallies.counts_by_arm_and_level.sites, tallies.counts
     known = {name: place for place, name in enumerate(names)}
     places = [known[name] for name in (in_order(names) if listed is None else listed) if name in known]
@@ -98,13 +98,14 @@ def _moments(n: Floats, powers: Floats, centre: float) -> Floats:
 
 def number_figures(summed: VariableSums, rows: Floats, listed: list[str], min_cell: int) -> Figures:
     tallies, centre = summed.tallies, summed.centre
-    (n, missing), powers = tallies.counts.T, tallies.powers
+    n, missing = tallies.counts.T
+    powers = tallies.powers
     hidden = bool(small(tallies.counts, min_cell).any() or not tallies.counts.any())
     sites, cells, own_powers = site_lines(tallies, np.full(2, hidden), listed, min_cell)
     by_arm, own = _moments(n, powers, centre), cells.sum(axis=1)
     by_site = _moments(own[:, 0], own_powers, centre)
 
-    # With hidden counts, each choice below rests on bounds that are published, and so tells no more.
+    # With counts suppressed, each choice below uses only the bounds that are shown, so it reveals no more.
     below = (missing // min_cell + 1) * min_cell if hidden else np.full(len(n), np.nan)
     fewest = np.where(rows > 0, rows - below + 1, 0) * tallies.counts.any() if hidden else n
     if hidden:
@@ -115,19 +116,20 @@ def number_figures(summed: VariableSums, rows: Floats, listed: list[str], min_ce
     moments = np.vstack([_moments(n.sum(keepdims=True), powers.sum(axis=0, keepdims=True), centre), by_arm])
 
     too_few = hidden and bool((fewest[rows > 0] < min_cell).any())
-    few, telling = _few_values(summed, min_cell)
+    few, disclosive = _few_values(summed, min_cell)
     lone = bool(min_cell and ((tallies.holders == 1) & (tallies.withholders == 1)).any())
-    if too_few or lone or telling.any():
-        moments[0 if too_few or lone or telling[0] else 1 :] = by_site[:] = np.nan
+    if too_few or lone or disclosive.any():
+        moments[0 if too_few or lone or disclosive[0] else 1 :] = by_site[:] = np.nan
     if few:
         by_site[:] = np.nan
     if hidden:
         by_site[np.array(sites) == OTHER_SITES] = np.nan
-        # A mean in full is a fraction, whose denominator is the count.
+        # An unrounded mean is a fraction, whose denominator would reveal the count.
         digits = decimals(float(moments[0, 1]))
         moments, by_site = moments.round(digits), by_site.round(digits)
 
-    quartiles, fewest = np.full((len(moments), 3), np.nan), np.r_[fewest.sum(), fewest]
+    quartiles = np.full((len(moments), 3), np.nan)
+    fewest = np.r_[fewest.sum(), fewest]
     if summed.last is not None and not too_few:
         quartiles[: len(summed.last.counts)] = summed.last.quartiles(not hidden)
         quartiles[fewest[:, None] * [0.25, 0.5, 0.25] < min_cell] = np.nan
@@ -139,7 +141,8 @@ def number_figures(summed: VariableSums, rows: Floats, listed: list[str], min_ce
         names = ("mean", "sd", "q1", "median", "q3")
         return {name: _count(each) for name, each in counts.items()} | dict(zip(names, values, strict=False))
 
-    values, below = np.c_[moments, quartiles], np.where(rows > 0, below, 1 if hidden else np.nan)
+    values = np.c_[moments, quartiles]
+    below = np.where(rows > 0, below, 1 if hidden else np.nan)
     return {
         "kind": "number",
         "overall": column(rows.sum(), missing.sum(), (below - 1).sum() + 1, values[0]),
@@ -152,7 +155,7 @@ def number_figures(summed: VariableSums, rows: Floats, listed: list[str], min_ce
 
 
 def _few_values(summed: VariableSums, min_cell: int) -> tuple[bool, Any]:
-    """Whether a number has few values, and where its mean and spread would give a small count of one."""
+    """Whether a number has few distinct values, and where its mean and SD would reveal a small count."""
     if summed.first is None or not min_cell:
         return False, np.zeros(1, bool)
     few = np.count_nonzero(summed.first.counts, axis=1) <= _FEW_VALUES
@@ -160,5 +163,5 @@ def _few_values(summed: VariableSums, min_cell: int) -> tuple[bool, Any]:
 
 
 def decimals(sd: float | None) -> int:
-    """Those that give a standard deviation three digits."""
+    """The decimal places that give a standard deviation three significant digits."""
     return max(2 - math.floor(math.log10(sd)), 0) if sd and math.isfinite(sd) else 2

@@ -13,11 +13,11 @@ from unpooled.queries.setup import ColumnSums, Counts, LevelCounts
 
 
 class FewEvents(PolicyError, DataError):
-    """As a DataError, it costs a result only the subgroup or the further analysis that raised it."""
+    """Too few events or non-events. As a DataError, it drops only the subgroup or sensitivity analysis."""
 
 
 def few_events(sizes: Floats, risks: Floats, min_cell: int) -> Mask:
-    """An arm's risk times its size is a count, and so a contrast with its error gives that count too."""
+    """The arms with a small count of events or non-events, which an estimate and its error would reveal."""
     events = np.round(sizes * risks)
     return small(events, min_cell) | small(np.round(sizes) - events, min_cell)
 
@@ -55,7 +55,7 @@ def _every_level(design: Design) -> Design:
 
 
 def check_outcomes(row_filter: RowFilter, design: Design, outcome: Factor, min_cell: int) -> Analysis[None]:
-    """A model of a discrete outcome on discrete columns alone can be solved for each level's outcomes."""
+    """Refuse small level-by-outcome cells, which a model of discrete columns alone would reveal."""
     terms = tuple(dict.fromkeys([(), *_every_level(design).terms]))
     edges = np.cumsum([Design((term,)).width for term in terms])
     sums = yield from ask(ColumnSums(row_filter, Design((*terms, *((*term, outcome) for term in terms)))))
@@ -64,19 +64,19 @@ def check_outcomes(row_filter: RowFilter, design: Design, outcome: Factor, min_c
     counts = np.vstack([each, sizes - each.sum(axis=0)])
     if small(np.round([counts, counts[:, :1] - counts]), min_cell).any():
         raise FewEvents(
-            "The model would count too few patients with one value of the outcome, in all or in a "
-            "level, for "
-            f"the sites' rule min_cell: {min_cell} rows or none. Merge levels, or widen the outcome."
+            "The model would count too few patients with one value of the outcome, in all or in a level, "
+            f"for the sites' rule min_cell: {min_cell} rows or none. Merge levels, or widen the outcome."
         )
 
 
 def check_cells(row_filter: RowFilter, design: Design, min_cell: int) -> Analysis[None]:
-    """A coefficient that rests on a few rows would give their outcomes away."""
+    """Refuse a coefficient that rests on a few rows, or on one site that may not be described alone."""
     if not min_cell:
         return
     cells = _every_level(design)
     counts = yield from ask(LevelCounts(row_filter, cells))
-    names, (sites, withholding) = np.array(cells.names), counts[2:]
+    names = np.array(cells.names)
+    sites, withholding = counts[2:]
     if (alone := names[(sites == 1) & (withholding == 1)].tolist()) and sites.max() > 1:
         raise PolicyError(
             f"The coefficients of {listing(alone)} would describe one site, whose policy allows no output "
