@@ -29,6 +29,7 @@ class Ordinal(Equations, frozen=True):
         """The log-likelihood of a level whose lower and upper thresholds, less eta, are l and u.
 
         With F the logistic distribution function, the level's probability is
+
         F(u) - F(l) = F(u) (1 - F(l)) (1 - exp(l - u)),
 
         so its log has three parts: in u, in l, and in their distance, which is free of eta.

@@ -24,16 +24,16 @@ from unpooled.queries.survival.partial_likelihood import Centres, Hazard, Partia
 
 T = TypeVar("T")
 
-# A part of the rows has sums for every slot, so it must be far longer than the axis.
-_PART, _ROWS_A_SLOT = 4 * BLOCK, 8
-# Rows to turn or to multiply at a time, so that they stay in the processor's cache.
+# A part of the rows has sums for every interval, so it must be far longer than the time grid.
+_PART, _ROWS_AN_INTERVAL = 4 * BLOCK, 8
+# Rows to transpose or to multiply at a time, so that they stay in the processor's cache.
 _CACHED = 2048
 # The range of log risks that one running sum can hold. A step that spreads them over more bands is too long.
 _BAND, _MOST_BANDS = 20, 50
 
 
 class _ByRows(WithOnes, frozen=True):
-    """Ones and then a design, with each row's values side by side, as a sparse product needs them."""
+    """An intercept and then a design, in row-major order, as a sparse product needs."""
 
     def fill(self, rows: Source) -> Floats:
         assert isinstance(rows, Rows)
@@ -45,23 +45,27 @@ class _ByRows(WithOnes, frozen=True):
 
 
 class Layout:
-    """What stays the same from round to round: some rows' exposure, and the slots that each row adds to.
+    """What stays the same from round to round: some rows' person-time, and the risk sets they are in.
 
-    `adds` has a column for each row. It has a row for each boundary between slots, and then each `tied` slot.
+    `adds` is sparse, with a column for each row of data, and a row for each boundary between intervals and
+    then for each `tied` interval.
     """
 
     def __init__(self, rows: Rows, follow_up: FollowUp, person_time: PersonTime, tied: Codes) -> None:
         from scipy.sparse import csc_array
 
         self.rows, self.person_time = rows, person_time
-        events, self.weights = follow_up.events(rows), follow_up.row_weights(rows)
+        events = follow_up.events(rows)
+        self.weights = follow_up.row_weights(rows)
         self.mass = self.weights * events
         self.observed: dict[tuple[Design, bytes], Floats] = {}
         # A row in no risk set counts for nothing, even if its risk overflows.
         self.counted = (person_time.accrued(np.ones(person_time.size)) != 0) & (self.weights > 0)
-        self.tied, self.held = tied, self.held_by(self.counted)
+        self.tied = tied
+        self.held = self.held_by(self.counted)
         self.by_interval = person_time.leaving(self.mass)
-        terms, own = person_time.terms, np.zeros(person_time.size + 1, np.intp)
+        terms = person_time.terms
+        own = np.zeros(person_time.size + 1, np.intp)
         if len(tied):
             own[tied] = person_time.size + 1 + np.arange(len(tied))
             terms = [
@@ -78,12 +82,12 @@ class Layout:
         self.owners = np.repeat(np.arange(len(rows)), np.diff(self.adds.indptr))
 
     def held_by(self, rows: Mask) -> Mask:
-        """The slots in which any of some rows is at risk."""
+        """The intervals in which any of some rows is at risk."""
         return self.person_time.at_risk(rows.astype(float)) > 1e-12
 
 
 class _Band(NamedTuple):
-    """Rows whose log risks are near a `level`, with their risks in its unit, and the slots that they hold."""
+    """Rows whose eta is near `level`, with risks exp(eta - level), and the intervals they are at risk in."""
 
     rows: Codes | slice
     adds: Any
@@ -92,7 +96,7 @@ class _Band(NamedTuple):
 
 
 def _bands(layout: Layout, logs: Floats) -> list[_Band]:
-    """Running sums would lose ordinary risks beside a huge one, even in slots where it is not at risk."""
+    """Group rows by the size of eta, since a cumulative sum loses ordinary risks beside a huge one."""
     logs = np.where(layout.counted, logs, 0.0)
     levels = _BAND * np.rint(logs / _BAND)
     distinct = np.unique(levels[layout.counted]) if levels.any() else np.zeros(1)
@@ -110,23 +114,25 @@ def _bands(layout: Layout, logs: Floats) -> list[_Band]:
 
 
 class RiskSets:
-    """Some rows under a Cox model's coefficients. Rows that make whole risk sets need no `levels`."""
+    """Risk-set sums of some rows, at given coefficients. Whole risk sets work out their own `levels`."""
 
     def __init__(
         self, layout: Layout, design: Design, coefficients: Floats, levels: Floats | float | None = None
     ) -> None:
-        self._layout, self._exposure, self._mass = layout, layout.person_time, layout.mass
-        self._design, self._x = design, layout.rows.matrix(_ByRows(design))
+        self._layout = layout
+        self._person_time = layout.person_time
+        self._mass = layout.mass
+        self._design = design
+        self._x = layout.rows.matrix(_ByRows(design))
         self._bands = _bands(layout, self._x @ np.r_[0.0, coefficients])
         logs = [np.where(band.held, band.level, -np.inf) for band in self._bands]
         self.levels = np.nan_to_num(np.max(logs, axis=0), neginf=0) if levels is None else levels
         self._units = [np.exp(each - self.levels) for each in logs]
 
     def totals(self) -> tuple[Floats, Floats, Floats]:
-        """By slot: the events' weight, and risk times 1 and each column, for those exposed and for tied
-        events.
-        """
-        sums, size = reduce(np.add, map(self._totals, self._bands, self._units)), self._exposure.size
+        """By interval: weighted events, and (S0, S1) over the risk set and over the tied events."""
+        sums = reduce(np.add, map(self._totals, self._bands, self._units))
+        size = self._person_time.size
         return self._layout.by_interval, sums[:, :size], sums[:, size:]
 
     def _totals(self, band: _Band, units: Floats) -> Floats:
@@ -152,13 +158,13 @@ class RiskSets:
     def _observed(self, power: Floats) -> Floats:
         known, key = self._layout.observed, (self._design, power.tobytes())
         if key not in known:
-            known[key] = (self._mass * self._exposure.at_exit(power)) @ self._x
+            known[key] = (self._mass * self._person_time.at_exit(power)) @ self._x
         return known[key]
 
     def sums(self, hazard: Hazard, totals: tuple[Floats, Floats, Floats]) -> RiskSums:
         x, powers = self._x, hazard.powers
         observed = np.array([*map(self._observed, powers[:2])])
-        # Weights of one sign halve the work, so the trend is lifted above 0 here and lowered after.
+        # X'WX takes half the work if W >= 0, so the trend is shifted up by 1/2 here and back after.
         lift = np.eye(len(powers)) + np.diag([0.5, 0][: len(powers) - 1], -1)
         expected = [self._expected(hazard, hazard.rates, hazard.spared, power) for power in lift @ powers]
         roots, products = np.sqrt(np.maximum(expected, 0)), np.zeros((len(powers), x.shape[1], x.shape[1]))
@@ -169,8 +175,8 @@ class RiskSets:
         return RiskSums(*totals, observed[:, 1:], np.tensordot(np.linalg.inv(lift), products[:, 1:, 1:], 1))
 
     def scores(self, hazard: Hazard, centres: Centres) -> Floats:
-        """Each row's part in the score of each column, and then of each column times the trend."""
-        scores, person_time = [], self._exposure
+        """Each row's score residuals (Lin and Wei, 1989): for each column, then for it times the trend."""
+        scores, person_time = [], self._person_time
         for power in hazard.powers[:2]:
             residual = self._mass * person_time.at_exit(power)
             residual -= self._expected(hazard, hazard.rates, hazard.spared, power)
@@ -180,20 +186,20 @@ class RiskSets:
         return np.array(scores).T
 
     def with_baseline(self, hazard: Hazard, centres: Centres) -> Floats:
-        """Each row's martingale residual and `scores`, and then the roots of its part in the information.
+        """Each row's martingale residual and `scores`, and then r, where r r' approximates its information.
 
-        The baseline's level counts as an intercept, and a row is centred on the mean of its risk sets.
+        The baseline hazard's level counts as an intercept, and a row is centred on the mean of its risk sets.
         """
         power = hazard.powers[0]
         expected = self._expected(hazard, hazard.rates, hazard.spared, power)
         means = [self._expected(hazard, *each, power) for each in zip(*centres[1:], strict=True)]
         roots = (expected * self._x.T - [0 * expected, *means]) / np.sqrt(np.maximum(expected, 1e-300))
-        residual = self._mass * self._exposure.at_exit(power) - expected
+        residual = self._mass * self._person_time.at_exit(power) - expected
         return np.column_stack([residual, self.scores(hazard, centres), roots.T])
 
 
 def by_cluster(rows: Rows, cluster: Expression, with_baseline: Floats, inverse: Floats) -> Meat:
-    """`inverse` is that of the information, with the baseline's level first."""
+    """The cluster-robust meat. `inverse` is that of the information, with the baseline's level first."""
 
     def leave_out(totals: Floats, roots: Floats, codes: Codes) -> tuple[Floats, Floats]:
         return coefficients_left_out(
@@ -212,7 +218,7 @@ class _OverRiskSets(OnGrid[Answer], frozen=True):
 
     def in_parts(self, rows: Rows, kernel: Callable[[RiskSets], T]) -> Iterable[T]:
         """A function of each part of the rows, on threads. The parts are laid out once for all rounds."""
-        size, tied = max(_PART, _ROWS_A_SLOT * len(self.grid)), self.hazard.tied
+        size, tied = max(_PART, _ROWS_AN_INTERVAL * len(self.grid)), self.hazard.tied
         levels = 0.0 if self.hazard.levels is None else self.hazard.levels
         grid = (
             each.tobytes() if isinstance(each, np.ndarray) else each for each in (*astuple(self.grid), tied)
@@ -274,7 +280,7 @@ class SiteCoxSums(Sums, frozen=True):
 
 
 class SiteCox(Query[SiteCoxSums], frozen=True):
-    """The likelihood when no stratum spans two sites. The `last` evaluation adds the trend."""
+    """The partial likelihood when no stratum spans two sites. The `last` evaluation adds the trend."""
 
     releases: ClassVar[Releases] = Releases("sums that fit a Cox model within each site, which hold no times")
     tentative: ClassVar[bool] = True

@@ -1,4 +1,4 @@
-"""Sums about rows with a covariate far from the rest, whose place in time a grid may blur too much."""
+"""Checks that a Cox fit on a time grid does not depend on the exact times of covariate outliers."""
 
 import numpy as np
 
@@ -10,20 +10,20 @@ from unpooled.numerics.far_values import pulled_in
 from unpooled.queries.survival.follow_up import FollowUp, TimeGrid
 
 DEVIATIONS = 6
-# What far rows may do to a fit on a grid: the shift in standard errors that their blurred times might bring,
-# and their share of the information that lies in intervals which they are only partly in.
+# Limits on outliers: the shift in the estimates, in standard errors, that coarsening their times might cause,
+# and their share of the information from intervals in which they are at risk only part of the time.
 _MOST_SHIFT, _MOST_SHARE = 0.2, 0.75
 
 
 class ColumnScale(Record, frozen=True, tag="Spread"):
-    """A column, with its pooled mean and deviation if they are known."""
+    """A column, with its pooled mean and standard deviation if they are known."""
 
     expression: Expression
     mean: float = 0.0
     sd: float = 0.0
 
     def far(self, rows: Rows) -> Mask:
-        """Several far values inflate the deviation, so each site also looks for a gap among its own."""
+        """The outliers. Several inflate the SD, so each site also looks for a gap in its own values."""
         values = rows.numbers(self.expression)
         pulled, coded = pulled_in(
             values, (np.flatnonzero(rows.site == each) for each in np.unique(rows.site))
@@ -33,7 +33,7 @@ class ColumnScale(Record, frozen=True, tag="Spread"):
 
 
 class FarColumns(Record, frozen=True, tag="FarSurvey"):
-    """For each column, 0 if no value is far. Then for each slot of a grid, 0 if no row outlasts it."""
+    """For each column, 0 if it has no outlier. Then for each interval, 0 if no row is at risk at its end."""
 
     columns: tuple[ColumnScale, ...]
 
@@ -47,12 +47,12 @@ class FarColumns(Record, frozen=True, tag="FarSurvey"):
 
 
 class GridDoubts(Record, frozen=True):
-    """For each column, how much a Cox model rests on where in their slots its far rows come and go.
+    """For each column, how sensitive a Cox fit is to its outliers' entry and exit times within intervals.
 
-    A total of 1 is too much, and no site adds more, since that would count its far rows. Each slot has a
+    A total of 1 is too much, and no site adds more, since that would count its outliers. Each interval has a
     log baseline hazard and a count of events, and is `emptied` if no row outlasts it. The `means` are over
-    all risk sets, since a far row may rule its own. `inverse` is that of the information, and `unit` is the
-    mean weight.
+    all risk sets, since an outlier may dominate its own. `inverse` is that of the information, and `unit` is
+    the mean weight.
     """
 
     columns: tuple[ColumnScale, ...]
@@ -68,11 +68,9 @@ class GridDoubts(Record, frozen=True):
         if not len(places := np.flatnonzero(far.any(axis=0))):
             return np.zeros(len(far))
         rows = rows.subset(places)
-        person_time, x, weights = (
-            model.person_time(rows, grid),
-            rows.matrix(design),
-            model.row_weights(rows),
-        )
+        person_time = model.person_time(rows, grid)
+        x = rows.matrix(design)
+        weights = model.row_weights(rows)
         ends = [(person_time.interval, model.events(rows))]
         if model.entry is not None:
             (interval, _), (_, share) = person_time.terms[2:]

@@ -1,4 +1,4 @@
-"""Follow-up laid on an axis of time, which every query about times to an event starts from."""
+"""Follow-up laid on a time grid, which every survival query starts from."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
@@ -14,7 +14,7 @@ from unpooled.formula.matrices import Design
 from unpooled.formula.values import Codes, Floats, Mask, as_labels
 
 MAX_INTERVALS = 200
-# A slot this narrow, as a share of its end, is there to hold one time that many events share.
+# An interval this narrow, as a share of its end, is there to hold one time that many events share.
 INSTANT = 1e-7
 # Times that differ by no more than this share, or this amount, differ only by rounding.
 _RELATIVE, _ABSOLUTE = 1e-9, 1e-12
@@ -28,14 +28,15 @@ def _search(ends: Floats, times: Floats, side: _Side) -> Codes:
     """`searchsorted`, which looks up each whole number once if many rows share a few."""
     if (top := times.max(initial=0)) < len(times) and ((whole := times.astype(np.intp)) == times).all():
         return np.searchsorted(ends, np.arange(top + 1), side)[whole]
-    # In order, each search starts where the last one ended, and finds its part of a long axis in the cache.
-    order, places = np.argsort(times) if len(ends) > _LONG else slice(None), np.empty(len(times), np.intp)
+    # In order, each search starts where the last one ended, and finds its part of a long grid in the cache.
+    order = np.argsort(times) if len(ends) > _LONG else slice(None)
+    places = np.empty(len(times), np.intp)
     places[order] = np.searchsorted(ends, times[order], side)
     return places
 
 
 def earliest(times: Floats) -> Floats:
-    """The earliest that ties with each time. As in R's aeqSurv, 0.3 and 50.4 - 50.1 are the same time."""
+    """The earliest time that ties with each. As in R's aeqSurv, 0.3 and 50.4 - 50.1 are the same time."""
     return times * (1 - _RELATIVE) - _ABSOLUTE
 
 
@@ -45,14 +46,14 @@ def slack(unit: float) -> float:
 
 
 class TimeGrid(Record, frozen=True, tag="Axis"):
-    """Slots of time, by stratum and then by their `ends`.
+    """Intervals of time, sorted by stratum and then by their `ends`.
 
-    An `exact` slot is an instant at which events happen. Any other runs from the end before it, or from 0.
-    If events happen only at multiples of a `unit`, time is counted in whole units. With `efron`, an event in
-    a slot of several then comes halfway through its last one, which mirrors that rule.
+    On an `exact` grid, each is a single event time. Otherwise it runs from the previous end, or from 0. If
+    events happen only at multiples of a `unit`, time is counted in ticks of that unit. With `efron`, an event
+    in an interval of several ticks comes halfway through its tick, to mimic Efron's method for ties.
 
-    A `clock` has a row of times in ticks, and a row of the pooled cumulative hazard by each. Time at risk
-    within a slot is then measured in that hazard, so time in which no event happens counts for nothing.
+    A `clock` has a row of times in ticks, and a row of the pooled cumulative hazard at each. Person-time
+    within an interval is then measured on that scale, so time without events counts for almost nothing.
     """
 
     ends: Floats
@@ -69,7 +70,7 @@ class TimeGrid(Record, frozen=True, tag="Axis"):
     def of_events(
         cls, times: Floats, strata: Codes, sizes: Floats | None = None
     ) -> tuple["TimeGrid", Floats]:
-        """A slot for each distinct time in each stratum, and how many events share it."""
+        """An exact grid of each stratum's distinct event times, and the number of events at each."""
         ends = np.unique(times)
         ends = ends[earliest(ends) > np.r_[-np.inf, ends[:-1]]]
         intervals = strata * len(ends) + _search(ends, times, "right") - 1
@@ -79,7 +80,7 @@ class TimeGrid(Record, frozen=True, tag="Axis"):
         return cls(ends[keys % max(len(ends), 1)], keys // max(len(ends), 1), True), counts.astype(float)
 
     def through(self, time: float) -> "TimeGrid":
-        """An exact axis of one stratum, with a slot at this time in place of any that ties with it."""
+        """An exact grid of one stratum, with this time in place of any that ties with it."""
         apart = earliest(np.maximum(self.ends, time)) > np.minimum(self.ends, time)
         ends = np.union1d(self.ends[apart], time)
         return TimeGrid(ends, np.zeros(len(ends), np.intp), True)
@@ -96,13 +97,13 @@ class TimeGrid(Record, frozen=True, tag="Axis"):
 
     @property
     def spans(self) -> tuple[Floats, Floats]:
-        """Each slot's start and end, in ticks. One that ends at tick 0 has a unit for the events there."""
+        """Each interval's start and end, in ticks. One that ends at 0 is one tick long, for events at 0."""
         starts, ends = self.ticks(self.starts), self.ticks(self.ends)
         return np.minimum(starts, ends - ((ends == 0) | bool(self.unit))), ends
 
     @property
     def occasions(self) -> Floats:
-        """At how many times in each slot an event can happen."""
+        """The number of possible event times in each interval, which is infinite in continuous time."""
         starts, ends = self.spans
         if self.exact:
             return np.ones(len(self))
@@ -113,7 +114,7 @@ class TimeGrid(Record, frozen=True, tag="Axis"):
         )
 
     def shares(self, times: Floats, place: Codes, events: Floats | float) -> Floats:
-        """How much of its slot on a grid lies before each time in ticks."""
+        """The fraction of its interval that lies before each time in ticks."""
         starts, ends = self.spans
         times = times - self.efron * events / 2 * (1 if self.unit else INSTANT / 2 * times)
         if self.clock is not None:
@@ -124,18 +125,18 @@ class TimeGrid(Record, frozen=True, tag="Axis"):
         return np.where(np.r_[self.occasions == 1, False][place], 1.0, shares)
 
     def tick_at(self, interval: int, share: float) -> float:
-        """The tick by which a share of a slot on a grid has passed."""
+        """The tick by which a fraction of an interval has passed."""
         span = [each[interval] for each in self.spans]
         ticks, readings = (span, span) if self.clock is None else self.clock
         reading = np.interp(share, [0, 1], np.interp(span, ticks, readings))
         return float(np.interp(reading, readings, ticks))
 
     def passed(self, times: Floats, strata: Codes) -> Codes:
-        """How many slots lie behind each time in ticks, counting those of earlier strata."""
+        """How many intervals lie behind each time in ticks, counting those of earlier strata."""
         side: _Side = "right" if self.exact else "left"
         ends = self.ticks(self.ends)
         if not self.unit:
-            # A time that ties with an exact slot has reached it, and one that ties with a cut lies before it.
+            # A time that ties with an event time has reached it, and one that ties with a cut lies before it.
             ends = earliest(ends) if self.exact else 2 * ends - earliest(ends)
         if not (self.strata.any() or strata.any()):
             return _search(ends, times, side)
@@ -146,10 +147,10 @@ class TimeGrid(Record, frozen=True, tag="Axis"):
 
 @dataclass(frozen=True)
 class PersonTime:
-    """The share of each slot for which each row is at risk, as a linear map.
+    """The fraction of each interval for which each row is at risk, as a linear map.
 
-    Each of the `terms` is a boundary between slots and a multiple of all the slots before it. `interval` is
-    where a row leaves, or `size` if that is off the axis.
+    Each of the `terms` is a boundary and a multiplier for all the intervals before it. `interval` is where a
+    row leaves, or `size` if that is off the grid.
     """
 
     size: int
@@ -157,14 +158,14 @@ class PersonTime:
     interval: Codes
 
     def at_risk(self, values: Floats) -> Floats:
-        """For each slot, the sum over rows of exposure times value."""
+        """For each interval, the sum over rows of person-time times value."""
         total = np.zeros(self.size + 1)
         for place, share in self.terms:
             total += np.bincount(place, values * share, self.size + 1)
         return np.cumsum(total[:0:-1])[::-1]
 
     def accrued(self, rates: Floats, stops: Codes | None = None) -> Floats:
-        """For each row, the sum of exposure times rate over all slots, or up to each of the `stops`."""
+        """For each row, the sum of person-time times rate over all intervals, or through each of `stops`."""
         running = np.insert(rates, 0, 0.0, axis=-1).cumsum(axis=-1)
         if stops is None:
             return np.asarray(sum(running.take(place, axis=-1) * share for place, share in self.terms))
@@ -173,7 +174,7 @@ class PersonTime:
         )
 
     def leaving(self, values: Floats | Mask) -> Floats:
-        """For each slot, the sum of the values of the rows that leave in it."""
+        """For each interval, the sum of the values of the rows that leave in it."""
         return np.asarray(np.bincount(self.interval, values, self.size + 1)[:-1], float)
 
     def at_exit(self, values: Floats) -> Floats:
@@ -184,8 +185,8 @@ def factors_of(design: Design) -> list[Categorical]:
     return [factor for term in design.terms for factor in term if isinstance(factor, Categorical)]
 
 
-def cross_fitted(rows: Rows, design: Design) -> Codes:
-    """Each row's place among the combinations of some categories' agreed levels."""
+def combination_codes(rows: Rows, design: Design) -> Codes:
+    """Each row's index among the combinations of some categories' agreed levels."""
     codes = np.zeros(len(rows), np.intp)
     for factor in factors_of(design):
         codes = codes * len(factor.levels) + rows.codes(factor).astype(np.intp)
@@ -210,9 +211,10 @@ class FollowUp(Record, frozen=True):
     def person_time(
         self, rows: Rows, grid: TimeGrid, strata: Codes | None = None, rounded_up: Mask | None = None
     ) -> PersonTime:
-        """Rows that are `rounded_up` stay to the end of the slot in which they leave, as in a life table."""
-        strata = cross_fitted(rows, self.strata) if strata is None else strata
-        size, bounds = len(grid), np.searchsorted(grid.strata, np.arange(strata.max(initial=0) + 2))
+        """`rounded_up` rows stay at risk to the end of the interval in which they leave, as in a life table."""
+        strata = combination_codes(rows, self.strata) if strata is None else strata
+        size = len(grid)
+        bounds = np.searchsorted(grid.strata, np.arange(strata.max(initial=0) + 2))
         first, last = bounds[strata], bounds[strata + 1]
 
         def reach(times: Floats, events: Floats | float = 0.0, up: Mask | None = None) -> PersonTime:
@@ -240,7 +242,7 @@ class FollowUp(Record, frozen=True):
         return found
 
     def within_sites(self, rows: Rows) -> tuple[TimeGrid, Floats, PersonTime]:
-        """An exact axis whose strata lie inside sites, with its counts of events. None of it leaves."""
+        """An exact grid stratified by site too, with event counts and person-time. None of it leaves."""
         strata = rows.site
         for factor in factors_of(self.strata):
             labels = as_labels(rows.values(factor.expression))
@@ -251,7 +253,7 @@ class FollowUp(Record, frozen=True):
 
 
 class OnGrid(Query[Answer], frozen=True):
-    """A query whose answer runs along an axis that the sites share."""
+    """A query whose answer runs along a time grid that the sites share."""
 
     tentative: ClassVar[bool] = True
     follow_up: FollowUp
@@ -264,5 +266,5 @@ class OnGrid(Query[Answer], frozen=True):
 
     @property
     def designs(self) -> list[Design]:
-        """Those by whose columns the answer is split, slot by slot."""
+        """The designs by whose columns the answer is split in each interval."""
         return [self.follow_up.strata]

@@ -1,4 +1,4 @@
-"""Queries for times to an event."""
+"""The queries that each kind of survival analysis may use."""
 
 from typing import Any
 
@@ -14,13 +14,13 @@ from unpooled.queries.survival.weighted_times import (
     WeightedTimes,
 )
 
-_AXES = (EventUnits, EventTimes, EventSpread, TimeCounts)
-CURVES = (Describe, CountRows, LevelCounts, *_AXES)
+_TIME_GRID = (EventUnits, EventTimes, EventSpread, TimeCounts)
+CURVES = (Describe, CountRows, LevelCounts, *_TIME_GRID)
 RANKS_BY_SITE = (Describe, CountRows, LevelCounts, SiteRanks)
 COX_BY_SITE = (Describe, Powers, Histogram, CountRows, LevelCounts, SiteCox)
-COX = (*COX_BY_SITE, *_AXES, CoxSums, CoxScores)
+COX = (*COX_BY_SITE, *_TIME_GRID, CoxSums, CoxScores)
 WEIGHTED = (
-    *_AXES,
+    *_TIME_GRID,
     CoxSums,
     WeightedTimes,
     WeightedJacobian,

@@ -18,7 +18,7 @@ from unpooled.queries.survival.follow_up import (
     OnGrid,
     PersonTime,
     TimeGrid,
-    cross_fitted,
+    combination_codes,
     earliest,
     factors_of,
     slack,
@@ -50,7 +50,8 @@ class EventTimes(Query[PerSite], frozen=True):
         events = model.events(rows) | _competing(rows, self.competing)
         count = group_count(model.strata)
         grid, sizes = TimeGrid.of_events(
-            rows.numbers(model.time)[events], (rows.site * count + cross_fitted(rows, model.strata))[events]
+            rows.numbers(model.time)[events],
+            (rows.site * count + combination_codes(rows, model.strata))[events],
         )
         sites, strata = np.divmod(grid.strata, count)
         return PerSite(
@@ -59,7 +60,7 @@ class EventTimes(Query[PerSite], frozen=True):
 
 
 class EventUnits(Query[Floats], frozen=True):
-    """For each of the `UNITS`, 0 if every event's time is near a multiple of it, and 0 if it is one."""
+    """For each of the `UNITS`, two flags: some event time is not near a multiple, and not exactly one."""
 
     releases: ClassVar[Releases] = Releases("whether times are whole days, months or the like")
     follow_up: FollowUp
@@ -90,10 +91,10 @@ def group_count(groups: Design) -> int:
 
 
 class LifeTable(Sums, frozen=True):
-    """For each group and slot: the rows of each kind, and the exposure.
+    """For each group and interval: the rows of each kind, and the person-time.
 
-    The kinds are events, competing events, censorings and late entries. `counts` ends with one more slot,
-    for all that lies off the axis. `closing` counts the rows that leave just as a slot ends.
+    The kinds are events, competing events, censorings and late entries. `counts` ends with one more interval,
+    for all that lies off the grid. `closing` counts the rows that leave just as an interval ends.
     """
 
     counts: Floats
@@ -118,7 +119,9 @@ class LifeTable(Sums, frozen=True):
             return np.asarray(cells.reshape(count + 1, -1)[:count], float)
 
         # Only events keep to the unit, so other rows are counted at their own times.
-        plain, interval, late = replace(grid, unit=0.0), person_time.interval, np.zeros(len(rows), bool)
+        plain = replace(grid, unit=0.0)
+        interval = person_time.interval
+        late = np.zeros(len(rows), bool)
         if grid.unit:
             interval = np.where(kind == CENSORED, model.person_time(rows, plain).interval, interval)
         entered = interval
@@ -133,7 +136,7 @@ class LifeTable(Sums, frozen=True):
 
 
 class TimeCounts(OnGrid[LifeTable], frozen=True):
-    """If it is `actuarial`, a row with an event is exposed to the end of its slot."""
+    """A life table. If it is `actuarial`, a row with an event is at risk to the end of its interval."""
 
     releases: ClassVar[Releases] = Releases(
         "counts of events and censorings, and time at risk, in intervals of time"
@@ -147,7 +150,7 @@ class TimeCounts(OnGrid[LifeTable], frozen=True):
         return [self.follow_up.strata, self.groups]
 
     def answer(self, rows: Rows) -> LifeTable:
-        model, group = self.follow_up, cross_fitted(rows, self.groups)
+        model, group = self.follow_up, combination_codes(rows, self.groups)
         kind = np.select(
             [model.events(rows), _competing(rows, self.competing)], [EVENTS, COMPETING], CENSORED
         )
@@ -156,7 +159,7 @@ class TimeCounts(OnGrid[LifeTable], frozen=True):
 
 
 class EventSpread(OnGrid[Floats], frozen=True):
-    """In each slot, sums of how far through it the events come, and of the squares."""
+    """For each interval, the sums of f and f^2 over its events, where f is the fraction of it elapsed."""
 
     releases: ClassVar[Releases] = Releases(
         "sums that tell whether the events in an interval of time are all tied"
@@ -175,12 +178,12 @@ def _by_group(person_time: PersonTime, group: Codes, count: int) -> Floats:
 
 
 def tie_factors(events: Floats, at_risk: Floats, occasions: Floats | float = 1.0) -> Floats:
-    """The variance of events over the multinomial one: (n - d) / (n - 1) on one occasion, and 1 on many."""
+    """The log-rank variance's correction for ties: (n - d) / (n - 1) at one time, 1 in continuous time."""
     return np.clip((at_risk - events / occasions) / np.maximum(at_risk - 1 / occasions, 1e-9), 0, 1)
 
 
 class RankSums(Sums, frozen=True):
-    """Each group's observed and expected events, and the covariance of their difference."""
+    """Log-rank sums: each group's observed and expected events, and the covariance of their difference."""
 
     observed: Floats
     expected: Floats
@@ -188,20 +191,20 @@ class RankSums(Sums, frozen=True):
 
     @classmethod
     def of(cls, events: Floats, person_time: Floats, factors: Floats | float = math.nan) -> "RankSums":
-        """Events are multinomial in time at risk, with their variance times the `factors` for ties.
+        """Events are multinomial in person-time, with their variance times the `factors` for ties.
 
-        A slot whose factor is NaN is one occasion, on which events are hypergeometric.
+        An interval whose factor is NaN is a single event time, with the hypergeometric variance.
         """
         total, at_risk = events.sum(axis=0), person_time.sum(axis=0)
         shares = person_time / np.where(at_risk > 0, at_risk, 1)
-        spread = total * np.where(np.isnan(factors), tie_factors(total, at_risk), factors)
+        variance = total * np.where(np.isnan(factors), tie_factors(total, at_risk), factors)
         return cls(
-            events.sum(axis=1), shares @ total, np.diag(shares @ spread) - (shares * spread) @ shares.T
+            events.sum(axis=1), shares @ total, np.diag(shares @ variance) - (shares * variance) @ shares.T
         )
 
 
 class SiteRanks(Query[RankSums], frozen=True):
-    """The log-rank sums, with each site's rows compared among themselves."""
+    """The sums of a log-rank test stratified by site."""
 
     releases: ClassVar[Releases] = Releases(
         "observed and expected events in each group, over all of follow-up"
@@ -218,6 +221,8 @@ class SiteRanks(Query[RankSums], frozen=True):
 
     def answer(self, rows: Rows) -> RankSums:
         _, _, person_time = self.follow_up.within_sites(rows)
-        group, events, count = cross_fitted(rows, self.groups), self.follow_up.events(rows), self.parameters
+        group = combination_codes(rows, self.groups)
+        events = self.follow_up.events(rows)
+        count = self.parameters
         observed = np.array([person_time.leaving(events & (group == each)) for each in range(count)])
         return RankSums.of(observed, _by_group(person_time, group, count))

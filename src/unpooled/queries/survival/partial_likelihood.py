@@ -1,11 +1,13 @@
 """Cox's partial likelihood, from sums over risk sets. A site and the coordinator share this arithmetic.
 
-The likelihood is a product of steps: one for each slot or, under Efron's rule, each tied event. The first
-term of its information weights each row by its accrued hazard, so no slot needs a matrix of its own. That
-hazard must be given beforehand. A forecast will do: it changes the information, and never the score.
+A row's risk is exp(eta), and S0 and S1 are a risk set's weighted sums of risk and of risk times x. The
+likelihood has a factor, or step, for each interval or, with Efron's method, each tied event. The
+information's first term weights each row's x x' by its cumulative hazard, so no interval needs a matrix of
+its own. That hazard must be given beforehand. A forecast will do: it changes the information, never the
+score.
 
-Only the ratios of risks within a slot matter. So a slot whose risks would overflow or vanish has a `level`,
-which is the log of the unit that they are counted in.
+Only ratios of risks within an interval matter. So where they would overflow or underflow, an interval has a
+`level`, and its risks are exp(eta - level).
 """
 
 from itertools import accumulate
@@ -25,12 +27,12 @@ _CONSTANT = 1e-10
 _SWAMPED = 1e-4
 # The information holds squares of risks, which overflow unseen once their logs pass this.
 _MOST_LOG_RISK = 340
-# A slot has a level once the log of its total risk passes this.
+# An interval has a level once the log of its total risk passes this.
 _LEVEL = 20
 
 
 class Hazard(Record, frozen=True):
-    """Each slot's baseline hazard, and in the `tied` slots the part that the events themselves are `spared`.
+    """Each interval's baseline hazard, and the part that `tied` events are `spared` by Efron's method.
 
     A `trend` is a function of time, for the test of proportional hazards.
     """
@@ -46,17 +48,17 @@ class Hazard(Record, frozen=True):
         return np.ones((1, len(self.rates))) if self.trend is None else self.trend ** np.arange(3)[:, None]
 
     def in_slots(self, values: Floats) -> Floats:
-        """Values of the tied slots, with zeros for the rest."""
-        spread = np.zeros(len(self.rates))
-        spread[self.tied] = values
-        return spread
+        """Values of the tied intervals, with zeros for the rest."""
+        padded = np.zeros(len(self.rates))
+        padded[self.tied] = values
+        return padded
 
 
 class RiskSums(Sums, frozen=True):
-    """By slot: the events' weight, and sums of risk times 1 and each column, over those at risk and the tied.
+    """By interval: the weighted `events`, and (S0, S1) over those `at_risk` and over the `tied` events.
 
-    For each power of the trend: the events' columns, up to the first power, and their expected products.
-    Sites leave out the `levels`, which whoever asked for the sums knows. `far` is about far values, if asked.
+    For each power of the trend, `observed` sums the events' x (up to the first power), and `products` the
+    expected x x'. Sites leave out the `levels`, which the caller knows. `far` holds any checks on outliers.
     """
 
     events: Floats
@@ -69,9 +71,9 @@ class RiskSums(Sums, frozen=True):
 
 
 class Partial(Sums, frozen=True):
-    """The loss, and for each power of the trend its score and information.
+    """Minus the log partial likelihood, and for each power of the trend its score and information.
 
-    `totals` and `squares` are each column's expected sum over the events, and its uncentred square's.
+    `totals` and `squares` are the expected sums of each column and of its square over the events.
     """
 
     loss: float
@@ -95,7 +97,7 @@ class Partial(Sums, frozen=True):
 
 
 class Centres(NamedTuple):
-    """What a row's columns are compared with: at its event, while at risk, and where it is spared."""
+    """The risk-set means that score residuals subtract: at an event, while at risk, and for ties."""
 
     at_event: Floats
     at_risk: Floats
@@ -103,11 +105,13 @@ class Centres(NamedTuple):
 
 
 class Steps:
-    """The steps of the likelihood. Each lies in a slot, a `share` of whose tied events have gone before."""
+    """The factors of the partial likelihood. Efron's method removes a `share` of the tied risk from each."""
 
     def __init__(self, grid: TimeGrid, counts: Floats, efron: bool) -> None:
         repeats = np.where(efron & (grid.occasions == 1), np.maximum(counts, 1), 1).astype(np.intp)
-        self._axis, self._counts, self._repeats = grid, counts, repeats
+        self._grid = grid
+        self._counts = counts
+        self._repeats = repeats
         self._firsts = np.cumsum(repeats) - repeats
         self.tied = np.flatnonzero(repeats > 1)
         self._part = self._by_step(1 / repeats)
@@ -116,13 +120,13 @@ class Steps:
     @property
     def guess(self) -> Floats:
         """Jumps that weight every stratum by its size, which is all that a first Newton step needs."""
-        strata = self._axis.strata
+        strata = self._grid.strata
         return self._by_step(1 / np.bincount(strata, self._repeats)[strata])
 
     @property
     def trend(self) -> Floats:
-        """Each slot's middle rank among its stratum's events, from -1/2 to 1/2."""
-        strata = self._axis.strata
+        """Each interval's mid-rank among its stratum's events, scaled to run from -1/2 to 1/2."""
+        strata = self._grid.strata
         totals = np.bincount(strata, self._counts)
         ranks = np.cumsum(self._counts) - self._counts / 2 - (np.cumsum(totals) - totals)[strata]
         return np.asarray(ranks / np.maximum(totals, 1)[strata] - 0.5)
@@ -133,7 +137,7 @@ class Steps:
     def _logs(self, levels: Floats | None) -> Floats | float:
         return 0.0 if levels is None else self._by_step(levels)
 
-    def _by_slot(self, values: Floats) -> Floats:
+    def _by_interval(self, values: Floats) -> Floats:
         return np.add.reduceat(values, self._firsts) if len(self.tied) else values
 
     def _remaining(self, at_risk: Floats, tied: Floats) -> Floats:
@@ -142,16 +146,16 @@ class Steps:
         return self._by_step(at_risk) - self.share * self._by_step(gone)
 
     def _risks(self, events: Floats, at_risk: Floats, tied: Floats) -> tuple[Floats, Floats]:
-        """Each step's weight of events, and its total risk."""
+        """Each step's weighted events and its denominator S0."""
         mass, risk = self._by_step(events / self._repeats), self._remaining(at_risk, tied)
         return mass, np.where((mass > 0) | (risk > 0), risk, 1.0)
 
     def jumps(self, events: Floats, at_risk: Floats, tied: Floats) -> Floats:
-        """The baseline hazard of each step."""
+        """Each step's increment in the baseline cumulative hazard (Breslow's or Efron's estimator)."""
         return np.asarray(np.divide(*self._risks(events, at_risk, tied)))
 
     def levels(self, sums: RiskSums, change: Floats) -> Floats | None:
-        """Those that suit a change in the coefficients, if any slot needs one."""
+        """The `levels` to use after a change in the coefficients, or None if no interval needs one."""
         risk = np.where(sums.at_risk[0] > 0, sums.at_risk[0], 1.0)
         logs = np.log(risk) + change @ sums.at_risk[1:] / risk + (0 if sums.levels is None else sums.levels)
         far = np.abs(logs) > _LEVEL
@@ -165,8 +169,8 @@ class Steps:
         return np.asarray(mass / risk * np.exp(-np.clip(drift, -100, 100)))
 
     def hazard(self, jumps: Floats, trend: bool = False, levels: Floats | None = None) -> Hazard:
-        spared = self._by_slot(jumps * self.share)[self.tied]
-        return Hazard(self._by_slot(jumps), self.tied, spared, self.trend if trend else None, levels)
+        spared = self._by_interval(jumps * self.share)[self.tied]
+        return Hazard(self._by_interval(jumps), self.tied, spared, self.trend if trend else None, levels)
 
     def likelihood(self, sums: RiskSums, coefficients: Floats, jumps: Floats, hazard: Hazard) -> Partial:
         """`jumps` and their `hazard` are those under which the sums were taken."""
@@ -175,14 +179,14 @@ class Steps:
         at_risk, tied = sums.at_risk[1:], sums.tied[1:]
         expected = (powers * actual.rates) @ at_risk.T - (powers[:, self.tied] * actual.spared) @ tied.T
         both, mixed, gone = map(
-            self._by_slot, accumulate([jumps / risk, self.share, self.share], np.multiply)
+            self._by_interval, accumulate([jumps / risk, self.share, self.share], np.multiply)
         )
         information = sums.products.copy()
         for matrix, power in zip(information, powers, strict=True):
             cross = (at_risk[:, self.tied] * (power * mixed)[self.tied]) @ tied.T
             matrix -= (at_risk * (power * both)) @ at_risk.T - cross - cross.T
             matrix -= (tied * (power * gone)[self.tied]) @ tied.T
-        # Expected events must add up to those observed, which mends most of a forecast's error.
+        # Expected events must add up to those observed, which corrects most of a forecast's error.
         scale = mass.sum() / max(float(jumps @ risk), 1e-300)
         logs = np.log(risk)
         logs[(np.abs(logs) > _MOST_LOG_RISK) & (mass > 0)] = np.inf
@@ -199,8 +203,8 @@ class Steps:
         mass, risk = self._risks(sums.events, sums.at_risk[0], sums.tied[0])
 
         def means(weights: Floats) -> Floats:
-            total: Floats = sums.at_risk[1:] * self._by_slot(weights / risk)
-            total[:, self.tied] -= sums.tied[1:] * self._by_slot(weights * self.share / risk)[self.tied]
+            total: Floats = sums.at_risk[1:] * self._by_interval(weights / risk)
+            total[:, self.tied] -= sums.tied[1:] * self._by_interval(weights * self.share / risk)[self.tied]
             return total
 
         return Centres(means(self._part), means(mass / risk), means(mass / risk * self.share)[:, self.tied])

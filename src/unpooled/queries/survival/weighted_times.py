@@ -1,7 +1,7 @@
 """Queries for a treatment's effect on a time to an event, under weights for treatment and for censoring.
 
-Every estimate is a function of each arm's weighted events and time at risk in each slot. So its influence is
-linear in a row's own events and time at risk, with coefficients that the coordinator works out.
+Every estimate is a function of each arm's weighted events and person-time in each interval. So its influence
+function is linear in a row's own events and person-time, with coefficients from the coordinator.
 """
 
 from functools import partial
@@ -42,7 +42,7 @@ class HazardModel(Record, frozen=True):
         return np.exp(rows.matrix(self.design) @ self.coefficients)
 
     def residuals(self, rows: Rows, by_interval: Floats | None = None) -> Floats:
-        """Each row's events less those expected, with each slot counted `by_interval` times."""
+        """Each row's martingale residual, with the intervals weighted `by_interval`."""
         by_interval = np.ones(len(self.grid)) if by_interval is None else by_interval
         person_time = self.follow_up.person_time(rows, self.grid)
         expected = self.risk(rows) * person_time.accrued(by_interval * self.rates)
@@ -50,25 +50,23 @@ class HazardModel(Record, frozen=True):
 
 
 class Censoring(Record, frozen=True):
-    """By arm, the hazard of censoring that has accrued as each slot starts: at baseline, and on average."""
+    """By arm, the `baseline` and `average` cumulative hazards of censoring at each interval's start."""
 
     model: HazardModel
     baseline: Floats
     average: Floats
 
     def weights(self, rows: Rows, arm: int) -> tuple[Floats, Floats]:
-        """Each row's stabilised weight in each slot, and that weight's slope in the baseline."""
+        """Each row's stabilised, capped IPCW weight by interval, and its derivative in the `baseline`."""
         risk = self.model.risk(rows)
-        logs, most = (
-            np.outer(self.baseline[arm], risk) - self.average[arm][:, None],
-            np.log(_MOST_CENSORING_WEIGHT),
-        )
+        logs = np.outer(self.baseline[arm], risk) - self.average[arm][:, None]
+        most = np.log(_MOST_CENSORING_WEIGHT)
         weights = np.exp(np.minimum(logs, most))
         return weights, weights * risk * (logs < most)
 
 
 class History(NamedTuple):
-    """Rows' events, their time at risk, and the same if each event came at the end of its slot."""
+    """Rows' events, their person-time, and the same if each event came at the end of its interval."""
 
     events: Floats
     person_time: PersonTime
@@ -116,11 +114,11 @@ class Weighted(OnGrid[Answer], frozen=True, kw_only=True):
 
 
 class WeightedTable(Sums, frozen=True):
-    """`totals` sums the three parts of the history, by population, arm and slot. `weights` are each arm's.
+    """`totals` sums the three parts of the `History` by population, arm and interval.
 
-    `ties` counts each population's events that have any weight. `slopes` are the totals' in the accrued
-    hazard of censoring, times 1 and each of that model's columns. `kept` counts the rows that trimming
-    leaves.
+    `weights` are each arm's total, and `ties` counts each population's events that have any weight. `slopes`
+    is the totals' Jacobian in the baseline cumulative hazard of censoring, with each row's part times 1 and
+    each of that model's columns. `kept` is the life table of the rows that trimming leaves.
     """
 
     totals: Floats
@@ -133,11 +131,14 @@ class WeightedTable(Sums, frozen=True):
 class WeightedTimes(Weighted[WeightedTable], frozen=True):
     def on_block(self, rows: Rows) -> WeightedTable:
         by_arm, history = self.weight_model.weighting(rows).weights, self.history(rows)
-        (events, person_time, rounded), weights = history, self.by_population(rows, by_arm)
-        ties, kept = np.array([person_time.leaving(events * each.any(axis=0)) for each in weights]), None
+        events, person_time, rounded = history
+        weights = self.by_population(rows, by_arm)
+        ties = np.array([person_time.leaving(events * each.any(axis=0)) for each in weights])
+        kept = None
         if self.weight_model.trim and self.subgroups is None:
             count = len(by_arm)
-            kind, own = np.where(events, EVENTS, CENSORED), np.select(list(by_arm > 0), range(count), count)
+            kind = np.where(events, EVENTS, CENSORED)
+            own = np.select(list(by_arm > 0), range(count), count)
             kept = LifeTable.of(rows, self.follow_up, self.grid, person_time, kind, own, count)
         if self.censoring is None:
             totals = [
@@ -155,11 +156,11 @@ class WeightedTimes(Weighted[WeightedTable], frozen=True):
 
 
 class Readout(Record, frozen=True):
-    """For each arm and slot, what an event adds to an estimate and what time at risk takes from it.
+    """Influence coefficients by arm and interval: what an event adds, and what person-time subtracts.
 
     `ratios` are for each other arm's log hazard ratio against the control. `hazard` is for the arm's own
-    cumulative hazard, which is read at the `stops`, and times `area` for its restricted mean. Without
-    `stops`, only the ratios are wanted.
+    cumulative hazard, which is read at the `stops`, and times `area` for its restricted mean survival time.
+    Without `stops`, only the ratios are wanted.
     """
 
     ratios: Floats
@@ -169,7 +170,8 @@ class Readout(Record, frozen=True):
 
     def of_slots(self, arm: int, parts: Floats) -> Floats:
         """The estimates' changes, from changes in the three parts of an arm's history."""
-        (events, person_time, rounded), (jump, drift) = parts, self.hazard[arm, :, :, None]
+        events, person_time, rounded = parts
+        jump, drift = self.hazard[arm, :, :, None]
         ratios: Floats = self.ratios[arm, 0] @ events - self.ratios[arm, 1] @ person_time
         if not len(self.stops):
             return ratios
@@ -177,8 +179,10 @@ class Readout(Record, frozen=True):
         return np.vstack([ratios, self.area[arm] @ hazard, hazard.cumsum(axis=0)[self.stops]])
 
     def of_history(self, arm: int, history: History) -> Floats:
-        """The same, without an array of slots by rows."""
-        (events, person_time, rounded), (jump, drift), area = history, self.hazard[arm], self.area[arm]
+        """The same, without an array of intervals by rows."""
+        events, person_time, rounded = history
+        jump, drift = self.hazard[arm]
+        area = self.area[arm]
         ratios = events * person_time.at_exit(self.ratios[arm, 0]) - person_time.accrued(self.ratios[arm, 1])
         if not len(self.stops):
             return ratios
@@ -199,7 +203,7 @@ def in_order(changes: Floats, weights: Floats) -> Floats:
 
 
 class _Reading(Weighted[Answer], frozen=True, kw_only=True):
-    """There is a readout for each population."""
+    """A query about the estimates' influence functions, with a `Readout` for each population."""
 
     readouts: tuple[Readout, ...]
 
@@ -214,7 +218,7 @@ class _Reading(Weighted[Answer], frozen=True, kw_only=True):
         stacked = np.array(changes)
         return lambda _, weights: np.concatenate([*map(in_order, stacked, self.by_population(rows, weights))])
 
-    def slopes(self, rows: Rows) -> Jacobian:
+    def jacobian(self, rows: Rows) -> Jacobian:
         return self.weight_model.derivatives(rows, self.weight_model.weighting(rows), self.summands(rows))
 
     def site_derivatives(self, rows: Rows) -> SiteDerivatives:
@@ -234,21 +238,21 @@ def kept_home(weight_model: WeightModel) -> Mask:
 
 
 class WeightedJacobian(_Reading[Jacobian], frozen=True, tag="WeightedSlopes"):
-    """Slopes that would trace one site's own events over time stay there, and leave as zeros."""
+    """The Jacobian in the weight models. Columns that would reveal one site's event times leave as zeros."""
 
     def on_block(self, rows: Rows) -> Jacobian:
-        slopes = self.slopes(rows)
-        if slopes.local is not None:
-            slopes.local[:, kept_home(self.weight_model)] = 0
-        return slopes
+        jacobian = self.jacobian(rows)
+        if jacobian.local is not None:
+            jacobian.local[:, kept_home(self.weight_model)] = 0
+        return jacobian
 
 
 class WeightedMeat(_Reading[Meat], frozen=True, kw_only=True, tag="WeightedSpread"):
-    """`bread_gradient` and `censored` say how the models of treatment and of censoring move the estimates.
+    """The sandwich's meat, allowing for the treatment (`bread_gradient`) and censoring (`censored`) models.
 
-    A site works out the part that was kept at home from `home_bread`, the inverse information of those
-    coefficients. A unit's share of its arm is its weight over the arm's `totals`. With `leave_out`, it is
-    scored as if the arm lacked it.
+    A site computes the `kept_home` columns itself from `home_bread`, the inverse information of those
+    coefficients. A row's or cluster's leverage is its weight over its arm's `totals`. With `leave_out`, a
+    row's influence is divided by 1 - leverage, as a cluster's is for `LeftOut`.
     """
 
     bread_gradient: Jacobian
@@ -266,13 +270,11 @@ class WeightedMeat(_Reading[Meat], frozen=True, kw_only=True, tag="WeightedSprea
     def answer(self, rows: Rows) -> Meat:
         bread_gradient = self.bread_gradient
         if self.home_bread is not None and bread_gradient.local is not None:
-            own, site_folder, local = (
-                rows.sum(self.slopes).local,
-                kept_home(self.weight_model),
-                bread_gradient.local.copy(),
-            )
+            own = rows.sum(self.jacobian).local
+            withheld = kept_home(self.weight_model)
+            local = bread_gradient.local.copy()
             assert own is not None
-            local[:, site_folder] = own[:, site_folder] @ self.home_bread
+            local[:, withheld] = own[:, withheld] @ self.home_bread
             bread_gradient = replace(bread_gradient, local=local)
         at_site = (
             rows.sum(self.site_derivatives) if self.weight_model.has_site_coefficients else SiteDerivatives()
@@ -313,7 +315,7 @@ class WeightedMeat(_Reading[Meat], frozen=True, kw_only=True, tag="WeightedSprea
 
 
 class SiteHazards(Query[SiteSums], frozen=True):
-    """The test of site effects, on residuals whose mean is 0 however long each site follows its patients."""
+    """The test of site effects on martingale residuals, whose mean is 0 however long a site's follow-up."""
 
     releases: ClassVar[Releases] = Releases(
         "sums that test for site effects", "its events less those expected, in each arm"
