@@ -1,4 +1,4 @@
-"""How many distinct values the sites hold in a column, told without any of the values."""
+"""How many distinct values the sites hold in a column, without revealing any of them."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ _GLANCE = 32
 
 
 class Coding(Sums, frozen=True):
-    """Counts of sites, which only tell none from some.
+    """Counts of sites, of which only zero or nonzero has a meaning.
 
     `several`: more than two values among the sites that answer together. `graded`: more than two at one site.
     `paired`: exactly two at a large site. `recoded`: one or two at a large site, and not within 0 and 1.

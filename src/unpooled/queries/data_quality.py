@@ -1,4 +1,4 @@
-"""Queries for what differs between the sites' columns. What they tell of one site is coarse on purpose."""
+"""Queries for data-quality checks across sites. What they reveal of one site is coarse on purpose."""
 
 import json
 import re
@@ -32,7 +32,7 @@ FEW = 12
 """The most distinct numbers that may be a category's codes."""
 MAX_NAMED = 50
 USUAL_CODES = (0.0, -1.0, -9.0, -99.0, -999.0, 99.0, 999.0, 9999.0, 99_999.0, 999_999.0)
-# A far number is so many times the next below it, and so many times the median.
+# An outlier is over _LEAP times the next smaller value, and over _FAR times the median.
 _LEAP, _FAR = 20, 300
 IDENTIFIER = re.compile(
     r"(?i)(^|[ _.])id($|[ _.])|(?-i:[a-z]I[Dd]$)|^((unique)?pt?id|mrn|ssn|rownames)$"
@@ -89,8 +89,8 @@ class Form(IntEnum):
 class Sketch(NamedTuple):
     """A column at one site, with NaN for what is withheld.
 
-    `gaps` is the share missing. `centre` and `spread` are the mean and standard
-    deviation of the numbers' logarithms. `code` is a usual code for missing that lies far from the rest.
+    `gaps` is the proportion missing. `centre` and `spread` are the mean and standard deviation of log |x|.
+    `code` is a usual missing-value code that lies far from the other values.
     """
 
     rows: float
@@ -103,9 +103,9 @@ class Sketch(NamedTuple):
 
 
 class ColumnProfile(Sums, frozen=True, tag="Outline"):
-    """`forms`, `fractional`, `many_valued` and `far` count sites.
+    """A column over all sites, in which `forms`, `fractional`, `many_valued` and `far` count sites.
 
-    `ties` are the equal `pairs` of a site's rows.
+    `pairs` counts the pairs of recorded values within a site, and `ties` those that are equal.
     """
 
     rows: int
@@ -156,7 +156,8 @@ class Profile(Query[ColumnProfile], frozen=True):
         values = selection.table.columns((self.column.name,))[0][selection.index]
         values = values[rows.of(np.arange(len(selection.site)))]
         sites, least = selection.table.sites, max(selection.min_cell, 1)
-        cells, sizes = _Cells(values, rows.site, len(sites)), np.bincount(rows.site, minlength=len(sites))
+        cells = _Cells(values, rows.site, len(sites))
+        sizes = np.bincount(rows.site, minlength=len(sites))
         allowed = (selection.allowance >= self.parameters) & (sizes >= least)
 
         recorded = cells.by_site(cells.sizes)
@@ -198,7 +199,9 @@ class _Cells:
     """Each distinct value at each site: its `site`, its code, its number or NaN, and its count of rows."""
 
     def __init__(self, values: Values, site: Codes, sites: int) -> None:
-        self._values, self._sites, known = values, sites, ~missing(values)
+        self._values = values
+        self._sites = sites
+        known = ~missing(values)
         if isinstance(values, Labels):
             self._numbers, codes = np.array([*map(read_number, values.levels)]), values.codes[known]
         else:
@@ -216,7 +219,7 @@ class _Cells:
         return self._values.levels[code] if isinstance(self._values, Labels) else numeral(self._numbers[code])
 
     def forms(self, least: int = 1) -> Codes:
-        """Each site's form, which fewer than `least` rows of another can't change."""
+        """Each site's `Form`, ignoring values of another form in fewer than `least` rows."""
 
         def some(cells: Mask) -> Mask:
             return self.by_site(self.sizes * cells) >= least
@@ -237,7 +240,7 @@ class _Cells:
 
     @property
     def nameable(self) -> Mask:
-        """Levels of a category, and never dates or measurements."""
+        """The values that may be named: levels of a category, and never dates or measurements."""
         few = np.where(self._words, self.by_site(self._words)[self.site] <= MAX_NAMED, self._coded[self.site])
         return np.asarray(few & (self.forms()[self.site] != Form.DATES))
 
@@ -265,7 +268,7 @@ class _Cells:
         return np.where((count >= least) & varied, np.round(20 * np.array(moments)) / 20, np.nan)
 
     def code(self, least: int) -> Floats:
-        """The lowest usual code that enough rows have, and that a wide gap parts from all other numbers."""
+        """Each site's lowest usual missing-value code that has `least` rows and is far from other values."""
         count, _, spread = self._moments(self.numbers, self._ordinary)
         low, high = np.full((2, self._sites), [[np.inf], [-np.inf]])
         np.minimum.at(low, self.site[self._ordinary], self.numbers[self._ordinary])
@@ -279,10 +282,10 @@ class _Cells:
         return codes
 
     def far(self, codes: Floats) -> int:
-        """How many sites have a number, other than their code, that stands far above the rest in size.
+        """How many sites have an outlier in absolute value, other than their missing-value code.
 
-        In a skewed column the leap to it must be longer: six times the step from the median to the upper
-        quartile, on the scale of logarithms.
+        On the log scale, the gap below it must also exceed six times the distance from the median to the
+        upper quartile, which allows for skew.
         """
         used = np.isfinite(self.numbers) & (self.numbers != 0) & (self.numbers != codes[self.site])
         counts, logs = self.by_site(self.sizes * used), np.log(np.abs(self.numbers[used]))

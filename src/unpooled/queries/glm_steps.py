@@ -1,4 +1,4 @@
-"""Queries that only a generalised linear model has: a start that saves rounds, and Firth's correction."""
+"""Queries that only a GLM has: starting values that save rounds, and Firth's (1993) bias reduction."""
 
 from typing import TYPE_CHECKING, ClassVar
 
@@ -38,10 +38,10 @@ class Quadratic(Sums, frozen=True):
 
 
 class GlmStart(GlmQuery[Quadratic], frozen=True):
-    """A start that saves rounds. `mean` is the outcome's.
+    """Starting values that save rounds. `mean` is the outcome's.
 
-    A site with `large` rows or more fits the model to one row in `stride`, and approximates its loss at
-    that fit. The rest approximate theirs at means halfway between each outcome and the overall mean.
+    A site with `large` rows or more fits the model to one row in `stride`, and approximates its loss at that
+    fit. The rest give the sums for one IRLS step from mu = (y + mean) / 2.
     """
 
     releases: ClassVar[Releases] = Releases("sums that fit a regression")
@@ -66,7 +66,8 @@ class GlmStart(GlmQuery[Quadratic], frozen=True):
     def answer(self, rows: Rows) -> Quadratic:
         if self.model.is_linear:
             return rows.sum(self.on_block)
-        sizes, stride = np.bincount(rows.site), rows.stride(self.stride)
+        sizes = np.bincount(rows.site)
+        stride = rows.stride(self.stride)
         large = sizes >= max(self.large, _ROWS_A_PARAMETER * self.model.design.width * stride)
         total = (rows.subset((~large)[rows.site], passing=True) if large.any() else rows).sum(self.on_block)
         some = rows if stride == 1 or not large.any() else rows.subset(rows.chances() < 1 / stride)

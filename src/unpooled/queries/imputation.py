@@ -1,4 +1,4 @@
-"""Chained imputation at a site. Imputed values follow from the models drawn so far, and never leave."""
+"""Multiple imputation by chained equations (MICE) at a site. Imputed values never leave it."""
 
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, NamedTuple
@@ -23,7 +23,7 @@ MAX_IMPUTATIONS = 100
 
 
 class ModelSums(NamedTuple):
-    """Those of one unknown's model, over the rows that have its value."""
+    """The sums that fit one incomplete variable's model, over the rows where it is observed."""
 
     n: float
     squares: float
@@ -32,9 +32,9 @@ class ModelSums(NamedTuple):
 
 
 class IncompleteVariable(Record, frozen=True, tag="Unknown"):
-    """A variable with gaps. A number that is `binary` is modelled as a category, and any other as normal.
+    """A variable with missing values. A category or `binary` number has a logit model, any other a normal.
 
-    Each of its model's columns is the product of a pair of the chain's.
+    Each of its model's predictors is the product of one of the `pairs` of the MICE model's columns.
     """
 
     factor: Numeric | Categorical
@@ -49,16 +49,16 @@ class IncompleteVariable(Record, frozen=True, tag="Unknown"):
 
     @property
     def width(self) -> int:
-        """Its columns in the chain, and its model's linear predictors."""
+        """The number of its columns in the MICE model, and of its model's linear predictors."""
         return len(self.factor.names)
 
     @property
     def size(self) -> int:
-        """Its model's coefficients."""
+        """The number of its model's coefficients."""
         return self.width * len(self.pairs[0])
 
     def recorded(self, selection: Selection) -> Floats:
-        """Standardised numbers or codes, with NaN in the gaps."""
+        """Standardised numbers or codes, with NaN where missing."""
         if isinstance(self.factor, Categorical):
             return selection.places(self.factor)[1]
         return (selection.numbers(self.factor.expression) - self.centre) / self.scale
@@ -70,7 +70,10 @@ class IncompleteVariable(Record, frozen=True, tag="Unknown"):
         return np.asarray(x[self.pairs[0]] * x[self.pairs[1]])
 
     def draw(self, x: Floats, model: Floats, chances: Floats, allowed: Mask | bool = True) -> Floats:
-        """`model` ends with the residual deviation. A category takes only the levels `allowed` in a row."""
+        """Draw by inversion of the uniform `chances`, among the levels `allowed` in each row.
+
+        `model` holds the coefficients and then the residual standard deviation.
+        """
         from scipy.special import ndtri
 
         eta = model[:-1].reshape(self.width, -1) @ self.predictors(x)
@@ -79,7 +82,7 @@ class IncompleteVariable(Record, frozen=True, tag="Unknown"):
         return np.asarray((chances > _chances(eta, allowed).cumsum(axis=0)[:-1]).sum(axis=0), float)
 
     def sums(self, x: Floats, values: Floats, mode: Floats) -> Floats:
-        """Over rows with a value: the count, the sum of squares, the score and half the information."""
+        """Over observed rows: the count, sum of squares, score, and upper triangle of the information."""
         z, y = self.predictors(x), self.columns(values)
         if self.is_normal:
             score, information = y @ z.T, z @ z.T
@@ -104,9 +107,10 @@ def _chances(eta: Floats, allowed: Mask | bool = True) -> Floats:
 
 
 class MiceModel(Record, frozen=True, tag="Chain"):
-    """Its columns are the `known` ones, which start with an intercept, the groups', and the unknowns'.
+    """The chained equations' columns: the `known` ones, site indicators, then the incomplete variables.
 
-    Each row of `relations` is a combination of them that is 0 in recorded values, and is kept so in draws.
+    `known` starts with an intercept. Each row of `relations` is a linear constraint that the recorded values
+    meet, and that the draws are made to meet.
     """
 
     known: Design
@@ -120,20 +124,20 @@ class MiceModel(Record, frozen=True, tag="Chain"):
         return np.cumsum(widths).tolist()  # type: ignore[no-any-return]
 
     def span(self, place: int) -> slice:
-        """An unknown's columns."""
+        """An incomplete variable's columns."""
         return slice(*self.starts[place : place + 2])
 
     def sweep(
         self, x: Floats, values: list[Floats], gaps: Mask, models: Floats, chances: list[Floats]
     ) -> None:
-        """Redraw each unknown's `gaps` in turn, in its `values` and in the matrix `x`."""
-        for place, (unknown, model) in enumerate(self.split(models, 1)):
+        """One MICE iteration: redraw each variable's `gaps` in turn, in its `values` and in `x`."""
+        for place, (variable, model) in enumerate(self.split(models, 1)):
             rows = gaps[place]
             own = x[:, rows]
-            values[place][rows] = unknown.draw(
+            values[place][rows] = variable.draw(
                 own, model, chances[place], self._allowed(place, own, gaps[:, rows])
             )
-            x[self.span(place), rows] = unknown.columns(values[place][rows])
+            x[self.span(place), rows] = variable.columns(values[place][rows])
         if self.relations is None:
             return
         # A 0/1 column leaves its two values only where nothing else can meet a relation.
@@ -148,18 +152,20 @@ class MiceModel(Record, frozen=True, tag="Chain"):
                 values[place][gaps[place]] = x[self.starts[place], gaps[place]]
 
     def _by_column(self, marks: Mask) -> Mask:
-        """Marks for each unknown, as marks for each column."""
+        """Expand a mask by incomplete variable to a mask by column."""
         own = np.repeat(marks, [each.width for each in self.incomplete], axis=0)
         return np.vstack([np.zeros((self.starts[0], marks.shape[1]), bool), own])
 
     def _allowed(self, place: int, x: Floats, gaps: Mask) -> Mask | bool:
         """A category's levels that can meet the relations, given the values that are recorded or drawn."""
-        unknown, span = self.incomplete[place], self.span(place)
-        if self.relations is None or unknown.is_normal or not self.relations[:, span].any():
+        variable, span = self.incomplete[place], self.span(place)
+        if self.relations is None or variable.is_normal or not self.relations[:, span].any():
             return True
         unsettled = [each.is_normal or at > place for at, each in enumerate(self.incomplete)]
-        free, trial, distances = self._by_column(gaps & np.array(unsettled)[:, None]), x.copy(), []
-        for level in unknown.columns(np.arange(unknown.width + 1.0)).T:
+        free = self._by_column(gaps & np.array(unsettled)[:, None])
+        trial = x.copy()
+        distances = []
+        for level in variable.columns(np.arange(variable.width + 1.0)).T:
             trial[span] = level[:, None]
             distances.append(violations(self.relations, trial, free))
         return np.asarray(distances <= np.min(distances, axis=0) + TOLERANCE)
@@ -174,16 +180,17 @@ class MiceModel(Record, frozen=True, tag="Chain"):
         return zip(self.incomplete, np.split(flat, edges), strict=True)
 
     def unpacked(self, answer: Floats) -> list[ModelSums]:
-        edges, found = np.cumsum([2 + each.size * (each.size + 3) // 2 for each in self.incomplete])[:-1], []
-        for unknown, sums in zip(self.incomplete, np.split(answer, edges), strict=True):
-            half = np.zeros((unknown.size,) * 2)
-            half[np.triu_indices(unknown.size)] = sums[2 + unknown.size :]
-            found.append(ModelSums(sums[0], sums[1], sums[2 : 2 + unknown.size], half + np.triu(half, 1).T))
+        edges = np.cumsum([2 + each.size * (each.size + 3) // 2 for each in self.incomplete])[:-1]
+        found = []
+        for variable, sums in zip(self.incomplete, np.split(answer, edges), strict=True):
+            half = np.zeros((variable.size,) * 2)
+            half[np.triu_indices(variable.size)] = sums[2 + variable.size :]
+            found.append(ModelSums(sums[0], sums[1], sums[2 : 2 + variable.size], half + np.triu(half, 1).T))
         return found
 
 
 class Imputed(Selection):
-    """A selection in which some expressions have their gaps filled. `history` is what filled them."""
+    """A selection with missing values imputed. `history` identifies the seed and models that drew them."""
 
     history: tuple[object, ...]
     completed: list[Floats]
@@ -192,13 +199,16 @@ class Imputed(Selection):
 
     @classmethod
     def of(
-        cls, source: Selection, chain: MiceModel, completed: list[Floats], history: tuple[object, ...]
+        cls, source: Selection, mice: MiceModel, completed: list[Floats], history: tuple[object, ...]
     ) -> "Imputed":
         new = source._copied(cls, _columns=dict(source._columns))
-        new._source, new.completed, new.history, new._filled = source, completed, history, {}
-        for place, (unknown, values) in enumerate(zip(chain.incomplete, completed, strict=True)):
-            new._filled[unknown.factor.expression] = Column(f"\0{place}")
-            new._columns[f"\0{place}"] = unknown.values(values, source)
+        new._source = source
+        new.completed = completed
+        new.history = history
+        new._filled = {}
+        for place, (variable, values) in enumerate(zip(mice.incomplete, completed, strict=True)):
+            new._filled[variable.factor.expression] = Column(f"\0{place}")
+            new._columns[f"\0{place}"] = variable.values(values, source)
         return new
 
     def _rewritten(self, node: Expression) -> Expression:
@@ -216,9 +226,10 @@ class Imputed(Selection):
 
 
 class Impute(Query[Floats], frozen=True):
-    """Defines an imputation for the later queries of its round, by the models that each sweep drew from.
+    """Defines an imputation for the later queries of its round, by the parameters drawn for each sweep.
 
-    With `modes`, the answer holds the sums that refit each unknown's model there. Without, it is empty.
+    With `modes`, the answer holds the sums that refit each incomplete variable's model at those coefficients.
+    Without, it is empty.
     """
 
     releases: ClassVar[Releases] = Releases(
@@ -239,13 +250,13 @@ class Impute(Query[Floats], frozen=True):
         return self.chain.starts[-1] - len(self.chain.groups)
 
     def answer(self, rows: Rows) -> Floats:
-        source, chain = rows.selection, self.chain
-        layout = [(each.factor, each.centre, each.scale, each.pairs.tobytes()) for each in chain.incomplete]
-        relations = None if chain.relations is None else chain.relations.tobytes()
+        source, mice = rows.selection, self.chain
+        layout = [(each.factor, each.centre, each.scale, each.pairs.tobytes()) for each in mice.incomplete]
+        relations = None if mice.relations is None else mice.relations.tobytes()
         history = (
             self.seed,
-            chain.known,
-            chain.groups,
+            mice.known,
+            mice.groups,
             layout,
             relations,
             *(sweep.tobytes() for sweep in self.sweeps),
@@ -255,23 +266,21 @@ class Impute(Query[Floats], frozen=True):
             before = None
         if before is not None and before.history == history and self.modes is None:
             return np.empty(0)
-        recorded = [each.recorded(source) for each in chain.incomplete]
+        recorded = [each.recorded(source) for each in mice.incomplete]
         values = [each.copy() for each in (before.completed if before else recorded)]
-        x, swept = (
-            chain.matrix(Rows(source), values),
-            len(self.sweeps) - len(history) + len(before.history) if before else 0,
-        )
+        x = mice.matrix(Rows(source), values)
+        swept = len(self.sweeps) - len(history) + len(before.history) if before else 0
         gaps = np.isnan(recorded)
         for sweep in range(swept, len(self.sweeps)):
             chances = [
                 uniform(source.row_keys[own], self.seed, self.number, sweep, place)
                 for place, own in enumerate(gaps)
             ]
-            chain.sweep(x, values, gaps, self.sweeps[sweep], chances)
-        source.imputed[self.number] = Imputed.of(source, chain, values, history)
+            mice.sweep(x, values, gaps, self.sweeps[sweep], chances)
+        source.imputed[self.number] = Imputed.of(source, mice, values, history)
         if self.modes is None:
             return np.empty(0)
-        models = zip(chain.split(self.modes), recorded, strict=True)
+        models = zip(mice.split(self.modes), recorded, strict=True)
         return np.concatenate(
             [each.sums(x[:, ~np.isnan(y)], y[~np.isnan(y)], mode) for (each, mode), y in models]
         )

@@ -24,14 +24,17 @@ class Influences(NamedTuple):
 
 
 LeaveOut: TypeAlias = Callable[[Floats, Floats, Codes], tuple[Floats, Floats]]
-"""From clusters' total influences, and rows' leverages and clusters: each cluster's influence if it were left
-out, and its share of the information on each estimate.
+"""Gives each cluster's jackknife influence, and its share of the information on each estimate.
+
+Its arguments are the clusters' total influences, the rows' leverages and the rows' clusters.
 """
 
 
 class LeftOut(Sums, frozen=True, tag="Clustered"):
-    """The `products` of clusters' influences if each were left out, and the sums of their `shares` and of
-    those squared. `recurring` counts identifiers that recur at another of the sites that answer together.
+    """The summed outer `products` of the clusters' jackknife (leave-one-out) influences.
+
+    `shares` sums h and h^2, where h is a cluster's share of the information on an estimate. `recurring`
+    counts identifiers that recur at another of the sites that answer together.
     """
 
     products: Floats
@@ -66,7 +69,7 @@ class Meat(Sums, frozen=True, tag="Spread"):
         return replace(cls.of(totals, joint), left_out=left_out)
 
     def in_full(self, joint: int | None) -> "Meat":
-        """With square products, in which estimates that are not `joint` pass for uncorrelated."""
+        """With square products, in which estimates that are not `joint` are treated as uncorrelated."""
         if joint is None:
             return self
         left_out = self.left_out and replace(self.left_out, products=_square(self.left_out.products))

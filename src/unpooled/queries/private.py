@@ -25,7 +25,7 @@ def cost(queries: Iterable[Query[Any]]) -> float:
 
 
 class Private(Query[Floats], frozen=True):
-    """A statistic's sum, with no unit's part longer than `clip`, under noise that makes it `mu`-GDP.
+    """The Gaussian mechanism: a statistic's sum, with each unit's L2 norm at most `clip`, made `mu`-GDP.
 
     Without a statistic it counts the units used, missing and unusable. Each site adds one of `shares` equal
     parts of the noise's variance. With no shares, the coordinator adds it all.
@@ -39,7 +39,7 @@ class Private(Query[Floats], frozen=True):
     client_sampling: ClientSampling = ClientSampling()
 
     def cells(self) -> list[Cells]:
-        """Noise does the job of the rule on cells."""
+        """None, since noise protects small cells."""
         return []
 
     @property
@@ -53,12 +53,11 @@ class Private(Query[Floats], frozen=True):
         if not self.client_sampling.is_full:
             # A site that was not invited still adds its share, so who was invited changes no guarantee.
             stays = self.client_sampling.stays(selection.keys)
-            rows, adding = (
-                rows.subset((stays & self.client_sampling.invited(selection.keys))[rows.site], passing=True),
-                int(stays.sum()),
-            )
+            invited = self.client_sampling.invited(selection.keys)
+            rows = rows.subset((stays & invited)[rows.site], passing=True)
+            adding = int(stays.sum())
         total = self.clip * selection.tally if self.statistic is None else rows.sum(self.on_block)
-        # Rounding to the grid, and floating point before it, could each stretch a unit's part.
+        # Rounding to the grid, and floating point before it, could each raise the sensitivity.
         room = 1 - 1e-6 - math.sqrt(len(total)) * spacing / self.clip
         if room < 0.9:
             raise PolicyError("This noise is too great to be drawn on a fine grid. Raise epsilon.")

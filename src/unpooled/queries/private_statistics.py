@@ -55,10 +55,10 @@ class Bins(Record, frozen=True):
 
 
 class Mallows(_AtTheta, frozen=True):
-    """A GLM's sums, with long rows weighted down by their covariates alone, which biases nothing.
+    """A GLM's sums under Mallows weights, which depend on x alone and so add no bias.
 
-    A row's weight falls with its length past `radius`, and with its square past `reach`. The residual, or the
-    variance, is cut at `limit`. Each `part` is scaled so that no row's vector is longer than 1.
+    A row's weight falls as 1 / |x| past `radius`, and as 1 / |x|^2 past `reach`. The residual, or the
+    variance, is clipped at `limit`. Each `part` is scaled so that no row's vector has a norm above 1.
     """
 
     model: Glm
@@ -102,18 +102,16 @@ class Scored(_AtTheta, frozen=True):
 
     def factors(self, rows: Rows) -> Factors:
         assert isinstance(self.learner.target, Glm)
-        y, places = (
-            rows.numbers(self.learner.target.outcome),
-            np.searchsorted(self.edges, self.learner.predictor(rows, self.theta)),
-        )
+        y = rows.numbers(self.learner.target.outcome)
+        places = np.searchsorted(self.edges, self.learner.predictor(rows, self.theta))
         return [(np.c_[1 - y, y], _one_of(places, len(self.edges) + 1))]
 
 
 class ArmScores(Record, frozen=True):
-    """Each arm's score less its centre: doubly robust, or from the outcome model alone.
+    """Each arm's score less its centre: doubly robust (AIPW), or from the outcome model alone.
 
-    The other parts are a row's weight in the target population, and that weight where an arm's chance is
-    slight.
+    The other parts are a row's weight in the target population, and that weight where an arm's propensity is
+    below `_SLIGHT`.
     """
 
     estimator: Estimator
@@ -132,10 +130,8 @@ class ArmScores(Record, frozen=True):
             raise ValueError("a private effect takes one plain propensity model and one outcome model")
 
     def factors(self, rows: Rows) -> Factors:
-        weighting, (predicted, _) = (
-            self.estimator.weight_model.weighting(rows),
-            self.estimator.predictions(rows),
-        )
+        weighting = self.estimator.weight_model.weighting(rows)
+        predicted, _ = self.estimator.predictions(rows)
         if self.part == "target":
             return _plain(weighting.target[:, None])
         if self.part == "unsupported":
@@ -149,10 +145,7 @@ class ArmScores(Record, frozen=True):
 
 
 class Outer(Record, frozen=True):
-    """A vector's products with itself.
-
-    With `beyond`, only longer ones count, and by their direction alone.
-    """
+    """A vector's outer product. With `beyond`, only vectors of a greater norm count, scaled to norm 1."""
 
     inner: Columns | ArmScores
     beyond: float | None = None
@@ -166,7 +159,7 @@ class Outer(Record, frozen=True):
 
 
 class Lengths(Record, frozen=True):
-    """Which bin a vector's length is in."""
+    """Which bin a vector's norm is in."""
 
     inner: ArmScores | Gradient | Mallows
     edges: Edges

@@ -100,9 +100,9 @@ class Information(ModelQuery[Floats | SandwichSums], frozen=True, tag="GlmInform
 
 
 class ClusterMeat(ModelQuery[Meat], frozen=True, tag="GlmClusters"):
-    """Each cluster's influence on the parameters, given the `inverse` of the information.
+    """The cluster-robust meat, given the `inverse` of the information.
 
-    Its shares of the information are for the estimates that are `reported` times the parameters.
+    The clusters' shares of the information are for the estimates `reported` @ theta.
     """
 
     releases: ClassVar[Releases] = Releases("sums for a regression's errors")

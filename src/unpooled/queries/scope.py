@@ -44,7 +44,7 @@ class SiteLabels(Groups, frozen=True):
 
 
 class Scope(Record, frozen=True):
-    """The sample names the columns and the `where`; `terms` are the expressions that models may use.
+    """The row filter names the columns and the `where`; `terms` are the expressions that models may use.
 
     `purpose` is the analyst's own account of the model. A site can check all but that. Only `own_terms` may
     be summed over one named site. Under `privacy`, only private queries are answered. An analysis that
@@ -125,7 +125,7 @@ def by_name(expression: Expression, sites: Sequence[str], alias: str | None = No
         return evaluate(node, lambda name: known.get(name, unknown), len(sites))
 
     def blinded(node: Expression) -> Expression:
-        """An unknown value is not a missing one, so a test for gaps has no answer either."""
+        """An unknown value is not a missing one, so a test for missingness is unknown too."""
         if not isinstance(node, Call):
             return node
         if node.operation in ("missing", "coalesce") and (others := {*columns_in(node)} - {SITE, alias}):
@@ -154,7 +154,7 @@ def reachable(scope: Scope, alias: str | None = None) -> set[str]:
 
 
 def contents(record: object) -> set[Expression | Groups]:
-    """The expressions and the groups anywhere in a query, apart from its sample."""
+    """The expressions and the groups anywhere in a query, apart from its row filter."""
     found: set[Expression | Groups] = set()
     pending: list[Any] = [record]
     while pending:

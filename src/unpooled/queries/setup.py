@@ -36,7 +36,7 @@ _UNLUCKY = 20
 
 
 class Moments(Sums, frozen=True):
-    """`varied` counts the sites, or more, at which a value is neither 0 nor 1.
+    """A number's count, sum and sum of squares. `varied` is nonzero if any value is neither 0 nor 1.
 
     A column in a role, such as an outcome, has its `coding` too.
     """
@@ -58,7 +58,7 @@ class Moments(Sums, frozen=True):
 
 
 class Levels(Sums, frozen=True):
-    """The levels that sites may name, the rows in other levels, and any places that the data declare.
+    """The levels that sites may name, the rows in other levels, and any order that the data declare.
 
     `with_twins` counts the sites that spell one number as two levels, such as 042 and 42. `unnamed_sites`
     counts the large sites whose rows all have one level, which they may not name.
@@ -72,7 +72,7 @@ class Levels(Sums, frozen=True):
 
 
 class Description(Sums, frozen=True):
-    """Moments from sites that hold a number, and levels from those that hold a category, with examples."""
+    """Moments from sites that hold a number, levels from those with a category, and example sites of each."""
 
     moments: Moments
     levels: Levels
@@ -125,9 +125,10 @@ class Describe(Query[Description], frozen=True):
         return Description(Moments(0, 0.0, 0.0, 0), levels, category_at=example)
 
     def _nameable(self, rows: Rows, labels: Labels) -> tuple[list[str], int, int]:
-        """Levels with enough rows at a site, the other rows, and the large sites that those fill.
+        """The levels that may be named, the rows in other levels, and the large sites with only such rows.
 
-        A level that fills a site needs its leave.
+        A level needs `min_cell` rows at a site. If it has all that site's rows, the site's allowance must
+        cover it too.
         """
         selection, count = rows.selection, len(labels.levels)
         cells, sizes = np.unique(rows.site * count + labels.codes, return_counts=True)
@@ -239,17 +240,19 @@ class LevelCounts(Query[Floats], frozen=True, tag="Cells"):
 
 
 class Counts(Sums, frozen=True):
-    """Rows used and rows left out for missing values. Columns are the arms, and then arm unknown.
+    """Attrition: rows `used`, and rows left out as `missing`, for each arm and then for arm unknown.
 
     Without a treatment every row counts as a control. `within` sums n_a n_b / n over each site's pairs of
-    arms, and `matches` tells whether any row equals each text that a condition compares with. `unrecorded`
-    names the optional columns of which a site has no value, and `gaps` counts the rows used that lack each.
-    `undecided` counts the rows left out that may or may not meet the condition. A site's `allowance` is the
-    parameters that it may release about itself. It is 0 if any of the sample's columns is `withheld` there,
-    and `allowance_without` is then what it may release about the rest. `codes_of_labels` has a column, a
-    value label and its code, in JSON, wherever the sample uses such codes. `far` marks each of the sample's
-    cells in which some site has pulled in a far value. `lacking` marks each of the sample's columns for want
-    of which some site leaves out `min_cell` rows or more.
+    arms. `matches` tells whether any row equals each text that a condition compares with. `undecided` counts
+    the rows left out whose condition is unknown.
+
+    Of the row filter's optional columns, `unrecorded` names those of which a site has no value, and `gaps`
+    counts the rows used that lack each. `lacking` marks each column for which some site leaves out `min_cell`
+    rows or more, and `far` each of the `cells` in which some site winsorised an outlier. `codes_of_labels`
+    has a column, a value label and its code, in JSON, wherever such codes are used.
+
+    A site's `allowance` is the parameters that it may release about itself. It is 0 if any column is
+    `withheld` there, and `allowance_without` is then what it may release about the rest.
     """
 
     used: Floats
@@ -274,7 +277,7 @@ class Counts(Sums, frozen=True):
 
     @property
     def min_cell(self) -> int:
-        """The strictest site's."""
+        """The strictest site's `min_cell`."""
         return max(self.min_cells)
 
     @property
@@ -290,9 +293,9 @@ class Counts(Sums, frozen=True):
     def host(self, besides: Sequence[str]) -> str | None:
         """If some sites are too small to give their counts, the smallest other site that does."""
         sizes = dict(zip(self.used_by_site.sites, self.used_by_site.values.sum(axis=1), strict=True))
-        speaking = [site for site, size in sizes.items() if size]
-        able = [site for site in speaking if site not in besides]
-        return min(able, key=sizes.__getitem__) if able and len(speaking) < self.sites else None
+        releasing = [site for site, size in sizes.items() if size]
+        able = [site for site in releasing if site not in besides]
+        return min(able, key=sizes.__getitem__) if able and len(releasing) < self.sites else None
 
     def withheld_columns(self, columns: int) -> tuple[Mask, Floats]:
         """For each site that gives its counts: the columns that it withholds, and its allowance for the rest.
@@ -336,7 +339,10 @@ class CountRows(Query[Counts], frozen=True, tag="Census"):
         return [*text_comparisons(self.row_filter.where, *self.row_filter.cells)]
 
     def _codes_of_labels(self, selection: Selection) -> Iterator[str]:
-        """Sites in one table were compared as it was read. A real site names labels as it would levels."""
+        """The value labels whose codes are used, under the rules for naming levels.
+
+        Sites that share a table give none, since they were compared as it was read.
+        """
         if selection.table.sites[1:]:
             return
         where = self.row_filter.where and call("condition", self.row_filter.where)

@@ -1,4 +1,4 @@
-"""Queries for Table 1. The described columns are the sample's `texts`, so a row may lack any of them."""
+"""Queries for Table 1. The described columns are the row filter's `texts`, so a row may lack any of them."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -22,7 +22,7 @@ MAX_BINS = 2_100
 
 
 def _recorded(rows: Rows, expression: Expression) -> Rows:
-    """The rows that have an expression's columns. Each site's policy has judged them afresh."""
+    """The rows that have an expression's columns, with each site's limits worked out again for them."""
     whole, names = rows.selection, columns_in(expression)
     row_filter = whole.row_filter
     if not {*names} <= {*row_filter.every_column}:
@@ -106,34 +106,35 @@ class Tally(Query[Tallies], frozen=True):
         known = rows if variable is None else _recorded(rows, variable.expression)
         arm, level = _places(known, self.arms), _places(known, variable)
         shape = (len(selection.sizes), _size(self.arms))
-        sizes, held = _table((rows.site, _places(rows, self.arms)), shape), _table((known.site, arm), shape)
+        sizes = _table((rows.site, _places(rows, self.arms)), shape)
+        held = _table((known.site, arm), shape)
         lacking = sizes - held
         # A site that never recorded the column has no rows for its policy to judge, and may say so.
         allowance = np.where(held.any(axis=1), known.selection.allowance, selection.allowance)
-        speaks = (allowance >= self.parameters) & (selection.sizes > 0)
-        speaks &= ~small(lacking, selection.min_cell).any(axis=1)
+        has_line = (allowance >= self.parameters) & (selection.sizes > 0)
+        has_line &= ~small(lacking, selection.min_cell).any(axis=1)
 
         x = known.numbers(variable.expression) - self.centre if isinstance(variable, Numeric) else 0.0 * arm
-        levels, own = _size(variable), speaks[known.site]
-        speaker = (np.cumsum(speaks) - 1)[known.site[own]]
-        names = tuple(selection.table.sites[code] for code in np.flatnonzero(speaks))
-        cells = _table((speaker, arm[own], level[own]), (len(names), shape[1], levels))
-        cells = np.concatenate([cells, lacking[speaks, :, None]], axis=2)
+        levels, own = _size(variable), has_line[known.site]
+        line = (np.cumsum(has_line) - 1)[known.site[own]]
+        names = tuple(selection.table.sites[code] for code in np.flatnonzero(has_line))
+        cells = _table((line, arm[own], level[own]), (len(names), shape[1], levels))
+        cells = np.concatenate([cells, lacking[has_line, :, None]], axis=2)
         holds = np.c_[held, held.sum(axis=1)] > 0
         # The total of one site is its own, so it must pass the same rules.
-        released = float(speaks.any() or not selection.alone)
+        released = float(has_line.any() or not selection.alone)
         return Tallies(
             released * np.c_[_table((arm, level), (shape[1], levels)), lacking.sum(axis=0)],
             released * np.array([_table((arm,), shape[1:], power) for power in (x, x * x)]).T,
             released * holds.sum(axis=0),
-            released * holds[~speaks].sum(axis=0),
+            released * holds[~has_line].sum(axis=0),
             PerSite(names, cells.reshape(len(names), shape[1] * (levels + 1))),
-            PerSite(names, np.array([_table((speaker,), (len(names),), x[own] ** k) for k in (1, 2)]).T),
+            PerSite(names, np.array([_table((line,), (len(names),), x[own] ** k) for k in (1, 2)]).T),
         )
 
 
 class ArmHistogram(Histogram, frozen=True):
-    """A row for each arm. Its last place counts the values that were rounded to reach an inner point."""
+    """A histogram for each arm, with a last column that counts the values rounded to an inner point."""
 
     bins: Annotated[int, Meta(ge=1, le=MAX_BINS)]
     arms: Categorical | None

@@ -33,7 +33,7 @@ class ColumnScale(Record, frozen=True, tag="Spread"):
 
 
 class FarColumns(Record, frozen=True, tag="FarSurvey"):
-    """For each column, 0 if it has no outlier. Then for each interval, 0 if no row is at risk at its end."""
+    """For each column, 0 if it has no outlier. Then for each interval, 0 if no row outlasts it."""
 
     columns: tuple[ColumnScale, ...]
 

@@ -211,7 +211,7 @@ class FollowUp(Record, frozen=True):
     def person_time(
         self, rows: Rows, grid: TimeGrid, strata: Codes | None = None, rounded_up: Mask | None = None
     ) -> PersonTime:
-        """`rounded_up` rows stay at risk to the end of the interval in which they leave, as in a life table."""
+        """`rounded_up` rows stay at risk to the end of their last interval, as in a life table."""
         strata = combination_codes(rows, self.strata) if strata is None else strata
         size = len(grid)
         bounds = np.searchsorted(grid.strata, np.arange(strata.max(initial=0) + 2))
