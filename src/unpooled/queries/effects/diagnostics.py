@@ -19,11 +19,11 @@ PROPENSITY_BINS = 20
 class OverlapSums(Sums, frozen=True):
     """Sums that show whether the arms overlap, and how well the weights balance them.
 
-    `unsupported` is the target's weight where an arm's chance is below its floor. `inverse_variance` sums
-    1 / chance over the arms, which for two is 1 / (e (1 - e)), and `local` does so for each group under its
-    own model. `moments` sums each column, raw and weighted, and its square, by arm. `control_weights` are
-    each group's. `counted` has the rows that carry weight in each arm, those in the target, and those not
-    trimmed: in all, and times each column.
+    `unsupported` is the target's weight where an arm's probability is below its floor. `inverse_variance`
+    sums 1 / propensity over the arms, which for two is 1 / (e (1 - e)), and `local` does so for each group
+    under its own model. `moments` sums x, weight * x and x^2, by arm. `control_weights` are by group.
+    `counted` counts the rows with weight in each arm, in the target, and not trimmed: in all, and times each
+    column.
     """
 
     kept: int
@@ -49,7 +49,7 @@ class Overlap(Query[OverlapSums], frozen=True):
     balance: Design
 
     def cells(self) -> list[Cells]:
-        """Each group has a total of weights. Only a target site has sums of the columns too."""
+        """Each group has a total of weights. Only with a target site are the columns summed by site too."""
         own = self if self.weight_model.target else (self.weight_model.treatment, self.local)
         return [Cells(self.balance, (self.weight_model.treatment,)), Cells(own, per_site=True)]
 

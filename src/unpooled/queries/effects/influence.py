@@ -21,10 +21,10 @@ from unpooled.queries.meat import Influences, Meat, meat
 
 
 class Covariances(Record, frozen=True):
-    """The inverse information of each group's local model, of the weights and of the outcome model.
+    """The inverse information of each group's propensity model, the federation weights and the outcome model.
 
-    If the weights are `normalized`, each row also has leverage on their total. `others` are as `local`, for
-    the further models of three or more arms.
+    With `normalized` (Hajek) weights, each row also has leverage on their total. `others` are as `local`, for
+    the other binary models of three or more arms.
     """
 
     local: Floats | None = None
@@ -35,7 +35,7 @@ class Covariances(Record, frozen=True):
 
 
 class Part(NamedTuple):
-    """A row's influence through a model, and how the model's prediction for it would move without it."""
+    """Each row's influence through a model, and the leave-one-out change in its fitted value."""
 
     influence: Floats
     change: Floats
@@ -49,10 +49,10 @@ def through_weights(
     own: SiteDerivatives,
     inverses: Covariances,
 ) -> Part:
-    """The influence through every model behind the weights. `change` has a row for each binary propensity.
+    """Each row's influence through the models behind the weights, with a `change` for each propensity.
 
     `bread_gradient` is the estimates' Jacobian times each model's bread, and `own` their derivatives in the
-    coefficients that stay at their site.
+    site-specific coefficients.
     """
     influence, changes = np.zeros((1, len(rows))), np.zeros((len(found.slopes), len(rows)))
     if isinstance(propensity := weight_model.propensity, Propensity) and bread_gradient.local is not None:
@@ -69,10 +69,8 @@ def through_weights(
         part = _membership(rows, groups, membership, pull, bread_gradient.weights, inverses.weights)
         influence, changes = influence + part.influence, changes + part.change
     if weight_model.recorded is not None and bread_gradient.recorded is not None:
-        influence = (
-            influence
-            + _outcomes(rows, weight_model.recorded, bread_gradient.recorded, own.recorded, None).influence
-        )
+        part = _outcomes(rows, weight_model.recorded, bread_gradient.recorded, own.recorded, None)
+        influence = influence + part.influence
     return Part(influence, changes)
 
 
@@ -108,11 +106,11 @@ def _membership(
     bread_gradient: Floats,
     inverse: Floats | None,
 ) -> Part:
-    """`pull` is each binary propensity's slope in each class's logit."""
+    """The influence through the model of P(site | x). `pull` is d propensity / d logit, by class."""
     x, scores = rows.matrix(model.design), model.scores(rows, rows.group(groups))
     change = np.zeros((1 if pull is None else len(pull), len(rows)))
     if inverse is not None and pull is not None and model.generative and len(scores) == len(groups):
-        width = x.shape[1]  # A row moves its own group's density alone.
+        width = x.shape[1]  # Leaving a row out changes only its own group's density.
         for place, own in enumerate(scores == 1):
             block = slice(place * width, (place + 1) * width)
             reach = _quadratic(x.T.compress(own, axis=1).T, inverse[block, block])
@@ -145,12 +143,12 @@ def _outcomes(
 
 
 class Influence(Query[Meat], frozen=True):
-    """The sums and products of the influences on each arm's means: the meat of the stacked sandwich.
+    """The meat of the stacked sandwich for the arms' means: sums and cross-products of rows' influences.
 
-    `directions` holds, for each mean, what multiplies a row's terms and each model's scores. A row's weight
-    times `shares`, by arm and column of the lens, is its leverage. `members` says which means a row is in.
-    With `inverses` it is a one-step jackknife: each row is scored under models that have left it out. That
-    matters for rows of large weight, which pull the models toward themselves and hide their influence.
+    `directions` multiplies a row's terms (the gradient) and its scores (bread times gradient). Its leverage
+    is its weight times `shares`, by arm and column of the subgroup basis. `members` picks each mean's rows.
+    With `inverses`, influences are one-step jackknife (leave-one-out) ones, since the plain sandwich
+    understates those of rows with large weights.
     """
 
     releases: ClassVar[Releases] = Releases("weighted sums for an effect and its error")
@@ -173,7 +171,8 @@ class Influence(Query[Meat], frozen=True):
 
     def _influences(self, own: SiteDerivatives, rows: Rows) -> Influences:
         model, bread_gradient, inverses = self.estimator, self.directions, self.inverses or Covariances()
-        found, (predicted, _) = model.weight_model.weighting(rows), model.predictions(rows)
+        found = model.weight_model.weighting(rows)
+        predicted, _ = model.predictions(rows)
         influence, changes = through_weights(
             rows, model.weight_model, found, bread_gradient.weighting, own, inverses
         )
@@ -203,11 +202,9 @@ class Influence(Query[Meat], frozen=True):
 
 
 class StackedScores(Query[Meat], frozen=True, tag="Equations"):
-    """The meat of all the estimating equations: the totals', the local models', the weights' and the
-    outcomes'.
+    """The meat of all the stacked estimating equations: the totals', and every nuisance model's scores.
 
-    This is far larger than `Influence`, but needs no directions, and so no round before it. It takes two
-    arms.
+    It is far larger than `Influence`, but needs no Jacobian, and so no earlier round. It takes two arms.
     """
 
     releases: ClassVar[Releases] = Influence.releases
@@ -220,9 +217,10 @@ class StackedScores(Query[Meat], frozen=True, tag="Equations"):
         return meat(rows, partial(self._scores, self.estimator.site_derivatives(rows)), None)
 
     def _scores(self, own: SiteDerivatives, rows: Rows) -> Influences:
-        """A row's influence through its site's own coefficients joins its terms."""
+        """Each row's terms, plus its influence through site-specific coefficients, and then its scores."""
         model, found = self.estimator, self.estimator.weight_model.weighting(rows)
-        terms, parts = model.terms(rows, model.predictions(rows)[0], found.target, found.weights), []
+        terms = model.terms(rows, model.predictions(rows)[0], found.target, found.weights)
+        parts = []
         if isinstance(propensity := model.weight_model.propensity, Propensity):
             group, w = rows.group(propensity.groups), rows.numbers(model.weight_model.treatment)
             scores = (np.arange(len(propensity.groups))[:, None] == group) * found.fits[0].local_scores(w)

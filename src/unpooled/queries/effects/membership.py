@@ -19,9 +19,9 @@ MAX_COMPONENTS = 3
 
 
 class FederationWeights(Record, frozen=True):
-    """A softmax over classes, each owned by a group: one class a group, or several for a mixture.
+    """P(site | x) as a softmax over classes: one for each group, or one for each component of a mixture.
 
-    It is `generative` if each group fitted its own classes as densities.
+    `owner` is each class's group. It is `generative` if each group fitted its classes as Gaussian densities.
     """
 
     design: Design | Layer | Products
@@ -33,7 +33,7 @@ class FederationWeights(Record, frozen=True):
         return self.coefficients @ rows.matrix(self.design).T
 
     def scores(self, rows: Rows, group: Codes) -> Floats:
-        """What multiplies a row's columns in each class's estimating equation."""
+        """Each class's residual, which times a row's columns is its estimating function."""
         logits = self.logits(rows)
         own = gaussians.softmax(np.where(self.owner[:, None] == group, logits, -np.inf))
         return own if self.generative else own - gaussians.softmax(logits)
@@ -45,7 +45,7 @@ def log_loss(logits: Floats, group: Codes) -> float:
 
 
 def by_class(factors: Floats, x: Floats) -> Floats:
-    """Each class's factor times each column, with a column of the result for each row of data."""
+    """The Kronecker product of each data row's factors and its x, as one column of the result."""
     return np.asarray((factors[:, None] * x.T).reshape(len(factors) * x.shape[1], len(x)))
 
 
@@ -67,9 +67,9 @@ class MembershipSums(Sums, frozen=True):
 
 
 class MembershipScore(Query[MembershipSums], frozen=True):
-    """The multinomial logistic loss, with the first group as the reference. The score is per-site.
+    """The loss, score and information of a multinomial logit of the group, with the first as reference.
 
-    With a `stride`, the information is estimated from fewer rows.
+    The score is per-site. With a `stride`, the information is estimated from fewer rows.
     """
 
     releases: ClassVar[Releases] = Releases("sums that model which site has which patients")
@@ -86,11 +86,9 @@ class MembershipScore(Query[MembershipSums], frozen=True):
         return self.weights.design.width
 
     def on_block(self, rows: Rows) -> MembershipSums:
-        x, group, logits = (
-            rows.matrix(self.weights.design),
-            rows.group(self.groups),
-            self.weights.logits(rows),
-        )
+        x = rows.matrix(self.weights.design)
+        group = rows.group(self.groups)
+        logits = self.weights.logits(rows)
         chances = gaussians.softmax(logits)
         own = chances[group, np.arange(len(rows))]
         loss = float(-np.log(own).sum()) if own.min(initial=1) > 1e-300 else log_loss(logits, group)
@@ -109,7 +107,7 @@ class DensitySums(Sums, frozen=True):
 
 
 class Density(Query[DensitySums], frozen=True):
-    """One Gaussian for the sample or, at one site, a mixture of up to `components`."""
+    """The moments of one Gaussian or, at one site, of a mixture of up to `components`."""
 
     releases: ClassVar[Releases] = Releases("means and covariances of the covariates")
     design: Design
@@ -141,7 +139,7 @@ class Density(Query[DensitySums], frozen=True):
 
 
 class DensityLoss(Query[float], frozen=True):
-    """The log-loss of the site label under Gaussian weights, with each row left out of its own Gaussian."""
+    """The leave-one-out log-loss of the site label under the Gaussian densities."""
 
     releases: ClassVar[Releases] = Releases("sums that model which site has which patients")
     groups: Groups

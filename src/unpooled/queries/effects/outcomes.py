@@ -13,9 +13,9 @@ from unpooled.numerics.families import LINKS, Mean
 
 
 class Outcomes(Record, frozen=True):
-    """A model for each arm, fitted as one GLM: each arm's columns in turn, then site terms.
+    """An outcome model for each arm, fitted as one GLM: each arm's columns in turn, then site terms.
 
-    Only rows that are `observed` count. Sites with no term among those may have coefficients of their `own`.
+    Only `observed` rows count. Sites without a site term may have coefficients of their `own`.
     """
 
     design: Design | Layer
@@ -63,7 +63,7 @@ class Outcomes(Record, frozen=True):
         return (rows.numbers(self.outcome) - own) * self.glm.prior_weights(rows)
 
     def derivatives(self, rows: Rows, in_eta: Floats) -> Floats:
-        """Those of some sums in the coefficients, from each row's in each arm's linear predictor."""
+        """The Jacobian of some sums in the coefficients, by the chain rule from d term / d eta by arm."""
         parts = list(in_eta @ rows.matrix(self.design))
         if self.sites is not None:
             parts.append(sum(each @ rows.matrix(self.sites.under(arm)) for arm, each in enumerate(in_eta)))
@@ -72,7 +72,7 @@ class Outcomes(Record, frozen=True):
         return np.hstack(parts)
 
     def own_derivatives(self, rows: Rows, in_eta: Floats) -> Floats | None:
-        """The same in each site's own coefficients, if there are any."""
+        """The same Jacobian in the site-specific coefficients, if there are any."""
         profile = self.profile(rows)
         return None if profile is None else _by_site(profile, rows, in_eta)
 

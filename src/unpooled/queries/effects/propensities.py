@@ -31,11 +31,11 @@ class Aggregate(NamedTuple):
     class_weights: Floats
 
     def local_scores(self, treatment: Floats) -> Floats:
-        """What multiplies a row's columns in each group's estimating equation, were the row that group's."""
+        """The residual that times x is a row's score in each group's model, were the row that group's."""
         return (treatment - self.local) * self.local_gain
 
     def pull(self, weights: FederationWeights) -> Floats:
-        """The global propensity's slope in each class's logit."""
+        """The derivative of e(x) in each class's logit: P(class | x) (e_k(x) - e(x))."""
         return self.class_weights * (self.local[weights.owner] - self.propensity)
 
 
@@ -142,7 +142,7 @@ class SharedSlopes(Glm, frozen=True, kw_only=True):
 
 
 def by_arm(chances: list[Floats]) -> Floats:
-    """Every arm's chance, from the binary models'. One model leaves the control its complement."""
+    """Every arm's propensity, from the binary models'. A single model e gives (1 - e, e)."""
     return np.array(chances if chances[1:] else [1 - chances[0], chances[0]])
 
 

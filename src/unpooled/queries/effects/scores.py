@@ -20,7 +20,7 @@ from unpooled.queries.effects.weighting import Jacobian, SiteDerivatives, Weight
 
 
 class Totals(NamedTuple):
-    """Where an estimator's sums lie: the target's weight, and then three with an entry for each arm.
+    """The positions of an estimator's sums: the target's weight, then three sums for each arm.
 
     An arm's AIPW mean is predicted / target + residual / weight.
     """
@@ -36,9 +36,9 @@ class Totals(NamedTuple):
 
 
 class Estimator(Record, frozen=True):
-    """Without `outcomes` this is IPW. `shifts` adds a constant for each site to the predictions.
+    """The terms of AIPW, or of IPW without `outcomes`. `shifts` adds site constants to the predictions.
 
-    With a `subgroup_basis`, each of the `Totals` is taken once for each of its columns, and weighted by that.
+    With a `subgroup_basis`, each of the `Totals` is taken once for each of its columns, weighted by it.
     """
 
     weight_model: WeightModel
@@ -71,10 +71,11 @@ class Estimator(Record, frozen=True):
         return np.array([self.by_subgroup(rows, each) for each in plain])
 
     def site_derivatives(self, rows: Rows) -> SiteDerivatives:
-        """Those of the sums in the coefficients that stay at each site. `rows` must be whole sites."""
+        """The sums' Jacobian in the site-specific coefficients. `rows` must be whole sites."""
 
         def on_block(block: Rows) -> SiteDerivatives:
-            weighting, (predicted, slope) = self.weight_model.weighting(block), self.predictions(block)
+            weighting = self.weight_model.weighting(block)
+            predicted, slope = self.predictions(block)
             found = self.weight_model.site_derivatives(
                 block, weighting, partial(self.terms, block, predicted)
             )
@@ -113,8 +114,10 @@ class EffectScores(Query[EffectSums], frozen=True):
 
     def on_block(self, rows: Rows) -> EffectSums:
         model = self.estimator
-        weighting, (predicted, slope) = model.weight_model.weighting(rows), model.predictions(rows)
-        terms, in_mu = partial(model.terms, rows, predicted), model.in_predictions(rows, weighting)
+        weighting = model.weight_model.weighting(rows)
+        predicted, slope = model.predictions(rows)
+        terms = partial(model.terms, rows, predicted)
+        in_mu = model.in_predictions(rows, weighting)
         return EffectSums(
             terms(weighting.target, weighting.weights).sum(axis=1),
             model.weight_model.derivatives(rows, weighting, terms),

@@ -26,7 +26,7 @@ def site_chances(propensity: Propensity, rows: Rows, arms: Floats, target_site: 
 class SiteModels(Record, frozen=True):
     """The models that give P(site | x, treatment) and the outcome's residual.
 
-    The `target_site` is a group that has neither.
+    `target_site` is a group with covariates only, whose probability is set to 0.
     """
 
     propensity: Propensity
@@ -52,7 +52,7 @@ class SiteModels(Record, frozen=True):
 
 
 class Shifts(Record, frozen=True):
-    """A constant for each group, chosen so that the shifted residuals pass the test of site effects."""
+    """An intercept for each group, added to the predictions so that the site test's scores are 0."""
 
     test: SiteModels
     values: Floats
@@ -64,13 +64,14 @@ class Shifts(Record, frozen=True):
         return np.eye(len(self.values))[:, rows.group(self.test.propensity.groups)]
 
     def scores(self, rows: Rows) -> Floats:
-        surprise = self.test.labels(rows) - self.test.chances(rows)
-        return surprise * (self.test.outcomes.errors(rows) - self.of(rows))
+        label_residuals = self.test.labels(rows) - self.test.chances(rows)
+        return label_residuals * (self.test.outcomes.errors(rows) - self.of(rows))
 
 
 class SiteSums(Sums, frozen=True):
-    """For each arm: the sum of (1{site} - P(site | x, arm)) * residual, its covariance if labels were drawn
-    with those chances, and its response to a shift at each site.
+    """The site test's score in each arm: the sum of (1{site} - P(site | x, arm)) * residual.
+
+    `covariance` is under the null hypothesis. `response` is minus the score's Jacobian in the `Shifts`.
     """
 
     score: Floats
@@ -80,9 +81,10 @@ class SiteSums(Sums, frozen=True):
     @classmethod
     def of(cls, labels: Floats, chances: Floats, arms: Floats, errors: Floats) -> "SiteSums":
         arms = arms[:, None]
-        surprise, spread = arms * (labels - chances), arms * chances * errors**2
-        covariance = spread.sum(axis=2)[:, None] * np.eye(len(labels)) - spread @ chances.T
-        return cls(surprise @ errors, covariance, surprise @ labels.T)
+        label_residuals = arms * (labels - chances)
+        squares = arms * chances * errors**2
+        covariance = squares.sum(axis=2)[:, None] * np.eye(len(labels)) - squares @ chances.T
+        return cls(label_residuals @ errors, covariance, label_residuals @ labels.T)
 
 
 class SiteResiduals(Query[SiteSums], frozen=True):
@@ -126,7 +128,7 @@ class PairSums(Sums, frozen=True):
 
 
 class ResidualPairs(Query[PairSums], frozen=True):
-    """Whether residuals agree within sites, for sites too small to be tested one by one.
+    """Sums that test for within-site correlation of residuals, at sites too small to test one by one.
 
     Residuals are divided by `scale`, which keeps their fourth powers within the secure sum's range.
     """

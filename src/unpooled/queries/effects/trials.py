@@ -18,16 +18,16 @@ from unpooled.numerics.linalg import independent, inverse
 from unpooled.queries.effects.membership import by_class
 from unpooled.queries.meat import Influences, Meat, meat
 
-# A row that determines a coefficient alone has no residual, and tells nothing of the variance.
+# The least 1 - leverage. A row of leverage 1 has no residual, and tells nothing of the variance.
 _LEAST_ROOM = 1e-8
 _ONE_PIECE = 2 * BLOCK
 
 
 class ArmModels(Record, frozen=True):
-    """The design starts with the intercept and ends with the outcome. Each arm has a copy of it.
+    """A linear model for each arm, on a design that starts with the intercept and ends with the outcome.
 
     `intercepts` are those beyond the arms' own: none, one for each site, or one for each arm of each site.
-    Coefficients have a place for each column, with -1 at the outcome's, so they give minus the residuals.
+    Each arm has a copy of the columns z. The outcome's coefficient is -1, so z'b is minus the residual.
     """
 
     design: Design
@@ -90,9 +90,7 @@ class ArmModels(Record, frozen=True):
         return 0.0 if self.intercepts == "none" else 1 / self.offsets(rows).sharers[self.cells(rows)]
 
     def through_intercepts(self, rows: Rows, subgroups: Design | None) -> Floats | float:
-        """A row's weight in each arm's total prediction, and in each subgroup's, through its site's
-        intercept.
-        """
+        """The weight of a row's residual in each total of predictions, through its site's intercept."""
         if self.intercepts == "none":
             return 0.0
         if self.intercepts == "site and arm":
@@ -111,7 +109,7 @@ class _Offsets(NamedTuple):
 
 
 class ArmSums(Sums, frozen=True):
-    """`products` are of the centred columns, and `totals` and `squares` of the raw ones.
+    """The centred columns' cross-`products`, and the raw columns' `totals` and `squares`.
 
     `targets` times the coefficients give each arm's total prediction, over everyone or in each subgroup.
     """
@@ -123,7 +121,7 @@ class ArmSums(Sums, frozen=True):
 
 
 class Fit(NamedTuple):
-    """`bread` inverts the products of the `active` columns, and is 0 elsewhere."""
+    """A least-squares fit. `bread` is the inverse of Z'Z on the `active` columns, and 0 elsewhere."""
 
     coefficients: Floats
     bread: Floats
@@ -141,7 +139,7 @@ def least_squares(model: ArmModels, sums: ArmSums) -> Fit:
 
 
 def extrapolates(sums: ArmSums, fit: Fit, model: ArmModels) -> bool:
-    """Whether the effect depends on which of the aliased columns were dropped."""
+    """Whether the effect is not estimable: it depends on which aliased columns were dropped."""
     target = (sums.targets[1:] - sums.targets[0]).T
     gap = np.abs(target - sums.products @ fit.bread @ target)
     gap[model.outcomes] = 0
@@ -175,9 +173,9 @@ def _residuals(model: ArmModels, fit: Fit, rows: Rows) -> Floats:
 
 
 class _Standardised(NamedTuple):
-    """Each arm's `means` of the predictions under the coefficients that are `used`, in any `subgroups`.
+    """Standardised means: each arm's mean prediction under the `used` coefficients, in any `subgroups`.
 
-    Rows move them through the `fit`, along `bread_gradient`, and as members of the population.
+    A row's influence is its residual's through the `fit`, plus its own prediction less the mean.
     """
 
     model: ArmModels
@@ -229,9 +227,9 @@ class TrialQuery(Query[Any], frozen=True):
 
 
 class Allocation(Sums, frozen=True):
-    """The sites that have more than one arm, their rows by arm, and those of them that release nothing alone.
+    """Counts of the sites with more than one arm (`comparing`), and of their `rows` by arm.
 
-    `thin` counts the sites with under two rows in an arm.
+    `withholding` of them release nothing alone. `thin` counts all sites with under two rows in an arm.
     """
 
     comparing: int
@@ -344,9 +342,9 @@ class TrialMeat(TrialQuery, frozen=True, tag="TrialSpread"):
         return meat(rows, influences, self.cluster)
 
     def _cluster_residuals(self, rows: Rows, cluster: Expression) -> Floats:
-        """A site's intercept takes up a share s of each of its clusters' mean residuals.
+        """Residuals, corrected for the share s of a cluster's mean residual that its site's intercept absorbs.
 
-        Dividing that mean by sqrt(1 - s) gives it its variance back (Bell and McCaffrey, 2002).
+        s is the cluster's share of the site. The mean is divided by sqrt(1 - s) (Bell and McCaffrey, 2002).
         """
         residuals = rows.stack(lambda block: -self.model.centred(block) @ self.coefficients)
         if self.model.intercepts == "none":
@@ -359,9 +357,10 @@ class TrialMeat(TrialQuery, frozen=True, tag="TrialSpread"):
 
 
 class LocalEffects(Sums, frozen=True):
-    """For each site that may: its rows and crude mean by arm, its adjusted means, and their covariance.
+    """Each site's rows and crude mean by arm, adjusted means and their covariance, if its policy allows.
 
-    Sites that may but can't are `saturated`. Those that are `extrapolating` lack a level in one arm.
+    `saturated` sites have too few rows for a model. `extrapolating` counts those whose effect is not
+    estimable.
     """
 
     rows_means_and_covariance: PerSite
@@ -396,6 +395,10 @@ class TrialEffects(TrialQuery, frozen=True):
 
 
 QUERIES: tuple[type[Query[Any]], ...] = (
-    *(TrialArms, TrialProducts, TrialGradient),
-    *(TrialCoefficients, TrialMeat, TrialEffects),
+    TrialArms,
+    TrialProducts,
+    TrialGradient,
+    TrialCoefficients,
+    TrialMeat,
+    TrialEffects,
 )

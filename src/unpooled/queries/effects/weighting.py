@@ -1,4 +1,4 @@
-"""Each row's weight in a target population and in its arm, and how those move with the fitted models.
+"""Each row's weight in a target population and in its arm, and their derivatives in the fitted models.
 
 Arrays have a row for each arm, from the control, and a column for each row of data.
 """
@@ -19,8 +19,7 @@ from unpooled.queries.effects.membership import FederationWeights, by_class
 from unpooled.queries.effects.outcomes import Outcomes
 from unpooled.queries.effects.propensities import Aggregate, KnownPropensity, Propensity, by_arm
 
-# With two arms, an estimand weights the population by h(e) = a + b e + c e^2 (Li, Morgan and Zaslavsky,
-# 2018).
+# Each estimand's tilting function h(e) = a + b e + c e^2, for two arms (Li, Morgan and Zaslavsky, 2018).
 TILTS = {"ate": (1, 0, 0), "att": (0, 1, 0), "atc": (1, -1, 0), "overlap": (0, 1, -1)}
 
 Summands: TypeAlias = Callable[[Floats, Floats], Floats]
@@ -28,9 +27,9 @@ Summands: TypeAlias = Callable[[Floats, Floats], Floats]
 
 
 class Target(Record, frozen=True):
-    """One group's patients as the population.
+    """One group's patients as the target population.
 
-    A `target_site` has covariates only, and passes for controls.
+    If it is a `target_site`, it has covariates only, and its rows are coded as controls.
     """
 
     groups: Groups
@@ -47,14 +46,13 @@ class InPropensity(NamedTuple):
 
 
 class Weighting(NamedTuple):
-    """A block's weights: in the `target` population, and in each arm, where they are target / chance.
+    """A block's weights in the `target` population, and its inverse probability `weights` in each arm.
 
-    `chances` are the `propensities`, times the chance of having an outcome. `fits` and `slopes` have an entry
-    for each binary model of the treatment.
+    `chances` are the `propensities` times P(outcome observed). `fits` and `slopes` have an entry for each
+    binary model of the treatment.
 
-    With a target site, `share_slope` is the weights' derivative in the log of its federation weight, and
-    `share_pull` is that log's in each class's logit. `recorded_slope` is that of the weights' log in the
-    linear predictor of having an outcome.
+    With a target site, let s = P(that site | x). `share_slope` is d weight / d log s, and `share_pull` is d
+    log s / d logit, by class. `recorded_slope` is d log weight / d logit P(outcome observed).
     """
 
     fits: list[Aggregate]
@@ -70,10 +68,9 @@ class Weighting(NamedTuple):
 
 
 class Jacobian(Sums, frozen=True, tag="Slopes"):
-    """A row for each of some sums, and a column for each coefficient of a model behind the weights.
+    """The derivatives of some sums (rows) in the coefficients (columns) of each model behind the weights.
 
-    The models are the `local` propensities, the federation `weights`, and that of having an outcome
-    `recorded`.
+    The models are the `local` propensities, the federation `weights`, and P(outcome `recorded`).
     """
 
     local: Floats | None = None
@@ -82,9 +79,9 @@ class Jacobian(Sums, frozen=True, tag="Slopes"):
 
 
 class SiteDerivatives(Sums, frozen=True):
-    """Those of some sums in the coefficients that stay at a site, by site, coefficient and sum.
+    """The Jacobian of some sums in the site-specific coefficients, by site, coefficient and sum.
 
-    They never leave the site. `local` has an entry for each binary model of the treatment.
+    It never leaves the site. `local` has an entry for each binary model of the treatment.
     """
 
     local: list[Floats | None] | None = None
@@ -101,7 +98,7 @@ class SiteDerivatives(Sums, frozen=True):
 
 
 class WeightModel(Record, frozen=True, tag="Weigher"):
-    """The weight model: inverse probability of treatment, and with `recorded` of having an outcome too."""
+    """Inverse probability weights for treatment and, with `recorded`, for having an outcome."""
 
     treatment: Expression
     estimand: str
@@ -135,7 +132,7 @@ class WeightModel(Record, frozen=True, tag="Weigher"):
         return within or self.target is not None or bool(self.recorded and self.recorded.labels_rows)
 
     def site_cells(self) -> Cells:
-        """The columns of the sites' own models, and of the model of the site."""
+        """The per-site cells of the local propensities and the model of the site, if the weights use that."""
         return Cells(self.propensity if self.membership else None, per_site=True)
 
     @property
@@ -175,7 +172,8 @@ class WeightModel(Record, frozen=True, tag="Weigher"):
         return Weighting(fits, propensities, chances, arms, kept, weights, slopes)
 
     def _tilted(self, rows: Rows, fits: list[Aggregate], e: Floats) -> Weighting:
-        arms, propensities, (a, b, c) = rows.arms(self.treatment), by_arm([e]), TILTS[self.estimand]
+        arms, propensities = rows.arms(self.treatment), by_arm([e])
+        a, b, c = TILTS[self.estimand]
         kept = (e >= self.trim) & (e <= 1 - self.trim) if self.trim else 1.0
         tilt, tilt_slope = (a + e * (b + c * e)) * kept, (b + 2 * c * e) * kept
         chances = np.maximum(propensities, 1e-12)
@@ -188,9 +186,11 @@ class WeightModel(Record, frozen=True, tag="Weigher"):
 
     def _targeted(self, rows: Rows, fits: list[Aggregate], e: Floats, target: Target) -> Weighting:
         """Both arms weighted to one site's patients, by P(that site | x)."""
-        classes, owned = softmax(target.weights.logits(rows)), target.weights.owner == target.place
-        there, share = rows.group(target.groups) == target.place, np.maximum(owned @ classes, 1e-300)
-        # A bystander's rows are in no arm, so chances are among the rest.
+        classes = softmax(target.weights.logits(rows))
+        owned = target.weights.owner == target.place
+        there = rows.group(target.groups) == target.place
+        share = np.maximum(owned @ classes, 1e-300)
+        # A target site with covariates only is in no arm, so propensities condition on being elsewhere.
         rest = np.maximum(1 - share * target.target_site, 1e-12)
         aggregated = self.is_aggregated
         e = np.minimum(e / rest, 1) if aggregated else np.where(there & target.target_site, 0.5, e)
@@ -224,7 +224,7 @@ class WeightModel(Record, frozen=True, tag="Weigher"):
         )
 
     def site_derivatives(self, rows: Rows, found: Weighting, summands: Summands) -> SiteDerivatives:
-        """The same in the coefficients that stay at each site."""
+        """The same Jacobian in the site-specific coefficients."""
         local, recorded = [], None
         for model, fit, slope in zip(self.models.values(), found.fits, found.slopes, strict=False):
             profile = model.profile(rows)
