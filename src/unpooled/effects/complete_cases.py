@@ -1,4 +1,4 @@
-"""What an analysis of complete cases loses, and when that is too much to leave to a default."""
+"""The rows that a complete-case analysis drops, and the check that stops one which drops too many."""
 
 from collections.abc import Sequence
 
@@ -20,11 +20,11 @@ def heavy_loss(attrition: Attrition, row_filter: RowFilter, labels: Sequence[str
         heavy = [("rows", counts.missing.sum(), counts.used.sum())]
     if not heavy:
         return None
-    # Beside the total that a result shows, one arm's count would give a small one in the other.
-    told = all(attrition.shown(each) is not None for each in counts.missing)
+    # Secondary suppression: the total less one arm's count would reveal a small count in the other.
+    shown = all(attrition.shown(each) is not None for each in counts.missing)
     losses = (
         f"{lost:,.0f} of {lost + used:,.0f} {name} ({lost / (lost + used):.0%})"
-        if told
+        if shown
         else f"over a tenth of the {name}"
         for name, lost, used in heavy
     )

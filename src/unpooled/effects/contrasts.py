@@ -35,13 +35,13 @@ class Effect(HasEstimates):
     means: Estimates | None
     last_step: float | None = None
 
-    def widened(self, rival: Self) -> Self:
-        return combined([self, rival], widened)
+    def widened(self, alternative: Self) -> Self:
+        return combined([self, alternative], widened)
 
 
 @dataclass(frozen=True)
 class Crude:
-    """The rows that have the outcome and its unadjusted `means`, with a row for each arm.
+    """The unadjusted `means` of the outcome, and the `sizes` behind them, with a row for each arm.
 
     There is a column for each subgroup, or one for everyone.
     """
@@ -53,7 +53,7 @@ class Crude:
 def crude_means(
     prepared: Prepared, outcome: Expression, factor: Categorical | None = None
 ) -> Analysis[Crude]:
-    """By arm, and with a `factor` by its levels too."""
+    """The unadjusted mean outcome by arm, and with a `factor` by its levels too."""
     counted = () if prepared.observed is None else (Numeric("observed", prepared.observed),)
     by = counted if factor is None else (factor, *counted)
     plan, value = prepared.plan, Numeric("outcome", outcome)
@@ -67,7 +67,7 @@ def crude_means(
 
 
 def on_scale(measure: str, means: Floats) -> tuple[Floats, Floats]:
-    """Means on the scale of inference, which is the identity, the log or the logit, and its slope at each."""
+    """The means on the scale of inference (identity, log or logit), and that function's derivatives."""
     if measure == "difference":
         return means, np.ones_like(means)
     rest = 1 - means if measure == "odds-ratio" else 1
@@ -75,7 +75,7 @@ def on_scale(measure: str, means: Floats) -> tuple[Floats, Floats]:
 
 
 def compare(measure: str, means: Estimates, arms: int) -> Estimates:
-    """Each other arm less the control, by the delta method. The `means` run through each arm's in turn."""
+    """Each other arm less the control, by the delta method. The `means` are ordered by arm."""
     width = len(means.names) // arms
     scaled, slopes = on_scale(measure, means.values)
     differences = np.hstack([np.tile(-np.eye(width), (arms - 1, 1)), np.eye((arms - 1) * width)])
@@ -89,9 +89,9 @@ def compare(measure: str, means: Estimates, arms: int) -> Estimates:
 
 
 def with_uniform_arms(prepared: Prepared, means: Estimates, crude: Crude) -> Estimates:
-    """An arm with one outcome throughout has a sandwich of 0.
+    """Give a variance to an arm whose binary outcome is all 0 or all 1, where the sandwich gives 0.
 
-    Its interval ends at the exact binomial limit.
+    Its 95% Wald interval then reaches the Clopper-Pearson limit, 1 - 0.025^(1/n) away.
     """
     uniform = np.isin(crude.means, (0, 1)).ravel() & prepared.binary
     variances = ((1 - 0.025 ** (1 / np.maximum(crude.sizes.ravel(), 1))) / 1.96) ** 2
@@ -111,7 +111,7 @@ def in_range(measure: str, means: Estimates, crude: Crude) -> Mask:
 
 
 def effect_of(prepared: Prepared, means: Estimates, crude: Crude | None) -> Effect:
-    """The effect on a mean. A difference in a number needs no `crude` means."""
+    """The effect from the arms' means. A difference in a non-binary outcome needs no `crude` means."""
     plan, means = prepared.plan, replace(means, names=prepared.plan.arm_names)
     if crude is not None:
         if prepared.binary:

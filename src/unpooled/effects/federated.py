@@ -19,7 +19,7 @@ _UNSETTLED = (
     "Sites' outcomes differ beyond the covariates, and some site lacks overlap of its own. The adjusted "
     "estimate then rests on a site shifting both arms' outcomes alike, which the data can't settle."
 )
-_HASTY = (
+_QUICK_TEST = (
     "With quick=True the site test runs on unconverged models and raises more false alarms, and only sites "
     "with overlap of their own can be adjusted for."
 )
@@ -33,7 +33,7 @@ class Outcome(Protocol):
     """What an effect is on: a mean, or a time to an event."""
 
     def fitted(self, prepared: Prepared) -> Analysis[Self]:
-        """Whatever it needs besides the models of the treatment, in the same rounds as those."""
+        """Fit what this outcome needs besides the propensity models, in the same rounds as those."""
 
     def comparison(self, prepared: Prepared, models: CrossFitted) -> Comparison: ...
 
@@ -59,7 +59,7 @@ _MEAN = _MeanOutcome()
 
 
 class _Variant(NamedTuple):
-    """The analysis with or without adjustment for site. Only one that weights anew has its own `support`."""
+    """The analysis with or without adjustment for site. It has no `support` if it reuses the main weights."""
 
     comparison: Comparison
     support: Support | None
@@ -76,7 +76,7 @@ def analyse(prepared: Prepared, outcome: Outcome = _MEAN) -> Analysis[Findings]:
     )
 
     def variant(models: CrossFitted, weighted: CrossFitted) -> Analysis[_Variant]:
-        """Lack of overlap is the first thing to report, and its sums share the estimate's first round."""
+        """Check overlap and estimate in shared rounds. A failure of overlap is reported first."""
         comparison = outcome.comparison(prepared, models)
         support, effect = yield from together(
             check_overlap(prepared, weighted, roster, local) if weighted else done(None), comparison.effect()
@@ -109,7 +109,8 @@ def _chosen(
     adjusted: _Variant | None,
     test: SiteTest | None,
 ) -> Findings:
-    plan, counts, (comparison, support, effect) = prepared.plan, prepared.attrition.counts, unadjusted
+    plan, counts = prepared.plan, prepared.attrition.counts
+    comparison, support, effect = unadjusted
     within = adjusted is not None and adjusted.support is not None
     verdict = _verdict(prepared, roster, test, adjusted, within)
     if effect.contrasts.clusters == counts.sites and not counts.within:
@@ -123,17 +124,15 @@ def _chosen(
             notes.append(_UNSETTLED)
     elif verdict.status == "passed" and adjusted and within and plan.weights == "auto":
         # Site effects too small for the test still bias the estimate, and the adjusted one shows how far.
-        effect, verdict = (
-            effect.widened(adjusted.effect),
-            replace(verdict, reason=f"{verdict.reason} {_WIDENED}"),
-        )
+        effect = effect.widened(adjusted.effect)
+        verdict = replace(verdict, reason=f"{verdict.reason} {_WIDENED}")
         comparisons.append(adjusted.comparison)
     elif verdict.status == "rejected" or (
         verdict.status == "untestable" and (counts.sites == 2 or not plan.has_mean)
     ):
         notes.append(verdict.reason)
     if plan.quick and verdict.status == "rejected":
-        notes.append(_HASTY)
+        notes.append(_QUICK_TEST)
     if "neural" in (weights, plan.outcome_model):
         notes.append("With a network the interval may be too narrow. Compare with the default, or boosting.")
     if weights in ("density", "mixture") and prepared.discrete:
@@ -147,7 +146,7 @@ def _chosen(
 def _extrapolating(
     prepared: Prepared, roster: Roster, main: CrossFitted, within: CrossFitted, test: SiteTest | None
 ) -> list[Models]:
-    """Models that adjust for site where sites lack overlap of their own."""
+    """Models that adjust for site in the outcome model alone, where sites lack overlap of their own."""
     if not within or test is None:
         return []
     # One shift for all of the other sites would adjust nothing among them.

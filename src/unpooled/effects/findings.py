@@ -15,9 +15,10 @@ from unpooled.formula.matrices import Design
 
 @dataclass(frozen=True)
 class SiteEffects(HasEstimates):
-    """`status` is "passed", "rejected", "untestable" or "not tested". `reason` explains the choice.
+    """The result of the test for site effects, and the choice of estimate that `reason` explains.
 
-    `external` is the external controls' outcome less that of like internal ones, with its standard error.
+    `status` is "passed", "rejected", "untestable" or "not tested". `external` is the covariate-adjusted
+    difference of external from internal controls, with its standard error.
     """
 
     status: str
@@ -33,7 +34,7 @@ class SiteEffects(HasEstimates):
 class Subgroups(HasEstimates):
     """The `contrasts` in each level that has them, named by arm and level, and the levels' `sizes`.
 
-    The test of interaction uses the same contrasts `unwidened` by any rival analysis.
+    The test of interaction uses `unwidened`: their covariance before widening for the site-adjusted estimate.
     """
 
     contrasts: Estimates
@@ -42,12 +43,12 @@ class Subgroups(HasEstimates):
 
 
 class Comparison(Protocol):
-    """A cohort with its fitted models, which can compare the arms. Each kind of outcome has its own."""
+    """A prepared analysis with fitted models, which compares the arms. Each kind of outcome has its own."""
 
     def effect(self) -> Analysis[Effect]: ...
 
     def by_subgroup(self, levels: Design) -> Analysis[Subgroups]:
-        """`levels` has an indicator for each. Those with too few rows or events are left out."""
+        """The effect in each of the indicators' `levels`, but for those with too few rows or events."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ class SensitivityFindings(HasEstimates):
 class Findings(HasEstimates):
     """The effect, and whatever else the analysis's strategy and options add to it.
 
-    `comparisons` has the one behind the effect, and then any rival that widened its interval. `weights` names
-    the method of the federation weights. A meta-analysis has `local_effects`.
+    `comparisons` has the one behind the effect, then the site-adjusted one if that widened its interval.
+    `weights` names the method of the federation weights. A meta-analysis has `local_effects`.
     """
 
     prepared: Prepared

@@ -38,9 +38,9 @@ def _model(fitted: Fitted[T] | None) -> T | None:
 
 @dataclass(frozen=True)
 class Models:
-    """The fitted models behind one estimate.
+    """The fitted nuisance models behind one estimate.
 
-    With a `fold`, they were fitted without it, and score it alone.
+    With a `fold` they are cross-fitted: fitted on the other folds, and evaluated on this one.
     """
 
     local: Fitted[Propensity] | KnownPropensity
@@ -75,12 +75,15 @@ class Models:
         outcomes = self.outcomes.model if self.outcomes and prepared.plan.estimator != "ipw" else None
         return Estimator(self.weight_model(prepared), prepared.outcome, outcomes, _model(self.shifts))
 
-    def bread_gradient(self, gradient: Floats, slopes: Jacobian) -> Jacobian:
-        """The directions in which rows' scores move some estimates, whose `gradient` in the sums is given."""
+    def bread_gradient(self, gradient: Floats, jacobian: Jacobian) -> Jacobian:
+        """Bread times gradient for each model behind the weights: it turns a row's score into its influence.
+
+        `gradient` is the estimates' in the sums, and `jacobian` the sums' in the coefficients.
+        """
         return Jacobian(
-            direction(self.local, gradient, slopes.local),
-            direction(self.weights or self.target, gradient, slopes.weights),
-            direction(self.recorded, gradient, slopes.recorded),
+            direction(self.local, gradient, jacobian.local),
+            direction(self.weights or self.target, gradient, jacobian.weights),
+            direction(self.recorded, gradient, jacobian.recorded),
         )
 
 
@@ -96,9 +99,10 @@ def direction(fitted: object, gradient: Floats, derivatives: Floats | None) -> F
 
 @dataclass(frozen=True)
 class Fits:
-    """`adjusted` has each row's own propensity and site terms. `test` is what the site test needs.
+    """The `main` models, those `adjusted` for site, and those that the site `test` needs.
 
-    `local` has each group's own propensity, and for the test `aggregated` has their average over groups.
+    `adjusted` has within-site propensities and site terms. `local` has each group's own propensity, and
+    `aggregated` their average under the federation weights, for the test.
     """
 
     main: Models
@@ -161,8 +165,10 @@ def _fit_outcomes_only(prepared: Prepared, roster: Roster) -> Analysis[Fits]:
 def _fit_both(prepared: Prepared, roster: Roster) -> Analysis[Fits]:
     plan, count, everyone = prepared.plan, len(roster.groups), one_group(prepared)
     shared = plan.weights == "shared" and count > 1
-    minding = plan.site_effects != "none" and prepared.attrition.counts.sites - prepared.has_bystander > 1
-    testing, adjusting = minding and not plan.is_blind, minding and _can_adjust(prepared)
+    sites_matter = (
+        plan.site_effects != "none" and prepared.attrition.counts.sites - prepared.has_bystander > 1
+    )
+    testing, adjusting = sites_matter and not plan.is_blind, sites_matter and _can_adjust(prepared)
     sites, by_site = prepared.without_columns(roster.withheld), for_adjustment(prepared, roster)
     last, rest_differs = len(by_site.groups) - 1, by_site.other_sites > 1
 
@@ -170,7 +176,7 @@ def _fit_both(prepared: Prepared, roster: Roster) -> Analysis[Fits]:
         fits, weights = yield from together(
             gather(
                 fit_local(sites, roster, group, plan.is_plain and not shared)
-                if minding or not shared
+                if sites_matter or not shared
                 else done(None)
                 for group in range(count)
             ),
@@ -214,7 +220,7 @@ def _fit_both(prepared: Prepared, roster: Roster) -> Analysis[Fits]:
     return Fits(
         main,
         "shared" if shared else weights.method,
-        local.model if minding or not shared else None,
+        local.model if sites_matter or not shared else None,
         adjusted,
         test,
         aggregated,

@@ -25,10 +25,10 @@ _FEW_SITES = 10
 
 @dataclass(frozen=True)
 class Roster:
-    """The groups, with their rows by arm and the parameters that each may release.
+    """The groups of sites, with their rows by arm, row filters, and how many parameters each may release.
 
-    `small_others` of the `other_sites` are small. Some site with a label has too few rows of each `withheld`
-    column to describe it. The `host` shares its site terms with any sites that are too small for their own.
+    `small_others` of the `other_sites` are small. Some labelled site has too few rows to describe each
+    `withheld` column. The `host` shares its site terms with any sites that are too small for their own.
     """
 
     groups: Groups
@@ -50,12 +50,12 @@ class Roster:
     def training(self, fold: Fold | None) -> "Roster":
         if fold is None:
             return self
-        samples = [replace(row_filter, fold=replace(fold, held=False)) for row_filter in self.samples]
-        return dataclasses.replace(self, arms=self.arms * (1 - 1 / fold.count), samples=samples)
+        row_filters = [replace(row_filter, fold=replace(fold, held=False)) for row_filter in self.samples]
+        return dataclasses.replace(self, arms=self.arms * (1 - 1 / fold.count), samples=row_filters)
 
 
 def _by_arm(counts: Floats) -> Floats:
-    """Rows with no arm are a target site's, and pass for controls."""
+    """Counts by arm. Rows with no arm are a target site's, and are counted as controls."""
     arms = counts[..., :-1].copy()
     arms[..., 0] += counts[..., -1]
     return arms
@@ -106,15 +106,15 @@ def choose_groups(prepared: Prepared) -> Roster:
             "model of "
             "their own, or its policy allows no output about itself alone. Use fewer covariates."
         )
-    samples = [replace(prepared.row_filter, only=(name,)) for name in groups.own]
+    row_filters = [replace(prepared.row_filter, only=(name,)) for name in groups.own]
+    if groups.other:
+        row_filters.append(replace(prepared.row_filter, without=(*prepared.row_filter.without, *groups.own)))
     return Roster(
         groups,
         np.vstack([arms[own], everyone - arms[own].sum(axis=0)])[: len(groups)],
         np.r_[allowance[own], np.inf][: len(groups)],
         counts.sites - len(own),
-        [*samples, replace(prepared.row_filter, without=(*prepared.row_filter.without, *groups.own))][
-            : len(groups)
-        ],
+        row_filters,
         counts.small_sites - int((sizes[own] <= SMALL_SITE).sum()),
         frozenset(columns[withheld[own].any(axis=0)].tolist()),
         counts.host(groups.own),
@@ -122,12 +122,12 @@ def choose_groups(prepared: Prepared) -> Roster:
 
 
 def one_group(prepared: Prepared) -> Roster:
-    """All of the cohort's rows under one label."""
+    """All of the analysis's rows under one label."""
     return Roster(Groups((), True), prepared.arms[None], np.array([np.inf]), 1, [prepared.row_filter])
 
 
 def for_adjustment(prepared: Prepared, roster: Roster) -> Roster:
-    """A label's sums with the other columns would describe a withheld one, so then no site has a label."""
+    """The groups for site adjustment: no labels if a column is withheld, as their sums would describe it."""
     if not roster.withheld:
         return roster
     counts = prepared.attrition.counts

@@ -40,7 +40,7 @@ _JACKKNIFE_ROWS = 20_000
 
 
 class Basis(NamedTuple):
-    """Columns b(x) on which each arm's outcomes are projected. For a mean, b is 1.
+    """The subgroup basis: columns b(x) on which each arm's outcomes are projected. For a mean, b is 1.
 
     Sites weight their sums by the columns of `design`. `first` turns those into b, `pairs` into b b', and
     `members` into the indicator of the rows behind each coefficient.
@@ -60,7 +60,7 @@ class Basis(NamedTuple):
 
     @classmethod
     def of_columns(cls, design: Design) -> "Basis":
-        """The design starts with an intercept."""
+        """The basis of a linear projection on a design that starts with an intercept."""
         width, (left, right) = design.width, np.triu_indices(design.width)
         pairs = np.zeros((width, width, len(left)))
         pairs[left, right] = pairs[right, left] = np.eye(len(left))
@@ -139,7 +139,7 @@ class WeightedMeans:
 
 
 def has_one_cluster(prepared: Prepared, meat: Meat) -> bool:
-    """Whether an arm's means all rest on next to one cluster."""
+    """Whether some arm has too few effective clusters for a variance, in every one of its means."""
     if meat.left_out is None:
         return False
     effective = effective_clusters(*meat.left_out.shares).reshape(len(prepared.arms), -1)
@@ -152,9 +152,7 @@ def check_clusters(prepared: Prepared, meat: Meat) -> None:
 
 
 def projection(comparisons: Sequence[WeightedMeans], design: Design) -> Analysis[Estimates]:
-    """The best linear projection of patients' differences on some columns (Semenova and
-    Chernozhukov, 2021).
-    """
+    """The best linear projection of the conditional effect on a design (Semenova and Chernozhukov, 2021)."""
     prepared = comparisons[0].prepared
     if design.width > MAX_MODIFIERS:
         raise InputError(f"modifiers has {design.width:,} columns, more than the limit of {MAX_MODIFIERS}.")
@@ -205,9 +203,9 @@ def _projected(prepared: Prepared, totals: Floats, basis: Basis) -> tuple[Floats
 
 
 def _over_folds(own: EffectSums, folds: list[EffectSums]) -> EffectSums:
-    """The Jacobian that a fold's rows act through. They fit the other folds' models, so it is theirs.
+    """The Jacobian for one fold's scores: the sum over the other folds, whose models its rows help to fit.
 
-    The mean over folds stands for each, except where the folds chose different kinds of weights.
+    It is taken as (folds - 1) times the mean of the folds' Jacobians of the same shape as its own.
     """
     if len(folds) == 1:
         return own
@@ -218,22 +216,22 @@ def _over_folds(own: EffectSums, folds: list[EffectSums]) -> EffectSums:
         alike = [each for each in theirs if each is not None and each.shape == ours.shape]
         return np.asarray(np.mean(alike, axis=0) * (len(folds) - 1))
 
-    slopes = Jacobian(*map(mean, *(structs.astuple(each.weighting) for each in (own, *folds))))
+    jacobian = Jacobian(*map(mean, *(structs.astuple(each.weighting) for each in (own, *folds))))
     shifts = None
     if own.shifts is not None:
         shifts = np.sum([each.shifts for each in folds if each.shifts is not None], axis=0)
-    return EffectSums(own.totals, slopes, mean(*(each.outcomes for each in (own, *folds))), shifts)
+    return EffectSums(own.totals, jacobian, mean(*(each.outcomes for each in (own, *folds))), shifts)
 
 
 def _directions(models: Models, gradient: Floats, sums: EffectSums) -> EffectSums:
-    """What turns a row's terms, and its score in each model, into its influence."""
+    """The gradient for a row's terms, and bread times gradient for its score in each model."""
     outcomes = direction(models.outcomes, gradient, sums.outcomes)
     shifts = direction(models.shifts, gradient, sums.shifts)
     return EffectSums(gradient, models.bread_gradient(gradient, sums.weighting), outcomes, shifts)
 
 
 def _inverses(prepared: Prepared, models: Models, sums: EffectSums) -> Covariances | None:
-    """What a one-step jackknife needs. A plain or a known propensity asks for the textbook sandwich."""
+    """The inverse informations for a one-step jackknife, or None where the plain sandwich is used."""
     plan, local = prepared.plan, models.local
     if plan.is_plain or not isinstance(local, Fitted) or plan.estimator == "gformula":
         return None
@@ -247,15 +245,13 @@ def _inverses(prepared: Prepared, models: Models, sums: EffectSums) -> Covarianc
             return None
         return fitted.bread(np.eye(derivatives.shape[1]))
 
-    # Each group's model is fitted apart, so the whole inverse is made of blocks.
+    # Each group's model is fitted apart, so the inverse is block diagonal.
     whole, blocks, start = inverted(local, sums.weighting.local), [], 0
     assert whole is not None
     for model in local.model.each.values():
         places = start + np.arange(model.coefficients.size).reshape(model.coefficients.shape)
         blocks.append(whole[places[:, :, None], places[:, None]])
         start += places.size
-    weights, outcomes = (
-        inverted(models.weights, sums.weighting.weights),
-        inverted(models.outcomes, sums.outcomes),
-    )
+    weights = inverted(models.weights, sums.weighting.weights)
+    outcomes = inverted(models.outcomes, sums.outcomes)
     return Covariances(blocks[0], weights, outcomes, plan.normalize, tuple(blocks[1:]))

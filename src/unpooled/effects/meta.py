@@ -32,11 +32,13 @@ _Local = dict[str, tuple[Effect, Support]]
 
 def analyse(prepared: Prepared) -> Analysis[Findings]:
     found = yield from (_able_sites if prepared.plan.strategy == "meta-able" else _every_site)(prepared)
-    sites, (effects, supports) = list(found), zip(*found.values(), strict=True)
+    sites = list(found)
+    effects, supports = zip(*found.values(), strict=True)
     if flat := [site for site, effect in zip(sites, effects, strict=True) if not has_variance(effect)]:
         raise DataError(f"The estimate at site {flat[0]!r} has no variance. {_CURE}")
     sizes = np.array([support.sums.target for support in supports])
-    by_size, random = prepared.plan.strategy in ("meta", "meta-able"), prepared.plan.strategy == "meta-random"
+    by_size = prepared.plan.strategy in ("meta", "meta-able")
+    random = prepared.plan.strategy == "meta-random"
     effect, heterogeneity = average(effects, sizes if by_size else None, random)
     if prepared.plan.quick:
         effect = replace(effect, last_step=max(each.last_step or 0.0 for each in effects))
@@ -75,7 +77,7 @@ def has_variance(effect: Effect) -> bool:
 def average(
     effects: Sequence[Effect], sizes: Floats | None, random: bool = False
 ) -> tuple[Effect, Heterogeneity]:
-    """Sites' effects, weighted by their `sizes` or else by precision, under fixed or `random` effects."""
+    """Sites' effects averaged by their `sizes`, or else by inverse variance (fixed or `random` effects)."""
     heterogeneity = Heterogeneity.of([each.contrasts for each in effects])
     variances = np.array([each.contrasts.variances[0] for each in effects])
     weights = 1 / (variances + random * heterogeneity.tau_squared) if sizes is None else sizes
@@ -90,10 +92,8 @@ def _every_site(prepared: Prepared) -> Analysis[_Local]:
 
 def _able_sites(prepared: Prepared) -> Analysis[_Local]:
     """Only the sites that have the rows for models of their own, and whose policy and overlap allow them."""
-    counts, width = (
-        prepared.attrition.counts,
-        max(prepared.propensity_design.width, prepared.outcome_design.width),
-    )
+    counts = prepared.attrition.counts
+    width = max(prepared.propensity_design.width, prepared.outcome_design.width)
     sizes = zip(counts.used_by_site.sites, counts.used_by_site.values, counts.allowance.values, strict=True)
     arms = {
         site: rows[:-1]

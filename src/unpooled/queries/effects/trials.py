@@ -342,7 +342,7 @@ class TrialMeat(TrialQuery, frozen=True, tag="TrialSpread"):
         return meat(rows, influences, self.cluster)
 
     def _cluster_residuals(self, rows: Rows, cluster: Expression) -> Floats:
-        """Residuals, corrected for the share s of a cluster's mean residual that its site's intercept absorbs.
+        """Residuals, corrected for the share s of a cluster's mean that its site's intercept absorbs.
 
         s is the cluster's share of the site. The mean is divided by sqrt(1 - s) (Bell and McCaffrey, 2002).
         """
