@@ -30,10 +30,10 @@ from unpooled.queries.learning.trees import LocalTrees, boost
 M = TypeVar("M", covariant=True)
 Bread: TypeAlias = Callable[[Floats], Floats]
 
-# With this many rows a parameter in each arm, only indicators need it, since a level may be rare.
+# With this many rows a parameter in each arm, only indicators get a ridge, since a level may be rare.
 _AMPLE_ROWS = 10
 _PLAIN = Stopping(PRECISE.converged, EXACT.separated, PRECISE.evaluations)
-# Out of its fold, a small site's model would give wild chances, so its slopes' prior is firmer.
+# A small site's cross-fitted propensities would be extreme, so its slopes get a stronger ridge.
 _FIRM_RIDGE = 4.0
 # Below this many events a column, an arm's logistic outcome model is often completely separated.
 _FEW_EVENTS = 3
@@ -41,7 +41,7 @@ _FEW_EVENTS = 3
 
 @dataclass(frozen=True)
 class Fitted(Generic[M]):
-    """A model, and the inverse of its information as a function of columns of derivatives.
+    """A model and its `bread`: a function that multiplies a matrix by the inverse information.
 
     A flexible model has no bread, since cross-fitting takes its place.
     """
@@ -55,7 +55,7 @@ def bread_of(fit: Solution) -> Bread:
 
 
 def stacked(breads: Sequence[Bread], widths: Sequence[int]) -> Bread:
-    """The bread of independent models whose coefficients lie end to end."""
+    """The block-diagonal bread of separately fitted models whose coefficients lie end to end."""
     edges = np.cumsum(widths)[:-1]
     return lambda right: np.vstack(
         [bread(part) for bread, part in zip(breads, np.split(right, edges), strict=True)]
@@ -76,7 +76,7 @@ class Local:
 
 
 def _binary(prepared: Prepared, roster: Roster) -> list[tuple[Prepared, Roster]]:
-    """The two-armed view behind each binary model of the treatment."""
+    """The analysis as each binary propensity model sees it: with over two arms, one arm against the rest."""
     if len(prepared.arms) == 2:
         return [(prepared, roster)]
     return [(prepared.against_rest(arm), roster.against_rest(arm)) for arm in range(len(prepared.arms))]
@@ -94,14 +94,14 @@ def _side_by_side(models: Sequence[Fitted[Propensity]]) -> Fitted[Propensity]:
 def fit_local(
     prepared: Prepared, roster: Roster, group: int, plain: bool, by_site: bool = False
 ) -> Analysis[list[Local | None]]:
-    """One group's binary models of the treatment. Its sites may differ `by_site`."""
+    """One group's binary propensity models. With `by_site`, they have terms for the group's sites."""
     return gather(_fit_binary(*each, group, plain, by_site) for each in _binary(prepared, roster))
 
 
 def _fit_binary(
     prepared: Prepared, roster: Roster, group: int, plain: bool, by_site: bool
 ) -> Analysis[Local | None]:
-    """None if the group has one arm."""
+    """One binary propensity model for a group, or None if the group has one arm."""
     control, treated = roster.arms[group]
     if not control or not treated:
         return None
@@ -152,9 +152,9 @@ def local_models(
 
 
 def _across_groups(prepared: Prepared, roster: Roster, fits: Sequence[Local | None]) -> Fitted[Propensity]:
-    design, own = (
-        (last.model.design, last.model.own) if (last := fits[-1]) else (prepared.propensity_design, None)
-    )
+    last = fits[-1]
+    design = last.model.design if last else prepared.propensity_design
+    own = last.model.own if last else None
     assert isinstance(design, Design | Extended)
     coefficients = np.zeros((len(fits), design.width))
     for row, fit in zip(coefficients, fits, strict=True):
@@ -190,7 +190,8 @@ def fit_shared_slopes(prepared: Prepared, base: Propensity) -> Analysis[Fitted[P
 def _shared_slopes(prepared: Prepared, base: Propensity) -> Analysis[Fitted[Propensity]]:
     design, link = prepared.propensity_design, _link(prepared)
     model = SharedSlopes(design, prepared.plan.arm, "binomial", link, base=base)
-    ridge, start = np.diag(np.where(np.arange(design.width) > 0, WEAK_RIDGE, 0.0)), np.zeros(design.width)
+    ridge = np.diag(np.where(np.arange(design.width) > 0, WEAK_RIDGE, 0.0))
+    start = np.zeros(design.width)
     fit = yield from fit_glm(prepared.row_filter, model, prepared.n, 0.5, NUISANCE, ridge, start=start)
     if fit.status == "stalled":
         raise ConvergenceError("The propensity model did not converge. Use fewer terms.")
@@ -204,11 +205,10 @@ def outcome_model(prepared: Prepared) -> str:
 
 
 def _outcome_prior(prepared: Prepared, width: int) -> Floats:
-    """The precision of each coefficient's normal prior, for each arm's model in turn.
+    """The precision of each coefficient's normal prior (its ridge penalty), for each arm's model in turn.
 
-    With few events a column, maximum likelihood separates or nearly does, and leaves no residuals for AIPW to
-    correct it by. A rare level may separate in some folds alone, which would swamp the error. Hidden units
-    nearly repeat each other. So those need a prior too.
+    Three cases get one. With few events a column, the fit nearly separates and leaves AIPW no residuals. A
+    rare level may separate in some folds alone, which inflates the error. Hidden units are nearly collinear.
     """
     plan, columns = prepared.plan, prepared.outcome_design.width
     precisions = np.zeros((len(prepared.arms), width))
@@ -284,15 +284,13 @@ def fit_outcomes(prepared: Prepared, adjusting: Roster | None = None) -> Analysi
 
 
 def fit_recorded(prepared: Prepared, adjusting: Roster | None = None) -> Analysis[Fitted[Outcomes] | None]:
-    """In each arm, the chance that a row has its outcome. It is None if all have."""
+    """A logistic model of P(outcome observed | x) in each arm, or None if no outcome is missing."""
     plan, studied = prepared.plan, prepared.attrition.counts.arms.sum()
     if prepared.observed is None or prepared.moments.n >= studied:
         return None
     counted = present(plan.recorded_arm) if prepared.has_bystander else None
-    design, (sites, own) = (
-        prepared.outcome_design,
-        outcome_terms(prepared, adjusting) if adjusting else (None, None),
-    )
+    design = prepared.outcome_design
+    sites, own = outcome_terms(prepared, adjusting) if adjusting else (None, None)
     model = Outcomes(
         design, plan.arm, prepared.observed, "binomial", "logit", sites, np.empty(0), counted, own=own
     )

@@ -23,15 +23,18 @@ from unpooled.queries.scope import expressions_in
 _FLOOR = 0.01
 _MOST_UNSUPPORTED = 0.10
 _FEW_EFFECTIVE_ROWS = 30
-_FEW_ROWS, _LARGE_CATEGORY, _CONFOUNDING = 10, 0.10, 5
+_FEW_ROWS = 10
+_LARGE_CATEGORY = 0.10
+_CONFOUNDING = 5
 _CURES = {0: "estimand='atc' or 'overlap'", 1: "estimand='att' or 'overlap'"}
 
 
 @dataclass(frozen=True)
 class Support:
-    """`local` is each group's overlap under its own model, and infinite where it has one arm.
+    """The checks of overlap (positivity) and balance.
 
-    The sites' own models lack the columns in `shared_slopes`.
+    `local` is each group's mean of 1 / (e (1 - e)) under its own model, and infinite if it lacks an arm. The
+    sites' own models lack the columns in `shared_slopes`.
     """
 
     sums: OverlapSums
@@ -49,7 +52,7 @@ class Support:
 
 
 def needed_arms(estimand: str, arms: int) -> Sequence[int]:
-    """The arms in which everyone in an estimand's target population must have a chance to be."""
+    """The arms for which an estimand needs positivity throughout its target population."""
     return {"ate": [*range(arms)], "att": [0], "atc": [1], "overlap": []}[estimand]
 
 
@@ -144,10 +147,10 @@ def check_overlap(
 
 
 def _is_structural(size: float, share: float, n: int) -> bool:
-    """Whether a category of this size has no row in an arm by rule, and not by luck.
+    """Whether a category's absence from an arm is a structural violation of positivity, not a random one.
 
-    A study has many categories, and treatment is not random in them. So luck is ruled out only if it would be
-    at far lower odds of the arm than everyone's, or at the same odds in a large part of the population.
+    It is if (1 + odds)^-size is below 0.01, for the arm's overall odds. For a category of up to a tenth of
+    the rows, the odds are first divided by 5, to allow for confounding and for the many categories checked.
     """
     odds = share / (1 - share) / (1 if size > _LARGE_CATEGORY * n else _CONFOUNDING)
     return bool(size >= _FEW_ROWS and (1 + odds) ** -size < _FLOOR)
@@ -169,10 +172,10 @@ def _categories_without(prepared: Prepared, sums: OverlapSums, arm: int) -> list
 
 
 def balance(prepared: Prepared, sums: OverlapSums) -> Floats:
-    """Standardised differences before and after weighting, both over the unweighted pooled deviation.
+    """Standardised mean differences before and after weighting, both over the unweighted pooled SD.
 
-    A column that is constant in each arm has 0 if the arms share its value, and otherwise an infinity.
-    Among three or more arms, it is the largest difference of one from the control.
+    A column that is constant in each arm has 0 if the arms share its value, and otherwise an infinity. Among
+    three or more arms, it is the largest difference of one from the control.
     """
     totals, weighted, squares = sums.moments
     sizes = prepared.arms[:, None]

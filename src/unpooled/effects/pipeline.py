@@ -30,7 +30,7 @@ from unpooled.queries.scope import Scope
 @dataclass(kw_only=True)
 class Pipeline(EffectPlan):
     def compare(self, scope: Scope) -> Analysis[Findings]:
-        """The headline, with the comparisons behind it."""
+        """The main estimate, with the comparisons behind it."""
         raise NotImplementedError
 
     def analyse(self, scope: Scope) -> Analysis[Any]:
@@ -40,9 +40,9 @@ class Pipeline(EffectPlan):
         return findings
 
     def pool(self, found: Sequence[Any]) -> Any:
-        """Each imputation makes its own choice about sites.
+        """Pool the imputations, each of which makes its own choice about adjusting for site.
 
-        The checks shown are of one with the commonest.
+        The diagnostics shown are those of an imputation that made the commonest choice.
         """
         choices = [
             each.site_effects and (each.site_effects.status, each.site_effects.use_adjusted) for each in found
@@ -64,7 +64,7 @@ def looking_closer(headline: Analysis[Findings]) -> Analysis[Findings]:
     findings: Findings = yield from headline
     prepared, comparisons = replace(findings.prepared, notes=[]), findings.comparisons
     plan, means = prepared.plan, [each for each in comparisons if isinstance(each, WeightedMeans)]
-    groups, projected, fragile = yield from together(
+    groups, projected, sensitivities = yield from together(
         gather(subgroups(prepared, comparisons, levels) for levels in prepared.subgroups),
         projection(means, prepared.modifiers) if prepared.modifiers else done(None),
         sensitivity.probe(findings, means, plan.sensitivity) if plan.sensitivity else done(None),
@@ -73,7 +73,7 @@ def looking_closer(headline: Analysis[Findings]) -> Analysis[Findings]:
         findings,
         subgroups={variable.label: found for variable, found in zip(plan.subgroups, groups, strict=True)},
         projection=projected,
-        sensitivity=fragile,
+        sensitivity=sensitivities,
         notes=[*findings.notes, *prepared.notes],
     )
 
@@ -96,8 +96,7 @@ class MeanPlan(Pipeline):
         prepared = yield from assemble(self, scope)
         strategy = federated.analyse if self.strategy == "federated" else meta.analyse
         if self.quick:
-            # Scouts skip the round that evaluates the models, and so fetch the effect's sums in that same
-            # round.
+            # Scouts skip the round that evaluates the models, so they fetch the effect's sums in it.
             scouts = [strategy(replace(prepared, candidate=each)) for each in ("membership", "density")]
             findings: Findings = yield from scouted(strategy(prepared), scouts)
             note = quick_note(findings.effect.last_step or 0.0, "the estimate")

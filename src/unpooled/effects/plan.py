@@ -75,10 +75,10 @@ def _subgroups(given: Any, _: str) -> tuple[Variable, ...]:
 
 @dataclass(kw_only=True)
 class EffectPlan(plans.Plan):
-    """docs/effects.md explains each option. Without an `outcome`, no model of one is fitted.
+    """The options of an effect (see docs/effects.md). Without an `outcome`, no model of one is fitted.
 
-    The last two fields are no options. With a `control`, set-up fills in the treatment's `levels`, from that
-    one. A plan for one arm's propensity model sets that arm `against_rest`.
+    The last two fields are not options. With a `control`, set-up fills in the treatment's `levels`, control
+    first. The plan for one arm's propensity model sets that arm `against_rest`.
     """
 
     randomised: ClassVar[bool] = False
@@ -183,7 +183,7 @@ class EffectPlan(plans.Plan):
 
     @property
     def is_plain(self) -> bool:
-        """Whether the textbook models were asked for, with no ridge, jackknife or care for far values."""
+        """Whether the textbook models were asked for: no ridge, no jackknife, and outliers as recorded."""
         return self.propensity_model in ("logistic", "probit")
 
     @property
@@ -191,9 +191,7 @@ class EffectPlan(plans.Plan):
         return [*self.subgroups, *variables_in(self.modifiers)]
 
     def _model_terms(self, own: Terms | None) -> Terms:
-        """Within a subgroup the arms must be comparable too, so its columns join the models that
-        lack them.
-        """
+        """A model's terms, plus any subgroups and modifiers that it lacks, to balance the arms in those."""
         terms = self.covariates if own is None else own
         used = {*columns_in(*(each.expression for each in variables_in(terms)))}
         joining = (each for each in self._effect_modifiers if not {*columns_in(each.expression)} <= used)
@@ -237,12 +235,12 @@ class EffectPlan(plans.Plan):
 
     @property
     def arm_names(self) -> tuple[str, ...]:
-        """The control's, and then the others'."""
+        """The arms' names, with the control's first."""
         return self.levels if self.levels[2:] else ("control", "treated")
 
     @property
     def arm_labels(self) -> list[str]:
-        """The same, for a sentence."""
+        """The arms' names as a message gives them."""
         return [*map(repr if self.levels[2:] else str, self.arm_names)]
 
     @property
@@ -257,7 +255,7 @@ class EffectPlan(plans.Plan):
 
     @property
     def arm(self) -> Expression:
-        """Each row's arm, from 0 for controls. A target site with covariates only passes for controls."""
+        """Each row's arm, from 0 for controls. A target site with covariates only is coded as controls."""
         return self.recorded_arm if self.target is None else filled(self.recorded_arm)
 
     @property
@@ -289,7 +287,7 @@ class EffectPlan(plans.Plan):
 
     @property
     def extremes(self) -> list[Expression]:
-        """The outcome with its missing values at their worst for the effect, and at their best."""
+        """The outcome with missing values filled in for the effect's lower and upper (Manski) bounds."""
         low, high = (self.sensitivity and self.sensitivity.outcome_range) or (0.0, 1.0)
         fills = (
             call("+", Constant(control), call("*", Constant(treated - control), self.arm))
@@ -318,7 +316,7 @@ class EffectPlan(plans.Plan):
 
     @property
     def _boosting_rounds(self) -> int:
-        """Negative controls and bounds are boosted after the headline, side by side."""
+        """The rounds of boosting. Negative controls and bounds share a second run, after the main one."""
         again = bool(self.negative_controls or (self.sensitivity and self.missing_outcomes == "weight"))
         return BOOSTING_ROUNDS * max((self.outcome_model == "boosting") * (1 + again), self.grows_local)
 
@@ -354,13 +352,14 @@ class EffectPlan(plans.Plan):
         return f"{self.treatment} ~ {written(self.propensity_terms)}"
 
     def weighted_scope(self, purpose: str) -> Scope:
-        """All that weighting the arms may ask."""
+        """The scope of an analysis that weights the arms."""
         row_filter, options = self.row_filter, self.sensitivity
         others = [self.arm, call("C", self.treatment), self.propensity, self.cluster or WHOLE_SITE]
         if row_filter.optional or row_filter.target_site:
             lacking = (self.response, *self.negative_controls)
             others += [present(self.recorded_arm), *map(present, lacking), *map(filled, lacking)]
-            others += self.extremes if options and self.missing_outcomes == "weight" else []
+            if options and self.missing_outcomes == "weight":
+                others += self.extremes
         terms = tuple(dict.fromkeys([*row_filter.cells, *(each for each in others if each is not None)]))
         own_terms = (self.arm, *(each.expression for each in variables_in(self.propensity_terms)))
         if self.strategy != "federated" or (options and options.sites):

@@ -30,18 +30,18 @@ from unpooled.queries.setup import CrossProducts, Moments
 P = TypeVar("P", bound=EffectPlan)
 
 MAX_ARMS = 10
-# With this many sites, none with two arms, it is sites that were assigned.
+# This many sites, each with one arm, are taken for a cluster trial.
 _CLUSTER_TRIAL_SITES = 6
 _INDICATOR_SCALE = 0.5
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """An effect after set-up: its rows, its outcome, and its models' designs, standardised and of full rank.
+    """A prepared analysis: its rows, its outcome, and its models' designs, standardised and of full rank.
 
     `moments` are the outcome's, and `arms` counts each arm's rows. `balance` has every level of each
     covariate, and so has each design in `subgroups`. If some rows lack the outcome, the rest are `observed`.
-    A quick analysis sends scouts ahead, each with one `candidate` for the weights.
+    In quick mode, each copy that runs ahead (a scout) has one `candidate` method for the federation weights.
     """
 
     plan: EffectPlan
@@ -88,14 +88,14 @@ class Prepared:
         return dataclasses.replace(self, plan=plan, arms=np.array([self.arms.sum() - size, size]))
 
     def training(self, fold: Fold | None) -> "Prepared":
-        """The rows that fit the models which score a fold."""
+        """The analysis on the rows outside a fold, which fit that fold's models."""
         if fold is None:
             return self
         row_filter = replace(self.row_filter, fold=replace(fold, held=False))
         return dataclasses.replace(self, row_filter=row_filter, arms=self.arms * (1 - 1 / fold.count))
 
     def without_columns(self, names: frozenset[str]) -> "Prepared":
-        """The cohort as sites' own models see it, with no term of the propensity that reads these columns."""
+        """The analysis as sites' own models see it: without the propensity terms that read these columns."""
         design = self.propensity_design.without(names)
         if design.terms == self.propensity_design.terms:
             return self
@@ -152,8 +152,11 @@ def _levels_of(plan: EffectPlan, row_filter: RowFilter) -> Analysis[tuple[str, .
 
 
 def assemble(plan: EffectPlan, scope: Scope) -> Analysis[Prepared]:
-    """Trials fit by least squares, which drops an empty level as aliased and needs no scaled columns."""
-    row_filter, hasty = scope.row_filter, plan.quick or plan.randomised
+    """Run the set-up rounds: count the rows, agree the terms, and build the designs.
+
+    Trials fit by least squares, which drops an empty level as aliased and needs no scaled columns.
+    """
+    row_filter, quick = scope.row_filter, plan.quick or plan.randomised
     outcomes = yield from gather(
         fit_expression(row_filter, each) for each in (plan.response, *plan.negative_controls)
     )
@@ -161,7 +164,7 @@ def assemble(plan: EffectPlan, scope: Scope) -> Analysis[Prepared]:
         raise InputError(f"There is no site {plan.target!r} to be the target, only {listing(scope.roster)}.")
     attrition, agreed, described, summaries = yield from together(
         take_census(row_filter, plan.recorded_arm),
-        agree(row_filter, plan.variables, hasty),
+        agree(row_filter, plan.variables, quick),
         agree(row_filter, dict.fromkeys([*plan.subgroup_categories, *variables_in(plan.modifiers)])),
         gather(moments_of(row_filter, each) for each in outcomes),
     )
@@ -232,7 +235,7 @@ def _standardise(row_filter: RowFilter, design: Design) -> Analysis[Design]:
     means = products[0] / products[0, 0]
     variances = np.maximum(np.diag(products) / products[0, 0] - means**2, 0)
     centres = np.array(design.centres) + means
-    # Scaled by its own tiny spread, a rare indicator would escape the ridge.
+    # Scaled by its own tiny SD, a rare indicator would escape the ridge.
     indicator = np.isclose(variances, centres * (1 - centres), rtol=1e-9, atol=0) | (variances == 0)
     scales = np.where(indicator, _INDICATOR_SCALE, np.sqrt(variances))
     centres[0], scales[0] = 0, 1
@@ -242,11 +245,11 @@ def _standardise(row_filter: RowFilter, design: Design) -> Analysis[Design]:
 
 def _roughly_standardised(design: Design, agreed: Mapping[Variable, EncodedTerm]) -> Design:
     """Scales from the moments in hand, which saves a round."""
-    spreads = {
+    deviations = {
         each.factor: each.moments.sd for each in agreed.values() if each.moments and each.moments.varied
     }
     scales = [
-        math.prod(spreads.get(factor) or _INDICATOR_SCALE for factor in term)
+        math.prod(deviations.get(factor) or _INDICATOR_SCALE for factor in term)
         for term in design.terms
         for _ in range(Design((term,)).width)
     ]
@@ -254,12 +257,12 @@ def _roughly_standardised(design: Design, agreed: Mapping[Variable, EncodedTerm]
 
 
 def indicators(design: Design) -> Mask:
-    """Which columns of a standardised design are 0 or 1 at heart."""
+    """Which columns of a standardised design were 0/1 indicators."""
     return np.asarray(np.array(design.scales)[list(design.kept or ())] == _INDICATOR_SCALE)
 
 
 def _balance(agreed: Mapping[Variable, EncodedTerm]) -> Design:
-    """Each covariate once: a curve as the number behind it, and a category with all its levels."""
+    """The balance table's columns: a spline as the number behind it, and a category with all its levels."""
     factors: dict[str, Categorical | Numeric] = {}
     for variable, each in agreed.items():
         if isinstance(each.factor, Categorical):

@@ -70,21 +70,15 @@ def analyse(plan: EffectPlan, scope: Scope) -> Analysis[PrivateFindings]:
     estimator = Estimator(
         WeightModel(plan.arm, plan.estimand, plan.trim, propensity), plan.response, outcomes
     )
-    # Rare events are too few to see through the noise, and must not be cut for that.
+    # The least clip. Noise hides rare events in the histogram of norms, and clipping them would bias.
     least = 2 / max(min(treatment.mean, 1 - treatment.mean), 0.1) if name == "logistic" else 0.0
     means, covariance = yield from _means(
         budget.part(0.75 if plan.propensity else 0.6), estimator, n, outcome, least
     )
     if e_fit is not None:
-        slope = (
-            outcome.mean * (1 - outcome.mean)
-            if name == "logistic"
-            else outcome.mean
-            if name == "poisson"
-            else 1
-        )
+        slope = {"logistic": outcome.mean * (1 - outcome.mean), "poisson": outcome.mean}.get(name, 1)
         unmodelled = (bounds[1] - bounds[0]) / 6 if plan.estimator == "ipw" else 0.0
-        covariance = covariance + _left_confounded(e_fit, mu_fit, slope, unmodelled, treatment.mean)
+        covariance = covariance + _nuisance_error(e_fit, mu_fit, slope, unmodelled, treatment.mean)
     if plan.measure != "difference":
         edge = np.minimum(np.sqrt(np.diag(covariance)) / 2, 0.25)
         means = np.clip(means, edge, 1 - edge if plan.measure == "odds-ratio" else np.inf)
@@ -93,15 +87,12 @@ def analyse(plan: EffectPlan, scope: Scope) -> Analysis[PrivateFindings]:
     return PrivateFindings(Effect(compare(plan.measure, arms, 2), arms), name, attrition, notes)
 
 
-def _left_confounded(
-    e: PrivateFit, mu: PrivateFit, slope: float, unmodelled: float, treated: float
-) -> Floats:
-    """A doubly robust score errs by the product of its two models' errors, which noise makes large."""
+def _nuisance_error(e: PrivateFit, mu: PrivateFit, slope: float, unmodelled: float, treated: float) -> Floats:
+    """The covariance to add for a doubly robust score's bias: the product of its two noisy models' errors."""
     missed = math.hypot(slope * mu.shrinkage, unmodelled)
     scatter = slope**2 * np.trace(mu.covariance) / len(mu.covariance)
-    by_chance = (np.trace(e.covariance) + e.shrinkage**2) * scatter + np.trace(e.covariance) / len(
-        e.covariance
-    ) * missed**2
+    trace = np.trace(e.covariance)
+    by_chance = (trace + e.shrinkage**2) * scatter + trace / len(e.covariance) * missed**2
     sides = np.array([-treated, 1 - treated])
     return np.asarray(by_chance * np.diag(sides**2) + (e.shrinkage * missed) ** 2 * np.outer(sides, sides))
 
@@ -112,9 +103,8 @@ def _propensity(
     model = Glm(design.layer, plan.arm, "binomial", "logit")
     start = design.constant * math.log(treatment.mean / (1 - treatment.mean))
     fit = yield from fit_private(budget, model, start, n, treatment, predicting=True)
-    return Propensity(
-        Groups((), True), design.layer, "logit", fit.coefficients[None], np.array([np.nan])
-    ), fit
+    fitted = Propensity(Groups((), True), design.layer, "logit", fit.coefficients[None], np.array([np.nan]))
+    return fitted, fit
 
 
 def _outcomes(
@@ -130,7 +120,10 @@ def _outcomes(
 def _means(
     budget: Budget, estimator: Estimator, n: float, outcome: Outcome, least: float
 ) -> Analysis[tuple[Floats, Floats]]:
-    """Scores are centred on a first guess, and cut where too few lie beyond to be told from noise."""
+    """The arms' means and their covariance, from noisy sums of clipped doubly robust scores.
+
+    Scores are centred on the mean predictions. The clip comes from a noisy histogram of their norms.
+    """
     span, centres = outcome.high - outcome.low, (outcome.mean, outcome.mean)
     (target,), guess, unsupported = yield from together(
         budget.release(ArmScores(estimator, centres, "target"), 0.05),
