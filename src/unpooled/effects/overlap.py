@@ -149,8 +149,9 @@ def check_overlap(
 def _is_structural(size: float, share: float, n: int) -> bool:
     """Whether a category's absence from an arm is a structural violation of positivity, not a random one.
 
-    It is if (1 + odds)^-size is below 0.01, for the arm's overall odds. For a category of up to a tenth of
-    the rows, the odds are first divided by 5, to allow for confounding and for the many categories checked.
+    It is if size >= 10 and (1 + odds)^-size < 0.01, for the arm's overall odds. For a category of up to a
+    tenth of the rows, the odds are first divided by 5, to allow for confounding and for the many categories
+    checked.
     """
     odds = share / (1 - share) / (1 if size > _LARGE_CATEGORY * n else _CONFOUNDING)
     return bool(size >= _FEW_ROWS and (1 + odds) ** -size < _FLOOR)

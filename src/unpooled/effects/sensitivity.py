@@ -1,4 +1,4 @@
-"""How fragile an effect is: without each site, under trimming, on other outcomes, and to what is missing."""
+"""Sensitivity analyses: leave-one-site-out, trimming, negative controls, and bounds for missing outcomes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -39,9 +39,9 @@ def _or_reason(analysis: Analysis[T]) -> Analysis[T | str]:
 
 
 def leave_out(prepared: Prepared, options: SensitivityPlan) -> Analysis[dict[str, Effect | str]]:
-    """The whole analysis again without each site.
+    """The whole analysis again without each site in turn.
 
-    The difference describes that site, so it must allow that.
+    The change in the estimate describes that site, so its policy must allow output about itself alone.
     """
     counts = prepared.attrition.counts
     sizes = dict(zip(counts.used_by_site.sites, counts.used_by_site.values.sum(axis=1), strict=True))
@@ -112,18 +112,18 @@ def _without(prepared: Prepared, site: str) -> Prepared:
 
 @dataclass(frozen=True)
 class _Chosen:
-    """The models behind the headline, whether they are `adjusted` for site, and any that widened it."""
+    """The main estimate's `models`, which may be `adjusted`, and any site-adjusted ones that widened it."""
 
     roster: Roster
     adjusted: bool
     models: CrossFitted
-    rival: CrossFitted = ()
+    alternative: CrossFitted = ()
 
 
 def probe(
     findings: Findings, comparisons: Sequence[WeightedMeans], options: SensitivityPlan
 ) -> Analysis[SensitivityFindings]:
-    """The analyses that keep the headline's propensity models."""
+    """The sensitivity analyses that reuse the main estimate's propensity models."""
     assert findings.site_effects and findings.effect.means
     prepared, means = findings.prepared, findings.effect.means.values
     chosen = _Chosen(
@@ -144,7 +144,7 @@ def probe(
         else done(None),
         gather(
             _or_reason(_on_outcome(prepared, chosen, each, plan.measure, True))
-            for each in plan.extremes * bounded
+            for each in (plan.extremes if bounded else ())
         ),
     )
     if small(prepared.arms - crude.sizes[:, 0], prepared.attrition.counts.min_cell).any():
@@ -153,7 +153,7 @@ def probe(
     if bounds and not (low <= means.min() and means.max() <= high):
         bounds = ["outcome_range leaves out an arm's mean outcome. Give it in the outcome's units."] * 2
     return SensitivityFindings(
-        trimmed=_apart(findings, dict(zip(options.trims, trimmed, strict=True))),
+        trimmed=_suppress_close(findings, dict(zip(options.trims, trimmed, strict=True))),
         controls=dict(zip(map(str, options.negative_controls), controls, strict=True)),
         recorded=recorded,
         bounds=tuple(bounds),
@@ -162,14 +162,14 @@ def probe(
 
 
 def _estimate(prepared: Prepared, chosen: _Chosen) -> Analysis[Effect]:
-    effect, rival = yield from together(
+    effect, alternative = yield from together(
         WeightedMeans(prepared, chosen.models).effect(),
-        attempt(WeightedMeans(prepared, chosen.rival).effect(), OverlapError, DataError)
-        if chosen.rival
+        attempt(WeightedMeans(prepared, chosen.alternative).effect(), OverlapError, DataError)
+        if chosen.alternative
         else done(None),
     )
     assert isinstance(effect, Effect)
-    return effect.widened(rival) if isinstance(rival, Effect) else effect
+    return effect.widened(alternative) if isinstance(alternative, Effect) else effect
 
 
 def _trimmed(whole: Prepared, chosen: _Chosen, trim: float) -> Analysis[tuple[Effect, int]]:
@@ -180,10 +180,10 @@ def _trimmed(whole: Prepared, chosen: _Chosen, trim: float) -> Analysis[tuple[Ef
     return effect, support.sums.kept
 
 
-def _apart(
+def _suppress_close(
     findings: Findings, trimmed: dict[float, tuple[Effect, int] | str]
 ) -> dict[float, tuple[Effect, int] | str]:
-    """Two estimates that differ by a few rows would give those rows away."""
+    """Suppress a trimmed estimate within min_cell rows of another, as their difference would reveal those."""
     assert findings.support is not None
     shown, min_cell = [findings.support.sums.kept], findings.prepared.attrition.counts.min_cell
     for trim, found in trimmed.items():
@@ -209,26 +209,24 @@ def _on_outcome(
         prepared = replace(prepared, observed=present(plan.recorded_arm))
 
     def refit(models: Models, adjusted: bool) -> Analysis[Models]:
-        rows, sites = (
-            prepared.training(models.fold),
-            for_adjustment(prepared, chosen.roster) if adjusted else None,
-        )
+        rows = prepared.training(models.fold)
+        sites = for_adjustment(prepared, chosen.roster) if adjusted else None
         outcomes, recorded = yield from together(
             done(None) if plan.estimator == "ipw" else fit_outcomes(rows, sites), fit_recorded(rows, sites)
         )
         return replace(models, outcomes=outcomes, recorded=recorded, shifts=None)
 
-    models, rival = yield from together(
+    models, alternative = yield from together(
         gather(refit(each, chosen.adjusted) for each in chosen.models),
-        gather(refit(each, True) for each in chosen.rival),
+        gather(refit(each, True) for each in chosen.alternative),
     )
-    return (yield from _estimate(prepared, replace(chosen, models=models, rival=rival)))
+    return (yield from _estimate(prepared, replace(chosen, models=models, alternative=alternative)))
 
 
 def _external_share(findings: Findings, chosen: _Chosen) -> float | None:
-    """The share of the controls' weight at sites with no treated patient.
+    """The share of the controls' weight at sites with no treated patient (external controls).
 
-    Adjusting for site absorbs their bias.
+    It is None if there are none, or if adjusting for site absorbs their bias.
     """
     assert findings.support is not None
     weights = findings.support.sums.control_weights

@@ -22,8 +22,9 @@ _MANY_SMALL_SITES = 5
 
 
 def propensity_terms(prepared: Prepared, roster: Roster) -> tuple[SiteTerms, SiteCoefficients | None]:
-    """For the sites without a label. Their slopes' departures from the shared ones add up to a prior variance
-    of about 1 in the log-odds.
+    """The propensity model's site terms and site-specific coefficients, for the sites without a label.
+
+    A site's p slopes depart from the shared ones with prior variance 1 / p each: about 1 in the log-odds.
     """
     design = prepared.propensity_design
     terms = SiteTerms(roster.groups, _means(prepared, roster, design), indicators=False)
@@ -41,7 +42,10 @@ def propensity_terms(prepared: Prepared, roster: Roster) -> tuple[SiteTerms, Sit
 
 
 def outcome_terms(prepared: Prepared, roster: Roster) -> tuple[SiteTerms, SiteCoefficients | None]:
-    """The G-formula has no weights to correct its model, so there the effect too may differ by site."""
+    """The outcome model's site terms and site-specific coefficients.
+
+    The G-formula has no weights to correct its model, so there the effect too may differ by site.
+    """
     terms = SiteTerms(roster.groups, _means(prepared, roster, prepared.outcome_design))
     own = _intercepts(prepared, roster)
     if prepared.plan.estimator != "gformula":

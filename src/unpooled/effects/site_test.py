@@ -1,4 +1,4 @@
-"""The test that the site says nothing more about the outcome, given covariates and treatment."""
+"""The test that the outcome is independent of the site, given covariates and treatment."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ LEVEL = 0.05
 
 @dataclass(frozen=True)
 class SiteTest:
-    """`external` is the external controls' outcome minus like internal controls', with its standard error."""
+    """The test's result. `external` is external controls' adjusted difference from internal, and its SE."""
 
     p_value: float
     external: tuple[float, float] | None
@@ -55,13 +55,19 @@ def run_site_test(prepared: Prepared, roster: Roster, folds: Sequence[Fits]) -> 
 def judge(
     roster: Roster, sums: SiteSums, pairs: PairSums | None, folds: Sequence[SiteModels] = ()
 ) -> SiteTest | None:
-    """Three parts share the level: shifts between groups, shifts that differ by arm, and small sites."""
+    """Combine three score tests by weighted Bonferroni, or give None if none can be made.
+
+    They test for shifts between groups (0.6), shifts that differ by arm (0.15), and correlation of residuals
+    within the sites that have no label (0.25).
+    """
     common, common_df = _chi_square(sums.score.sum(axis=0), sums.covariance.sum(axis=0))
     by_arm, by_arm_df = np.sum(
         [_chi_square(*arm) for arm in zip(sums.score, sums.covariance, strict=True)], axis=0
     )
     parts = [(0.6, common, common_df), (0.15, max(by_arm - common, 0), by_arm_df - common_df)]
-    among, among_df = _agreement(pairs) if pairs is not None and pairs.squares > 0 else (0.0, 0.0)
+    among, among_df = (
+        _within_site_correlation(pairs) if pairs is not None and pairs.squares > 0 else (0.0, 0.0)
+    )
     parts.append((0.25, among, among_df))
     tests = [(share, float(chdtrc(df, statistic))) for share, statistic, df in parts if df > 0]
     if not tests:
@@ -85,8 +91,8 @@ def _chi_square(score: Floats, covariance: Floats) -> tuple[float, int]:
     return float(score @ np.linalg.pinv(covariance, hermitian=True) @ score), len(score)
 
 
-def _agreement(sums: PairSums) -> tuple[float, float]:
-    """The sum of sites' squared residual totals, as a chi-square with its mean and variance."""
+def _within_site_correlation(sums: PairSums) -> tuple[float, float]:
+    """The sum of sites' squared residual totals, as a chi-square and its df, by matching two moments."""
     mean = sums.total / sums.n
     products = sums.products - mean * sums.sums + mean**2 * sums.pairs
     expected = sums.total_squares - sums.n * mean**2
@@ -99,13 +105,13 @@ def _external(roster: Roster, sums: SiteSums) -> tuple[float, float] | None:
     response = external @ sums.response[0] @ external
     if not (roster.arms.all(axis=1).any() and response > 1):
         return None
-    return float(external @ sums.score[0] / response), float(
-        np.sqrt(external @ sums.covariance[0] @ external) / response
-    )
+    difference = external @ sums.score[0] / response
+    std_error = np.sqrt(external @ sums.covariance[0] @ external) / response
+    return float(difference), float(std_error)
 
 
 def _shifts(folds: list[SiteModels], sums: SiteSums) -> list[Fitted[Shifts]]:
-    """The shifts that zero the test's scores, if every group has patients like some other's."""
+    """The site intercepts that solve score = 0, if the groups overlap enough to identify them."""
     response = sums.response.sum(axis=0)
     free = len(response) - 1 - (folds[0].target_site is not None)
     if free < 1 or np.linalg.matrix_rank(response, tol=1.0) < free:

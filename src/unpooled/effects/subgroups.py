@@ -1,4 +1,4 @@
-"""The effect in subgroups, whatever the outcome, and the test that they share one."""
+"""The effect in subgroups, whatever the outcome, and the test of interaction."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,24 +32,23 @@ def factor_of(levels: Design) -> Categorical:
 
 
 def subgroups(prepared: Prepared, comparisons: Sequence[Comparison], levels: Design) -> Analysis[Subgroups]:
-    """The headline's models serve every level. A second comparison is a rival, as it was for the headline."""
+    """The effect in each level, under the main models. A second, site-adjusted comparison widens it."""
     factor = factor_of(levels)
     if not 2 <= len(factor.levels) <= MAX_SUBGROUPS:
         raise InputError(
             f"Subgroups need 2 to {MAX_SUBGROUPS} levels, and {factor.label!r} has {len(factor.levels):,}. "
             "Band a number, as in I(age >= 65), or give it to modifiers."
         )
-    found, *rivals = yield from gather(each.by_subgroup(levels) for each in comparisons)
-    contrasts = combined([found.contrasts, rivals[0].contrasts], widened) if rivals else found.contrasts
+    found, *adjusted = yield from gather(each.by_subgroup(levels) for each in comparisons)
+    contrasts = combined([found.contrasts, adjusted[0].contrasts], widened) if adjusted else found.contrasts
     kept = {level for _, level in contrasts.names}
     sizes = {level: size for level, size in found.sizes.items() if level in kept}
     if absent := [level for level in factor.levels if level not in kept]:
         prepared.notes.append(
             f"Level {listing(absent)} of {factor.label!r} has too few rows or events in an arm for an effect."
         )
-        sizes = (
-            {} if prepared.attrition.counts.min_cell else sizes
-        )  # The total less these would count the rest.
+        if prepared.attrition.counts.min_cell:
+            sizes = {}  # The total less these would reveal the size of the suppressed levels.
     return Subgroups(contrasts, found.contrasts.take(contrasts.names), sizes)
 
 

@@ -83,9 +83,7 @@ class TrialPlan(Pipeline):
         )
 
     def _model_terms(self, own: Terms | None) -> Terms:
-        """With a term for each subgroup in each arm, its effect rests on randomisation and not on
-        the model.
-        """
+        """The covariates plus the subgroups, so that a subgroup's effect rests on randomisation alone."""
         given = {each.expression for term in self.covariates if len(term) == 1 for each in term}
         pairs = zip(self.subgroups, self.subgroup_categories, strict=True)
         joining = (
@@ -95,7 +93,7 @@ class TrialPlan(Pipeline):
 
     @property
     def scope(self) -> Scope:
-        # Named methods keep their published form, far values and all.
+        # Named methods keep their published form, with outliers as recorded.
         row_filter = structs.replace(self.row_filter, as_recorded=self.method != "auto")
         terms = (*row_filter.cells, self.arm, call("C", self.treatment), *filter(None, [self.cluster]))
         return Scope(
@@ -147,9 +145,9 @@ def _check_arms(plan: TrialPlan, attrition: Attrition, allocation: Allocation) -
 
 
 def _confounding(plan: TrialPlan, prepared: Prepared) -> Iterator[str]:
-    """A test of equal allocation, since sites can confound the effect only if it differs.
+    """A note if allocation differs by site, since only then can sites confound the effect.
 
-    It is Light and Margolin's (1971), which for two arms is Pearson's chi-square.
+    The test is Light and Margolin's (1971), which for two arms is Pearson's chi-square.
     """
     counts, n, others = prepared.attrition.counts, prepared.n, len(prepared.arms) - 1
     if plan.adjusts or not 1 < counts.sites < n:
@@ -250,7 +248,7 @@ def _check_room(prepared: Prepared, model: ArmModels, fit: Fit) -> None:
 
 
 def _descend(prepared: Prepared, model: ArmModels, sums: ArmSums, fit: Fit) -> Analysis[Floats]:
-    """FedAvg with one local step, which sums gradients. The server keeps its steps conjugate."""
+    """Least squares by preconditioned conjugate gradients, with a round of summed gradients a step."""
 
     def gradient(at: Floats) -> Analysis[Floats]:
         return fit.active * (yield from ask(trials.TrialGradient(prepared.row_filter, model, at)))  # type: ignore[no-any-return]
@@ -273,7 +271,7 @@ def _descend(prepared: Prepared, model: ArmModels, sums: ArmSums, fit: Fit) -> A
 
 
 def _meta(plan: TrialPlan, prepared: Prepared, model: ArmModels) -> Analysis[Findings]:
-    """Each site's own estimate. One whose ratio is undefined still counts in an average by size."""
+    """A meta-analysis of the sites' estimates. One with an undefined ratio still counts in a mean by size."""
     answer = yield from ask(trials.TrialEffects(prepared.row_filter, model))
     if answer.saturated:
         raise DataError(
@@ -297,7 +295,7 @@ def _meta(plan: TrialPlan, prepared: Prepared, model: ArmModels) -> Analysis[Fin
     lacking = [site for site in released.sites if site not in local or not has_variance(local[site])]
     if lacking and plan.method == "meta-ivw":
         raise DataError(f"The estimate at site {listing(lacking)} has no variance to weight it by. {_CURE}")
-    effect, spread = (None, None) if lacking else average([*local.values()], None)
+    effect, heterogeneity = (None, None) if lacking else average([*local.values()], None)
     if effect is None or plan.method == "meta-sw":
         sizes = arms.sum(axis=1)
         overall = meta_analysis(means, sizes)
@@ -306,16 +304,16 @@ def _meta(plan: TrialPlan, prepared: Prepared, model: ArmModels) -> Analysis[Fin
         overall = replace(overall, covariance=overall.covariance + (gaps.T * sizes) @ gaps / sizes.sum() ** 2)
         effect = _effect(prepared, overall, prepared.arms, (arms * crude).sum(axis=0) / prepared.arms)
     notes = [_EXTRAPOLATED.format(" of some site")] if answer.extrapolating else []
-    if plan.method == "meta-ivw" and spread is not None and spread.p_value < 0.01:
+    if plan.method == "meta-ivw" and heterogeneity is not None and heterogeneity.p_value < 0.01:
         notes.append(
             "The sites' effects differ, so their average by precision is not the effect in all patients. "
             "Use method='auto' or 'meta-sw'."
         )
-    return Findings(prepared, effect, notes, local_effects=local, heterogeneity=spread)
+    return Findings(prepared, effect, notes, local_effects=local, heterogeneity=heterogeneity)
 
 
 def _effect(prepared: Prepared, means: Estimates, sizes: Floats, centred: Floats) -> Effect:
-    """`centred` are the arms' crude means, as the sites sum them. A risk is rounded back to its count."""
+    """The effect, given the arms' `centred` crude means. A risk is rounded to a whole number of events."""
     crude = centred + prepared.moments.mean
     crude = np.round(crude * sizes) / sizes if prepared.binary else crude
     return effect_of(prepared, means, Crude(sizes[:, None], crude[:, None]))

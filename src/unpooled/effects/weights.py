@@ -36,7 +36,7 @@ _MAX_PRODUCTS = 1_000
 _AUTO_DENSITY_SITES = 20
 # Until the last step, this many rows for each parameter give a Hessian that is good enough.
 _HESSIAN_ROWS = 200
-# Rivals' losses often differ by hundreds. If they differ by less than a few, it matters little which wins.
+# Candidates' losses often differ by hundreds. If they differ by less than a few, either will do.
 _RACING = Stopping(
     converged=100.0, separated=NUISANCE.separated, evaluations=NUISANCE.evaluations, rough=True
 )
@@ -45,9 +45,9 @@ _CLOSE = replace(_RACING, converged=4.0)
 
 @dataclass(frozen=True)
 class Weights(Fitted[FederationWeights]):
-    """`loss` estimates the log-loss of the site label in new rows.
+    """Fitted federation weights. `loss` estimates the out-of-sample log-loss of the site label.
 
-    An unfinished fit may lower it by what is `left`.
+    `left` is the squared Newton decrement of an unfinished fit: a guide to how far its loss may yet fall.
     """
 
     method: str
@@ -72,7 +72,7 @@ def fit_weights(prepared: Prepared, roster: Roster, method: str) -> Analysis[Wei
 
 
 def _best(prepared: Prepared, roster: Roster) -> Analysis[Weights]:
-    """The candidates race until their losses are known well enough, and only the winner is finished."""
+    """The method of least estimated loss. Each is fitted roughly, and only the best to convergence."""
     design, products = prepared.propensity_design, Products(prepared.propensity_design)
     candidates = {"membership": _membership(prepared, roster, design, True, _RACING)}
     if design.width > 1 and products.width <= min(roster.allowance.min(), _MAX_PRODUCTS):
@@ -80,10 +80,10 @@ def _best(prepared: Prepared, roster: Roster) -> Analysis[Weights]:
             candidates["quadratic"] = _membership(prepared, roster, products, True, _RACING)
         if not prepared.discrete and len(roster.groups) <= _AUTO_DENSITY_SITES:
             candidates["density"] = _densities(prepared, roster, mixture=False)
-    linear, *rivals = candidates.values()
+    linear, *others = candidates.values()
     if prepared.candidate:
         return (yield from candidates.get(prepared.candidate, linear))
-    fits = yield from gather([linear, *(attempt(each, ConvergenceError, DataError) for each in rivals)])
+    fits = yield from gather([linear, *(attempt(each, ConvergenceError, DataError) for each in others)])
     running = [fit for fit in fits if isinstance(fit, Weights)]
     for stopping in (_CLOSE, NUISANCE):
         best = min(running, key=lambda fit: fit.loss)
@@ -91,12 +91,12 @@ def _best(prepared: Prepared, roster: Roster) -> Analysis[Weights]:
             fit for fit in running if fit is best or (stopping == _CLOSE and fit.loss - fit.left < best.loss)
         ]
         running = yield from gather(
-            _further(prepared, roster, fit, stopping if running[1:] else NUISANCE) for fit in running
+            _continue_fit(prepared, roster, fit, stopping if running[1:] else NUISANCE) for fit in running
         )
     return running[0]
 
 
-def _further(prepared: Prepared, roster: Roster, fit: Weights, stopping: Stopping) -> Analysis[Weights]:
+def _continue_fit(prepared: Prepared, roster: Roster, fit: Weights, stopping: Stopping) -> Analysis[Weights]:
     if fit.left <= stopping.converged:
         return done(fit)
     return _membership(prepared, roster, fit.model.design, True, stopping, fit.model.coefficients[1:])
@@ -124,7 +124,7 @@ def _membership(
         exact = likely_last or prepared.attrition.counts.min_cell
         stride = 1 if exact else stride_for(prepared.n, _HESSIAN_ROWS * len(theta))
         sums = yield from ask(MembershipScore(prepared.row_filter, roster.groups, model(theta), stride))
-        # Discriminants that do worse than knowing nothing are no start at all.
+        # Reject starting values from discriminant analysis that fit worse than the null model.
         astray = guessed and sums.loss > ceiling and np.array_equal(theta, first)
         return Point(np.inf if astray else sums.loss, sums.score, sums.information, rough=stride > 1)
 
@@ -146,7 +146,8 @@ def _membership(
         learning.check_trained(prepared, "The membership model", fit)
     if fit.status == "stalled":
         raise ConvergenceError("The membership model did not converge. Use weights='auto', or fewer terms.")
-    bread, point, theta, left = bread_of(fit), fit.point, fit.coefficients, float(fit.step @ fit.point.score)
+    bread, point, theta = bread_of(fit), fit.point, fit.coefficients
+    left = float(fit.step @ point.score)
     loss = point.loss - float(theta @ penalty @ theta + left) / 2
     # Leaving each row out costs, to first order, the effective number of parameters.
     if stopping != NUISANCE:
@@ -163,7 +164,7 @@ def _membership(
 
 
 def _discriminants(prepared: Prepared, roster: Roster, model: Design | Layer | Products) -> Analysis[Floats]:
-    """Discriminant analysis, which comes near the membership model in one round."""
+    """Starting values for the membership model from linear or quadratic discriminant analysis."""
     design = prepared.propensity_design
     moments = np.array((yield [CrossProducts(row_filter, design) for row_filter in roster.samples]))
     if (
@@ -176,7 +177,7 @@ def _discriminants(prepared: Prepared, roster: Roster, model: Design | Layer | P
     sizes = np.maximum(moments[:, 0, 0], 1)
     means = moments[:, 0, 1:] / sizes[:, None]
     within = moments.sum(axis=0)[1:, 1:] - (means.T * sizes) @ means
-    # One more row of unit spread keeps the slopes finite for a column that is constant within sites.
+    # Adding the identity keeps the slopes finite for a column that is constant within sites.
     slopes = solve((within + np.eye(len(within))) / sizes.sum(), means.T).T
     logits = np.c_[
         np.log(sizes) - (slopes * means).sum(axis=1) / 2,

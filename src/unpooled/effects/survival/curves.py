@@ -23,9 +23,9 @@ _POINTS = 40
 
 @dataclass(frozen=True)
 class Timeline:
-    """The grid of times, with each arm's unweighted `table` on it.
+    """The time grid, with each arm's unweighted life `table` on it.
 
-    Curves are read at the ends of the `stops`, of which the first is the horizon.
+    Curves are read at the ends of the intervals in `stops`, of which the first is the horizon's.
     """
 
     timing: Timing
@@ -38,9 +38,7 @@ class Timeline:
 
 @dataclass(frozen=True)
 class AdjustedCurve(HasEstimates):
-    """An arm's weighted `survival`, named by time, and its unweighted rows `at_risk`: at 0, and
-    after each.
-    """
+    """An arm's weighted `survival`, named by time, and its unweighted rows `at_risk` at 0 and the `times`."""
 
     survival: Estimates
     at_risk: list[float]
@@ -48,7 +46,7 @@ class AdjustedCurve(HasEstimates):
 
 
 def shown_slots(prepared: Prepared, line: Timeline, table: LifeTable, arm: int) -> Codes:
-    """The slots at which an arm's curve may be shown. The horizon must be one."""
+    """The intervals at whose ends an arm's curve may be shown. The horizon's must be one."""
     grid, timing, least = line.grid, line.timing, prepared.attrition.counts.min_cell
     group, label = Group.of(table, arm, least), prepared.plan.arm_labels[arm]
     followed = table.person_time[arm] > 0.5 if grid.exact else group.followed
@@ -58,7 +56,8 @@ def shown_slots(prepared: Prepared, line: Timeline, table: LifeTable, arm: int) 
             f"Too few {label} rows are followed to the horizon, {line.horizon:g}. Choose an earlier one."
         )
     if has_small(group.counts[EVENTS].cumsum()[[*horizon, -1]], least):
-        when, cure = " by the horizon" if line.horizon else "", " Lower trim." if prepared.plan.trim else ""
+        when = " by the horizon" if line.horizon else ""
+        cure = " Lower trim." if prepared.plan.trim else ""
         raise FewEvents(
             f"The {label} arm has too few events{when} for the sites' rule min_cell: {least} rows.{cure}"
         )
@@ -85,9 +84,8 @@ def curve_of(
     at_risk = (
         np.r_[size, table.person_time[arm, intervals]].round() if grid.exact else group.counted(intervals)
     )
-    if small(
-        round(prepared.arms[arm] - size), least
-    ):  # Beside the arm's size, these would count a few trimmed rows.
+    # Beside the arm's size, the numbers at risk would reveal a small count of trimmed rows.
+    if small(round(prepared.arms[arm] - size), least):
         at_risk = np.full(len(at_risk), np.nan)
     times = grid.ends[intervals].tolist()
     return AdjustedCurve(survival.take(times), at_risk.tolist(), times)

@@ -48,7 +48,7 @@ def _censoring(given: Any, _: str) -> Terms | bool:
 
 @dataclass(kw_only=True)
 class SurvivalPlan(Pipeline, TimePlan):
-    """`censoring` has the terms of the weights for censoring, or is True for the propensity's."""
+    """A survival effect's plan. `censoring` has the censoring model's terms, or True for the propensity's."""
 
     horizon: Annotated[float | None, checked_time] = None
     censoring: Annotated[Terms | bool, _censoring] = False
@@ -105,9 +105,8 @@ class SurvivalPlan(Pipeline, TimePlan):
             gather(moments_of(row_filter, each) for each in timing.terms),
             unit_of(row_filter, timing.follow_up),
         )
-        summary = FollowUpSummary(row_filter, prepared.attrition, times, round(events.total), unit).checked(
-            timing
-        )
+        summary = FollowUpSummary(row_filter, prepared.attrition, times, round(events.total), unit)
+        summary = summary.checked(timing)
         censoring = None
         if self.censoring:
             whole = design_of(self.censoring_terms, agreed)
@@ -119,7 +118,7 @@ class SurvivalPlan(Pipeline, TimePlan):
 
 @dataclass(frozen=True)
 class _TimeOutcome:
-    """Once `fitted`, it has its `timeline`, and the `hazards` of the test of sites if one can be made."""
+    """A time-to-event outcome. Once `fitted`, it has a `timeline`, and any `hazards` for the site test."""
 
     plan: SurvivalPlan
     summary: FollowUpSummary
@@ -143,7 +142,7 @@ class _TimeOutcome:
     def test_sites(
         self, prepared: Prepared, roster: Roster, folds: Sequence[Fits]
     ) -> Analysis[SiteTest | None]:
-        """The test on martingale residuals. A difference in those is on no scale that a reader could use."""
+        """The site test on martingale residuals. It omits `external`, which has no useful scale here."""
         if self.hazards is None or (propensity := folds[0].aggregated) is None:
             return None
         sums, pairs = yield from together(

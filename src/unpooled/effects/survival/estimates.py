@@ -44,8 +44,10 @@ _FEWEST_EVENTS = 3
 
 @dataclass(frozen=True)
 class SurvivalEffect(Effect):
-    """The contrasts are marginal hazard ratios. With a horizon, `means` are the risks by then, and `rmst` the
-    restricted mean survival times. `events` counts those of the rows that are kept, and times may be `exact`.
+    """An effect whose contrasts are marginal hazard ratios.
+
+    With a horizon, `means` are the risks by then, and `rmst` the restricted mean survival times. `events`
+    counts those left after trimming. `exact` is whether the time grid has the exact event times.
     """
 
     risk_differences: Estimates | None = None
@@ -160,7 +162,8 @@ class WeightedTimes:
 
     def _read(self, sums: WeightedTable, place: int, stops: Codes) -> _Population:
         """The weighted Cox model of the arm, and the weighted Kaplan-Meier curves at the `stops`."""
-        grid, (events, person_time, at_risk) = self.line.grid, sums.totals[place].swapaxes(0, 1)
+        grid = self.line.grid
+        events, person_time, at_risk = sums.totals[place].swapaxes(0, 1)
         for arm in np.flatnonzero(events.sum(axis=1) <= 0):
             label = self.prepared.plan.arm_labels[arm]
             raise DataError(f"No event in the {label} arm carries any weight, so there is no hazard ratio.")
@@ -183,19 +186,17 @@ class WeightedTimes:
         subgroups: Design | None,
     ) -> Analysis[Estimates]:
         prepared, models, censoring = self.prepared, self.models, self.line.censoring
-        readouts, values = (
-            tuple(each.readout for each in populations),
-            np.concatenate([each.values for each in populations]),
-        )
+        readouts = tuple(each.readout for each in populations)
+        values = np.concatenate([each.values for each in populations])
         asked: dict[str, Any] = self._asked(subgroups) | {"readouts": readouts}
-        slopes = yield from ask(WeightedJacobian(**asked))
+        jacobian = yield from ask(WeightedJacobian(**asked))
         censored = None
         if censoring is not None and sums.slopes is not None:
             by_column, by_interval = zip(*map(censoring.bread_gradient, readouts, sums.slopes), strict=True)
             censored = np.concatenate(by_column), np.concatenate(by_interval)
         query = WeightedMeat(
             **asked,
-            bread_gradient=models.bread_gradient(np.eye(len(values)), slopes),
+            bread_gradient=models.bread_gradient(np.eye(len(values)), jacobian),
             home_bread=_home_bread(prepared, models),
             censored=censored,
             totals=sums.weights,
@@ -224,18 +225,18 @@ class WeightedTimes:
 
 def _home_bread(prepared: Prepared, models: Models) -> Floats | None:
     """The inverse information of the coefficients whose Jacobian stays at their site."""
-    site_folder, local = kept_home(models.weight_model(prepared)), models.local
-    if not site_folder.any() or not isinstance(local, Fitted) or local.bread is None:
+    at_site, local = kept_home(models.weight_model(prepared)), models.local
+    if not at_site.any() or not isinstance(local, Fitted) or local.bread is None:
         return None
-    return local.bread(np.eye(len(site_folder))[:, site_folder])[site_folder]
+    return local.bread(np.eye(len(at_site))[:, at_site])[at_site]
 
 
 def _hazard_ratios(
     grid: TimeGrid, events: Floats, person_time: Floats, ties: Floats
 ) -> tuple[Floats, Floats]:
-    """The weighted Cox model of the arm alone, which the totals by arm and slot settle without another round.
+    """The weighted Cox model of the arm alone, fitted from the totals by arm and interval with no round.
 
-    It gives the log hazard ratios, and their table for a `Readout`.
+    It gives the log hazard ratios, and for a `Readout` the influence of an event and of person-time on them.
     """
     steps, columns = Steps(grid, ties, True), np.eye(len(events))[1:]
 
@@ -265,7 +266,7 @@ def _hazard_ratios(
 
 
 def _widths(grid: TimeGrid, horizon: int) -> Floats:
-    """The time for which survival at 0, and at each slot's end, counts toward the restricted mean."""
+    """The weights of survival at 0, and at each interval's end, in the restricted mean survival time."""
     spans = np.diff(grid.ends, prepend=0) * (np.arange(len(grid)) <= horizon)
     # Inside an interval survival falls steadily, or by a step at each whole unit.
     starts, ends = grid.spans

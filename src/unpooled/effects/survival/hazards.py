@@ -57,7 +57,7 @@ class CensoringFit:
     sums: RiskSums
 
     def bread_gradient(self, readout: Readout, slopes: Floats) -> tuple[Floats, Floats]:
-        """How a row's residuals move the estimates: in proportion to its columns, and slot by slot."""
+        """Bread times gradient for the censoring model: for its coefficients, and each interval's rate."""
         model, baseline = self.weights.model, self.weights.baseline
         in_columns, in_rates = [], []
         for arm, only in enumerate(np.eye(len(baseline))[:, :, None]):
@@ -79,7 +79,11 @@ class CensoringFit:
 def fit_censoring(
     prepared: Prepared, follow_up: FollowUp, design: Design, grid: TimeGrid, table: LifeTable
 ) -> Analysis[CensoringFit | None]:
-    """Only censorings before the last slot with events can matter, and that leaves out a study's close."""
+    """A Cox model of censoring, stratified by arm, for inverse probability of censoring weights.
+
+    It uses the intervals before the last with events, which leaves out a study's close. It is None if no row
+    is censored in those.
+    """
     size = int(np.flatnonzero(table.counts[EVENTS].sum(axis=0))[-1])
     counts = table.counts[CENSORED, :, :size]
     if not counts.any():
