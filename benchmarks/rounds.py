@@ -59,7 +59,7 @@ class Apart(Rehearsal):
         relay = [sys.executable, __file__, "relay", port]
         self.relays = [
             subprocess.Popen(["ip", "netns", "exec", PREFIX + name, *relay, f"10.77.{place + 1}.1"])
-            for place, name in enumerate(self.homes)
+            for place, name in enumerate(self.folders)
         ]
         return super().__enter__()
 

@@ -63,9 +63,11 @@ def cells(case, ours, *others):
         )
     if case.peak:
         ratio += "; " + judged(f"{answer.peak / 1e9:.2f} GB", answer.peak, case.peak)
-    agree = all(gap(answer, each.answer) <= case.tolerance for each in others)
-    verdict = f"{'within' if agree else '**differ** by'} {widest:.1g}" + " SE" * (answer.errors is not None)
-    return agree, {
+    encode_terms = all(gap(answer, each.answer) <= case.tolerance for each in others)
+    verdict = f"{'within' if encode_terms else '**differ** by'} {widest:.1g}" + " SE" * (
+        answer.errors is not None
+    )
+    return encode_terms, {
         "Ours, s": f"{ours.seconds:.3g}",
         "Peers, s": "; ".join(f"{each.name} {each.seconds:.3g}" for each in others),
         "Ratio": ratio,
@@ -117,10 +119,10 @@ def main():
             if chosen:
                 print(f"\n## {title}\n\n|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
             for case in chosen:
-                agree, row = run(case, scratch, options)
+                encode_terms, row = run(case, scratch, options)
                 row |= {"Work": case.name, "Beside": case.beside, "Reach": case.reach}
                 print("|", " | ".join(row.get(name, "") for name in columns), "|", flush=True)
-                sound.append(agree)
+                sound.append(encode_terms)
     if not sound:
         parser.error("No case has that in its name.")
     print(f"\nThe run took {time.perf_counter() - start:.0f} s.")

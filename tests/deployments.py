@@ -38,12 +38,12 @@ class Bench(Rehearsal):
         """The deployment that an earlier bench left in a folder."""
         bench = cls.__new__(cls)
         bench.federation = place / "study" / "federation.toml"
-        bench.homes = {each.parent.name: SiteFolder(each) for each in sorted(place.glob("*/site.toml"))}
+        bench.folders = {each.parent.name: SiteFolder(each) for each in sorted(place.glob("*/site.toml"))}
         bench._start_stations()
         return bench
 
     def _start_stations(self):
-        self.stations = {name: SiteServer(home.config) for name, home in self.homes.items()}
+        self.servers = {name: SiteServer(home.config) for name, home in self.folders.items()}
         self.requests, self.replies = [], []
         self.meddle = lambda site, reply: reply
 
@@ -51,7 +51,7 @@ class Bench(Rehearsal):
     def connected(self, **options):
         def trip(_, request, sites):
             self.requests.append(request)
-            self.replies.append({site: self.stations[site].handle(request) for site in sites})
+            self.replies.append({site: self.servers[site].handle(request) for site in sites})
             return {site: self.meddle(site, reply) for site, reply in self.replies[-1].items()}
 
         with patch.object(folder.FolderCarrier, "trip", trip), patch.object(folder.FolderCarrier, "reject"):
@@ -62,12 +62,12 @@ class Bench(Rehearsal):
             return up.glm(federation, formula, family, **options)
 
     def data(self, site):
-        return self.homes[site].settings().data.path
+        return self.folders[site].settings().data.path
 
     def edit(self, site, old, new):
-        config = self.homes[site].config
+        config = self.folders[site].config
         assert old in config.read_text()
         config.write_text(config.read_text().replace(old, new))
 
     def site_command(self, site, *arguments):
-        return main(["site", *map(os.fspath, arguments), "--config", str(self.homes[site].config)])
+        return main(["site", *map(os.fspath, arguments), "--config", str(self.folders[site].config)])

@@ -97,7 +97,7 @@ def store(folder):
                 model := up.train(sites, "died ~ x1 + C(x3)", up.MLP([2]), solver=up.FedAvg(rounds=3)),
             ]
         model.save(files / "model.json")
-        with bench.homes["s1"].log() as log:
+        with bench.folders["s1"].log() as log:
             charged = log.charged()
         for source in (next(scratch.glob("s1/**/log.sqlite")), next(scratch.glob("study/**/journal.sqlite"))):
             with closing(sqlite3.connect(source)) as database:

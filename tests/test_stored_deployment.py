@@ -39,7 +39,7 @@ def expected(place):
 
 
 def charged(bench):
-    with bench.homes["lyon"].log() as log:
+    with bench.folders["lyon"].log() as log:
         return log.charged()
 
 
@@ -64,7 +64,7 @@ def test_every_approval_still_holds(place, expected):
     for name in expected["approved"]:
         with bench.connected(fresh=True) as sites:
             CALLS[name](sites)
-    with bench.homes["lyon"].log() as log:
+    with bench.folders["lyon"].log() as log:
         assert approvals.pending(log) == []
     assert bench.site_command("lyon", "audit") == 0
 

@@ -166,9 +166,9 @@ def test_a_label_that_recodes_leave_among_numbers_stops(tmp_path):
 def test_recodes_keep_the_order_across_sites_that_each_have_some_labels(patients, tmp_path):
     high, ends = ([2, 3], {2: "mild", 3: "bad"}), ([1, 3], {1: "none", 3: "bad"})
     bench = real_sites(patients, tmp_path, lyon=high, oslo=ends, rome=ends)
-    files = [tmp_path / f"{site}.sav" for site in bench.homes]
+    files = [tmp_path / f"{site}.sav" for site in bench.folders]
     assert levels(up.Federation.from_files(files, recodes={"x": {"bad": "awful"}})) == ["mild", "awful"]
-    for site in bench.homes:
+    for site in bench.folders:
         bench.edit(site, "[data]", '[data]\nrecodes = { x = { bad = "awful" } }')
     with bench.connected() as federation:
         assert levels(federation) == ["mild", "awful"]

@@ -127,7 +127,7 @@ def test_real_sites_agree_with_a_rehearsal_and_keep_small_cells(patients, tmp_pa
     assert ours | {"bytes_sent": 0} == theirs | {"bytes_sent": 0}
     assert len(ours["findings"]) == 2
 
-    for site, home in bench.homes.items():
+    for site, home in bench.folders.items():
         with home.log() as log:
             sums = b"".join(entry.sums for entry in log.verified())
         assert b"planted" not in sums

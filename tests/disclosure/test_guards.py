@@ -16,7 +16,7 @@ from unpooled.site.server import Released
 
 
 def answered(bench, site="oslo"):
-    with bench.homes[site].log() as log:
+    with bench.folders[site].log() as log:
         return [entry for entry in log.verified() if entry.kind == "answered"]
 
 

@@ -81,7 +81,7 @@ def test_no_total_holds_a_far_value(tmp_path):
         bench = Bench(place, with_far(confounded(), value))
         with bench.connected() as real:
             up.ate(real, "score", "treated", "age")
-        with bench.homes["s0"].log() as log:
+        with bench.folders["s0"].log() as log:
             totals.append([entry.sums for entry in log.verified() if entry.sums])
     assert totals[0] == totals[1] != []
 

@@ -155,7 +155,7 @@ def test_real_sites_agree_and_sum_no_thin_column_by_site(tmp_path):
         for call in calls:
             real, rehearsed = call(sites), call(federation(rows))
             assert (real.estimate, real.std_error) == pytest.approx((rehearsed.estimate, rehearsed.std_error))
-    with bench.homes["s2"].log() as log:
+    with bench.folders["s2"].log() as log:
         requests = [decode(each.request, Request) for each in log.verified() if each.kind == "answered"]
     queries = [query for request in requests for query in request.queries]
     by_site = [each for each in queries if each.row_filter.only or type(each).__name__ == "MembershipScore"]

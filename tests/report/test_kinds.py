@@ -161,3 +161,10 @@ def test_three_arms_are_all_shown_by_name(sites, name):
     for each in (flat(text), page(part)):
         assert "Against placebo" in each
         assert not re.search(r"\b(Treated|Control)\b|[,(] ?(treated|control)[,)]|without it", each)
+
+
+def test_a_summary_names_each_coefficient_as_the_result_does():
+    federation = up.Federation.from_frame(rows().rename(columns={"age": "Intercept"}), "site")
+    fit = up.glm(federation, "died ~ Intercept + stage", "binomial")
+    starts = [line.split()[0] for line in fit.summary().splitlines() if line.startswith("  ")]
+    assert [name for name in starts if name in fit.params] == list(fit.params.index)

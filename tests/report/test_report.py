@@ -167,7 +167,7 @@ def test_real_sites_are_asked_for_nothing_more_and_the_account_matches_their_log
         report = result.report()
     assert len(bench.requests) == result.rounds
     assert "asked the sites for nothing more" in Page(report.html).text
-    sent = {site: sum(len(replies[site]) for replies in bench.replies) for site in bench.homes}
+    sent = {site: sum(len(replies[site]) for replies in bench.replies) for site in bench.folders}
     assert report.tables["site-outputs"].set_index("Site")["Bytes sent"].to_dict() == sent
 
 

@@ -47,7 +47,7 @@ def test_balance_hides_a_covariate_with_a_small_cell(patients, codes):
     result = up.ate(sites(rows, True), **EFFECT, covariates="age + sex + hiv")
     hidden = result.balance.index.str.startswith("hiv")
     assert (hidden == result.balance.isna().to_numpy().T).all()
-    assert re.search(r"hiv(: \w+)? +hidden +hidden", result.summary())
+    assert re.search(r"hiv(\[\w+\])? +hidden +hidden", result.summary())
     tables = result.report().tables
     assert tables["balance-table"].before.isna().tolist() == hidden.tolist()
     assert tables["checks"].set_index("Topic").Status["Balance"] != "Passed"

@@ -23,7 +23,7 @@ def count(bench, fresh=True, **options):
 def test_a_site_refuses_past_its_budget_even_after_a_restart(bench, capsys):
     first = count(bench)
     assert count(bench, fresh=False).estimate == first.estimate != count(bench).estimate
-    bench.stations["oslo"] = SiteServer(bench.homes["oslo"].config)
+    bench.servers["oslo"] = SiteServer(bench.folders["oslo"].config)
     with pytest.raises(up.PolicyError, match=r"'oslo' refuses, under its rule epsilon"):
         count(bench)
     assert count(bench, epsilon=0.3).privacy.epsilon == pytest.approx(0.3)
@@ -34,7 +34,7 @@ def test_a_site_refuses_past_its_budget_even_after_a_restart(bench, capsys):
 def test_of_two_analyses_at_once_only_one_gets_the_last_of_the_budget(bench):
     count(bench)
     analyst = Analyst(bench)
-    stations = [SiteServer(bench.homes["lyon"].config) for _ in "ab"]
+    stations = [SiteServer(bench.folders["lyon"].config) for _ in "ab"]
     assert not analyst.request(0).queries
     drafts = [
         each.draft(analyst.seal(replace(analyst.request(1), run=name * 32, number=1)))
@@ -69,7 +69,7 @@ def test_one_site_s_refusal_costs_the_others_nothing(bench):
     bench.edit("rome", "epsilon = 1.6", "epsilon = 0.5")
     with pytest.raises(up.PolicyError, match="'rome' refuses"):
         count(bench)
-    with bench.homes["lyon"].log() as log:
+    with bench.folders["lyon"].log() as log:
         assert log.charged() == 0
 
 

@@ -46,7 +46,7 @@ class Analyst:
         return decode(body, Reply)
 
     def request(self, place):
-        key, message = self.bench.homes["lyon"].key(), Message(self.bench.requests[place])
+        key, message = self.bench.folders["lyon"].key(), Message(self.bench.requests[place])
         return decode(message.open(self.roster.analysts, self.roster.fingerprint, "lyon", key), Request)
 
     def seal(self, request, key=None):
@@ -54,7 +54,7 @@ class Analyst:
         return Message.seal(encode(request), "analyst", key, self.roster.fingerprint, self.roster.sites).raw
 
     def refusal(self, raw):
-        reply = self.read(self.bench.stations["lyon"].handle(raw))
+        reply = self.read(self.bench.servers["lyon"].handle(raw))
         assert not reply.masked
         return reply.refusal.text
 
@@ -66,7 +66,7 @@ def test_nothing_is_answered_until_its_scope_is_approved(patients, tmp_path, cap
         with pytest.raises(up.PolicyError, match="site approve") as refusal:
             bench.glm(**options)
         scope = re.search(r"scope (\w{8})", str(refusal.value))[1]
-        assert [bench.site_command(site, "approve", scope) for site in bench.homes] == [0, 0, 0]
+        assert [bench.site_command(site, "approve", scope) for site in bench.folders] == [0, 0, 0]
         return scope
 
     scope = approve(where="age > 40")
@@ -129,13 +129,13 @@ def test_a_request_has_one_answer_for_ever(bench):
     bench.glm()
     analyst = Analyst(bench)
     pl.read_parquet(bench.data("lyon"))[1:].write_parquet(bench.data("lyon"))
-    assert SiteServer(bench.homes["lyon"].config).handle(bench.requests[2]) == bench.replies[2]["lyon"]
+    assert SiteServer(bench.folders["lyon"].config).handle(bench.requests[2]) == bench.replies[2]["lyon"]
     assert "other content" in analyst.refusal(analyst.seal(replace(analyst.request(3), number=3)))
 
 
 def test_of_two_drafts_only_the_first_leaves(bench):
     bench.glm()
-    analyst, lyon = Analyst(bench), bench.stations["lyon"]
+    analyst, lyon = Analyst(bench), bench.servers["lyon"]
     request = analyst.seal(replace(analyst.request(0), run="0" * 32))
     first, second = lyon.draft(request), lyon.draft(request)
     assert lyon.release(first) == lyon.release(second) == first.reply
@@ -192,9 +192,9 @@ def test_a_spoilt_reply_is_named_and_the_run_resumes(bench, patients, meddle, me
 
 
 def test_a_roster_with_a_swapped_key_is_not_used(bench, capsys):
-    stranger, oslo = PrivateKey(os.urandom(64)).public, bench.homes["oslo"].key().public
+    stranger, oslo = PrivateKey(os.urandom(64)).public, bench.folders["oslo"].key().public
     fingerprint = Analyst(bench).roster.fingerprint
-    for kit in (bench.federation.parent / "kits/analyst", *(home.kit() for home in bench.homes.values())):
+    for kit in (bench.federation.parent / "kits/analyst", *(home.kit() for home in bench.folders.values())):
         (kit / "roster.toml").write_text((kit / "roster.toml").read_text().replace(oslo, stranger))
     with pytest.raises(up.TransportError, match="different rosters"):
         bench.glm()
@@ -207,7 +207,7 @@ def test_a_reply_is_the_logged_sums_under_masks(bench, patients):
     bench.glm()
     analyst = Analyst(bench)
     seen = ring.to_floats(ring.from_bytes(analyst.read(bench.replies[0]["lyon"]).masked).astype(np.int64))
-    with bench.homes["lyon"].log() as log:
+    with bench.folders["lyon"].log() as log:
         entry = log.latest("answered", round=1)
     own = np.concatenate([each.answer.numbers for each in decode(entry.sums, list[Released])])
     assert entry.reply == bench.replies[0]["lyon"]
@@ -267,7 +267,7 @@ def test_planted_values_never_leave(patients, tmp_path):
     planted += [struct.pack(order, number) for number in numbers for order in ("<d", ">d")]
     assert sum(bool(reply.masked) for reply in replies) > 50
     assert [each for each in planted if each in left] == []
-    with bench.homes["oslo"].log() as log:
+    with bench.folders["oslo"].log() as log:
         answered = [entry for entry in log.verified() if entry.sums]
     # Nothing about Oslo alone may sum the planted row's dose or stage, which rule their columns there.
     for entry in answered:
@@ -294,7 +294,7 @@ def test_the_audit_finds_a_changed_log(bench, capsys, statement, message):
     assert re.search(
         "the total of up to 3 sites.*levels: F, M.*Describe total", capsys.readouterr().out, re.S
     )
-    with closing(sqlite3.connect(bench.homes["lyon"].config.parent / "private/log.sqlite")) as log, log:
+    with closing(sqlite3.connect(bench.folders["lyon"].config.parent / "private/log.sqlite")) as log, log:
         log.execute(statement)
     assert bench.site_command("lyon", "audit", "--expect", head) == 2
     assert message in capsys.readouterr().err
@@ -302,7 +302,7 @@ def test_the_audit_finds_a_changed_log(bench, capsys, statement, message):
 
 def test_a_site_without_its_log_does_not_start(bench, tmp_path):
     copy = shutil.copytree(
-        bench.homes["lyon"].config.parent, tmp_path / "copy", ignore=shutil.ignore_patterns("log.*")
+        bench.folders["lyon"].config.parent, tmp_path / "copy", ignore=shutil.ignore_patterns("log.*")
     )
     with pytest.raises(up.StorageError, match="is missing"):
         SiteServer(copy / "site.toml")

@@ -163,13 +163,13 @@ def test_operators_approve_a_plan_once_and_its_analyses_share_each_exchange(plan
     def exchange():
         with suppress(up.Waiting):
             return up.run_study(plan, federation=bench.federation)
-        for site in bench.homes:
+        for site in bench.folders:
             bench.site_command(site, "answer", bench.exchange, "--yes")
         return None
 
     assert exchange() is None
     capsys.readouterr()
-    for site in bench.homes:
+    for site in bench.folders:
         bench.site_command(site, "approve")
         shown = capsys.readouterr().out
         assert hashlib.sha256(plan.read_bytes()).hexdigest() in shown
@@ -198,12 +198,12 @@ def test_a_plans_code_does_not_cover_a_scope_that_arrives_later(plan, patients, 
     with bench.connected() as federation:
         with pytest.raises(up.PolicyError, match="waits for approval"):
             up.run_study(plan, federation=federation)
-        with bench.homes["lyon"].log() as log:
+        with bench.folders["lyon"].log() as log:
             (seen,) = approvals.bundles(approvals.pending(log))
         with pytest.raises(up.PolicyError):
             up.glm(federation.for_plan(*msgspec.structs.astuple(seen.plan)), "poisson ~ dose")
     assert bench.site_command("lyon", "approve", seen.code) == 2
-    with bench.homes["lyon"].log() as log:
+    with bench.folders["lyon"].log() as log:
         assert not approvals.standing(log)
 
 

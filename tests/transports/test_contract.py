@@ -162,7 +162,7 @@ def test_a_killed_coordinator_resumes(sites):
         "with up.progress(kill): up.ate(up.connect(sys.argv[1]), 'died', 'w', 'age + sex')"
     )
     assert subprocess.run([sys.executable, "-c", script, sites.federation]).returncode == -signal.SIGKILL
-    with sites.homes["lyon"].log() as log, up.connect(sites.federation) as federation:
+    with sites.folders["lyon"].log() as log, up.connect(sites.federation) as federation:
         run = log.latest("answered").run
         ours = up.ate(federation, "died", "w", "age + sex")
         assert (log.latest("answered").run, log.latest("answered").round) == (run, ours.rounds)

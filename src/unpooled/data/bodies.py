@@ -24,7 +24,7 @@ _NUMERAL_STARTS = np.isin(np.arange(256), [*b"-0123456789"])
 
 @dataclass(frozen=True)
 class Body:
-    """The rows after `skip` lines. `numbers` are their lines in the file, and `row_filter` is the first few.
+    """The rows after `skip` lines. `numbers` are their lines in the file, and `sample` is the first few.
 
     If they are `numbered`, each starts as a number does, and so none is blank, a header or named a total.
     """
@@ -34,7 +34,7 @@ class Body:
     skip: int
     width: int
     numbers: Sequence[int]
-    row_filter: Sequence[Sequence[str]]
+    sample: Sequence[Sequence[str]]
     numbered: bool = False
 
     def columns(self, places: Sequence[int], declared: str | None, shown: str | None) -> "list[pl.Series]":
@@ -48,7 +48,7 @@ class Body:
 
     def _type(self, place: int, declared: str | None, shown: str | None) -> type | None:
         """A number's, if the sample holds many distinct plain numbers, as a column of codes would not."""
-        cells = {row[place] for row in self.row_filter} - {*MISSING}
+        cells = {row[place] for row in self.sample} - {*MISSING}
         if len(cells) <= SAMPLE // 2 or not all(abs(read_number(cell)) < EXACT_INTEGERS for cell in cells):
             return None
         if may_be_codes(cells) and self._has_padding:
@@ -68,7 +68,7 @@ class Body:
         import polars as pl
 
         schema: dict[str, Any] = {str(place): measured.get(place, str) for place in range(self.width)}
-        absent = {row[place] for place in measured for row in self.row_filter} & {*MISSING} - {""}
+        absent = {row[place] for place in measured for row in self.sample} & {*MISSING} - {""}
         return pl.scan_csv(
             self.content,
             has_header=False,

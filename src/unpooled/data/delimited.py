@@ -30,15 +30,15 @@ def read(path: Path, label: str, reading: Reading) -> Source:
     content = _as_utf8(_unpacked(path, label), label, reading.encoding)
     separator = reading.separator or _separator(content)
     lines = _lines(content, separator, label)
-    row_filter = [*islice(lines, SAMPLE + (reading.header_line or 0))]
+    sample = [*islice(lines, SAMPLE + (reading.header_line or 0))]
     if not reading.skip_lines and separator != " ":
-        header = layout.find_header(row_filter, label, reading)
-        rows = [line for line in row_filter if line[0] > header.line]
+        header = layout.find_header(sample, label, reading)
+        rows = [line for line in sample if line[0] > header.line]
         if body := regular(content, separator, header, rows):
             layout.check_units(rows, label, reading, "line")
             return _source(body, header.names, label, reading, "line", patients_only=False)
     count = len(content.rstrip().splitlines()) if min(reading.skip_lines or [0]) < 0 else 0
-    return from_rows(chain(row_filter, lines), label, reading, count, "line", separator)
+    return from_rows(chain(sample, lines), label, reading, count, "line", separator)
 
 
 def from_rows(
@@ -47,9 +47,9 @@ def from_rows(
     """The table among any rows of text. `count` is the last row's number, and `word` names a row."""
     skipped = layout.skipped(reading, count)
     lines = (line for line in lines if line[0] not in skipped)
-    row_filter = [*islice(lines, SAMPLE + (reading.header_line or 0))]
-    header = layout.find_header(row_filter, label, reading)
-    rows = layout.patients(chain(row_filter, lines), header, label, reading, word)
+    sample = [*islice(lines, SAMPLE + (reading.header_line or 0))]
+    header = layout.find_header(sample, label, reading)
+    rows = layout.patients(chain(sample, lines), header, label, reading, word)
     first = [*islice(rows, SAMPLE)]
     layout.check_units(first, label, reading, word)
     return rewritten(header.names, chain(first, rows), label, reading, word, separator, patients_only=False)
@@ -65,17 +65,17 @@ def rewritten(
     patients_only: bool = True,
 ) -> Source:
     """Rows of one width, kept as compact text."""
-    separator, numbers, row_filter = separator.replace(" ", ","), array("q"), list[list[str]]()
+    separator, numbers, sample = separator.replace(" ", ","), array("q"), list[list[str]]()
     text = io.TextIOWrapper(content := io.BytesIO(), "utf-8", "replace", newline="")
     writer = csv.writer(text, delimiter=separator)
     writer.writerow(range(len(names)))
     for number, cells in rows:
         writer.writerow(cells)
         numbers.append(number)
-        if len(row_filter) < SAMPLE:
-            row_filter.append(cells)
+        if len(sample) < SAMPLE:
+            sample.append(cells)
     text.flush()
-    body = Body(content.getvalue(), separator, 1, len(names), numbers, row_filter)
+    body = Body(content.getvalue(), separator, 1, len(names), numbers, sample)
     return _source(body, header_of(names), label, reading, word, patients_only)
 
 
@@ -91,7 +91,7 @@ def spelled(cell: object, decimal: str | None) -> str:
 def _source(
     body: Body, names: list[str], label: str, reading: Reading, word: str, patients_only: bool
 ) -> Source:
-    decimal = decimal_shown(chain.from_iterable(body.row_filter), body.separator)
+    decimal = decimal_shown(chain.from_iterable(body.sample), body.separator)
 
     def columns(places: Sequence[int]) -> Sequence[Any]:
         return body.columns(places, reading.decimal, decimal)

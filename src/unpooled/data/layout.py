@@ -36,9 +36,9 @@ def agreeing(rows: Iterable[Sequence[str]]) -> int:
     return max(Counter(len(cells) for cells in rows if len(cells) > 1 and filled(cells)).values(), default=0)
 
 
-def find_header(row_filter: Sequence[Line], label: str, reading: Reading) -> Header:
+def find_header(sample: Sequence[Line], label: str, reading: Reading) -> Header:
     """The first line that fills most of the table's width. Titles above it fill less."""
-    lines = [line for line in row_filter if filled(line[1])]
+    lines = [line for line in sample if filled(line[1])]
     if not lines:
         raise DataError(f"Can't read {label}: it is empty.")
     check_width(max(len(cells) for _, cells in lines), label)

@@ -53,10 +53,10 @@ def decimal_shown(cells: Iterable[str], separator: str) -> str | None:
     return "." if sure else None
 
 
-def has_decimal_points(row_filter: Collection[str], shown: str | None) -> bool:
+def has_decimal_points(sample: Collection[str], shown: str | None) -> bool:
     """Whether the points in a column's first numerals can't be marks of thousands."""
-    pointed = [cell for cell in row_filter if "." in cell]
-    return not all(map(_COMMA.match, pointed)) or (shown == "." and len(pointed) == len(row_filter))
+    pointed = [cell for cell in sample if "." in cell]
+    return not all(map(_COMMA.match, pointed)) or (shown == "." and len(pointed) == len(sample))
 
 
 def are_plain(cells: "pl.Series", declared: str | None, shown: str | None) -> bool:

@@ -33,10 +33,10 @@ def find(body: Body, decimal: str | None, declared: Collection[str]) -> dict[int
 
 
 def _is_suspect(body: Body, codes: Collection[str]) -> bool:
-    first, *row_filter = body.row_filter[: min(_PROBES, len(body.numbers) - 1)]
+    first, *sample = body.sample[: min(_PROBES, len(body.numbers) - 1)]
     last = [*islice(_backwards(body), min(8, len(body.numbers)))]
     usual = [
-        _Usual([row[place] for row in row_filter], [row[place] for row in last[3:]])
+        _Usual([row[place] for row in sample], [row[place] for row in last[3:]])
         for place in range(min(body.width, _COLUMNS))
     ]
     full = sum(column.full for column in usual)
@@ -48,7 +48,7 @@ def _is_suspect(body: Body, codes: Collection[str]) -> bool:
             column.rejects(cell) for column, cell in pairs if cell not in codes
         )
 
-    unnamed = not last[0][0].strip() and 10 * sum(not row[0] for row in row_filter) < len(row_filter)
+    unnamed = not last[0][0].strip() and 10 * sum(not row[0] for row in sample) < len(sample)
     if unnamed or any(map(is_odd, chain([first], last[:3], _probes(body, usual[0].numeric)))):
         return True
     return not body.numbered and bool(body.texts([0])[0].str.contains(_TOTAL).any())

@@ -11,7 +11,7 @@ import numpy as np
 from unpooled.engine.rounds import Analysis, RowFilter, together
 from unpooled.errors import InputError
 from unpooled.estimation import plans
-from unpooled.estimation.attrition import Attrition, noisy_flow
+from unpooled.estimation.attrition import Attrition, noisy_attrition
 from unpooled.estimation.budget import Budget
 from unpooled.estimation.estimates import Estimates
 from unpooled.estimation.public_design import public_range
@@ -90,7 +90,8 @@ def _count(scope: Scope) -> Analysis[NoisyFigures]:
     budget = Budget(scope)
     used, _, _ = yield from budget.release(None, 1)
     return NoisyFigures(
-        Estimates.of(["count"], [used], [[budget.sigma() ** 2]]), noisy_flow(used, 0, len(scope.roster), [])
+        Estimates.of(["count"], [used], [[budget.sigma() ** 2]]),
+        noisy_attrition(used, 0, len(scope.roster), []),
     )
 
 
@@ -100,7 +101,7 @@ def _mean(value: Expression, scope: Scope) -> Analysis[NoisyFigures]:
     half = (high - low) / 2 or 1.0
     values = Columns(Design(((Numeric("value", value),),), (low + half,), (half,)))
     attrition, (total,), (squares,) = yield from together(
-        budget.census(0.25), budget.release(values, 0.65), budget.release(Outer(values), 0.1)
+        budget.count_rows(0.25), budget.release(values, 0.65), budget.release(Outer(values), 0.1)
     )
     middle = float(np.clip(total / attrition.n, -1, 1))
     spread = max(squares - attrition.n * middle**2, 0) + budget.sigma(0.1) / 2
@@ -129,5 +130,5 @@ def _histogram(value: Expression, bins: int | tuple[float, ...], scope: Scope) -
                 [f"under {edges[0]:.10g}", *names, f"{edges[-1]:.10g} or more"],
                 Bins(value, edges),
             )
-    attrition, counts = yield from together(budget.census(0.05), budget.release(statistic, 0.95))
+    attrition, counts = yield from together(budget.count_rows(0.05), budget.release(statistic, 0.95))
     return NoisyFigures(Estimates.of(names, counts, budget.sigma(0.95) ** 2 * np.eye(len(names))), attrition)

@@ -21,7 +21,7 @@ from unpooled.estimation.follow_up import (
     TimePlan,
     categories,
     categories_named,
-    event_axis,
+    exact_grid,
     is_exact,
     local_categories,
     risk_grid,
@@ -202,7 +202,7 @@ def curves(plan: CurvePlan, scope: Scope) -> Analysis[Curves]:
     summary, groups, strata, names, notes = yield from _set_up(plan, scope)
     timing, follow_up, least = plan.timing, plan.timing.follow_up, summary.min_cell
     if is_exact(summary, timing):
-        grid, *_ = yield from event_axis(summary, follow_up, plan.competing)
+        grid, *_ = yield from exact_grid(summary, follow_up, plan.competing)
     else:
         _, (grid, *_) = yield from together(
             _check_groups(summary, groups, strata),

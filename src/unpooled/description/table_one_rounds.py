@@ -11,9 +11,9 @@ from unpooled.disclosure.table_one import VariableSums
 from unpooled.engine.rounds import Analysis, Round, RowFilter, ask, done, relayed, together
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.estimation import quartiles
-from unpooled.estimation.attrition import Attrition, take_census
+from unpooled.estimation.attrition import Attrition, count_rows
 from unpooled.estimation.plans import Plan
-from unpooled.estimation.setup import EncodedTerm, agree
+from unpooled.estimation.setup import EncodedTerm, encode_terms
 from unpooled.formula.expressions import (
     SITE,
     Call,
@@ -103,7 +103,7 @@ class TableOneSums:
 def analyse(plan: DescriptionPlan, scope: Scope) -> Analysis[TableOneSums]:
     row_filter, by = scope.row_filter, [plan.by] if plan.by else []
     attrition, encoded = yield from together(
-        take_census(row_filter), _among_recorded(agree(row_filter, [*by, *plan.columns], quick=True))
+        count_rows(row_filter), _among_recorded(encode_terms(row_filter, [*by, *plan.columns], quick=True))
     )
     min_cell, arms = attrition.counts.min_cell, _arms(encoded[plan.by]) if plan.by else None
     # Whether an arm lies at one site must be known before its histogram is asked for.

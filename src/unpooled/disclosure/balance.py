@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from unpooled.disclosure.cells import small
-from unpooled.disclosure.suppression import hidden_levels
+from unpooled.disclosure.suppression import suppressed_levels
 from unpooled.formula.expressions import columns_in
 from unpooled.formula.factors import Categorical
 from unpooled.formula.matrices import Design
@@ -13,7 +13,7 @@ from unpooled.formula.values import Floats, Mask
 from unpooled.queries.setup import Counts
 
 
-def hidden_columns(
+def suppressed_columns(
     design: Design, moments: Floats, arms: Floats, counts: Counts, optional: Sequence[str]
 ) -> Mask:
     """The columns of a balance table to suppress. A category loses the levels that Table 1 would.
@@ -31,7 +31,7 @@ def hidden_columns(
     for (factor,) in design.terms:
         own = slice(start, start := start + len(factor.names))
         if isinstance(factor, Categorical):
-            hidden[own] = hidden_levels(np.c_[totals[:, own].round(), 0 * arms], min_cell)[:-1]
+            hidden[own] = suppressed_levels(np.c_[totals[:, own].round(), 0 * arms], min_cell)[:-1]
         else:
             hidden[own] = _few_differ(arms, totals[:, own.start], squares[:, own.start], min_cell)
         if few_imputed & {*columns_in(factor.expression)}:

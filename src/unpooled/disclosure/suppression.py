@@ -10,7 +10,7 @@ from unpooled.formula.values import Floats, Mask
 from unpooled.queries.setup import Counts
 
 
-def hidden_levels(counts: Floats, min_cell: int) -> Mask:
+def suppressed_levels(counts: Floats, min_cell: int) -> Mask:
     """The levels to suppress: those with a small cell in some arm, and complementary ones.
 
     `counts` is arms by levels, and its last level is "missing".

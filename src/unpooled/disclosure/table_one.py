@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from unpooled.disclosure.cells import small
-from unpooled.disclosure.suppression import hidden_levels, shown_sites, totals_are_safe
+from unpooled.disclosure.suppression import shown_sites, suppressed_levels, totals_are_safe
 from unpooled.estimation import quartiles
 from unpooled.formula.factors import RARE, Categorical, Numeric
 from unpooled.formula.values import Floats, in_order
@@ -59,7 +59,7 @@ def site_lines(
 def category_figures(summed: VariableSums, rows: Floats, listed: list[str], min_cell: int) -> Figures:
     assert isinstance(summed.factor, Categorical)
     counts, names = summed.tallies.counts, summed.factor.levels
-    hidden = hidden_levels(counts, min_cell) | (not counts.any())
+    hidden = suppressed_levels(counts, min_cell) | (not counts.any())
     levels = [place for place, name in enumerate(names) if name != RARE or counts[:, place].any()]
     sites, cells, _ = site_lines(summed.tallies, hidden, listed, min_cell)
 

@@ -30,7 +30,7 @@ def check_events(sizes: Floats, risks: Floats, min_cell: int) -> None:
         )
 
 
-def check_sample(counts: Counts) -> None:
+def check_counts(counts: Counts) -> None:
     if not counts.min_cell:
         return
     if has_small(counts.used, counts.min_cell):

@@ -120,7 +120,7 @@ def _chosen(
     if verdict.use_adjusted and adjusted is not None:
         effect, support, comparisons = adjusted.effect, adjusted.support or support, [adjusted.comparison]
         lacking_an_arm = (~roster.arms[: len(roster.groups.own)].all(axis=1)).sum()
-        if plan.has_mean and (not within or lacking_an_arm > prepared.has_bystander):
+        if plan.has_mean and (not within or lacking_an_arm > prepared.has_target_site):
             notes.append(_UNSETTLED)
     elif verdict.status == "passed" and adjusted and within and plan.weights == "auto":
         # Site effects too small for the test still bias the estimate, and the adjusted one shows how far.
@@ -165,9 +165,9 @@ def _verdict(
     prepared: Prepared, roster: Roster, test: SiteTest | None, adjusted: object, within: bool
 ) -> SiteEffects:
     plan, counts = prepared.plan, prepared.attrition.counts
-    if counts.sites - prepared.has_bystander == 1:
+    if counts.sites - prepared.has_target_site == 1:
         return SiteEffects(
-            "not tested", "One site has outcomes." if prepared.has_bystander else "There is one site."
+            "not tested", "One site has outcomes." if prepared.has_target_site else "There is one site."
         )
     if plan.site_effects == "none":
         return SiteEffects("not tested", "Site effects are assumed absent, as asked.")

@@ -132,14 +132,14 @@ def fit_models(prepared: Prepared, roster: Roster) -> Analysis[Fits]:
 
 def _can_adjust(prepared: Prepared) -> bool:
     counts = prepared.attrition.counts
-    return counts.sites - prepared.has_bystander > 1 and counts.within > 0
+    return counts.sites - prepared.has_target_site > 1 and counts.within > 0
 
 
 def _target(prepared: Prepared, roster: Roster, weights: Weights) -> Fitted[Target] | None:
     if prepared.plan.target is None:
         return None
     place = roster.groups.own.index(prepared.plan.target)
-    return Fitted(Target(roster.groups, place, weights.model, prepared.has_bystander), weights.bread)
+    return Fitted(Target(roster.groups, place, weights.model, prepared.has_target_site), weights.bread)
 
 
 def _fit_outcomes_only(prepared: Prepared, roster: Roster) -> Analysis[Fits]:
@@ -166,7 +166,7 @@ def _fit_both(prepared: Prepared, roster: Roster) -> Analysis[Fits]:
     plan, count, everyone = prepared.plan, len(roster.groups), one_group(prepared)
     shared = plan.weights == "shared" and count > 1
     sites_matter = (
-        plan.site_effects != "none" and prepared.attrition.counts.sites - prepared.has_bystander > 1
+        plan.site_effects != "none" and prepared.attrition.counts.sites - prepared.has_target_site > 1
     )
     testing, adjusting = sites_matter and not plan.is_blind, sites_matter and _can_adjust(prepared)
     sites, by_site = prepared.without_columns(roster.withheld), for_adjustment(prepared, roster)
@@ -215,7 +215,7 @@ def _fit_both(prepared: Prepared, roster: Roster) -> Analysis[Fits]:
         adjusted = Models(own, None, site_outcomes, None, site_recorded, target)
     aggregated = local.model.aggregated(weights.model) if testing else None
     if aggregated and plan.has_mean:
-        target_site = target.model.place if target and prepared.has_bystander else None
+        target_site = target.model.place if target and prepared.has_target_site else None
         test = SiteModels(aggregated, outcomes.model, target_site)
     return Fits(
         main,

@@ -35,7 +35,7 @@ class Roster:
     arms: Floats
     allowance: Floats
     other_sites: int
-    samples: list[RowFilter]
+    row_filters: list[RowFilter]
     small_others: int = 0
     withheld: frozenset[str] = frozenset()
     host: str | None = None
@@ -50,8 +50,8 @@ class Roster:
     def training(self, fold: Fold | None) -> "Roster":
         if fold is None:
             return self
-        row_filters = [replace(row_filter, fold=replace(fold, held=False)) for row_filter in self.samples]
-        return dataclasses.replace(self, arms=self.arms * (1 - 1 / fold.count), samples=row_filters)
+        row_filters = [replace(row_filter, fold=replace(fold, held=False)) for row_filter in self.row_filters]
+        return dataclasses.replace(self, arms=self.arms * (1 - 1 / fold.count), row_filters=row_filters)
 
 
 def _by_arm(counts: Floats) -> Floats:

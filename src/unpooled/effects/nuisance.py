@@ -117,7 +117,12 @@ def _fit_binary(
         ridge = np.diag(np.where(shrunk, _FIRM_RIDGE, WEAK_RIDGE))
     n = round(control + treated)
     fit = yield from fit_glm(
-        roster.samples[group], model, n, treated / n, prepared.stopping(_PLAIN if plain else NUISANCE), ridge
+        roster.row_filters[group],
+        model,
+        n,
+        treated / n,
+        prepared.stopping(_PLAIN if plain else NUISANCE),
+        ridge,
     )
     place = f" at site {roster.groups.names[group]!r}" if len(roster.groups) > 1 else ""
     cure = "Use propensity_model='auto', which stays finite, or fewer terms." if plain else "Use fewer terms."
@@ -125,7 +130,7 @@ def _fit_binary(
         check_converged(fit, prepared.propensity_design.names, f"The propensity model{place}", cure)
     if not prepared.plan.grows_local:
         return Local(model, fit)
-    row_filter, columns = roster.samples[group], prepared.propensity_design
+    row_filter, columns = roster.row_filters[group], prepared.propensity_design
     if row_filter.only is None:
         trees = yield from boost(
             row_filter, model, fit.coefficients, columns, prepared.attrition.counts.min_cell
@@ -288,7 +293,7 @@ def fit_recorded(prepared: Prepared, adjusting: Roster | None = None) -> Analysi
     plan, studied = prepared.plan, prepared.attrition.counts.arms.sum()
     if prepared.observed is None or prepared.moments.n >= studied:
         return None
-    counted = present(plan.recorded_arm) if prepared.has_bystander else None
+    counted = present(plan.recorded_arm) if prepared.has_target_site else None
     design = prepared.outcome_design
     sites, own = outcome_terms(prepared, adjusting) if adjusting else (None, None)
     model = Outcomes(

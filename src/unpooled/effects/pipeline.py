@@ -18,7 +18,7 @@ from unpooled.effects.overlap import Support, check_overlap
 from unpooled.effects.plan import EffectPlan
 from unpooled.effects.prepared import Prepared, assemble, check_treatment, with_levels
 from unpooled.effects.subgroups import subgroups
-from unpooled.engine.look_ahead import scouted
+from unpooled.engine.look_ahead import with_look_ahead
 from unpooled.engine.rounds import Analysis, done, together
 from unpooled.estimation.attrition import Attrition
 from unpooled.estimation.fitting import quick_note
@@ -59,7 +59,7 @@ class Pipeline(EffectPlan):
         return replace(pooled, notes=[*pooled.notes, note])
 
 
-def looking_closer(headline: Analysis[Findings]) -> Analysis[Findings]:
+def with_secondary_analyses(headline: Analysis[Findings]) -> Analysis[Findings]:
     """Add the subgroups, the projection and the sensitivity analyses that the plan asks for."""
     findings: Findings = yield from headline
     prepared, comparisons = replace(findings.prepared, notes=[]), findings.comparisons
@@ -67,7 +67,7 @@ def looking_closer(headline: Analysis[Findings]) -> Analysis[Findings]:
     groups, projected, sensitivities = yield from together(
         gather(subgroups(prepared, comparisons, levels) for levels in prepared.subgroups),
         projection(means, prepared.modifiers) if prepared.modifiers else done(None),
-        sensitivity.probe(findings, means, plan.sensitivity) if plan.sensitivity else done(None),
+        sensitivity.analyse(findings, means, plan.sensitivity) if plan.sensitivity else done(None),
     )
     return replace(
         findings,
@@ -97,12 +97,12 @@ class MeanPlan(Pipeline):
         strategy = federated.analyse if self.strategy == "federated" else meta.analyse
         if self.quick:
             # Scouts skip the round that evaluates the models, so they fetch the effect's sums in it.
-            scouts = [strategy(replace(prepared, candidate=each)) for each in ("membership", "density")]
-            findings: Findings = yield from scouted(strategy(prepared), scouts)
+            look_aheads = [strategy(replace(prepared, candidate=each)) for each in ("membership", "density")]
+            findings: Findings = yield from with_look_ahead(strategy(prepared), look_aheads)
             note = quick_note(findings.effect.last_step or 0.0, "the estimate")
             return replace(findings, notes=[*findings.notes, note])
         findings, without = yield from together(
-            looking_closer(strategy(prepared)),
+            with_secondary_analyses(strategy(prepared)),
             sensitivity.leave_out(prepared, self.sensitivity) if self.sensitivity else done({}),
         )
         found: Findings = findings

@@ -7,12 +7,12 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec.structs import replace
 
-from unpooled.effects.sensitivity_options import SensitivityPlan, probes_of
+from unpooled.effects.sensitivity_options import SensitivityPlan, sensitivity_plan
 from unpooled.engine.rounds import Fold, Query, RowFilter, TargetSite
 from unpooled.errors import InputError, listing
 from unpooled.estimation import plans
 from unpooled.estimation.imputation.models import Imputing
-from unpooled.estimation.setup import check_quick, sample_of
+from unpooled.estimation.setup import check_quick, row_filter_of
 from unpooled.formula.expressions import SITE, Call, Column, Constant, Expression, call, columns_in
 from unpooled.formula.formulas import Terms, Variable, parse_covariates, variables_in, written
 from unpooled.formula.parsing import parse_variable
@@ -106,7 +106,7 @@ class EffectPlan(plans.Plan):
     subgroups: Annotated[tuple[Variable, ...], _subgroups] = ()
     modifiers: plans.Covariates = ((),)
     target: Annotated[str | None, lambda site, _: str(site)] = None
-    sensitivity: Annotated[SensitivityPlan | None, probes_of] = None
+    sensitivity: Annotated[SensitivityPlan | None, sensitivity_plan] = None
     quick: bool = False
     solver: Annotated[FedAvg | None, plans.record_of(FedAvg)] = None
 
@@ -323,7 +323,7 @@ class EffectPlan(plans.Plan):
     @property
     def row_filter(self) -> RowFilter:
         design = [self.recorded_arm, self.propensity, self.cluster]
-        row_filter = sample_of(
+        row_filter = row_filter_of(
             self.formulas, self.response, design, self.where, self.unnumbered_arm, self.imputes
         )
         covariates = columns_in(*(each.expression for each in variables_in(*self.formulas)))

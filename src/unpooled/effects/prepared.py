@@ -13,9 +13,16 @@ from unpooled.effects.complete_cases import check_complete_cases
 from unpooled.effects.plan import WHOLE_SITE, EffectPlan, filled, present
 from unpooled.engine.rounds import Analysis, Fold, RowFilter, ask, together
 from unpooled.errors import DataError, InputError, OverlapError, listing
-from unpooled.estimation.attrition import Attrition, take_census
+from unpooled.estimation.attrition import Attrition, count_rows
 from unpooled.estimation.binary_outcomes import check_coding
-from unpooled.estimation.setup import EncodedTerm, agree, design_notes, design_of, fit_expression, moments_of
+from unpooled.estimation.setup import (
+    EncodedTerm,
+    design_notes,
+    design_of,
+    encode_terms,
+    fit_expression,
+    moments_of,
+)
 from unpooled.formula.expressions import Expression, call
 from unpooled.formula.factors import RARE, Categorical, Factor, Numeric, is_site
 from unpooled.formula.formulas import Variable, variables_in
@@ -70,7 +77,7 @@ class Prepared:
         return not self.moments.varied
 
     @property
-    def has_bystander(self) -> bool:
+    def has_target_site(self) -> bool:
         return bool(self.attrition.counts.armless)
 
     @property
@@ -146,7 +153,7 @@ def check_treatment(plan: EffectPlan, row_filter: RowFilter) -> Analysis[None]:
 
 def _levels_of(plan: EffectPlan, row_filter: RowFilter) -> Analysis[tuple[str, ...]]:
     variable = Variable(str(plan.treatment), call("C", plan.treatment))
-    factor = (yield from agree(row_filter, [variable], plan.quick))[variable].factor
+    factor = (yield from encode_terms(row_filter, [variable], plan.quick))[variable].factor
     assert isinstance(factor, Categorical)
     return factor.levels
 
@@ -163,9 +170,9 @@ def assemble(plan: EffectPlan, scope: Scope) -> Analysis[Prepared]:
     if plan.target is not None and plan.target not in scope.roster:
         raise InputError(f"There is no site {plan.target!r} to be the target, only {listing(scope.roster)}.")
     attrition, agreed, described, summaries = yield from together(
-        take_census(row_filter, plan.recorded_arm),
-        agree(row_filter, plan.variables, quick),
-        agree(row_filter, dict.fromkeys([*plan.subgroup_categories, *variables_in(plan.modifiers)])),
+        count_rows(row_filter, plan.recorded_arm),
+        encode_terms(row_filter, plan.variables, quick),
+        encode_terms(row_filter, dict.fromkeys([*plan.subgroup_categories, *variables_in(plan.modifiers)])),
         gather(moments_of(row_filter, each) for each in outcomes),
     )
     _check_rows(plan, row_filter, attrition, summaries[0])

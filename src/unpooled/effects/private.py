@@ -54,7 +54,7 @@ def analyse(plan: EffectPlan, scope: Scope) -> Analysis[PrivateFindings]:
     ]
     designs = {terms: public_design(budget.guarantee, terms) for terms in wanted}
 
-    attrition = yield from budget.census(0.02)
+    attrition = yield from budget.count_rows(0.02)
     n = attrition.n
     treatment, outcome, found = yield from together(
         noisy_mean(budget.part(0.01), plan.arm, (0, 1), n),

@@ -52,7 +52,7 @@ def leave_out(prepared: Prepared, options: SensitivityPlan) -> Analysis[dict[str
         if most >= width and sizes[site]
     ]
     able = [
-        site for site in able if site != prepared.plan.target and counts.sites - prepared.has_bystander > 1
+        site for site in able if site != prepared.plan.target and counts.sites - prepared.has_target_site > 1
     ]
     if isinstance(options.sites, tuple):
         if unknown := [site for site in options.sites if site not in prepared.roster]:
@@ -120,7 +120,7 @@ class _Chosen:
     alternative: CrossFitted = ()
 
 
-def probe(
+def analyse(
     findings: Findings, comparisons: Sequence[WeightedMeans], options: SensitivityPlan
 ) -> Analysis[SensitivityFindings]:
     """The sensitivity analyses that reuse the main estimate's propensity models."""
@@ -205,7 +205,7 @@ def _on_outcome(
     kind = whole.plan.outcome_model if whole.plan.outcome_model in ("neural", "boosting") else "auto"
     plan = replace(whole.plan, measure=measure, outcome_model=kind)
     prepared = replace(whole, plan=plan, notes=[]).with_outcome(outcome, moments)
-    if complete and whole.has_bystander:
+    if complete and whole.has_target_site:
         prepared = replace(prepared, observed=present(plan.recorded_arm))
 
     def refit(models: Models, adjusted: bool) -> Analysis[Models]:

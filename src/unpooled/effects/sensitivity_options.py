@@ -56,7 +56,9 @@ class SensitivityPlan:
     external_bias: float | None
 
 
-def probes_of(asked: Sensitivity | Mapping[str, Any] | bool | None, name: str) -> SensitivityPlan | None:
+def sensitivity_plan(
+    asked: Sensitivity | Mapping[str, Any] | bool | None, name: str
+) -> SensitivityPlan | None:
     if asked is None or asked is False:
         return None
     if not isinstance(asked, Sensitivity | Mapping) and asked is not True:

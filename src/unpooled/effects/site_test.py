@@ -42,7 +42,7 @@ def run_site_test(prepared: Prepared, roster: Roster, folds: Sequence[Fits]) -> 
     by_fold, paired = yield from together(
         gather(ask(SiteResiduals(main.scored(prepared.row_filter), test)) for main, test in tested),
         gather(
-            ask(ResidualPairs(main.scored(roster.samples[-1]), test.outcomes, prepared.moments.sd))
+            ask(ResidualPairs(main.scored(roster.row_filters[-1]), test.outcomes, prepared.moments.sd))
             for main, test in tested
             if roster.other_sites > 1
         ),

@@ -13,7 +13,7 @@ from unpooled.effects.contrasts import Crude, Effect, UndefinedMeasure, crude_me
 from unpooled.effects.findings import Findings, Subgroups
 from unpooled.effects.means import check_clusters
 from unpooled.effects.meta import average, has_variance
-from unpooled.effects.pipeline import Pipeline, looking_closer
+from unpooled.effects.pipeline import Pipeline, with_secondary_analyses
 from unpooled.effects.prepared import Prepared, assemble
 from unpooled.effects.subgroups import factor_of, from_means, large_enough
 from unpooled.engine.rounds import Analysis, Query, ask, done, together
@@ -117,7 +117,9 @@ class TrialPlan(Pipeline):
         if self.adjusts and not self.is_meta:
             model = structs.replace(model, intercepts="site and arm" if "one-shot" in self.method else "site")
         found = yield from (
-            _meta(self, prepared, model) if self.is_meta else looking_closer(_shared(self, prepared, model))
+            _meta(self, prepared, model)
+            if self.is_meta
+            else with_secondary_analyses(_shared(self, prepared, model))
         )
         notes = [*prepared.notes, *found.notes, *found.effect.contrasts.notes, *_confounding(self, prepared)]
         return replace(found, notes=notes)

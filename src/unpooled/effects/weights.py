@@ -166,7 +166,7 @@ def _membership(
 def _discriminants(prepared: Prepared, roster: Roster, model: Design | Layer | Products) -> Analysis[Floats]:
     """Starting values for the membership model from linear or quadratic discriminant analysis."""
     design = prepared.propensity_design
-    moments = np.array((yield [CrossProducts(row_filter, design) for row_filter in roster.samples]))
+    moments = np.array((yield [CrossProducts(row_filter, design) for row_filter in roster.row_filters]))
     if (
         isinstance(model, Products)
         and not prepared.discrete
@@ -194,7 +194,7 @@ def _densities(prepared: Prepared, roster: Roster, mixture: bool) -> Analysis[We
     components[len(groups.own) :] = 1
     queries = [
         Density(row_filter, design, int(count))
-        for row_filter, count in zip(roster.samples, components, strict=True)
+        for row_filter, count in zip(roster.row_filters, components, strict=True)
     ]
     fits: list[DensitySums] = yield queries
     for name, fit in zip(groups.names, fits, strict=True):

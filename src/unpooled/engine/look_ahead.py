@@ -11,10 +11,10 @@ from unpooled.errors import UnpooledError
 T = TypeVar("T")
 
 
-def scouted(analysis: Analysis[T], scouts: Sequence[Analysis[Any]]) -> Analysis[T]:
+def with_look_ahead(analysis: Analysis[T], look_aheads: Sequence[Analysis[Any]]) -> Analysis[T]:
     """Run an analysis, and ask the look-ahead analyses' queries in the same rounds.
 
-    The results of those `scouts` are dropped. Answers are cached, so no query is asked twice.
+    The results of those `look_aheads` are dropped. Answers are cached, so no query is asked twice.
     """
     known: dict[bytes, Any] = {}
     waiting: dict[Analysis[Any], Round] = {}
@@ -30,7 +30,7 @@ def scouted(analysis: Analysis[T], scouts: Sequence[Analysis[Any]]) -> Analysis[
             advance(analysis)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
-        for scout in scouts:
+        for scout in look_aheads:
             with suppress(StopIteration, UnpooledError):
                 advance(scout)
         asked = {encode(query): query for queries in waiting.values() for query in queries}

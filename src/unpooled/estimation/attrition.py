@@ -8,7 +8,7 @@ import numpy as np
 
 from unpooled.disclosure.cells import small
 from unpooled.disclosure.suppression import site_table
-from unpooled.disclosure.totals import check_sample
+from unpooled.disclosure.totals import check_counts
 from unpooled.engine.rounds import Analysis, RowFilter, ask
 from unpooled.engine.sums import PerSite
 from unpooled.errors import DataError, listing
@@ -39,7 +39,7 @@ class Attrition:
         return None if small(count, self.counts.min_cell) else round(count)
 
 
-def take_census(row_filter: RowFilter, treatment: Expression | None = None) -> Analysis[Attrition]:
+def count_rows(row_filter: RowFilter, treatment: Expression | None = None) -> Analysis[Attrition]:
     query = CountRows(row_filter, treatment)
     counts = yield from ask(query)
     _check_codes(counts)
@@ -53,7 +53,7 @@ def take_census(row_filter: RowFilter, treatment: Expression | None = None) -> A
             "Every eligible row lacks a value" if counts.missing.any() else "No row meets the where condition"
         )
         raise DataError(" ".join([f"{cause}, so there is nothing to analyse.", *notes]))
-    check_sample(counts)
+    check_counts(counts)
     if counts.lost:
         notes.append(f"Every row has a missing value at site {listing(counts.lost, 50)}, which adds nothing.")
     if counts.unrecorded:
@@ -81,7 +81,7 @@ def _check_codes(counts: Counts) -> None:
             )
 
 
-def noisy_flow(used: float, missing: float, sites: int, notes: list[str]) -> Attrition:
+def noisy_attrition(used: float, missing: float, sites: int, notes: list[str]) -> Attrition:
     """The attrition of a private analysis, which has noisy totals and no counts by site."""
     table, nobody = np.round([[max(used, 0), 0, 0, missing, 0, 0]]), PerSite((), np.empty((0, 3)))
     counts = Counts(table[0, :3], table[0, 3:], sites, 0.0, np.empty(0), (0,), (), nobody, nobody, nobody)

@@ -8,7 +8,7 @@ import numpy as np
 from unpooled.engine.guarantee import Guarantee
 from unpooled.engine.rounds import Analysis, ask
 from unpooled.errors import DataError
-from unpooled.estimation.attrition import Attrition, noisy_flow
+from unpooled.estimation.attrition import Attrition, noisy_attrition
 from unpooled.formula.values import Floats
 from unpooled.queries.learning.training import ClientSampling
 from unpooled.queries.private import Private
@@ -63,7 +63,7 @@ class Budget:
         filled = np.flatnonzero(counts > 3 * self.sigma(share))
         return float(edges[min(filled[-1], len(edges) - 1)]) if len(filled) else 0.0
 
-    def census(self, share: float) -> Analysis[Attrition]:
+    def count_rows(self, share: float) -> Analysis[Attrition]:
         used, absent, unusable = yield from self.release(None, share)
         sigma, notes = self.sigma(share), []
         if unusable > 5 * sigma + 0.02 * used:
@@ -74,4 +74,4 @@ class Budget:
             )
         if used < 3 * sigma:
             notes.append("The noise is as large as the number of rows, so this result says next to nothing.")
-        return noisy_flow(max(used, sigma, 1), max(absent + unusable, 0), len(self.scope.roster), notes)
+        return noisy_attrition(max(used, sigma, 1), max(absent + unusable, 0), len(self.scope.roster), notes)

@@ -13,8 +13,8 @@ from unpooled.disclosure.gate import ALONE
 from unpooled.engine.rounds import Analysis, RowFilter, ask, done, together
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.estimation import plans
-from unpooled.estimation.attrition import Attrition, take_census
-from unpooled.estimation.setup import EncodedTerm, agree, design_notes, moments_of, sample_of
+from unpooled.estimation.attrition import Attrition, count_rows
+from unpooled.estimation.setup import EncodedTerm, design_notes, encode_terms, moments_of, row_filter_of
 from unpooled.estimation.time_grids import Histogram, Intervals, candidates, cuts, grid_of, latest, summed
 from unpooled.formula.expressions import SITE, Expression, call, columns_in
 from unpooled.formula.factors import Categorical
@@ -81,7 +81,7 @@ class Timing:
     def row_filter(
         self, formula: Terms, others: Iterable[Expression], where: Expression | None, impute: bool = False
     ) -> RowFilter:
-        return sample_of([formula], self.follow_up.event, [*self.terms, *others], where, impute=impute)
+        return row_filter_of([formula], self.follow_up.event, [*self.terms, *others], where, impute=impute)
 
 
 def _grid(grid: Any, _: str) -> int | tuple[float, ...]:
@@ -184,12 +184,12 @@ def summarise_follow_up(
 ) -> Analysis[tuple[FollowUpSummary, dict[Variable, EncodedTerm], list[str]]]:
     model = timing.follow_up
     attrition, times, events, entries, unit, encoded = yield from together(
-        take_census(row_filter),
+        count_rows(row_filter),
         moments_of(row_filter, model.time),
         moments_of(row_filter, model.event),
         moments_of(row_filter, model.entry) if model.entry else done(None),
         done(0.0) if by_site else unit_of(row_filter, model, competing),
-        agree(row_filter, variables),
+        encode_terms(row_filter, variables),
     )
     summary = FollowUpSummary(row_filter, attrition, times, round(events.total), unit, entries).checked(
         timing
@@ -259,7 +259,7 @@ def shared_grid(
     return fine.coarsened(ends, finest * (MAX_INTERVALS - len(ends)) // 2, efron)
 
 
-def event_axis(
+def exact_grid(
     summary: FollowUpSummary, follow_up: FollowUp, competing: Expression | None = None
 ) -> Analysis[Intervals]:
     times, strata, sizes = (yield from ask(EventTimes(summary.row_filter, follow_up, competing))).values.T
@@ -277,7 +277,7 @@ def risk_grid(
 ) -> Analysis[Intervals]:
     """A time grid for each stratum that covers its events, with the events in each interval."""
     if is_exact(summary, timing):
-        return (yield from event_axis(summary, follow_up))
+        return (yield from exact_grid(summary, follow_up))
     if (count := group_count(follow_up.strata)) > _MAX_STRATA:
         raise InputError(
             f"On a grid, the limit is {_MAX_STRATA:,} strata. Add SITE to them, which needs none."

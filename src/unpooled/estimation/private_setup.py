@@ -71,7 +71,7 @@ def prepare(
 ) -> Analysis[tuple[Attrition, Outcome, Whitened, Budget]]:
     """The count, the outcome, the columns, and the budget that is left for the fit."""
     bounds = (0.0, 1.0) if family == "binomial" else public_range(budget.guarantee, response)
-    attrition = yield from budget.census(0.015)
+    attrition = yield from budget.count_rows(0.015)
     share = 0.16 * overhead(budget, attrition.n, public.design.width)
     outcome, white = yield from together(
         noisy_mean(budget.part(share / 10), response, bounds, attrition.n),

@@ -11,7 +11,7 @@ from unpooled.engine.rounds import RowFilter, drive
 from unpooled.engine.rows import Rows
 from unpooled.engine.selection import Workspace
 from unpooled.errors import InputError
-from unpooled.estimation.setup import agree, design_of, sample_of
+from unpooled.estimation.setup import design_of, encode_terms, row_filter_of
 from unpooled.formula.expressions import Call, Column, Constant, Expression, columns_in, walk
 from unpooled.formula.formulas import Terms, variables_in
 from unpooled.formula.matrices import Design
@@ -99,10 +99,11 @@ def public_design(guarantee: Guarantee, terms: Terms) -> PublicDesign:
     """A design whose columns run from about -1 to 1. Knots are spread evenly between the bounds."""
     if () not in terms:
         raise InputError("Under privacy, a model needs its intercept.")
-    row_filter = sample_of([terms], Constant(0.0), [], None)
+    row_filter = row_filter_of([terms], Constant(0.0), [], None)
     rows = _synthetic_rows(guarantee, row_filter, row_filter.cells)
     encoded = drive(
-        agree(row_filter, variables_in(terms)), lambda queries: [query.answer(rows) for query in queries]
+        encode_terms(row_filter, variables_in(terms)),
+        lambda queries: [query.answer(rows) for query in queries],
     )
     design = Design(design_of(terms, encoded).terms)
     x = design.fill(rows)

@@ -39,7 +39,7 @@ class EncodedTerm:
         return isinstance(self.factor, Categorical) or (self.moments is not None and not self.moments.varied)
 
 
-def sample_of(
+def row_filter_of(
     formulas: Sequence[Terms],
     outcome: Expression,
     others: Iterable[Expression | None],
@@ -61,7 +61,7 @@ def sample_of(
     )
 
 
-def agree(
+def encode_terms(
     row_filter: RowFilter, variables: Iterable[Variable], quick: bool = False
 ) -> Analysis[dict[Variable, EncodedTerm]]:
     variables = list(variables)

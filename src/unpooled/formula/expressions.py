@@ -43,6 +43,7 @@ _ON_THE_WIRE = {
     "subgroup_basis": "lens",
     "bread_gradient": "toward",
     "grid": "axis",
+    "site_bread": "home_bread",
 }
 
 

@@ -12,13 +12,20 @@ from unpooled.engine.guarantee import OTHER
 from unpooled.engine.rounds import Analysis, Fold, RowFilter, together
 from unpooled.engine.sums import add
 from unpooled.errors import DataError, InputError
-from unpooled.estimation.attrition import Attrition, take_census
+from unpooled.estimation.attrition import Attrition, count_rows
 from unpooled.estimation.binary_outcomes import check_coding
 from unpooled.estimation.budget import Budget
 from unpooled.estimation.plans import Plan, record_of
 from unpooled.estimation.private_setup import prepare
 from unpooled.estimation.public_design import public_design
-from unpooled.estimation.setup import agree, design_notes, design_of, fit_expression, moments_of, sample_of
+from unpooled.estimation.setup import (
+    design_notes,
+    design_of,
+    encode_terms,
+    fit_expression,
+    moments_of,
+    row_filter_of,
+)
 from unpooled.formula.expressions import Column, Expression, call, columns_in
 from unpooled.formula.factors import RARE, Categorical
 from unpooled.formula.formulas import Terms, parse_formula, variables_in, written
@@ -76,7 +83,7 @@ class TrainPlan(Plan):
 
     @property
     def scope(self) -> Scope:
-        row_filter = sample_of([self.terms], self.response, [], self.where)
+        row_filter = row_filter_of([self.terms], self.response, [], self.where)
         kind = (
             "A recurrent network"
             if self.shape.events
@@ -132,7 +139,9 @@ def _prepare(plan: TrainPlan, scope: Scope) -> Analysis[tuple[Glm, Moments, Sett
     row_filter = scope.row_filter
     response = yield from fit_expression(row_filter, plan.response)
     attrition, encoded, moments = yield from together(
-        take_census(row_filter), agree(row_filter, variables_in(plan.terms)), moments_of(row_filter, response)
+        count_rows(row_filter),
+        encode_terms(row_filter, variables_in(plan.terms)),
+        moments_of(row_filter, response),
     )
     if not moments.sd:
         raise DataError(f"The outcome {str(plan.outcome)!r} is the same in every row used.")
@@ -192,7 +201,7 @@ class EvaluatePlan(Plan):
                 levels[name] = [OTHER if level == RARE else level for level in factor.levels]
         return levels
 
-    def analyse(self, scope: Scope) -> Analysis["Judged"]:
+    def analyse(self, scope: Scope) -> Analysis["Evaluated"]:
         return evaluate(self, scope)
 
     @property
@@ -206,7 +215,7 @@ class EvaluatePlan(Plan):
 
 
 @dataclass(frozen=True)
-class Judged:
+class Evaluated:
     """A model's evaluation. After cross-validation, `folds` has each fold's AUC."""
 
     metrics: evaluation.Metrics
@@ -219,21 +228,21 @@ class Judged:
         return self.attrition.notes
 
 
-def evaluate(plan: EvaluatePlan, scope: Scope) -> Analysis[Judged]:
+def evaluate(plan: EvaluatePlan, scope: Scope) -> Analysis[Evaluated]:
     theta = plan.theta
     if scope.privacy is not None:
         budget = Budget(scope)
         attrition, (sums, noise) = yield from together(
-            budget.census(0.05), evaluation.score_privately(budget.part(0.95), plan.learner, theta)
+            budget.count_rows(0.05), evaluation.score_privately(budget.part(0.95), plan.learner, theta)
         )
-        return Judged(evaluation.metrics(sums, 10 * budget.sigma()), attrition, auc_noise=noise)
+        return Evaluated(evaluation.metrics(sums, 10 * budget.sigma()), attrition, auc_noise=noise)
     attrition, sums = yield from together(
-        take_census(scope.row_filter), evaluation.score(scope.row_filter, plan.learner, theta)
+        count_rows(scope.row_filter), evaluation.score(scope.row_filter, plan.learner, theta)
     )
-    return Judged(evaluation.metrics(sums, 4 * attrition.counts.min_cell), attrition)
+    return Evaluated(evaluation.metrics(sums, 4 * attrition.counts.min_cell), attrition)
 
 
-def cross_validate(plan: CrossValidationPlan, scope: Scope) -> Analysis[Judged]:
+def cross_validate(plan: CrossValidationPlan, scope: Scope) -> Analysis[Evaluated]:
     """All folds train in the same rounds. Figures are for the held-out predictions."""
     model, moments, setting, attrition = yield from _prepare(plan, scope)
     if attrition.n < plan.folds * max(2 * attrition.counts.min_cell, 1):
@@ -254,6 +263,6 @@ def cross_validate(plan: CrossValidationPlan, scope: Scope) -> Analysis[Judged]:
     judged = [evaluation.metrics(each).auc for each in folds if each.counts.sum(axis=1).all()]
     found = evaluation.metrics(reduce(add, folds), 4 * attrition.counts.min_cell)
     # Ranking one fold's scores against another's would understate a weak model's AUC.
-    return Judged(
+    return Evaluated(
         replace(found, auc=float(np.mean(judged))) if len(judged) == plan.folds else found, attrition, judged
     )

@@ -44,12 +44,12 @@ def pulled_in(values: Floats, sites: Iterable[NDArray[np.intp] | slice]) -> tupl
 
 def _bounds(values: Floats) -> tuple[float, float, float] | None:
     """The median, the distance from it of all but a tenth, and that of the last value before a gap."""
-    row_filter = values[:: len(values) // _SAMPLE + 1]
-    row_filter = np.sort(row_filter[~np.isnan(row_filter)])
-    if len(row_filter) < _FEWEST_ROWS:
+    sample = values[:: len(values) // _SAMPLE + 1]
+    sample = np.sort(sample[~np.isnan(sample)])
+    if len(sample) < _FEWEST_ROWS:
         return None
-    median, gap = row_filter[len(row_filter) // 2], _GAP if len(row_filter) >= _FEW_ROWS else _GAP_AMONG_FEW
-    usual = np.sort(np.abs(row_filter - median))[-1 - max(int(_MOST_FAR * len(row_filter)), 1)]
+    median, gap = sample[len(sample) // 2], _GAP if len(sample) >= _FEW_ROWS else _GAP_AMONG_FEW
+    usual = np.sort(np.abs(sample - median))[-1 - max(int(_MOST_FAR * len(sample)), 1)]
     if not usual or max(np.fmax.reduce(values) - median, median - np.fmin.reduce(values)) <= gap * usual:
         return None
     distances = np.abs(values - median)

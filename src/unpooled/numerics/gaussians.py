@@ -55,8 +55,8 @@ def information(moments: Floats) -> Floats:
     second = moments / moments[0, 0]
     a, b = np.triu_indices(len(second))
     pairs, means = second[a, b], second[0, a] * second[0, b]
-    cross_fitted = second[np.ix_(a, a)] * second[np.ix_(b, b)] + second[np.ix_(a, b)] * second[np.ix_(b, a)]
-    return np.asarray(moments[0, 0] * (np.outer(pairs, pairs) + cross_fitted - 2 * np.outer(means, means)))
+    cross_moments = second[np.ix_(a, a)] * second[np.ix_(b, b)] + second[np.ix_(a, b)] * second[np.ix_(b, a)]
+    return np.asarray(moments[0, 0] * (np.outer(pairs, pairs) + cross_moments - 2 * np.outer(means, means)))
 
 
 def held_out(logit: Floats, peaks: Floats, counts: Floats, dimensions: int) -> Floats:

@@ -10,12 +10,19 @@ from unpooled.disclosure.totals import check_cells, check_outcomes, may_be_spars
 from unpooled.engine.rounds import Analysis, RowFilter, ask, done, together
 from unpooled.errors import DataError, InputError, PolicyError, listing
 from unpooled.estimation import fixed_effects
-from unpooled.estimation.attrition import Attrition, take_census
+from unpooled.estimation.attrition import Attrition, count_rows
 from unpooled.estimation.binary_outcomes import check_coding
 from unpooled.estimation.estimates import Estimates
 from unpooled.estimation.fitting import RegressionFit, check_converged, null_start, quick_note
 from unpooled.estimation.sandwich import sandwich
-from unpooled.estimation.setup import EncodedTerm, agree, design_notes, design_of, fit_expression, moments_of
+from unpooled.estimation.setup import (
+    EncodedTerm,
+    design_notes,
+    design_of,
+    encode_terms,
+    fit_expression,
+    moments_of,
+)
 from unpooled.formula.expressions import Expression
 from unpooled.formula.factors import RARE, Categorical, Numeric
 from unpooled.formula.formulas import Variable, variables_in
@@ -69,10 +76,10 @@ class _SetUp:
 def _set_up(plan: RegressionOptions, row_filter: RowFilter) -> Analysis[_SetUp]:
     category = [replace(plan.formula[0], expression=plan.response)] if plan.has_levels else []
     attrition, encoded, (response, moments), levelled, offset, (weights, mass) = yield from together(
-        take_census(row_filter),
-        agree(row_filter, variables_in(plan.terms), plan.quick),
+        count_rows(row_filter),
+        encode_terms(row_filter, variables_in(plan.terms), plan.quick),
         _with_moments(row_filter, None if category else plan.response),
-        agree(row_filter, category),
+        encode_terms(row_filter, category),
         done(None) if plan.offset is None else fit_expression(row_filter, plan.offset),
         _with_moments(row_filter, plan.weights),
     )

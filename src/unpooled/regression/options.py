@@ -9,7 +9,7 @@ from unpooled.errors import InputError, check_choice
 from unpooled.estimation import plans
 from unpooled.estimation.fitting import check_same_columns, covariance_kind
 from unpooled.estimation.imputation.models import Imputing
-from unpooled.estimation.setup import check_quick, sample_of
+from unpooled.estimation.setup import check_quick, row_filter_of
 from unpooled.formula.expressions import Column, Expression, call
 from unpooled.formula.formulas import Terms, Variable, parse_regression, variables_in, written
 from unpooled.learning.fedavg import FedAvg
@@ -109,7 +109,7 @@ class RegressionOptions(plans.Plan):
     @property
     def scope(self) -> Scope:
         others = [*filter(None, (self.offset, self.weights, self.cluster))]
-        row_filter = sample_of([self.terms], self.response, others, self.where, impute=self.imputes)
+        row_filter = row_filter_of([self.terms], self.response, others, self.where, impute=self.imputes)
         article = "An" if self.family[0] in "aeiou" else "A"
         return Scope(
             row_filter,

@@ -37,8 +37,8 @@ def checks(material: Material) -> list[Check]:
     elif material.differences is not None:
         columns = joined(dict.fromkeys(material.label(each["column"]) for each in material.differences))
         finding = f"The sites differ in how they record {columns}, as the report's first lines say."
-        agree = "No difference in the sites' codings, units or missing values stands out."
-        found.append(Check(AGREEMENT, _verdict(not columns), finding if columns else agree))
+        encode_terms = "No difference in the sites' codings, units or missing values stands out."
+        found.append(Check(AGREEMENT, _verdict(not columns), finding if columns else encode_terms))
     if part.sort == "regression":
         form = "The terms enter as the formula has them. No check of fit was made."
         found.append(Check("The model's form", "Assumed", form))

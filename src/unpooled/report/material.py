@@ -130,6 +130,7 @@ class Material:
     """`words` are the authors' own, by the keys of a plan file. `plan` is its text, and `digest` its hash.
 
     `differences` are what a check of the plan's columns found. If none was made, `unchecked` says why.
+    If `verbatim`, a level keeps its name in the result's own tables, such as stage[T.II].
     """
 
     parts: Sequence[Part]
@@ -142,6 +143,7 @@ class Material:
     privacy: str = ""
     differences: Sequence[Data] | None = None
     unchecked: str = ""
+    verbatim: bool = False
 
     @property
     def primary(self) -> Part:
@@ -194,9 +196,11 @@ class Material:
         if words := self.labels.get(term) or self._squeezed.get(term.replace(" ", "")):
             return words
         if level := re.fullmatch(r"([^\[\]:]+)\[(?:T\.)?([^\[\]]*)\]", term):
-            return term if re.match(r"(bs|cr|poly)\(", term) else f"{self.label(level[1])}: {level[2]}"
+            is_basis = re.match(r"(bs|cr|poly)\(", term)
+            return term if self.verbatim or is_basis else f"{self.label(level[1])}: {level[2]}"
         if quoted := re.fullmatch(r"(?:C\()?(?:Q\(['\"]([^'\"]*)['\"]\)|`([^`]*)`)\)?", term):
-            return self.labels.get(name := quoted[1] or quoted[2] or "", name)
+            name = quoted[1] or quoted[2] or ""
+            return self.labels.get(name, term if name == "Intercept" else name)
         if applied := re.fullmatch(r"(log\w*|sqrt)\((\w+)\)", term):
             return f"{applied[1]}({self.label(applied[2])})"
         wrapped = re.fullmatch(r"[CI]\(([^()]*)\)", term)

@@ -18,7 +18,7 @@ from unpooled.report.text import as_text
 
 def summary(part: Part, warnings: bool = True) -> str:
     """A result as plain text."""
-    return as_text(glance(Material([part]), warnings))
+    return as_text(glance(Material([part], verbatim=True), warnings))
 
 
 def glance(material: Material, warnings: bool = True) -> Iterator[Block]:

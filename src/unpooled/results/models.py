@@ -14,7 +14,7 @@ from unpooled.errors import StorageError
 from unpooled.estimation.plans import Plan
 from unpooled.estimation.privacy import Spent
 from unpooled.formula.values import Floats
-from unpooled.learning.prediction import Fit, Judged, TrainPlan
+from unpooled.learning.prediction import Evaluated, Fit, TrainPlan
 from unpooled.models.glm import Glm
 from unpooled.numerics.families import LINKS
 from unpooled.queries.learning.learners import Learner
@@ -115,7 +115,7 @@ class Evaluation(Result):
     Under privacy, `auc_noise` is the standard error that the noise adds to the AUC.
     """
 
-    def __init__(self, plan: Plan, judged: Judged, run: Run) -> None:
+    def __init__(self, plan: Plan, judged: Evaluated, run: Run) -> None:
         super().__init__(plan, judged, run)
         found, self.fold_aucs, self.auc_noise = judged.metrics, judged.folds, judged.auc_noise
         self.auc, self.log_loss, self.brier = found.auc, float(found.log_loss), float(found.brier)

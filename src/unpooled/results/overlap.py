@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unpooled.disclosure.balance import hidden_columns
+from unpooled.disclosure.balance import suppressed_columns
 from unpooled.effects.overlap import Support, balance
 from unpooled.effects.pipeline import OverlapFindings
 from unpooled.effects.plan import EffectPlan
@@ -57,7 +57,7 @@ class Weighted(Result):
 
     def _balance_records(self) -> list[dict[str, Any]]:
         prepared, sums = self._prepared, self._support.sums
-        hidden = hidden_columns(
+        hidden = suppressed_columns(
             prepared.balance,
             sums.moments,
             prepared.arms,

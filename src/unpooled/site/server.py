@@ -135,7 +135,7 @@ class SiteServer:
         settings = self._folder.settings()
         settings.policy.check_scope(request.scope, entry.analyst, [self.name])
         self._check_approved(entry, settings)
-        if self._data is None or not self._data.are_current(settings, starting=entry.round == 1):
+        if self._data is None or not self._data.is_current(settings, starting=entry.round == 1):
             self._data = self._answerer = None
             self._data = SiteData(self._folder.config.parent, settings)
         entry = entry._replace(kind="answered", data=self._data.fingerprint)

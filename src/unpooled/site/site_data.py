@@ -43,7 +43,7 @@ class SiteData(SegmentedTable):
         basis = msgspec.json.encode([content, data.given(), rules], order="sorted")
         self.fingerprint = hashlib.sha256(basis).hexdigest()
 
-    def are_current(self, settings: SiteSettings, starting: bool = True) -> bool:
+    def is_current(self, settings: SiteSettings, starting: bool = True) -> bool:
         """A database can't say whether it changed, so it is asked again when a run is `starting`."""
         if settings != self._settings:
             return False

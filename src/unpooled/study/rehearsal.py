@@ -39,7 +39,7 @@ class Rehearsal:
         self._transport, self._study = transport, folder / "study"
         self._running: dict[str, subprocess.Popen[bytes]] = {}
         self.federation, self.exchange = self._study / "federation.toml", self._study / "exchange"
-        self.homes: dict[str, SiteFolder] = {}
+        self.folders: dict[str, SiteFolder] = {}
         network.create(
             self._study, "rehearsal", "analyst", f"{host}:{free_port()}" if transport == "nvflare" else None
         )
@@ -47,17 +47,17 @@ class Rehearsal:
         _append(self.federation, "wait = 120")
         for name, frame in rows.items():
             frame.write_parquet(data := folder / f"{name}.parquet")
-            site_folder = self.homes[name] = SiteFolder.create(folder / name, name, data, frame.columns)
+            site_folder = self.folders[name] = SiteFolder.create(folder / name, name, data, frame.columns)
             _append(site_folder.config, policy)
             _append(self._study / "network.toml", f'{name} = "{site_folder.key().public}"')
         network.provision(self._study / "network.toml")
-        for name, site_folder in self.homes.items():
+        for name, site_folder in self.folders.items():
             shutil.move(self._study / "kits" / name, site_folder.kit())
             with site_folder.log() as log:
                 approvals.trust(log, approvals.offered_roster(site_folder))
 
     def __enter__(self) -> Self:
-        for name in ["server"] * (self._transport == "nvflare") + list(self.homes):
+        for name in ["server"] * (self._transport == "nvflare") + list(self.folders):
             self.start(name)
         return self
 
@@ -72,7 +72,7 @@ class Rehearsal:
         arguments = ["network", "serve", self._study / "kits" / "server"]
         if name != "server":
             watch = ["--folder", self.exchange] * (self._transport == "folder")
-            arguments = ["site", "serve", "--config", self.homes[name].config, *watch]
+            arguments = ["site", "serve", "--config", self.folders[name].config, *watch]
         return [sys.executable, "-c", _FOLLOWER, *map(str, arguments)]
 
     def start(self, name: str) -> None:

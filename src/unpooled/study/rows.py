@@ -20,9 +20,9 @@ def without_password(url: str) -> str:
     return url
 
 
-def _from(site_folder: Path, url: str) -> str:
+def _from(base: Path, url: str) -> str:
     """An address in which SQLite's file starts from a folder."""
-    return re.sub(r"(?<=^sqlite:///).+", lambda path: str(site_folder / path[0]), url)
+    return re.sub(r"(?<=^sqlite:///).+", lambda path: str(base / path[0]), url)
 
 
 class Rows(Reading, frozen=True, kw_only=True):
@@ -45,13 +45,13 @@ class Rows(Reading, frozen=True, kw_only=True):
         for url in self.url.values() if isinstance(self.url, dict) else [self.url or ""]:
             without_password(url)
 
-    def open(self, site_folder: Path, folder: Place | None, fresh: bool) -> Federation:
-        """Paths start from `site_folder`, but those of files from `folder` if it is given."""
+    def open(self, base: Path, folder: Place | None, fresh: bool) -> Federation:
+        """Paths start from `base`, but those of files from `folder` if it is given."""
         if self.federation:
             if folder is not None:
                 raise InputError("The plan names real sites, which hold their own files. Leave out --data.")
-            return connect(site_folder / self.federation, fresh=fresh)
-        site_folder = site_folder if folder is None else Path(folder)
+            return connect(base / self.federation, fresh=fresh)
+        base = base if folder is None else Path(folder)
         shared: dict[str, Any] = {
             "reading": self,
             "policy": Policy() if self.policy is True else self.policy or None,
@@ -59,15 +59,15 @@ class Rows(Reading, frozen=True, kw_only=True):
         if self.url and self.query:
             given = self.url
             url = (
-                _from(site_folder, given)
+                _from(base, given)
                 if isinstance(given, str)
-                else {site: _from(site_folder, each) for site, each in given.items()}
+                else {site: _from(base, each) for site, each in given.items()}
             )
             return Federation.from_sql(url, self.query, self.site, password_env=self.password_env, **shared)
         if not self.files:
             raise InputError("The plan's [data] needs files, a url and a query, or a federation.")
         named = isinstance(self.files, dict)
-        paths = {each: site_folder / (self.files[each] if named else each) for each in self.files}  # type: ignore[call-overload]
+        paths = {each: base / (self.files[each] if named else each) for each in self.files}  # type: ignore[call-overload]
         if absent := [str(each) for each in paths.values() if not each.exists()]:
             raise InputError(
                 f"There is no file {listing(absent, 3)}. A plan's paths start from its own folder, or from "

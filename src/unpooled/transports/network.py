@@ -76,19 +76,19 @@ def provision(path: Path) -> Roster:
 
 
 def open_connection(path: Path, fresh: bool) -> Remote:
-    settings, site_folder = read_settings(path, Connection), path.resolve().parent
+    settings, base = read_settings(path, Connection), path.resolve().parent
     roster, key = (
-        read_settings(site_folder / settings.kit / ROSTER, Roster),
-        PrivateKey.load(site_folder / settings.key),
+        read_settings(base / settings.kit / ROSTER, Roster),
+        PrivateKey.load(base / settings.key),
     )
     if roster.analysts.get(settings.name) != key.public:
         raise InputError(f"The roster has no analyst {settings.name!r} with the key in {settings.key!r}.")
     sites = tuple(sorted({*(settings.sites or roster.sites)}))
     if unknown := [site for site in sites if site not in roster.sites]:
         raise InputError(f"The roster has no site {listing(unknown)}, only {listing(roster.sites)}.")
-    carrier: Carrier = FolderCarrier(site_folder / settings.folder, settings.wait or 0)
+    carrier: Carrier = FolderCarrier(base / settings.folder, settings.wait or 0)
     if settings.transport == "nvflare" or (settings.transport is None and roster.server):
         from unpooled.transports.flare.carrier import FlareCarrier
 
-        carrier = FlareCarrier(site_folder / settings.kit / "flare", settings.name, settings.wait or 300)
-    return Remote(settings.name, key, roster, sites, carrier, site_folder / settings.journal, fresh)
+        carrier = FlareCarrier(base / settings.kit / "flare", settings.name, settings.wait or 300)
+    return Remote(settings.name, key, roster, sites, carrier, base / settings.journal, fresh)

@@ -22,7 +22,7 @@ def contribute(
     keys: Mapping[str, str],
 ) -> Reply:
     """Each answer ends in one more number, which counts the sites whose sums did not fit the ring."""
-    samples = [query.row_filter for query in request.queries if query.row_filter.covers(site)]
+    row_filters = [query.row_filter for query in request.queries if query.row_filter.covers(site)]
     parts = []
     for _, numbers in answers:
         fits = np.abs(numbers) < ring.LIMIT
@@ -33,7 +33,9 @@ def contribute(
             f"The reply would be over the limit of {MAX_MESSAGE >> 20} MiB. Use fewer terms."
         )
     peers = {
-        keys[peer]: np.repeat(np.array([row_filter.covers(peer) for row_filter in samples], bool), lengths)
+        keys[peer]: np.repeat(
+            np.array([row_filter.covers(peer) for row_filter in row_filters], bool), lengths
+        )
         for peer in request.scope.roster
         if peer != site
     }

@@ -45,7 +45,7 @@ class AdjustedCurve(HasEstimates):
     times: list[float]
 
 
-def shown_slots(prepared: Prepared, line: Timeline, table: LifeTable, arm: int) -> Codes:
+def shown_intervals(prepared: Prepared, line: Timeline, table: LifeTable, arm: int) -> Codes:
     """The intervals at whose ends an arm's curve may be shown. The horizon's must be one."""
     grid, timing, least = line.grid, line.timing, prepared.attrition.counts.min_cell
     group, label = Group.of(table, arm, least), prepared.plan.arm_labels[arm]
@@ -73,7 +73,7 @@ def curve_of(
 ) -> AdjustedCurve:
     """`survival` is named by the stops after the first. `kept` counts the rows that trimming leaves."""
     grid, table, least = line.grid, kept or line.table, prepared.attrition.counts.min_cell
-    group, intervals = Group.of(table, arm, least), shown_slots(prepared, line, table, arm)
+    group, intervals = Group.of(table, arm, least), shown_intervals(prepared, line, table, arm)
     if kept:
         # The stops were chosen before the weights were known, so the rows that are kept may allow fewer.
         stops = line.stops if line.horizon else line.stops[1:]

@@ -12,10 +12,10 @@ from unpooled.effects import federated
 from unpooled.effects.findings import Findings
 from unpooled.effects.fits import CrossFitted, Fits
 from unpooled.effects.groups import Roster
-from unpooled.effects.pipeline import Pipeline, looking_closer
+from unpooled.effects.pipeline import Pipeline, with_secondary_analyses
 from unpooled.effects.prepared import Prepared, assemble
 from unpooled.effects.site_test import SiteTest, judge
-from unpooled.effects.survival.curves import Timeline, shown_slots
+from unpooled.effects.survival.curves import Timeline, shown_intervals
 from unpooled.effects.survival.estimates import WeightedTimes
 from unpooled.effects.survival.hazards import by_arm, fit_censoring, fit_events
 from unpooled.engine.rounds import Analysis, ask, attempt, done, together
@@ -24,13 +24,13 @@ from unpooled.estimation.follow_up import (
     FollowUpSummary,
     TimePlan,
     checked_time,
-    event_axis,
+    exact_grid,
     is_exact,
     shared_grid,
     unit_of,
 )
 from unpooled.estimation.imputation.models import Imputing
-from unpooled.estimation.setup import agree, design_of, moments_of
+from unpooled.estimation.setup import design_of, encode_terms, moments_of
 from unpooled.formula.expressions import Expression, call
 from unpooled.formula.factors import RARE, is_site
 from unpooled.formula.formulas import Terms, parse_covariates, variables_in
@@ -101,7 +101,7 @@ class SurvivalPlan(Pipeline, TimePlan):
         row_filter, timing = scope.row_filter, self.timing
         prepared, agreed, (times, events), unit = yield from together(
             assemble(self, scope),
-            agree(row_filter, variables_in(self.censoring_terms)),
+            encode_terms(row_filter, variables_in(self.censoring_terms)),
             gather(moments_of(row_filter, each) for each in timing.terms),
             unit_of(row_filter, timing.follow_up),
         )
@@ -112,7 +112,9 @@ class SurvivalPlan(Pipeline, TimePlan):
             whole = design_of(self.censoring_terms, agreed)
             censoring = Design(whole.terms[1:], whole.centres[1:])
         return (
-            yield from looking_closer(federated.analyse(prepared, _TimeOutcome(self, summary, censoring)))
+            yield from with_secondary_analyses(
+                federated.analyse(prepared, _TimeOutcome(self, summary, censoring))
+            )
         )
 
 
@@ -147,7 +149,7 @@ class _TimeOutcome:
             return None
         sums, pairs = yield from together(
             ask(SiteHazards(prepared.row_filter, propensity, prepared.plan.arm, self.hazards)),
-            ask(HazardPairs(roster.samples[-1], self.hazards)) if roster.other_sites > 1 else done(None),
+            ask(HazardPairs(roster.row_filters[-1], self.hazards)) if roster.other_sites > 1 else done(None),
         )
         test = judge(roster, sums, pairs)
         return test and replace(test, external=None)
@@ -156,7 +158,7 @@ class _TimeOutcome:
         timing, horizon, summary = self.plan.timing, self.plan.horizon, self.summary
         follow_up = timing.follow_up
         if is_exact(summary, timing) and self.censoring is None:
-            grid, *_ = yield from event_axis(summary, follow_up)
+            grid, *_ = yield from exact_grid(summary, follow_up)
             grid = grid if horizon is None else grid.through(horizon)
         else:
             fixed = [*timing.asked, *filter(None, [horizon])]
@@ -164,7 +166,7 @@ class _TimeOutcome:
         table = yield from ask(TimeCounts(prepared.row_filter, follow_up, grid, by_arm(prepared.plan.arm)))
         line = Timeline(timing, horizon, grid, table, np.empty(0, np.intp))
         shown = np.unique(
-            np.concatenate([shown_slots(prepared, line, table, arm) for arm in range(len(prepared.arms))])
+            np.concatenate([shown_intervals(prepared, line, table, arm) for arm in range(len(prepared.arms))])
         )
         line = replace(line, stops=np.r_[np.searchsorted(grid.ends, horizon or 0), shown].astype(np.intp))
         if self.censoring is None:

@@ -35,7 +35,7 @@ from unpooled.queries.survival.weighted_times import (
     WeightedJacobian,
     WeightedMeat,
     WeightedTable,
-    kept_home,
+    site_only_columns,
 )
 from unpooled.regression.cox import point_of
 
@@ -197,7 +197,7 @@ class WeightedTimes:
         query = WeightedMeat(
             **asked,
             bread_gradient=models.bread_gradient(np.eye(len(values)), jacobian),
-            home_bread=_home_bread(prepared, models),
+            site_bread=_home_bread(prepared, models),
             censored=censored,
             totals=sums.weights,
             leave_out=not (prepared.plan.is_plain or prepared.plan.propensity),
@@ -225,7 +225,7 @@ class WeightedTimes:
 
 def _home_bread(prepared: Prepared, models: Models) -> Floats | None:
     """The inverse information of the coefficients whose Jacobian stays at their site."""
-    at_site, local = kept_home(models.weight_model(prepared)), models.local
+    at_site, local = site_only_columns(models.weight_model(prepared)), models.local
     if not at_site.any() or not isinstance(local, Fitted) or local.bread is None:
         return None
     return local.bread(np.eye(len(at_site))[:, at_site])[at_site]
@@ -260,7 +260,7 @@ def _hazard_ratios(
     mean, drift, spared = steps.centres(totals)
     tables = []
     for x, risk in zip(columns.T[..., None], np.exp(fit.coefficients @ columns), strict=True):
-        at_ties = np.array([*map(hazard.in_slots, x * hazard.spared - spared)])
+        at_ties = np.array([*map(hazard.in_intervals, x * hazard.spared - spared)])
         tables.append([x - mean + risk * at_ties, risk * (x * hazard.rates - drift)])
     return fit.coefficients, inverse(fit.point.information) @ np.array(tables)
 

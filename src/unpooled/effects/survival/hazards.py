@@ -18,7 +18,7 @@ from unpooled.numerics.newton import NUISANCE, Solution
 from unpooled.queries.survival.follow_up import FollowUp, TimeGrid
 from unpooled.queries.survival.life_tables import CENSORED, EVENTS, LifeTable
 from unpooled.queries.survival.partial_likelihood import RiskSums, Steps
-from unpooled.queries.survival.weighted_times import Censoring, HazardModel, Readout, in_order
+from unpooled.queries.survival.weighted_times import Censoring, HazardModel, Readout, stacked_changes
 from unpooled.regression.cox import AcrossSites, maximise
 
 _TEST_INTERVALS = 20
@@ -65,7 +65,7 @@ class CensoringFit:
             parts = np.concatenate(
                 [slopes[arm, :, :, 1:] * baseline[arm][:, None], slopes[arm, :, :, :1] * later], axis=2
             )
-            changes = in_order(readout.of_slots(arm, parts)[None], only)
+            changes = stacked_changes(readout.of_intervals(arm, parts)[None], only)
             in_columns.append(changes[:, : model.design.width])
             in_rates.append(changes[:, model.design.width :])
         risk = np.where(self.sums.at_risk[0] > 1e-9, self.sums.at_risk[0], np.inf)

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from unpooled.engine.encoding import tag_of
 from unpooled.engine.rounds import Analysis, Query, Round, RowFilter, ask, relayed, together
-from unpooled.estimation.attrition import take_census
-from unpooled.estimation.imputation.models import Imputing, candidates, chain_of
+from unpooled.estimation.attrition import count_rows
+from unpooled.estimation.imputation.models import Imputing, candidates, mice_model_of
 from unpooled.estimation.imputation.redundancy import (
     closing_relations,
     constrained,
@@ -65,13 +65,13 @@ def impute(
 
     def whole() -> Analysis[tuple[list[T], Imputations]]:
         attrition, encoded = yield from together(
-            take_census(row_filter, asked.counted_by), candidates(row_filter, asked)
+            count_rows(row_filter, asked.counted_by), candidates(row_filter, asked)
         )
         counts = attrition.counts
         gaps = {
             name: round(size) for name, size in zip(row_filter.optional, counts.gaps, strict=True) if size
         }
-        mice = chain_of(asked, encoded, gaps, counts)
+        mice = mice_model_of(asked, encoded, gaps, counts)
         if not mice.incomplete:
             return [(yield from analysis())], Imputations(0, {})
         start = Impute(row_filter, 0, asked.seed, mice, np.empty((0, 0)))

@@ -9,7 +9,7 @@ import numpy as np
 from unpooled.disclosure.cells import sites_apart
 from unpooled.engine.rounds import Analysis, RowFilter
 from unpooled.errors import DataError, InputError
-from unpooled.estimation.setup import EncodedTerm, agree
+from unpooled.estimation.setup import EncodedTerm, encode_terms
 from unpooled.formula.expressions import (
     REQUIREMENTS,
     SITE,
@@ -90,7 +90,7 @@ def candidates(row_filter: RowFilter, asked: Imputing) -> Analysis[dict[Expressi
     cores = dict.fromkeys(
         [*numbers, *(core for each in variables_in(asked.terms) for core in _cores(each.expression))]
     )
-    encoded = yield from agree(row_filter, [Variable(str(core), core) for core in cores])
+    encoded = yield from encode_terms(row_filter, [Variable(str(core), core) for core in cores])
     return {variable.expression: found for variable, found in encoded.items()}
 
 
@@ -111,7 +111,7 @@ def _groups(counts: Counts, width: int) -> Groups:
     return Groups(tuple(counts.used_by_site.sites[site] for site in sorted(own)), counts.sites > len(own))
 
 
-def chain_of(
+def mice_model_of(
     asked: Imputing, encoded: Mapping[Expression, EncodedTerm], gaps: Mapping[str, int], counts: Counts
 ) -> MiceModel:
     """Build the MICE model. `gaps` counts each column's missing values, and the fewest are drawn first."""

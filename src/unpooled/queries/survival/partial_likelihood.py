@@ -47,7 +47,7 @@ class Hazard(Record, frozen=True):
     def powers(self) -> Floats:
         return np.ones((1, len(self.rates))) if self.trend is None else self.trend ** np.arange(3)[:, None]
 
-    def in_slots(self, values: Floats) -> Floats:
+    def in_intervals(self, values: Floats) -> Floats:
         """Values of the tied intervals, with zeros for the rest."""
         padded = np.zeros(len(self.rates))
         padded[self.tied] = values

@@ -168,7 +168,7 @@ class Readout(Record, frozen=True):
     area: Floats
     stops: Codes
 
-    def of_slots(self, arm: int, parts: Floats) -> Floats:
+    def of_intervals(self, arm: int, parts: Floats) -> Floats:
         """The estimates' changes, from changes in the three parts of an arm's history."""
         events, person_time, rounded = parts
         jump, drift = self.hazard[arm, :, :, None]
@@ -194,7 +194,7 @@ class Readout(Record, frozen=True):
         return np.vstack([ratios, mean, hazards])
 
 
-def in_order(changes: Floats, weights: Floats) -> Floats:
+def stacked_changes(changes: Floats, weights: Floats) -> Floats:
     """All arms' weighted changes: the hazard ratios', and then each other estimate's by arm."""
     weighted = changes * weights[:, None]
     arms, estimates, rows = weighted.shape
@@ -214,9 +214,11 @@ class _Reading(Weighted[Answer], frozen=True, kw_only=True):
             changes = [[each.of_history(arm, history) for arm in arms] for each in self.readouts]
         else:
             parts = [history.by_interval() * self.censoring.weights(rows, arm)[0] for arm in arms]
-            changes = [[each.of_slots(arm, parts[arm]) for arm in arms] for each in self.readouts]
+            changes = [[each.of_intervals(arm, parts[arm]) for arm in arms] for each in self.readouts]
         stacked = np.array(changes)
-        return lambda _, weights: np.concatenate([*map(in_order, stacked, self.by_population(rows, weights))])
+        return lambda _, weights: np.concatenate(
+            [*map(stacked_changes, stacked, self.by_population(rows, weights))]
+        )
 
     def jacobian(self, rows: Rows) -> Jacobian:
         return self.weight_model.derivatives(rows, self.weight_model.weighting(rows), self.summands(rows))
@@ -227,7 +229,7 @@ class _Reading(Weighted[Answer], frozen=True, kw_only=True):
         )
 
 
-def kept_home(weight_model: WeightModel) -> Mask:
+def site_only_columns(weight_model: WeightModel) -> Mask:
     """Which of the local models' coefficients bear on one site's rows alone."""
     marks = (
         np.arange(len(model.groups)).repeat(model.design.width)
@@ -243,20 +245,20 @@ class WeightedJacobian(_Reading[Jacobian], frozen=True, tag="WeightedSlopes"):
     def on_block(self, rows: Rows) -> Jacobian:
         jacobian = self.jacobian(rows)
         if jacobian.local is not None:
-            jacobian.local[:, kept_home(self.weight_model)] = 0
+            jacobian.local[:, site_only_columns(self.weight_model)] = 0
         return jacobian
 
 
 class WeightedMeat(_Reading[Meat], frozen=True, kw_only=True, tag="WeightedSpread"):
     """The sandwich's meat, allowing for the treatment (`bread_gradient`) and censoring (`censored`) models.
 
-    A site computes the `kept_home` columns itself from `home_bread`, the inverse information of those
+    A site computes the `site_only_columns` columns itself from `site_bread`, the inverse information of those
     coefficients. A row's or cluster's leverage is its weight over its arm's `totals`. With `leave_out`, a
     row's influence is divided by 1 - leverage, as a cluster's is for `LeftOut`.
     """
 
     bread_gradient: Jacobian
-    home_bread: Floats | None
+    site_bread: Floats | None
     censored: tuple[Floats, Floats] | None
     totals: Floats
     leave_out: bool
@@ -269,12 +271,12 @@ class WeightedMeat(_Reading[Meat], frozen=True, kw_only=True, tag="WeightedSprea
 
     def answer(self, rows: Rows) -> Meat:
         bread_gradient = self.bread_gradient
-        if self.home_bread is not None and bread_gradient.local is not None:
+        if self.site_bread is not None and bread_gradient.local is not None:
             own = rows.sum(self.jacobian).local
-            withheld = kept_home(self.weight_model)
+            withheld = site_only_columns(self.weight_model)
             local = bread_gradient.local.copy()
             assert own is not None
-            local[:, withheld] = own[:, withheld] @ self.home_bread
+            local[:, withheld] = own[:, withheld] @ self.site_bread
             bread_gradient = replace(bread_gradient, local=local)
         at_site = (
             rows.sum(self.site_derivatives) if self.weight_model.has_site_coefficients else SiteDerivatives()
