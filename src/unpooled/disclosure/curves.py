@@ -3,6 +3,7 @@
 from bisect import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import sub
 
 import numpy as np
 
@@ -14,12 +15,13 @@ from unpooled.queries.survival.life_tables import CENSORED, COMPETING, ENTERED, 
 
 def _spaced(counts: Floats, least: int, wanted: Iterable[int]) -> Codes:
     """Choose `wanted` intervals greedily as cuts, so that counts between cuts are 0 or at least `least`."""
-    running = np.insert(counts.cumsum(axis=1).T, 0, 0, axis=0)
+    running = np.insert(counts.cumsum(axis=1).T, 0, 0, axis=0).tolist()
     edges = [0, len(running) - 1]
-    for interval in dict.fromkeys(wanted):
-        place = bisect(edges, interval + 1)
-        if not has_small(np.diff(running[[edges[place - 1], interval + 1, edges[place]]], axis=0), least):
-            edges.insert(place, interval + 1)
+    for cut in dict.fromkeys(int(interval) + 1 for interval in wanted):
+        place = bisect(edges, cut)
+        before, at, after = running[edges[place - 1]], running[cut], running[edges[place]]
+        if not has_small([*map(sub, at + after, before + at)], least):
+            edges.insert(place, cut)
     return np.array(edges[1:-1], np.intp) - 1
 
 

@@ -22,6 +22,9 @@ class PerSite(Sums, frozen=True):
     values: Floats
 
 
+_NESTED = (Sums, PerSite, tuple)
+
+
 def add(left: T, right: T) -> T:
     """Numbers add, names unite, and per-site rows stack."""
     total: Any
@@ -38,14 +41,16 @@ def add(left: T, right: T) -> T:
     return total  # type: ignore[no-any-return]
 
 
-def unmasked(answer: Any, name: str = "sums") -> Iterator[tuple[str, PerSite | tuple[Any, ...]]]:
+def unmasked(answer: Any, name: str = "sums") -> list[tuple[str, PerSite | tuple[Any, ...]]]:
     """The parts of an answer that no mask covers, by their fields' names: sites' own rows, and names."""
-    if isinstance(answer, PerSite | tuple):
-        if answer.sites if isinstance(answer, PerSite) else answer:
-            yield name, answer
-    elif isinstance(answer, Sums):
-        for field, part in zip(answer.__struct_fields__, msgspec.structs.astuple(answer), strict=True):
-            yield from unmasked(part, field)
+    if isinstance(answer, PerSite):
+        return [(name, answer)] if answer.sites else []
+    if isinstance(answer, tuple):
+        return [(name, answer)] if answer else []
+    if not isinstance(answer, Sums):
+        return []
+    fields = zip(answer.__struct_fields__, msgspec.structs.astuple(answer), strict=True)
+    return [each for field, part in fields if isinstance(part, _NESTED) for each in unmasked(part, field)]
 
 
 def parts(answer: Any) -> Iterator[tuple[int, int | None]]:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import msgspec
@@ -186,15 +187,16 @@ def columns_in(*expressions: Expression | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(part.name for part in parts if isinstance(part, Column)))
 
 
-def text_comparisons(*expressions: Expression | None) -> list[Call]:
+@lru_cache(maxsize=256)
+def text_comparisons(*expressions: Expression | None) -> tuple[Call, ...]:
     """Comparisons with a text, which match nothing if the text is misspelt."""
     parts = (part for each in expressions if each is not None for part in walk(each))
-    return [
+    return tuple(
         part
         for part in dict.fromkeys(parts)
         if isinstance(part, Call) and part.operation == "=="
         if any(isinstance(side, Constant) and isinstance(side.value, str) for side in part.arguments)
-    ]
+    )
 
 
 def coded_in(expression: Expression, column: Callable[[str], Values | None]) -> Iterator[tuple[str, Labels]]:
