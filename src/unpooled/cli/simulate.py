@@ -43,7 +43,7 @@ def simulate(
     seed
         The first study's seed.
     jobs
-        Processes to use. By default one for each core, from 20 runs up.
+        Processes to use. By default one for every 10 runs, up to the cores.
     """
     from unpooled.report.simulations import simulation_table, write_box_plots, write_table
     from unpooled.study.simulate import repeat, settings, summarise

@@ -57,7 +57,7 @@ def needed_arms(estimand: str, arms: int) -> Sequence[int]:
 
 
 def weighted_rows(prepared: Prepared, folds: CrossFitted, levels: Design) -> Analysis[tuple[Floats, Floats]]:
-    """In each level: the rows that carry weight, in each arm and in the target, and those not trimmed."""
+    """Two counts for each subgroup: rows with weight (by arm, and in the target), and rows not trimmed."""
     everyone, floors = Groups((), True), (0.0,) * len(prepared.arms)
     found = yield [
         Overlap(each.scored(prepared.row_filter), each.weight_model(prepared), everyone, None, floors, levels)

@@ -240,7 +240,7 @@ class EffectPlan(plans.Plan):
 
     @property
     def arm_labels(self) -> list[str]:
-        """The arms' names as a message gives them."""
+        """The arms' names for errors and warnings, quoted if there are more than two."""
         return [*map(repr if self.levels[2:] else str, self.arm_names)]
 
     @property

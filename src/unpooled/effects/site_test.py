@@ -111,7 +111,7 @@ def _external(roster: Roster, sums: SiteSums) -> tuple[float, float] | None:
 
 
 def _shifts(folds: list[SiteModels], sums: SiteSums) -> list[Fitted[Shifts]]:
-    """The site intercepts that solve score = 0, if the groups overlap enough to identify them."""
+    """The site intercepts that solve score = 0, if the site labels overlap enough to identify them."""
     response = sums.response.sum(axis=0)
     free = len(response) - 1 - (folds[0].target_site is not None)
     if free < 1 or np.linalg.matrix_rank(response, tol=1.0) < free:

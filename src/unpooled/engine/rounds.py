@@ -74,7 +74,7 @@ class RowFilter(Record, frozen=True, tag="Sample"):
         return frozenset([*cells, *inner])
 
     def may_lack(self, sites: Sequence[str]) -> tuple[str, ...]:
-        """The columns that one of these sites need not have."""
+        """The columns that may be absent: `optional` ones, and a target site's if it is among `sites`."""
         return self.optional + (
             self.target_site.columns + self.target_site.spared
             if self.target_site and self.target_site.site in sites

@@ -1,4 +1,4 @@
-"""Some rows of a selection, and the kernel that sums over them in blocks, on threads."""
+"""Some of a site's selected rows, and sums of a function over them, block by block on threads."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, reduce

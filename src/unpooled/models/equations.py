@@ -5,6 +5,7 @@ some `ancillary` parameters besides, such as thresholds. The parameters theta ar
 differentiates in eta and in its ancillary parameters, and this file applies the chain rule.
 """
 
+from itertools import combinations_with_replacement
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -26,7 +27,8 @@ class Part(NamedTuple):
     """A part of the log-likelihood that is a function of one index, `predictor` * eta + `ancillary` @ alpha.
 
     `score` is its derivative in that index, and `curvature` minus its second derivative, for each row. If the
-    `expected` curvature differs, model-based errors use that. `ancillary` has a row for each row of data.
+    `expected` curvature is given, leverages use that, and so do model-based errors unless the model
+    `is_canonical`. `ancillary` has a row for each row of data.
     """
 
     score: Floats
@@ -45,6 +47,27 @@ class Terms(NamedTuple):
     loss: Floats
     parts: list[Part]
     pearson: Floats | None = None
+
+    @classmethod
+    def of(cls, loss: Floats, score: Floats, curvature: Floats) -> "Terms":
+        """From any likelihood's gradient and minus its Hessian, in eta and then the ancillary parameters.
+
+        Rows are the last axis. A symmetric matrix is a sum of multiples of v v', where each v picks one
+        parameter or adds two, and each v is a part's index.
+        """
+        picks, parts = np.eye(len(score)), []
+        for first, second in combinations_with_replacement(range(len(score)), 2):
+            if first == second:
+                index, own = (
+                    picks[first],
+                    (score[first], 2 * curvature[first, first] - curvature[first].sum(0)),
+                )
+            else:
+                index, own = picks[first] + picks[second], (np.zeros(len(loss)), curvature[first, second])
+            parts.append(
+                Part(*own, index[0], np.tile(index[1:], (len(loss), 1)) if index[1:].any() else None)
+            )
+        return cls(loss, parts)
 
 
 class Marginal(NamedTuple):
@@ -76,8 +99,8 @@ class Equations(Record, frozen=True):
 
     families: ClassVar[dict[str, tuple[str, ...]]]
     """The names that `family=` takes for this model, each with its links, the default first."""
-    ancillary_title: ClassVar[str] = ""
-    """What a result calls the ancillary parameters."""
+    ancillary_title: ClassVar[str] = "ancillary_parameters"
+    """The attribute and the key under which a result gives the ancillary parameters."""
     absorbs_intercept: ClassVar[bool] = False
     """Whether the intercept is `reported` with the ancillary parameters, and not as a coefficient."""
 
@@ -112,7 +135,7 @@ class Equations(Record, frozen=True):
 
     @property
     def ancillary_names(self) -> list[str]:
-        """The names of what is `reported`."""
+        """A name for each ancillary parameter as it is `reported`. Their number sets the model's `size`."""
         return []
 
     @property
@@ -211,7 +234,10 @@ class Equations(Record, frozen=True):
         )
 
     def by_row(self, rows: Rows, theta: Floats) -> tuple[Floats, Floats]:
-        """Each row's score, and a vector r for each part, whose r r' sum to its expected information."""
+        """Each row's score, and a vector r for each part, whose r r' sum to its expected information.
+
+        Where a curvature is negative the root is imaginary, so that its plain outer product keeps the sign.
+        """
         weights, x = self.prior_weights(rows), self.columns(rows, theta)
         scores, roots = [], []
         for part in self.terms_at(rows, theta).parts:
@@ -220,22 +246,24 @@ class Equations(Record, frozen=True):
                 gradient[:, self.design.width :] += part.ancillary
             expected = part.curvature if part.expected is None else part.expected
             scores.append(gradient * (weights * part.score)[:, None])
-            roots.append(gradient * np.sqrt(weights * np.maximum(expected, 0))[:, None])
+            roots.append(gradient * np.emath.sqrt(weights * expected)[:, None])
         return sum(scores[1:], scores[0]), np.stack(roots, axis=1)
 
     def information(self, rows: Rows, theta: Floats, robust: bool) -> Floats:
         """The expected information, or if `robust` the sum of the scores' outer products."""
         scores, roots = self.by_row(rows, theta)
         factors = scores if robust else roots.reshape(-1, self.size)
-        return factors.T @ factors
+        return (factors.T @ factors).real
 
     def shrunk_sums(self, rows: Rows, theta: Floats, inverse: Floats) -> tuple[Floats, Floats]:
         """The `sandwich_sums`. Parameters are scaled by their standard errors to estimate dispersion."""
         scale = np.sqrt(np.maximum(inverse.diagonal(), 1e-300))
         scores, roots = self.by_row(rows, theta)
-        leverage = sum(leverages(each, inverse) for each in roots.swapaxes(0, 1))
+        leverage = sum(leverages(each, inverse).real for each in roots.swapaxes(0, 1))
 
         def outer(vectors: Floats, factors: Floats) -> Floats:
+            if np.iscomplexobj(vectors):
+                return outer(vectors.real, factors) - outer(vectors.imag, factors)
             return gram(vectors.reshape(-1, self.size) / scale, factors.repeat(vectors.shape[1] // self.size))
 
         weights = None if self.weights is None else self.prior_weights(rows)

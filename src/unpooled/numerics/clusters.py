@@ -51,7 +51,7 @@ def coefficients_left_out(
 
     `scores` are the clusters' U_c. Each row has one or more `roots`, whose outer products add up to its part
     in the information I, of which this takes the `inverse`. `cluster` numbers the rows' clusters from 0. The
-    estimates are `reported` times the coefficients.
+    estimates are `reported` times the coefficients. An imaginary root stands for a negative curvature.
     """
     roots, cluster = roots.reshape(-1, len(inverse)), cluster.repeat(roots.shape[1] if roots.ndim > 2 else 1)
     scale = np.sqrt(np.maximum(inverse.diagonal(), 1e-300))
@@ -59,20 +59,29 @@ def coefficients_left_out(
     whiten = scale[:, None] * vectors * np.sqrt(np.maximum(values, 0))
     members = members_of(cluster)
     z, totals = roots @ whiten, scores @ whiten
-    leverages = members @ (z * z).sum(axis=1)
+    leverages = members @ (z * z.conj()).real.sum(axis=1)
 
     # In these units I is the identity. Where a cluster's part H is small, (1 - H)^-1 is a short series.
     low, steps = leverages <= _LOW_LEVERAGE, totals
     for _ in range(math.ceil(math.log(1e-10, leverages[low].max(initial=1e-10)))):
-        steps = totals + members @ (z * np.einsum("ij,ij->i", z, steps[cluster])[:, None])
+        steps = totals + members @ (z * np.einsum("ij,ij->i", z, steps[cluster])[:, None]).real
     for each in np.flatnonzero(~low):
         own = z[members.indices[members.indptr[each] : members.indptr[each + 1]]]
-        _, sizes, axes = np.linalg.svd(own, full_matrices=False)
+        sizes, axes = _spectrum(own)
         along = axes @ totals[each]
-        steps[each] = totals[each] + (left_out(along, sizes**2) - along) @ axes
+        steps[each] = totals[each] + (left_out(along, sizes) - along) @ axes
     directions = reported @ whiten
     directions /= np.maximum(np.linalg.norm(directions, axis=1, keepdims=True), 1e-300)
-    return steps @ whiten.T, np.asarray(members @ (z @ directions.T) ** 2)
+    return steps @ whiten.T, np.asarray(members @ ((z @ directions.T) ** 2).real)
+
+
+def _spectrum(roots: Floats) -> tuple[Floats, Floats]:
+    """The eigenvalues of roots' roots, and an eigenvector in each row."""
+    if np.iscomplexobj(roots):
+        values, vectors = np.linalg.eigh((roots.T @ roots).real)
+        return values, vectors.T
+    _, singular, vectors = np.linalg.svd(roots, full_matrices=False)
+    return singular**2, vectors
 
 
 def effective_clusters(total: Floats, squares: Floats) -> Floats:

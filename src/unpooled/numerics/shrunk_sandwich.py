@@ -43,7 +43,7 @@ def sandwich_sums(
     own = 1 / (1 - h + _LENT_DF * h)
     readings = [np.ones(len(h)), *([] if weights is None else [weights])]
     products = [outer(scores, own), *(outer(roots, _LENT_DF * h * own * each) for each in readings)]
-    kept = (1 - h) * (roots**2).sum(axis=1)
+    kept = (1 - h) * (roots**2).sum(axis=1).real
     return np.array(products), np.array([(scores**2).sum(), *(kept @ each for each in readings)])
 
 

@@ -32,7 +32,7 @@ def answer(material: Material) -> Iterator[Block]:
 
 
 def differences(material: Material) -> Iterator[Text]:
-    """What the check of a plan's columns found. It comes before any number that it may spoil."""
+    """A caution for each finding of the data-quality check. These precede the estimates that they affect."""
     for each in material.differences or ():
         advice = "The plan accepts this." if each["accepted"] else each["cure"]
         yield Text(f"{each['text']} {advice}", "caution", f"Check “{each['column']}”")

@@ -28,7 +28,7 @@ _NUMERAL = re.compile(r"-\d+(\.\d+)?")
 
 
 def check_page(path: object) -> Path:
-    """A report replaces an earlier report, and nothing else."""
+    """The path, if it is an HTML file that is new, empty or an earlier report. No other is replaced."""
     if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"A report's path must end in .html, not {str(path)!r}.")
     page = Path(path)

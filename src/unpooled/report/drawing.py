@@ -30,7 +30,7 @@ _STYLE = {
 
 
 def colours(names: Sequence[str]) -> dict[str, str]:
-    """Two arms always have the same colours, and other groups take matplotlib's in turn."""
+    """Fixed colours for groups called treated and control. Any others get matplotlib's, in order."""
     if {*names} == {*COLOURS}:
         return COLOURS
     return {name: f"C{place}" for place, name in enumerate(names)}

@@ -23,7 +23,8 @@ def glm(material: Material, part: Part) -> Iterator[Block]:
         lines = [Line(each["name"], each) for each in data[key]]
         yield estimate_table(key, key.replace("_", " ").capitalize(), lines, Scale("Estimate"))
     if data["deviance"] is not None:
-        yield Text(f"Deviance {number(data['deviance'])}; dispersion {number(data['scale'])}.")
+        dispersion = "" if key else f"; dispersion {number(data['scale'])}"
+        yield Text(f"Deviance {number(data['deviance'])}{dispersion}.")
 
 
 def cox(material: Material, part: Part) -> Iterator[Block]:

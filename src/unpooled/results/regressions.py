@@ -125,7 +125,7 @@ class GlmResult(RegressionResult):
             "firth": plan.firth,
             "deviance": self.deviance,
             "scale": float(self.scale),
-            "ancillary": model.ancillary_title or None,
+            "ancillary": model.ancillary_title if ancillary else None,
             **({model.ancillary_title: ancillary.records()} if ancillary else {}),
         } | super().to_dict()
 

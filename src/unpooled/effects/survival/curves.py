@@ -71,7 +71,10 @@ def shown_intervals(prepared: Prepared, line: Timeline, table: LifeTable, arm: i
 def curve_of(
     prepared: Prepared, line: Timeline, kept: LifeTable | None, arm: int, survival: Estimates
 ) -> AdjustedCurve:
-    """`survival` is named by the stops after the first. `kept` counts the rows that trimming leaves."""
+    """One arm's curve at the times that the policy allows, with its numbers at risk.
+
+    `survival` is named by the times of `line.stops[1:]`. `kept` is the life table after any trimming.
+    """
     grid, table, least = line.grid, kept or line.table, prepared.attrition.counts.min_cell
     group, intervals = Group.of(table, arm, least), shown_intervals(prepared, line, table, arm)
     if kept:

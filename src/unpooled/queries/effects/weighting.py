@@ -89,7 +89,7 @@ class SiteDerivatives(Sums, frozen=True):
     outcomes: Floats | None = None
 
     def along(self, gradient: Floats) -> "SiteDerivatives":
-        """The derivatives of some estimates, whose `gradient` in the sums is given."""
+        """The chain rule: estimates' derivatives in these coefficients, from their `gradient` in the sums."""
         *local, recorded, outcomes = (
             None if each is None else each @ gradient.T
             for each in (*(self.local or ()), self.recorded, self.outcomes)
