@@ -328,7 +328,7 @@ def test_arms_with_no_level_in_common_are_not_balanced(tmp_path):
     result = up.overlap(up.Federation.from_frame(rows, "site"), "treated", "unit + one")
     assert list(result.balance.loc["unit[icu]"]) == [np.inf, np.inf]
     assert list(result.balance.loc["one"]) == [0, 0]
-    assert re.search(r"unit: icu +inf +inf", result.summary())
+    assert re.search(r"unit\[icu\] +inf +inf", result.summary())
     assert '"disjoint": true' in json.dumps(result.to_dict(), allow_nan=False)
     result.report(tmp_path / "report.html")
     assert "between the arms is inf" in (tmp_path / "report.html").read_text()

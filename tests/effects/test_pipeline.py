@@ -205,3 +205,44 @@ def test_arms_clusters_subgroups_and_imputation_go_together(kind, policy):
 def test_arms_that_are_not_plain_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         EFFECTS["mean"](sites(drawn(n=300)), **options)
+
+
+def no_effect(seed, arm, site, shift=0.0, covariates=1):
+    rng = np.random.default_rng(seed)
+    rows = pd.DataFrame(rng.normal(size=(len(arm), covariates))).add_prefix("x")
+    rows = rows.assign(arm=arm, site=site, y=rows.x0 + shift + rng.normal(size=len(arm)))
+    rows = rows.assign(t=rng.exponential(np.exp(-rows.x0 / 2 - shift)), e=1)
+    return up.Federation.from_frame(rows, "site", policy=up.Policy())
+
+
+@pytest.mark.parametrize("apart", ["CC", "CD"])
+def test_an_arm_that_no_site_compares_with_the_control_is_named(apart):
+    site = np.arange(800) // 200
+    sites = no_effect(0, [*"AB" * 200, *apart * 200], site, 3 * (site > 1))
+    with pytest.raises(up.OverlapError, match="No site compares 'C'"):
+        up.trial_ate(sites, "y", "arm", "x0", control="A")
+    assert "No site compares 'C'" in " ".join(up.ate(sites, "y", "arm", "x0", control="A").warnings)
+    assert up.overlap(sites, "arm", "x0", control="A").report().tables
+
+
+def test_a_trials_thin_arm_covers_or_is_refused():
+    def effect(seed, covariates):
+        sites = no_effect(seed, [*"A" * 200, *"B" * 8], np.arange(208) % 2, covariates=covariates)
+        return up.trial_ate(sites, "y", "arm", [f"x{each}" for each in range(covariates)], treated="B")
+
+    assert np.mean([effect(seed, 3).p_value < 0.05 for seed in range(150)]) < 0.09
+    for covariates in (5, 7):
+        with pytest.raises(up.DataError, match="fewer covariates"):
+            effect(0, covariates)
+
+
+def test_small_sites_with_one_arm_neither_bias_an_adjusted_effect_nor_pass_unnoticed():
+    def sites(seed):
+        site = np.arange(1200) // 20
+        treated = (np.random.default_rng([seed, 1]).random(1200) < 0.5) & (site >= 15)
+        return no_effect(seed, 1 * treated, site, site // 15)
+
+    assert abs(np.mean([up.ate(sites(seed), "y", "arm", "x0").estimate for seed in range(25)])) < 0.05
+    timed = partial(up.survival_effect, sites(0), "t", "e", "arm", "x0")
+    assert "estimand='overlap'" in " ".join(timed().warnings)
+    assert timed(estimand="overlap").p_value > 0.01

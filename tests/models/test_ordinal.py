@@ -164,3 +164,19 @@ def test_the_command_a_plan_and_the_report_take_it(tmp_path, capsys):
     )
     up.run_study(tmp_path / "study.toml", report=tmp_path / "report.html")
     assert all(text in (tmp_path / "report.html").read_text() for text in ("Odds ratio", "1|2"))
+
+
+@pytest.mark.parametrize(
+    "orders",
+    [(sorted(WORDS), sorted(WORDS)), (WORDS[::-1], WORDS), (WORDS[1:], WORDS[:3])],
+    ids=["alphabetical", "opposed", "partial"],
+)
+def test_an_order_that_the_sites_do_not_settle_is_asked_for(orders, tmp_path):
+    rows = graded().assign(grade=lambda each: np.array(WORDS)[each.grade])
+    for site, order in enumerate(orders):
+        own = rows[(rows.site == site) & rows.grade.isin(order)]
+        own.assign(grade=pd.Categorical(own.grade, order)).to_parquet(tmp_path / f"s{site}.parquet")
+    sites = up.Federation.from_files(sorted(tmp_path.glob("*.parquet")), policy=up.Policy())
+    with pytest.raises(up.DataError, match="List them from the lowest up"):
+        up.glm(sites, "grade ~ male", "ordinal")
+    assert up.glm(sites, f"C(grade, levels={WORDS}) ~ male", "ordinal").params.male > 0

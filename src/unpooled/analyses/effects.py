@@ -255,7 +255,12 @@ def survival_effect(
     return run(survival_effect, locals())
 
 
-@analysis("unpooled.effects.pipeline:OverlapPlan", "unpooled.results.overlap:OverlapResult", command=1.9)
+@analysis(
+    "unpooled.effects.pipeline:OverlapPlan",
+    "unpooled.results.overlap:OverlapResult",
+    modes=(_MANY_ARMS,),
+    command=1.9,
+)
 def overlap(
     federation: "Federation",
     treatment: o.Treatment,
@@ -265,6 +270,7 @@ def overlap(
     propensity_model: o.PropensityModel = "auto",
     estimand: o.Estimand = "ate",
     treated: o.Treated = None,
+    control: o.Control = None,
     where: o.Where = None,
     propensity: o.Propensity = None,
     trim: o.Trim = None,

@@ -81,10 +81,10 @@ def compare(measure: str, means: Estimates, arms: int) -> Estimates:
     differences = np.hstack([np.tile(-np.eye(width), (arms - 1, 1)), np.eye((arms - 1) * width)])
     found = means.transformed(means.names[width:], differences @ scaled, differences * slopes)
     found = replace(found, ratio=measure != "difference")
-    if means.clusters is None:
+    if np.isinf(means.df).all():
         return found
     parts = means.variances * slopes**2
-    df = [satterthwaite(parts[pair], means.df[pair], means.clusters) for pair in differences != 0]
+    df = [satterthwaite(parts[pair], means.df[pair], means.clusters or np.inf) for pair in differences != 0]
     return replace(found, df=np.array(df))
 
 

@@ -7,13 +7,13 @@ from typing import NamedTuple, Protocol, Self
 from unpooled.effects.contrasts import Effect
 from unpooled.effects.findings import Comparison, Findings, SiteEffects
 from unpooled.effects.fits import CrossFitted, Fits, Models, fit_folds
-from unpooled.effects.groups import Roster, choose_groups
+from unpooled.effects.groups import Roster, choose_groups, unlinked_arms
 from unpooled.effects.means import WeightedMeans
 from unpooled.effects.overlap import Support, check_overlap
 from unpooled.effects.prepared import Prepared
 from unpooled.effects.site_test import LEVEL, SiteTest, run_site_test
 from unpooled.engine.rounds import Analysis, attempt, done, together
-from unpooled.errors import ConvergenceError, DataError, OverlapError
+from unpooled.errors import ConvergenceError, DataError, OverlapError, listing
 
 _UNSETTLED = (
     "Sites' outcomes differ beyond the covariates, and some site lacks overlap of its own. The adjusted "
@@ -111,8 +111,17 @@ def _chosen(
 ) -> Findings:
     plan, counts = prepared.plan, prepared.attrition.counts
     comparison, support, effect = unadjusted
+    unlinked = unlinked_arms(roster.arms.T @ roster.arms) if len(prepared.arms) > 2 else []
+    adjusted = None if unlinked else adjusted
     within = adjusted is not None and adjusted.support is not None
     verdict = _verdict(prepared, roster, test, adjusted, within)
+    if unlinked and verdict.status == "passed":
+        reason = (
+            f"No site compares {listing([plan.arm_names[arm] for arm in unlinked])} with the control, so "
+            "site and treatment can't be told apart. The estimate assumes that the site has no effect of "
+            "its own."
+        )
+        verdict = SiteEffects("untestable", reason)
     if effect.contrasts.clusters == counts.sites and not counts.within:
         verdict = SiteEffects("not tested", _CLUSTERED)
     verdict = replace(verdict, unadjusted=effect, adjusted=adjusted.effect if adjusted else None)
@@ -128,7 +137,7 @@ def _chosen(
         verdict = replace(verdict, reason=f"{verdict.reason} {_WIDENED}")
         comparisons.append(adjusted.comparison)
     elif verdict.status == "rejected" or (
-        verdict.status == "untestable" and (counts.sites == 2 or not plan.has_mean)
+        verdict.status == "untestable" and (counts.sites == 2 or unlinked or not plan.has_mean)
     ):
         notes.append(verdict.reason)
     if plan.quick and verdict.status == "rejected":
@@ -165,6 +174,7 @@ def _verdict(
     prepared: Prepared, roster: Roster, test: SiteTest | None, adjusted: object, within: bool
 ) -> SiteEffects:
     plan, counts = prepared.plan, prepared.attrition.counts
+    arms = "both arms" if len(prepared.arms) == 2 else "every arm"
     if counts.sites - prepared.has_target_site == 1:
         return SiteEffects(
             "not tested", "One site has outcomes." if prepared.has_target_site else "There is one site."
@@ -173,7 +183,7 @@ def _verdict(
         return SiteEffects("not tested", "Site effects are assumed absent, as asked.")
     if plan.site_effects == "adjust" and adjusted is None:
         raise OverlapError(
-            "There is no site-adjusted estimate: too few rows are at sites with both arms to tell site and "
+            f"There is no site-adjusted estimate: too few rows are at sites with {arms} to tell site and "
             "treatment apart. Use site_effects='test' or 'none'."
         )
 
@@ -193,9 +203,11 @@ def _verdict(
         reason = "The test found site effects, so the estimate is adjusted for site."
         if adjusted is None:
             reason = (
-                "Sites' outcomes differ beyond the covariates, but too few rows are at sites with both arms "
+                f"Sites' outcomes differ beyond the covariates, but too few rows are at sites with {arms} "
                 "to adjust for that. The estimate may be biased, and its interval too narrow."
             )
+            if counts.within and len(prepared.arms) == 2 and plan.estimand != "overlap":
+                reason += " estimand='overlap' needs no overlap at every site."
         found = SiteEffects("rejected", reason, adjusted is not None, test.p_value, external=test.external)
 
     if plan.site_effects == "adjust":

@@ -134,3 +134,14 @@ def for_adjustment(prepared: Prepared, roster: Roster) -> Roster:
     return dataclasses.replace(
         one_group(prepared), other_sites=counts.sites, small_others=counts.small_sites, host=roster.host
     )
+
+
+def unlinked_arms(meetings: Floats) -> list[int]:
+    """The arms that no chain of sites compares with the control.
+
+    `meetings` is nonzero where two share one.
+    """
+    linked = np.arange(len(meetings)) == 0
+    for _ in meetings:
+        linked = linked | meetings[linked].any(axis=0)
+    return np.flatnonzero(~linked).tolist()

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from unpooled.effects.complete_cases import check_complete_cases
 from unpooled.effects.plan import WHOLE_SITE, EffectPlan, filled, present
 from unpooled.engine.rounds import Analysis, Fold, RowFilter, ask, together
-from unpooled.errors import DataError, InputError, OverlapError, listing
+from unpooled.errors import DataError, InputError, OverlapError, PolicyError, listing
 from unpooled.estimation.attrition import Attrition, count_rows
 from unpooled.estimation.binary_outcomes import check_coding
 from unpooled.estimation.setup import (
@@ -125,9 +125,14 @@ def with_levels(plan: P, row_filter: RowFilter) -> Analysis[P]:
     if plan.control is None:
         return plan
     levels = yield from _levels_of(plan, row_filter)
-    if RARE in levels or not 2 <= len(levels) <= MAX_ARMS or plan.control not in levels:
+    if RARE in levels:
+        raise PolicyError(
+            f"Some level of the treatment {str(plan.treatment)!r} is too rare for any site to name, under "
+            "the rule min_cell. Keep the arms that you compare with where."
+        )
+    if not 2 <= len(levels) <= MAX_ARMS or plan.control not in levels:
         raise DataError(
-            f"The treatment {str(plan.treatment)!r} must have 2 to {MAX_ARMS} levels that are not rare, one "
+            f"The treatment {str(plan.treatment)!r} must have 2 to {MAX_ARMS} levels, one "
             f"of them {plan.control!r}, but has {listing(levels)}. Choose among them with where."
         )
     if taken := {"site", "arm"} & {*levels}:

@@ -28,6 +28,8 @@ def propensity_terms(prepared: Prepared, roster: Roster) -> tuple[SiteTerms, Sit
     """
     design = prepared.propensity_design
     terms = SiteTerms(roster.groups, _means(prepared, roster, design), indicators=False)
+    if not prepared.plan.has_mean or prepared.plan.estimator == "ipw":
+        terms = _with_squared_shares(prepared, terms)
     if (intercepts := _intercepts(prepared, roster)) is None:
         return terms, None
     slopes, fewest = design.width - 1, max(ROWS_A_COLUMN * design.width, SMALL_SITE + 1)
@@ -46,7 +48,8 @@ def outcome_terms(prepared: Prepared, roster: Roster) -> tuple[SiteTerms, SiteCo
 
     The G-formula has no weights to correct its model, so there the effect too may differ by site.
     """
-    terms = SiteTerms(roster.groups, _means(prepared, roster, prepared.outcome_design))
+    means = _means(prepared, roster, prepared.outcome_design)
+    terms = _with_squared_shares(prepared, SiteTerms(roster.groups, means))
     own = _intercepts(prepared, roster)
     if prepared.plan.estimator != "gformula":
         return terms, own
@@ -55,6 +58,14 @@ def outcome_terms(prepared: Prepared, roster: Roster) -> tuple[SiteTerms, SiteCo
         replace(terms, arm=prepared.plan.arm, own_effects=tuple(both_arms[1:])),
         own and replace(own, precisions=(WEAK_RIDGE, WEAK_RIDGE), by_arm=True),
     )
+
+
+def _with_squared_shares(prepared: Prepared, terms: SiteTerms) -> SiteTerms:
+    """Small sites with one arm lie off any line in the treated share, so one model must curve to meet them.
+
+    That is the outcome model, and the propensity where there is none.
+    """
+    return replace(terms, squared=len(prepared.arms) - 1) if terms.means.width else terms
 
 
 def _intercepts(prepared: Prepared, roster: Roster) -> SiteCoefficients | None:

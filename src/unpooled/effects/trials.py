@@ -11,9 +11,11 @@ from msgspec import structs
 
 from unpooled.effects.contrasts import Crude, Effect, UndefinedMeasure, crude_means, effect_of
 from unpooled.effects.findings import Findings, Subgroups
+from unpooled.effects.groups import unlinked_arms
 from unpooled.effects.means import check_clusters
 from unpooled.effects.meta import average, has_variance
 from unpooled.effects.pipeline import Pipeline, with_secondary_analyses
+from unpooled.effects.plan import EffectPlan
 from unpooled.effects.prepared import Prepared, assemble
 from unpooled.effects.subgroups import factor_of, from_means, large_enough
 from unpooled.engine.rounds import Analysis, Query, ask, done, together
@@ -42,6 +44,9 @@ _EXTRAPOLATED = (
 
 
 MAX_STEPS = 500
+_FEWEST_SPARE_ROWS = 3
+# From this many degrees of freedom on, Student's t is the normal to about 1%.
+_MANY_ROWS = 100
 _SETUP_ROUNDS = 20
 _SETUP = (setup.Describe, setup.Powers, setup.Histogram, setup.CountRows, trials.TrialArms)
 _POOLED = (trials.TrialProducts, trials.TrialMeat)
@@ -139,10 +144,22 @@ def _check_arms(plan: TrialPlan, attrition: Attrition, allocation: Allocation) -
             "No site has both arms, so the treatment can't be told from the site. If patients were "
             "randomised one by one, whatever their site, give site_effects='none'."
         )
+    if plan.adjusts:
+        _check_linked(plan, np.flatnonzero(allocation.rows == 0).tolist())
     alone = allocation.comparing == allocation.withholding == 1
     if plan.adjusts and counts.min_cell and (alone or allocation.rows.min() < counts.min_cell):
         raise PolicyError(
-            "The sites with both arms are too small for the rule min_cell, and the effect would rest on them."
+            "The sites that compare arms are too small for the rule min_cell, and the effect would rest on "
+            "them."
+        )
+
+
+def _check_linked(plan: EffectPlan, unlinked: list[int]) -> None:
+    if unlinked:
+        raise OverlapError(
+            f"No site compares {listing([plan.arm_names[arm] for arm in unlinked])} with the other arms, so "
+            "the treatment can't be told from the site. If patients were randomised one by one, whatever "
+            "their site, give site_effects='none'."
         )
 
 
@@ -166,7 +183,8 @@ def _confounding(plan: TrialPlan, prepared: Prepared) -> Iterator[str]:
 class Standardisation:
     """The comparison of each arm's mean prediction over all patients, from a linear model for each arm.
 
-    Without a `bread`, the `coefficients` were averaged from the sites' own.
+    Without a `bread`, the `coefficients` were averaged from the sites' own. `spare` are each arm's residual
+    degrees of freedom.
     """
 
     prepared: Prepared
@@ -174,10 +192,13 @@ class Standardisation:
     sums: ArmSums
     coefficients: Floats
     bread: Floats | None
+    spare: Floats
 
     def effect(self) -> Analysis[Effect]:
         sizes = self.prepared.arms[:, None]
         means = yield from self._means(self.sums.targets, sizes, None, [""])
+        if means.clusters is None:
+            means = replace(means, df=np.where(self.spare < _MANY_ROWS, self.spare, np.inf))
         return _effect(self.prepared, means, sizes[:, 0], self.sums.totals[self.model.outcomes] / sizes[:, 0])
 
     def by_subgroup(self, levels: Design) -> Analysis[Subgroups]:
@@ -224,7 +245,11 @@ def _shared(plan: TrialPlan, prepared: Prepared, model: ArmModels) -> Analysis[F
         else done(None),
     )
     fit = trials.least_squares(model, sums)
-    _check_room(prepared, model, fit)
+    if model.intercepts == "site":
+        # Once centred at each site, two arms' indicators have a product only if some site has both.
+        step = model.design.width
+        _check_linked(plan, unlinked_arms(np.abs(sums.products[::step, ::step]) > 1e-6))
+    spare = _spare_rows(prepared, model, fit)
     coefficients = fit.coefficients
     if local is not None:
         if local.saturated or (local.fitted.round() != fit.active * prepared.attrition.counts.sites).any():
@@ -235,18 +260,29 @@ def _shared(plan: TrialPlan, prepared: Prepared, model: ArmModels) -> Analysis[F
         coefficients = local.weighted / trials.arm_sizes(model, sums)
     elif plan.method == "gd":
         coefficients = yield from _descend(prepared, model, sums, fit)
-    comparison = Standardisation(prepared, model, sums, coefficients, fit.bread if local is None else None)
+    comparison = Standardisation(
+        prepared, model, sums, coefficients, fit.bread if local is None else None, spare
+    )
     notes = [_EXTRAPOLATED.format("")] if trials.extrapolates(sums, fit, model) else []
     return Findings(prepared, (yield from comparison.effect()), notes, [comparison])
 
 
-def _check_room(prepared: Prepared, model: ArmModels, fit: Fit) -> None:
+def _spare_rows(prepared: Prepared, model: ArmModels, fit: Fit) -> Floats:
+    """Each arm's rows less its coefficients, which must leave enough for an error."""
     own = (
         prepared.attrition.counts.sites * {"none": 0, "site": 1, "site and arm": model.arms}[model.intercepts]
     )
-    ranks = fit.active.reshape(model.arms, -1).sum(axis=1)
-    if (prepared.arms <= ranks).any() or prepared.n <= ranks.sum() + own:
+    active = fit.active.reshape(model.arms, -1)
+    # An arm's intercept takes a row even where the sites' intercepts stand in for it.
+    spare = prepared.arms - 1 - active[:, 1:].sum(axis=1)
+    if spare.min() <= 0 or prepared.n <= active.sum() + own:
         raise DataError("The models have as many coefficients as rows. Use fewer covariates.")
+    if spare.min() < _FEWEST_SPARE_ROWS:
+        raise DataError(
+            f"The {prepared.plan.arm_labels[spare.argmin()]} arm has too few rows to estimate its error: it "
+            f"needs {_FEWEST_SPARE_ROWS} more than its model has coefficients. Use fewer covariates."
+        )
+    return np.asarray(spare)
 
 
 def _descend(prepared: Prepared, model: ArmModels, sums: ArmSums, fit: Fit) -> Analysis[Floats]:

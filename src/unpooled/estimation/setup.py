@@ -167,6 +167,20 @@ def _is_settled(curve: Variable) -> bool:
     return curve.raw or (curve.knots is not None and None not in curve.bounds)
 
 
+def _declares_order(found: Levels, declared: list[str]) -> bool:
+    """Whether all sites give each level the same place, and no two levels share one.
+
+    An alphabetical order says nothing, since pandas and Stata give that to any text that they encode.
+    """
+    one_to_one = len({place for place, _ in found.order}) == len(found.order) == len(found.listed)
+    return (
+        one_to_one
+        and len(declared) == len(found.listed)
+        and declared != sorted(declared)
+        and not found.disputed
+    )
+
+
 def _agree(row_filter: RowFilter, variable: Variable, quick: bool) -> Analysis[EncodedTerm]:
     label, expression = variable.label, (yield from fit_expression(row_filter, variable.expression))
     if variable.levels is not None:
@@ -177,7 +191,7 @@ def _agree(row_filter: RowFilter, variable: Variable, quick: bool) -> Analysis[E
     if isinstance(found, Levels):
         declared = [*dict.fromkeys(level for _, level in sorted(found.order))]
         levels = tuple(declared if sorted(declared) == sorted(found.listed) else in_order(found.listed))
-        ordered = [*levels] == declared or not np.isnan([*map(read_number, levels)]).any()
+        ordered = _declares_order(found, declared) or not np.isnan([*map(read_number, levels)]).any()
         if found.unlisted and levels and not quick:
             # A level that one site withholds may be one that another names.
             found = yield from _describe(row_filter, expression, levels)

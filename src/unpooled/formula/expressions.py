@@ -151,6 +151,7 @@ REQUIREMENTS: dict[str, tuple[Callable[[Floats], Any], str, str]] = {
 }
 _TREATMENT_CURE = (
     "The treatment must be binary. If it has two levels, name the treated one with treated=. "
+    "For more arms, name the control with control=. "
     "If it has more, keep two with where, or declare unknown values with missing_codes."
 )
 REQUIREMENTS["treatment"] = (REQUIREMENTS["condition"][0], "0/1, true/false or yes/no", _TREATMENT_CURE)

@@ -161,6 +161,7 @@ class SiteTerms(Record, frozen=True):
 
     A site works those means out for itself, so they never leave it. They are 0 if it has over SMALL_SITE
     rows. Groups in `own_effects` have a second indicator, for their rows in the treated `arm`.
+    The first few means are also `squared`.
     """
 
     groups: Groups
@@ -168,20 +169,23 @@ class SiteTerms(Record, frozen=True):
     indicators: bool = True
     arm: Expression | None = None
     own_effects: tuple[int, ...] = ()
+    squared: int = 0
 
     def under(self, arm: int) -> "SiteTerms":
         return self if self.arm is None else replace(self, arm=Constant(float(arm)))
 
     @property
     def width(self) -> int:
-        return self.indicators * (len(self.groups) - 1) + len(self.own_effects) + self.means.width
+        return (
+            self.indicators * (len(self.groups) - 1) + len(self.own_effects) + self.means.width + self.squared
+        )
 
     def fill(self, rows: Source) -> Floats:
         group = rows.group(self.groups)[:, None]
         indicators = group == np.arange(self.indicators * (len(self.groups) - 1))
         effects = (group == self.own_effects) * (1 if self.arm is None else rows.numbers(self.arm)[:, None])
         means = rows.site_means(self.means) * (group == len(self.groups.own))
-        return np.concatenate([indicators.T, effects.T, means.T]).T
+        return np.concatenate([indicators.T, effects.T, means.T, means.T[: self.squared] ** 2 / 2]).T
 
 
 class Extended(Record, frozen=True):

@@ -91,7 +91,7 @@ class Labels:
     - "date": dates, whose levels read as ISO 8601.
 
     `stored` is the number behind each value label, or NaN where files disagree on it. Recoding drops those
-    numbers, and keeps the levels' order in `ranks`.
+    numbers, and keeps the levels' order in `ranks`. The order is `disputed` if files don't settle it.
     """
 
     codes: Codes
@@ -99,6 +99,7 @@ class Labels:
     origin: Literal["text", "quoted", "category", "ordered", "scale", "date"] = "text"
     stored: tuple[float, ...] = ()
     ranks: tuple[float, ...] = ()
+    disputed: bool = False
 
     def __getitem__(self, index: Any) -> "Labels":
         return replace(self, codes=self.codes[index])
@@ -245,8 +246,10 @@ def stacked(parts: Sequence[Labels]) -> Labels:
     for level, rank in (pair for part in parts for pair in zip(part.levels, part.ranks, strict=False)):
         ranks[level] = min(rank, ranks.get(level, rank))
     ranks = stored | ranks
-    if len(ranks) == len(levels) and not np.isnan([*ranks.values()]).any():
+    if ranked := len(ranks) == len(levels) and not np.isnan([*ranks.values()]).any():
         levels = tuple(sorted(levels, key=ranks.__getitem__))
+    ordered = [part for part in parts if part.origin == "ordered"]
+    disputed = not (whole or ranked) or any(part.disputed or not _follows(part, levels) for part in ordered)
     if any(part.origin == "scale" for part in parts):
         origins = {"scale"}
     return Labels(
@@ -254,7 +257,13 @@ def stacked(parts: Sequence[Labels]) -> Labels:
         levels,
         origins.pop() if len(origins) == 1 else "text",
         tuple(map(stored.__getitem__, levels)) if len(stored) == len(levels) else (),
+        disputed=bool(ordered) and disputed,
     )
+
+
+def _follows(part: Labels, levels: Sequence[str]) -> bool:
+    own = {*part.levels}
+    return [*part.levels] == [level for level in levels if level in own]
 
 
 def relevelled(codes: Codes, old: Sequence[str], new: Sequence[str]) -> Codes:

@@ -101,7 +101,7 @@ def jackknife(products: Floats, effective: Floats) -> Jackknife:
     return Jackknife(products * np.outer(shrink, shrink), df)
 
 
-def satterthwaite(variances: Floats, df: Floats, clusters: int) -> float:
+def satterthwaite(variances: Floats, df: Floats, clusters: float) -> float:
     """The degrees of freedom of a sum of variances. They are at most one fewer than the clusters."""
     combined = variances.sum() ** 2 / max((variances**2 / df).sum(), 1e-300)
     return float(np.clip(combined, 1, max(clusters - 1, 1)))

@@ -69,6 +69,7 @@ class Levels(Sums, frozen=True):
     order: tuple[tuple[int, str], ...]
     with_twins: int = 0
     unnamed_sites: int = 0
+    disputed: int = 0
 
 
 class Description(Sums, frozen=True):
@@ -119,9 +120,8 @@ class Describe(Query[Description], frozen=True):
         places = map(int, codes) if coded else range(len(values.levels))
         declared = zip(places, values.levels if values.origin == "ordered" else (), strict=False)
         order = tuple(each for each in declared if each[1] in listed)
-        levels = Levels(
-            tuple(sorted(listed)), unlisted, order, _sites_with_twins(rows, values, listed), unnamed
-        )
+        twins = _sites_with_twins(rows, values, listed)
+        levels = Levels(tuple(sorted(listed)), unlisted, order, twins, unnamed, int(values.disputed))
         return Description(Moments(0, 0.0, 0.0, 0), levels, category_at=example)
 
     def _nameable(self, rows: Rows, labels: Labels) -> tuple[list[str], int, int]:

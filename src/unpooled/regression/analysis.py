@@ -204,7 +204,7 @@ def _analyse(plan: RegressionOptions, scope: Scope) -> Analysis[RegressionFit]:
     row_filter = scope.row_filter
     given = yield from _set_up(plan, row_filter)
     model, design, attrition = given.model, given.design, given.attrition
-    names = [*design.names, *[model.ancillary_title] * (model.size - design.width)]
+    names = [*design.names, *model.ancillary_names[model.absorbs_intercept :]]
     penalised = [name != "Intercept" for name in design.names] + [False] * (model.size - design.width)
     ridge = np.diag(np.array(penalised) * plan.penalty * attrition.n * given.weight)
     steps, start, trained = Steps(plan, row_filter, model, design), None, None

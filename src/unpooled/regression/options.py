@@ -48,7 +48,7 @@ class RegressionOptions(plans.Plan):
         check_choice("family", self.family, [name for model in MODELS for name in model.families])
         links = self.equations.families[self.family]
         self.link = self.link or links[0]
-        check_choice(f"The link of a {self.family} model", self.link, links)
+        check_choice(f"The link of family={self.family!r}", self.link, links)
         # Robust by default: counts are often overdispersed, and weights are seldom inverse variances.
         # Firth's correction is for sparse data, where a sandwich is unreliable.
         robust = (self.family == "poisson" and not self.firth) or self.weights is not None
@@ -56,7 +56,9 @@ class RegressionOptions(plans.Plan):
         self.shrunk = robust and not (self.cov or self.cluster or self.privacy)
         self.cov = covariance_kind(self.cov, self.cluster, robust)
         if self.formula[0].basis and not self.has_levels:
-            raise InputError(f"A {self.family} model's outcome is a number or a condition, and takes no C().")
+            raise InputError(
+                f"With family={self.family!r} the outcome is a number or a condition, and takes no C()."
+            )
         if self.equations is not Glm and (self.quick or self.solver):
             raise InputError(f"family={self.family!r} can't go with quick or a solver.")
         if self.firth and (

@@ -105,7 +105,7 @@ def _site_overlap(data: Data) -> Table:
 
 
 def _overlap(value: float | None) -> str:
-    return number(value) if value else "one arm"
+    return number(value) if value else "lacks an arm"
 
 
 def balance_of(material: Material, part: Part) -> list[Data]:

@@ -35,6 +35,9 @@ def screen(
     """The differences that bear on some analysis. One in the coding of an outcome or a treatment stops it."""
     columns = dict.fromkeys(name for scope in scopes for name in scope.columns if name != SITE)
     uses = [(_vital(step.call), scope, reachable(scope)) for step, scope in zip(steps, scopes, strict=True)]
+    # A cluster's identifier means nothing beyond its site.
+    identifiers = {step.call.options.get("cluster") for step in steps}
+    identifiers -= {*columns_in(*(cell for scope in scopes for cell in scope.row_filter.cells))}
     found, faults = [], []
     for finding in check(federation, columns).findings if columns else ():
         vital = [
@@ -42,7 +45,7 @@ def screen(
             for own, scope, sites in uses
             if finding.column in scope.columns and (not finding.sites or sites & {*finding.sites})
         ]
-        if vital and finding.kind not in _LEFT_TO_ANALYSES:
+        if vital and finding.kind not in _LEFT_TO_ANALYSES and finding.column not in identifiers:
             found.append(asdict(finding) | {"accepted": finding.column in accepted})
             if any(vital) and finding.kind in _CODINGS and finding.column not in accepted:
                 faults.append(finding)
