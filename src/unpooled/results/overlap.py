@@ -124,7 +124,7 @@ class OverlapResult(Weighted):
     """Where the estimand is not `supported`, `ate` would refuse, and the warnings say why."""
 
     def __init__(self, plan: EffectPlan, found: OverlapFindings, run: Run) -> None:
-        super().__init__(plan, found, run, plan.arm_names)
+        super().__init__(plan, found, run, found.prepared.plan.arm_names)
         self._set_support(found.prepared, found.support, found.weights)
         self.supported = not found.support.failures
 
@@ -133,6 +133,8 @@ class OverlapResult(Weighted):
             name: getattr(self._prepared.plan, name)
             for name in ("estimand", "propensity_model", "trim", "treated")
         }
+        if (control := self._prepared.plan.control) is not None:
+            options |= {"control": control, "arms": list(self._arms)}
         return (
             self._run.asked("treatment", "where")
             | options
