@@ -77,3 +77,9 @@ def test_the_screen_names_all_that_leaves_about_a_site_alone(patients, tmp_path,
             if any(isinstance(part, Own | Names) for _, part in leaves(each.answer.shape)):
                 assert kinds[each.kind].releases.own_words and kinds[each.kind].releases.own_words in told
     assert words in told
+
+
+def test_a_gap_in_a_column_that_rows_need_does_not_hide_that_a_site_is_alone(patients):
+    sites = up.Federation.from_frame(patients, "site", policy=up.Policy())
+    with pytest.raises(up.PolicyError, match="histogram of itself alone"):
+        up.glm(sites, "gaussian ~ bs(age, df=4)", where="SITE == 'rome' or is_missing(age)")

@@ -236,13 +236,30 @@ def test_a_trials_thin_arm_covers_or_is_refused():
             effect(0, covariates)
 
 
-def test_small_sites_with_one_arm_neither_bias_an_adjusted_effect_nor_pass_unnoticed():
+@pytest.mark.parametrize("strength", [2.5, 25])
+def test_small_sites_with_one_arm_bias_no_adjusted_effect(strength):
     def sites(seed):
-        site = np.arange(1200) // 20
-        treated = (np.random.default_rng([seed, 1]).random(1200) < 0.5) & (site >= 15)
-        return no_effect(seed, 1 * treated, site, site // 15)
+        rng, site = np.random.default_rng([seed, 1]), np.arange(2400) // 12
+        risk = rng.normal(size=200)[site]
+        chance = 1 / (1 + np.exp(-np.where(abs(risk) > 0.8, strength, 1) * risk))
+        return no_effect(seed, 1 * (rng.random(2400) < chance), site, risk)
 
-    assert abs(np.mean([up.ate(sites(seed), "y", "arm", "x0").estimate for seed in range(25)])) < 0.05
+    assert abs(np.mean([up.ate(sites(seed), "y", "arm", "x0").estimate for seed in range(20)])) < 0.04
     timed = partial(up.survival_effect, sites(0), "t", "e", "arm", "x0")
-    assert "estimand='overlap'" in " ".join(timed().warnings)
+    with pytest.raises(up.OverlapError, match="estimand='overlap'"):
+        timed()
     assert timed(estimand="overlap").p_value > 0.01
+
+
+@pytest.mark.parametrize(("linking", "error"), [(1, up.PolicyError), (4, up.PolicyError), (6, None)])
+def test_an_arm_that_few_patients_link_to_the_control_has_their_error_or_is_refused(linking, error):
+    arm = [*"AB" * 100, *"C" * 80, *"A" * linking]
+    effect = partial(
+        up.trial_ate, no_effect(0, arm, np.minimum(np.arange(len(arm)) // 100, 2)), "y", "arm", "x0"
+    )
+    if error:
+        with pytest.raises(error, match="Too few patients link"):
+            effect(control="A")
+    else:
+        last = effect(control="A").to_dict()["contrasts"][-1]
+        assert last["ci"][1] - last["estimate"] > 2.5 * last["std_error"] > 0.4

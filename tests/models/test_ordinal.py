@@ -168,14 +168,16 @@ def test_the_command_a_plan_and_the_report_take_it(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "orders",
-    [(sorted(WORDS), sorted(WORDS)), (WORDS[::-1], WORDS), (WORDS[1:], WORDS[:3])],
-    ids=["alphabetical", "opposed", "partial"],
+    [(sorted(WORDS), sorted(WORDS)), (WORDS[::-1], WORDS), (WORDS[1:], WORDS[:3]), (WORDS, WORDS)],
+    ids=["alphabetical", "opposed", "partial", "unmarked"],
 )
 def test_an_order_that_the_sites_do_not_settle_is_asked_for(orders, tmp_path):
     rows = graded().assign(grade=lambda each: np.array(WORDS)[each.grade])
     for site, order in enumerate(orders):
         own = rows[(rows.site == site) & rows.grade.isin(order)]
-        own.assign(grade=pd.Categorical(own.grade, order)).to_parquet(tmp_path / f"s{site}.parquet")
+        own.assign(grade=pd.Categorical(own.grade, order, ordered=orders != (WORDS, WORDS))).to_parquet(
+            tmp_path / f"s{site}.parquet"
+        )
     sites = up.Federation.from_files(sorted(tmp_path.glob("*.parquet")), policy=up.Policy())
     with pytest.raises(up.DataError, match="List them from the lowest up"):
         up.glm(sites, "grade ~ male", "ordinal")

@@ -58,7 +58,8 @@ def _from_pandas(series: Any, name: str) -> Values:
     if series.dtype.name == "category":
         levels = series.cat.categories
         levels = narrowed(levels.to_numpy(float)) if levels.dtype.kind == "f" else levels
-        return _labels(series.cat.codes.to_numpy(), levels, "ordered")
+        labels = _labels(series.cat.codes.to_numpy(), levels, "ordered")
+        return replace(labels, disputed=not series.cat.ordered) if isinstance(labels, Labels) else labels
     if series.dtype.kind in "mc":
         raise _unusable(name, series.dtype)
     if series.dtype.kind in "biuf":
@@ -149,7 +150,7 @@ def _tidy(labels: Labels) -> Labels:
     origin = labels.origin
     if origin == "quoted" and any(np.isnan(read_number(name)) for name in names):
         origin = "text"
-    return Labels(relevelled(labels.codes, names, levels), levels, origin)
+    return Labels(relevelled(labels.codes, names, levels), levels, origin, disputed=labels.disputed)
 
 
 def labelled(values: Values, names: Mapping[Any, str]) -> Values:
@@ -222,7 +223,7 @@ def recoded(values: Values, recodes: Mapping[str, object]) -> Labels:
     )
     if not isinstance(values, Labels) or labels.origin != "ordered":
         return _tidy(Labels(labels.codes, names))
-    result = _tidy(Labels(labels.codes, names, "ordered"))
+    result = _tidy(Labels(labels.codes, names, "ordered", disputed=labels.disputed))
     present = result.present()
     numerals = {level for level in present if not np.isnan(read_number(level))}
     if numerals and (len(numerals) == len(present) or answers(present)):

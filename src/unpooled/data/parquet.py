@@ -60,10 +60,22 @@ def read(path: Path, label: str, reading: Reading) -> Source:
         names, size = rows.collect_schema().names(), rows.select(pl.len()).collect().item()
 
     @cache
-    def order(name: str) -> list[str]:
+    def dictionaries(name: str) -> list[Any]:
         declaring = (file for file, each in zip(files, schemas, strict=True) if _declares_order(each, name))
         chunks = (each for file in declaring for each in parquet.ParquetFile(file).read([name])[0].chunks)
-        return [*dict.fromkeys(level for each in chunks for level in each.dictionary.to_pylist())]
+        return [(each.dictionary.to_pylist(), each.type.ordered) for each in chunks]
+
+    def order(name: str) -> list[str]:
+        return [*dict.fromkeys(level for levels, _ in dictionaries(name) for level in levels)]
+
+    def is_unranked(series: pl.Series) -> bool:
+        """Whether its categories have places, but no mark that those are an order which all files share."""
+        return series.dtype == pl.Enum and any(
+            each != (order(series.name), True) for each in dictionaries(series.name)
+        )
+
+    def columns(frame: pl.DataFrame) -> list[Any]:
+        return [each.to_pandas().cat.as_unordered() if is_unranked(each) else each for each in frame]
 
     def collected(some: pl.LazyFrame, places: Sequence[int]) -> pl.DataFrame:
         with explained():
@@ -74,15 +86,15 @@ def read(path: Path, label: str, reading: Reading) -> Source:
 
     def pick(places: Sequence[int], wanted: Codes) -> list[Any]:
         if not len(wanted):
-            return collected(rows.head(0), places).get_columns()
+            return columns(collected(rows.head(0), places))
         pieces = []
         for some in np.split(wanted, np.flatnonzero(np.diff((wanted - wanted[0]) // _SPAN)) + 1):
             first, length = int(some[0]), int(some[-1] - some[0]) + 1
             piece = collected(rows.slice(first, length), places)
             pieces.append(piece if length == len(some) else piece[some - first])
-        return pl.concat(pieces, how="vertical_relaxed").get_columns()
+        return columns(pl.concat(pieces, how="vertical_relaxed"))
 
-    return Source(label, header_of(names), size, lambda at: collected(rows, at).get_columns(), pick=pick)
+    return Source(label, header_of(names), size, lambda at: columns(collected(rows, at)), pick=pick)
 
 
 def _check_alike(schemas: Sequence[Any], label: str) -> None:

@@ -114,14 +114,17 @@ def _chosen(
     unlinked = unlinked_arms(roster.arms.T @ roster.arms) if len(prepared.arms) > 2 else []
     adjusted = None if unlinked else adjusted
     within = adjusted is not None and adjusted.support is not None
-    verdict = _verdict(prepared, roster, test, adjusted, within)
-    if unlinked and verdict.status == "passed":
+    verdict = _verdict(prepared, roster, test, adjusted)
+    if unlinked and verdict.status in ("passed", "rejected"):
         reason = (
             f"No site compares {listing([plan.arm_names[arm] for arm in unlinked])} with the control, so "
             "site and treatment can't be told apart. The estimate assumes that the site has no effect of "
             "its own."
         )
-        verdict = SiteEffects("untestable", reason)
+        if verdict.status == "passed":
+            verdict = SiteEffects("untestable", reason)
+        else:
+            verdict = replace(verdict, reason=f"{verdict.reason} {reason}")
     if effect.contrasts.clusters == counts.sites and not counts.within:
         verdict = SiteEffects("not tested", _CLUSTERED)
     verdict = replace(verdict, unadjusted=effect, adjusted=adjusted.effect if adjusted else None)
@@ -129,7 +132,11 @@ def _chosen(
     if verdict.use_adjusted and adjusted is not None:
         effect, support, comparisons = adjusted.effect, adjusted.support or support, [adjusted.comparison]
         lacking_an_arm = (~roster.arms[: len(roster.groups.own)].all(axis=1)).sum()
-        if plan.has_mean and (not within or lacking_an_arm > prepared.has_target_site):
+        if (
+            plan.has_mean
+            and verdict.status != "passed"
+            and (not within or lacking_an_arm > prepared.has_target_site)
+        ):
             notes.append(_UNSETTLED)
     elif verdict.status == "passed" and adjusted and within and plan.weights == "auto":
         # Site effects too small for the test still bias the estimate, and the adjusted one shows how far.
@@ -170,9 +177,7 @@ def _extrapolating(
     return [replace(each, shifts=own) for each, own in zip(main, shifts, strict=False)]
 
 
-def _verdict(
-    prepared: Prepared, roster: Roster, test: SiteTest | None, adjusted: object, within: bool
-) -> SiteEffects:
+def _verdict(prepared: Prepared, roster: Roster, test: SiteTest | None, adjusted: object) -> SiteEffects:
     plan, counts = prepared.plan, prepared.attrition.counts
     arms = "both arms" if len(prepared.arms) == 2 else "every arm"
     if counts.sites - prepared.has_target_site == 1:
@@ -201,6 +206,12 @@ def _verdict(
         found = SiteEffects("passed", reason, False, test.p_value, external=test.external)
     else:
         reason = "The test found site effects, so the estimate is adjusted for site."
+        if adjusted is None and counts.within and not plan.has_mean and _mostly_tiny(roster):
+            raise OverlapError(
+                "Sites' outcomes differ beyond the covariates, and too many rows are at sites without "
+                f"{arms} to adjust for that. Change the target population with estimand='overlap' or with "
+                "trim, or fit cox with SITE among the strata."
+            )
         if adjusted is None:
             reason = (
                 f"Sites' outcomes differ beyond the covariates, but too few rows are at sites with {arms} "
@@ -212,7 +223,7 @@ def _verdict(
 
     if plan.site_effects == "adjust":
         return replace(found, use_adjusted=True, reason="The estimate is adjusted for site, as asked.")
-    if found.status == "passed" and within and plan.weights != "shared" and _mostly_tiny(roster):
+    if found.status == "passed" and adjusted and plan.weights != "shared" and _mostly_tiny(roster):
         reason = "The estimate is adjusted for site, since the test has little power at sites this small."
         return replace(found, use_adjusted=True, reason=reason)
     return found

@@ -27,9 +27,7 @@ def propensity_terms(prepared: Prepared, roster: Roster) -> tuple[SiteTerms, Sit
     A site's p slopes depart from the shared ones with prior variance 1 / p each: about 1 in the log-odds.
     """
     design = prepared.propensity_design
-    terms = SiteTerms(roster.groups, _means(prepared, roster, design), indicators=False)
-    if not prepared.plan.has_mean or prepared.plan.estimator == "ipw":
-        terms = _with_squared_shares(prepared, terms)
+    terms = replace(_site_terms(prepared, roster, design), indicators=False)
     if (intercepts := _intercepts(prepared, roster)) is None:
         return terms, None
     slopes, fewest = design.width - 1, max(ROWS_A_COLUMN * design.width, SMALL_SITE + 1)
@@ -48,8 +46,7 @@ def outcome_terms(prepared: Prepared, roster: Roster) -> tuple[SiteTerms, SiteCo
 
     The G-formula has no weights to correct its model, so there the effect too may differ by site.
     """
-    means = _means(prepared, roster, prepared.outcome_design)
-    terms = _with_squared_shares(prepared, SiteTerms(roster.groups, means))
+    terms = _site_terms(prepared, roster, prepared.outcome_design)
     own = _intercepts(prepared, roster)
     if prepared.plan.estimator != "gformula":
         return terms, own
@@ -60,12 +57,23 @@ def outcome_terms(prepared: Prepared, roster: Roster) -> tuple[SiteTerms, SiteCo
     )
 
 
-def _with_squared_shares(prepared: Prepared, terms: SiteTerms) -> SiteTerms:
-    """Small sites with one arm lie off any line in the treated share, so one model must curve to meet them.
+def _site_terms(prepared: Prepared, roster: Roster, design: Design) -> SiteTerms:
+    """Given its site's treated share, a row's log-odds of treatment are about that share's, so those enter
+    too.
 
-    That is the outcome model, and the propensity where there is none.
+    They also set apart the sites with one arm, which lie off any line in the share.
     """
-    return replace(terms, squared=len(prepared.arms) - 1) if terms.means.width else terms
+    if roster.small_others < _MANY_SMALL_SITES:
+        return SiteTerms(roster.groups)
+    arms = [(Numeric("treated share", prepared.plan.in_arm(arm)),) for arm in range(1, len(prepared.arms))]
+    shares = (roster.arms[-1, 1:] / roster.sizes[-1]).tolist()
+    means = Design(
+        (*design.terms, *arms),
+        (*design.centres, *shares),
+        (*design.scales, *[0.1] * len(shares)),
+        (*range(len(design.centres), len(design.centres) + len(arms)), *(design.kept or ())[1:]),
+    )
+    return SiteTerms(roster.groups, means, shares=Design(((), *arms)))
 
 
 def _intercepts(prepared: Prepared, roster: Roster) -> SiteCoefficients | None:
@@ -81,17 +89,4 @@ def _intercepts(prepared: Prepared, roster: Roster) -> SiteCoefficients | None:
         prepared.plan.arm,
         fold=prepared.row_filter.fold,
         host=roster.host,
-    )
-
-
-def _means(prepared: Prepared, roster: Roster, design: Design) -> Design:
-    if roster.small_others < _MANY_SMALL_SITES:
-        return Design(())
-    others = range(1, len(prepared.arms))
-    shares = (roster.arms[-1, 1:] / roster.sizes[-1]).tolist()
-    return Design(
-        (*design.terms, *((Numeric("treated share", prepared.plan.in_arm(arm)),) for arm in others)),
-        (*design.centres, *shares),
-        (*design.scales, *[0.1] * len(shares)),
-        (*(len(design.centres) + arm - 1 for arm in others), *(design.kept or ())[1:]),
     )

@@ -245,11 +245,13 @@ def _shared(plan: TrialPlan, prepared: Prepared, model: ArmModels) -> Analysis[F
         else done(None),
     )
     fit = trials.least_squares(model, sums)
+    # Once centred at each site, two arms' indicators have a product only if some site has both.
+    meetings = sums.products[:: model.design.width, :: model.design.width]
     if model.intercepts == "site":
-        # Once centred at each site, two arms' indicators have a product only if some site has both.
-        step = model.design.width
-        _check_linked(plan, unlinked_arms(np.abs(sums.products[::step, ::step]) > 1e-6))
+        _check_linked(plan, unlinked_arms(np.abs(meetings) > 1e-6))
     spare = _spare_rows(prepared, model, fit)
+    if model.intercepts == "site":
+        spare = np.minimum(spare, _spare_in_links(prepared, meetings))
     coefficients = fit.coefficients
     if local is not None:
         if local.saturated or (local.fitted.round() != fit.active * prepared.attrition.counts.sites).any():
@@ -283,6 +285,26 @@ def _spare_rows(prepared: Prepared, model: ArmModels, fit: Fit) -> Floats:
             f"needs {_FEWEST_SPARE_ROWS} more than its model has coefficients. Use fewer covariates."
         )
     return np.asarray(spare)
+
+
+def _spare_in_links(prepared: Prepared, meetings: Floats) -> float:
+    """The degrees of freedom of an arm that few patients link to the control, within sites.
+
+    A contrast's information, in patients, is under the number on the thinner side of any such link.
+    """
+    information = 1 / np.diag(np.linalg.inv(meetings[1:, 1:]))
+    ignoring_sites = 1 / (1 / prepared.arms[0] + 1 / prepared.arms[1:])
+    is_narrow, min_cell = information < ignoring_sites / 2, prepared.attrition.counts.min_cell
+    for arm, (patients, narrow) in enumerate(zip(information, is_narrow, strict=True), 1):
+        few = f"Too few patients link the {prepared.plan.arm_labels[arm]} arm to the control within sites"
+        if len(prepared.arms) > 2 and patients <= min_cell - 1:
+            raise PolicyError(f"{few}, under the rule min_cell.")
+        if narrow and patients <= _FEWEST_SPARE_ROWS:
+            raise OverlapError(
+                f"{few} to estimate an error. If patients were randomised one by one, whatever their site, "
+                "give site_effects='none'."
+            )
+    return float(information[is_narrow].min(initial=np.inf) - 1)
 
 
 def _descend(prepared: Prepared, model: ArmModels, sums: ArmSums, fit: Fit) -> Analysis[Floats]:

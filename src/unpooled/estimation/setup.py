@@ -176,7 +176,7 @@ def _declares_order(found: Levels, declared: list[str]) -> bool:
     return (
         one_to_one
         and len(declared) == len(found.listed)
-        and declared != sorted(declared)
+        and declared not in (sorted(declared), sorted(declared, key=str.casefold))
         and not found.disputed
     )
 

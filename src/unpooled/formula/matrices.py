@@ -156,12 +156,16 @@ class Products(Record, frozen=True):
         return columns.T
 
 
+# A site without an arm has this share of it, which the check of overlap takes for none.
+_LEAST_SHARE = 0.001
+
+
 class SiteTerms(Record, frozen=True):
     """An indicator for each site with its own label and, at other sites, the site's means of some columns.
 
     A site works those means out for itself, so they never leave it. They are 0 if it has over SMALL_SITE
     rows. Groups in `own_effects` have a second indicator, for their rows in the treated `arm`.
-    The first few means are also `squared`.
+    `shares` is an intercept and then arms' indicators, whose means enter as log-odds.
     """
 
     groups: Groups
@@ -169,7 +173,7 @@ class SiteTerms(Record, frozen=True):
     indicators: bool = True
     arm: Expression | None = None
     own_effects: tuple[int, ...] = ()
-    squared: int = 0
+    shares: Design = Design(())
 
     def under(self, arm: int) -> "SiteTerms":
         return self if self.arm is None else replace(self, arm=Constant(float(arm)))
@@ -177,15 +181,22 @@ class SiteTerms(Record, frozen=True):
     @property
     def width(self) -> int:
         return (
-            self.indicators * (len(self.groups) - 1) + len(self.own_effects) + self.means.width + self.squared
+            self.indicators * (len(self.groups) - 1)
+            + len(self.own_effects)
+            + self.means.width
+            + max(self.shares.width - 1, 0)
         )
 
     def fill(self, rows: Source) -> Floats:
         group = rows.group(self.groups)[:, None]
         indicators = group == np.arange(self.indicators * (len(self.groups) - 1))
         effects = (group == self.own_effects) * (1 if self.arm is None else rows.numbers(self.arm)[:, None])
-        means = rows.site_means(self.means) * (group == len(self.groups.own))
-        return np.concatenate([indicators.T, effects.T, means.T, means.T[: self.squared] ** 2 / 2]).T
+        unlabelled = group == len(self.groups.own)
+        means = rows.site_means(self.means) * unlabelled
+        is_small, shares = np.split(rows.site_means(self.shares) * unlabelled, [1], axis=1)
+        shares = np.clip(shares, _LEAST_SHARE, 1 - _LEAST_SHARE)
+        log_odds = np.log(shares / (1 - shares)) * is_small
+        return np.concatenate([indicators.T, effects.T, means.T, log_odds.T]).T
 
 
 class Extended(Record, frozen=True):

@@ -91,7 +91,8 @@ class Labels:
     - "date": dates, whose levels read as ISO 8601.
 
     `stored` is the number behind each value label, or NaN where files disagree on it. Recoding drops those
-    numbers, and keeps the levels' order in `ranks`. The order is `disputed` if files don't settle it.
+    numbers, and keeps the levels' order in `ranks`. The order is `disputed` if files differ, or don't mark it
+    as one.
     """
 
     codes: Codes

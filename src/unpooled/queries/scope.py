@@ -145,12 +145,21 @@ def by_name(expression: Expression, sites: Sequence[str], alias: str | None = No
 
 def reachable(scope: Scope, alias: str | None = None) -> set[str]:
     """The sites that the scope's where does not rule out."""
-    where = scope.row_filter.where
-    return (
-        set(scope.roster)
-        if where is None
-        else {site for site, met in by_name(where, scope.roster, alias).items() if met}
-    )
+    rows = scope.row_filter
+    if rows.where is None:
+        return set(scope.roster)
+    required = {Column(name) for name in rows.columns if name not in rows.may_lack(scope.roster)}
+
+    def among_rows_used(node: Expression) -> Expression:
+        """A row that lacks a required column is left out, so there a test for a gap is false."""
+        if not isinstance(node, Call):
+            return node
+        parts = tuple(map(among_rows_used, node.arguments))
+        if node.operation == "missing" and parts[0] in required:
+            return Constant(0.0)
+        return replace(node, arguments=parts)
+
+    return {site for site, met in by_name(among_rows_used(rows.where), scope.roster, alias).items() if met}
 
 
 def contents(record: object) -> set[Expression | Groups]:

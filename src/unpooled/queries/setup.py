@@ -172,7 +172,7 @@ class Powers(Query[Floats], frozen=True):
 class Histogram(Query[Floats], frozen=True):
     """Counts at the nearest of `bins` evenly spaced points. The end points take all that lies beyond."""
 
-    releases: ClassVar[Releases] = Releases("histograms, for the knots of splines")
+    releases: ClassVar[Releases] = Releases("histograms, for quantiles and the knots of splines")
     expression: Expression
     start: float
     width: float

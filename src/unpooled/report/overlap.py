@@ -97,7 +97,7 @@ def _site_overlap(data: Data) -> Table:
         "Overlap at each site under its own model, and in the federation",
         ["Site", "Patients", "Overlap"],
         [["All sites, federated", data["n"], _overlap(data["overlap"])], *rows],
-        "Overlap is the mean of 1 / (e (1 - e)), where e is the propensity. It is 4 in a balanced trial, and "
+        "Overlap is the mean of 1 / (e (1 - e)), where e is the propensity. It is 4 in a 1:1 trial, and "
         "grows as the arms part. An effect in one arm's patients, or under overlap weights, can bear a "
         "large one.",
         most=MOST_SITES,

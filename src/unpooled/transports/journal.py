@@ -56,9 +56,9 @@ class Journal:
             return run
 
     def unclaimed(self, call: str, purpose: str, resumable: tuple[str, ...]) -> list[Run]:
-        """If a call has no run, those of the first release that it may have begun, from the longest.
+        """Runs in format 1 that may be this call's, with the most rounds first. None if it has a run.
 
-        That release named a call by its own internals, so only a replay can tell.
+        That format named a call by Python's own names, so only a replay can tell which is the one.
         """
         if self._database.query("SELECT 1 FROM runs WHERE call = ?", call):
             return []

@@ -280,7 +280,10 @@ class SiteCoxSums(Sums, frozen=True):
 
 
 class SiteCox(Query[SiteCoxSums], frozen=True):
-    """The partial likelihood when no stratum spans two sites. The `last` evaluation adds the trend."""
+    """The partial likelihood when no stratum spans two sites.
+
+    The `last` evaluation adds the sums that test proportional hazards.
+    """
 
     releases: ClassVar[Releases] = Releases("sums that fit a Cox model within each site, which hold no times")
     tentative: ClassVar[bool] = True
