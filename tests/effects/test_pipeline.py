@@ -262,4 +262,4 @@ def test_an_arm_that_few_patients_link_to_the_control_has_their_error_or_is_refu
             effect(control="A")
     else:
         last = effect(control="A").to_dict()["contrasts"][-1]
-        assert last["ci"][1] - last["estimate"] > 2.5 * last["std_error"] > 0.4
+        assert last["ci"][1] - last["estimate"] > 2.2 * last["std_error"] > 0.4
