@@ -249,6 +249,19 @@ def test_small_sites_with_one_arm_bias_no_adjusted_effect(strength):
     with pytest.raises(up.OverlapError, match="estimand='overlap'"):
         timed()
     assert timed(estimand="overlap").p_value > 0.01
+    with pytest.raises(up.OverlapError, match="estimator='aipw'"):
+        up.ate(sites(0), "y", "arm", "x0", estimator="ipw")
+
+
+def test_no_estimate_rests_on_the_one_tiny_site_that_has_both_arms():
+    site = np.arange(903) // 15
+    effect = up.ate(no_effect(0, np.r_[site[:900] % 2, 0, 1, 1], site), "y", "arm", "x0")
+    assert effect.site_effects["adjusted"] is None
+    assert abs(effect.estimate) < 3 * effect.std_error < 0.3
+
+
+def test_a_small_balanced_trial_of_three_arms_is_answered():
+    assert len(up.trial_ate(no_effect(0, [*"ABC" * 7], 0), "y", "arm", control="A").contrasts) == 2
 
 
 @pytest.mark.parametrize(("linking", "error"), [(1, up.PolicyError), (4, up.PolicyError), (6, None)])

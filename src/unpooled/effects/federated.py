@@ -9,11 +9,13 @@ from unpooled.effects.findings import Comparison, Findings, SiteEffects
 from unpooled.effects.fits import CrossFitted, Fits, Models, fit_folds
 from unpooled.effects.groups import Roster, choose_groups, unlinked_arms
 from unpooled.effects.means import WeightedMeans
-from unpooled.effects.overlap import Support, check_overlap
+from unpooled.effects.overlap import Support, check_overlap, needed_arms
 from unpooled.effects.prepared import Prepared
+from unpooled.effects.site_terms import MANY_SMALL_SITES
 from unpooled.effects.site_test import LEVEL, SiteTest, run_site_test
 from unpooled.engine.rounds import Analysis, attempt, done, together
 from unpooled.errors import ConvergenceError, DataError, OverlapError, listing
+from unpooled.queries.setup import pairs_of_arms
 
 _UNSETTLED = (
     "Sites' outcomes differ beyond the covariates, and some site lacks overlap of its own. The adjusted "
@@ -23,6 +25,8 @@ _QUICK_TEST = (
     "With quick=True the site test runs on unconverged models and raises more false alarms, and only sites "
     "with overlap of their own can be adjusted for."
 )
+_MOST_UNSUPPORTED = 0.02
+_FEWEST_COMPARED = 3
 _WIDENED = "The headline interval is widened to allow for the adjusted one, in case the test missed some."
 
 
@@ -112,7 +116,9 @@ def _chosen(
     plan, counts = prepared.plan, prepared.attrition.counts
     comparison, support, effect = unadjusted
     unlinked = unlinked_arms(roster.arms.T @ roster.arms) if len(prepared.arms) > 2 else []
-    adjusted = None if unlinked else adjusted
+    # `within` is less than the patients on the thinner side of the comparisons within sites.
+    if unlinked or 0 < counts.within <= max(counts.min_cell - 1, _FEWEST_COMPARED):
+        adjusted = None
     within = adjusted is not None and adjusted.support is not None
     verdict = _verdict(prepared, roster, test, adjusted)
     if unlinked and verdict.status in ("passed", "rejected"):
@@ -177,7 +183,9 @@ def _extrapolating(
     return [replace(each, shifts=own) for each, own in zip(main, shifts, strict=False)]
 
 
-def _verdict(prepared: Prepared, roster: Roster, test: SiteTest | None, adjusted: object) -> SiteEffects:
+def _verdict(
+    prepared: Prepared, roster: Roster, test: SiteTest | None, adjusted: _Variant | None
+) -> SiteEffects:
     plan, counts = prepared.plan, prepared.attrition.counts
     arms = "both arms" if len(prepared.arms) == 2 else "every arm"
     if counts.sites - prepared.has_target_site == 1:
@@ -206,12 +214,8 @@ def _verdict(prepared: Prepared, roster: Roster, test: SiteTest | None, adjusted
         found = SiteEffects("passed", reason, False, test.p_value, external=test.external)
     else:
         reason = "The test found site effects, so the estimate is adjusted for site."
-        if adjusted is None and counts.within and not plan.has_mean and _mostly_tiny(roster):
-            raise OverlapError(
-                "Sites' outcomes differ beyond the covariates, and too many rows are at sites without "
-                f"{arms} to adjust for that. Change the target population with estimand='overlap' or with "
-                "trim, or fit cox with SITE among the strata."
-            )
+        if test.small_sites_differ or _mostly_tiny(roster):
+            _check_weights_suffice(prepared, roster, adjusted)
         if adjusted is None:
             reason = (
                 f"Sites' outcomes differ beyond the covariates, but too few rows are at sites with {arms} "
@@ -223,10 +227,37 @@ def _verdict(prepared: Prepared, roster: Roster, test: SiteTest | None, adjusted
 
     if plan.site_effects == "adjust":
         return replace(found, use_adjusted=True, reason="The estimate is adjusted for site, as asked.")
-    if found.status == "passed" and adjusted and plan.weights != "shared" and _mostly_tiny(roster):
+    # Where sites seldom have both arms, adjusting would throw most of the comparison away.
+    is_cheap = counts.within >= pairs_of_arms(prepared.arms) / prepared.n / 2
+    if (
+        found.status == "passed"
+        and adjusted
+        and is_cheap
+        and plan.weights != "shared"
+        and _mostly_tiny(roster)
+    ):
         reason = "The estimate is adjusted for site, since the test has little power at sites this small."
         return replace(found, use_adjusted=True, reason=reason)
     return found
+
+
+def _check_weights_suffice(prepared: Prepared, roster: Roster, adjusted: _Variant | None) -> None:
+    """With no outcome model, nothing stands in for the arm that a small site lacks, so few sites may lack
+    one.
+    """
+    plan = prepared.plan
+    if plan.models_outcomes or roster.small_others < MANY_SMALL_SITES or not prepared.attrition.counts.within:
+        return
+    if adjusted is not None and adjusted.support is not None:
+        sums, needed = adjusted.support.sums, [*needed_arms(plan.estimand, len(prepared.arms))]
+        if sums.unsupported[needed].max(initial=0) <= _MOST_UNSUPPORTED * sums.target:
+            return
+    raise OverlapError(
+        "Sites' outcomes differ beyond the covariates, and too many rows are at sites that lack an arm for "
+        "weights alone to adjust for that. Change the target population with trim"
+        + ("" if plan.control else " or with estimand='overlap'")
+        + (", or use estimator='aipw'." if plan.has_mean else ", or fit cox with SITE among the strata.")
+    )
 
 
 def _mostly_tiny(roster: Roster) -> bool:

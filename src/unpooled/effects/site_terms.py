@@ -18,7 +18,7 @@ from unpooled.models.site_coefficients import FEWEST_IN_AN_ARM, SiteCoefficients
 # finite, and is worth less than one patient.
 WEAK_RIDGE = 1 / 2.5**2
 # Sums of fewer sites' means could be solved for each site's.
-_MANY_SMALL_SITES = 5
+MANY_SMALL_SITES = 5
 
 
 def propensity_terms(prepared: Prepared, roster: Roster) -> tuple[SiteTerms, SiteCoefficients | None]:
@@ -63,7 +63,7 @@ def _site_terms(prepared: Prepared, roster: Roster, design: Design) -> SiteTerms
 
     They also set apart the sites with one arm, which lie off any line in the share.
     """
-    if roster.small_others < _MANY_SMALL_SITES:
+    if roster.small_others < MANY_SMALL_SITES:
         return SiteTerms(roster.groups)
     arms = [(Numeric("treated share", prepared.plan.in_arm(arm)),) for arm in range(1, len(prepared.arms))]
     shares = (roster.arms[-1, 1:] / roster.sizes[-1]).tolist()
@@ -77,7 +77,7 @@ def _site_terms(prepared: Prepared, roster: Roster, design: Design) -> SiteTerms
 
 
 def _intercepts(prepared: Prepared, roster: Roster) -> SiteCoefficients | None:
-    many_small = roster.small_others >= _MANY_SMALL_SITES
+    many_small = roster.small_others >= MANY_SMALL_SITES
     if roster.other_sites < 2 or (many_small and roster.small_others == roster.other_sites):
         return None
     fewest = SMALL_SITE + 1 if many_small else 1

@@ -10,10 +10,10 @@ from unpooled.effects.contrasts import Crude, compare, in_range, with_uniform_ar
 from unpooled.effects.findings import Comparison, Subgroups
 from unpooled.effects.prepared import Prepared
 from unpooled.engine.rounds import Analysis
-from unpooled.errors import InputError, listing
+from unpooled.errors import InputError, PolicyError, listing
 from unpooled.estimation.estimates import Estimates, combined
 from unpooled.estimation.pooling import widened
-from unpooled.formula.factors import Categorical
+from unpooled.formula.factors import RARE, Categorical
 from unpooled.formula.matrices import Design
 from unpooled.formula.values import Floats, Mask
 from unpooled.numerics.linalg import solve
@@ -34,6 +34,11 @@ def factor_of(levels: Design) -> Categorical:
 def subgroups(prepared: Prepared, comparisons: Sequence[Comparison], levels: Design) -> Analysis[Subgroups]:
     """The effect in each level, under the main models. A second, site-adjusted comparison widens it."""
     factor = factor_of(levels)
+    if factor.levels == (RARE,):
+        raise PolicyError(
+            f"No site has enough rows to name a level of {factor.label!r}, under the rule min_cell. List "
+            f"them, as in C({factor.label}, levels=[0, 1])."
+        )
     if not 2 <= len(factor.levels) <= MAX_SUBGROUPS:
         raise InputError(
             f"Subgroups need 2 to {MAX_SUBGROUPS} levels, and {factor.label!r} has {len(factor.levels):,}. "

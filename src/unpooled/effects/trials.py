@@ -197,8 +197,6 @@ class Standardisation:
     def effect(self) -> Analysis[Effect]:
         sizes = self.prepared.arms[:, None]
         means = yield from self._means(self.sums.targets, sizes, None, [""])
-        if means.clusters is None:
-            means = replace(means, df=np.where(self.spare < _MANY_ROWS, self.spare, np.inf))
         return _effect(self.prepared, means, sizes[:, 0], self.sums.totals[self.model.outcomes] / sizes[:, 0])
 
     def by_subgroup(self, levels: Design) -> Analysis[Subgroups]:
@@ -233,7 +231,9 @@ class Standardisation:
         )
         check_clusters(prepared, meat)
         named = product(prepared.plan.arm_names, names)
-        return sandwich(named, means + prepared.moments.mean, meat, np.diag(1 / members), cluster=cluster)
+        found = sandwich(named, means + prepared.moments.mean, meat, np.diag(1 / members), cluster=cluster)
+        df = np.where(self.spare < _MANY_ROWS, self.spare, np.inf).repeat(len(names))
+        return replace(found, df=df) if found.clusters is None else found
 
 
 def _shared(plan: TrialPlan, prepared: Prepared, model: ArmModels) -> Analysis[Findings]:
@@ -297,7 +297,7 @@ def _spare_in_links(prepared: Prepared, meetings: Floats) -> float:
     is_narrow, min_cell = information < ignoring_sites / 2, prepared.attrition.counts.min_cell
     for arm, (patients, narrow) in enumerate(zip(information, is_narrow, strict=True), 1):
         few = f"Too few patients link the {prepared.plan.arm_labels[arm]} arm to the control within sites"
-        if len(prepared.arms) > 2 and patients <= min_cell - 1:
+        if len(prepared.arms) > 2 and patients <= min(min_cell - 1, 0.75 * ignoring_sites[arm - 1]):
             raise PolicyError(f"{few}, under the rule min_cell.")
         if narrow and patients <= _FEWEST_SPARE_ROWS:
             raise OverlapError(
