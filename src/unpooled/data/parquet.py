@@ -65,6 +65,7 @@ def read(path: Path, label: str, reading: Reading) -> Source:
         chunks = (each for file in declaring for each in parquet.ParquetFile(file).read([name])[0].chunks)
         return [(each.dictionary.to_pylist(), each.type.ordered) for each in chunks]
 
+    @cache
     def order(name: str) -> list[str]:
         return [*dict.fromkeys(level for levels, _ in dictionaries(name) for level in levels)]
 

@@ -105,7 +105,8 @@ class Gate:
         per_site = tuple((each.of, each.by) for each in cells if each.per_site)
         columns = columns_in(*expressions_in(per_site if per_site and not alone else query))
         copies = query.row_filter.fold.count if query.row_filter.fold and query.row_filter.parts else 1
-        for site, code in ((self._sites[code], code) for code in codes):
+        for code in codes:
+            site = self._sites[code]
             if rule := broken_rule(
                 self._policy, self._selection.limits, code, copies * singled[site], columns
             ):

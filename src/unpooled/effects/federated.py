@@ -25,7 +25,7 @@ _QUICK_TEST = (
     "With quick=True the site test runs on unconverged models and raises more false alarms, and only sites "
     "with overlap of their own can be adjusted for."
 )
-_MOST_UNSUPPORTED = 0.02
+_MOST_WITHOUT_AN_ARM = 0.02
 _FEWEST_COMPARED = 3
 _WIDENED = "The headline interval is widened to allow for the adjusted one, in case the test missed some."
 
@@ -242,15 +242,13 @@ def _verdict(
 
 
 def _check_weights_suffice(prepared: Prepared, roster: Roster, adjusted: _Variant | None) -> None:
-    """With no outcome model, nothing stands in for the arm that a small site lacks, so few sites may lack
-    one.
-    """
+    """Refuse if many rows are at small sites that lack an arm, and no outcome model stands in for it."""
     plan = prepared.plan
     if plan.models_outcomes or roster.small_others < MANY_SMALL_SITES or not prepared.attrition.counts.within:
         return
     if adjusted is not None and adjusted.support is not None:
         sums, needed = adjusted.support.sums, [*needed_arms(plan.estimand, len(prepared.arms))]
-        if sums.unsupported[needed].max(initial=0) <= _MOST_UNSUPPORTED * sums.target:
+        if sums.unsupported[needed].max(initial=0) <= _MOST_WITHOUT_AN_ARM * sums.target:
             return
     raise OverlapError(
         "Sites' outcomes differ beyond the covariates, and too many rows are at sites that lack an arm for "

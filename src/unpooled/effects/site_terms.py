@@ -58,10 +58,10 @@ def outcome_terms(prepared: Prepared, roster: Roster) -> tuple[SiteTerms, SiteCo
 
 
 def _site_terms(prepared: Prepared, roster: Roster, design: Design) -> SiteTerms:
-    """Given its site's treated share, a row's log-odds of treatment are about that share's, so those enter
-    too.
+    """Site indicators and, for many small sites, their covariate means and treated share.
 
-    They also set apart the sites with one arm, which lie off any line in the share.
+    The share's log-odds enter too, since a row's log-odds of treatment are about those. They also set apart
+    the sites with one arm, which lie off any line in the share.
     """
     if roster.small_others < MANY_SMALL_SITES:
         return SiteTerms(roster.groups)
